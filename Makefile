@@ -1,0 +1,14 @@
+# Every target installs what it needs. docs/development.md says what each does.
+.PHONY: install demo test matrix soak fuzz bench package
+
+install:
+	@PG_CONFIG="$(PG_CONFIG)" scripts/install.sh
+
+demo package:
+	@scripts/$@.sh
+
+test matrix soak fuzz:
+	@scripts/test.sh $@ $(ONLY)
+
+bench:
+	@scripts/bench.sh $(ONLY)

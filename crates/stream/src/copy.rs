@@ -1,0 +1,67 @@
+//! Turns the rows of `COPY TO STDOUT` into tuples, so that a first copy is written by the code that writes the stream.
+use crate::Malformed;
+use crate::reader::{Parsed, Reader};
+use crate::tuple::{Builder, Tuple, Value};
+
+const SIGNATURE: &[u8] = b"PGCOPY\n\xff\r\n\0";
+
+/// One CopyData message of the binary format; `None` for the trailer.
+pub fn binary_row<'a>(message: &[u8], buffer: &'a mut Vec<u8>) -> Parsed<Option<Tuple<'a>>> {
+    let mut reader = Reader(message);
+    if let Some(header) = message.strip_prefix(SIGNATURE) {
+        reader = Reader(header);
+        let (_flags, _extension) = (reader.u32()?, reader.counted()?);
+    }
+    if reader.0 == [0xff, 0xff] {
+        return Ok(None);
+    }
+    let mut row = Builder::new(buffer);
+    for _ in 0..reader.column_count()? {
+        row.push(match reader.u32()? {
+            u32::MAX => Value::Null,
+            length => Value::Binary(reader.take(length as usize)?),
+        });
+    }
+    reader.finish(Some(row.finish()))
+}
+
+/// One line of the text format. The column count tells a row of no columns from one empty string.
+pub fn text_row<'a>(line: &[u8], columns: usize, buffer: &'a mut Vec<u8>) -> Parsed<Tuple<'a>> {
+    let line = line.strip_suffix(b"\n").ok_or(Malformed::Truncated)?;
+    let (mut row, mut unescaped) = (Builder::new(buffer), Vec::new());
+    if columns == 0 && line.is_empty() {
+        return Ok(row.finish());
+    }
+    for field in line.split(|&byte| byte == b'\t') {
+        if field == br"\N" {
+            row.push(Value::Null);
+        } else if field.contains(&b'\\') {
+            unescape(field, &mut unescaped)?;
+            row.push(Value::Text(&unescaped));
+        } else {
+            row.push(Value::Text(field));
+        }
+    }
+    Ok(row.finish())
+}
+
+/// `COPY TO` writes no octal or hexadecimal escapes.
+fn unescape(field: &[u8], out: &mut Vec<u8>) -> Parsed<()> {
+    out.clear();
+    let mut bytes = field.iter().copied();
+    while let Some(byte) = bytes.next() {
+        out.push(match byte {
+            b'\\' => match bytes.next().ok_or(Malformed::Truncated)? {
+                b'b' => 8,
+                b't' => 9,
+                b'n' => 10,
+                b'v' => 11,
+                b'f' => 12,
+                b'r' => 13,
+                other => other,
+            },
+            plain => plain,
+        });
+    }
+    Ok(())
+}

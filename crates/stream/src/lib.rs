@@ -1,0 +1,22 @@
+//! Logical replication as pure logic: no PostgreSQL, no I/O and no clock.
+#![forbid(unsafe_code)]
+
+pub mod ack;
+pub mod copy;
+pub mod encode;
+pub mod frame;
+mod lsn;
+pub mod message;
+pub mod queue;
+mod reader;
+pub mod route;
+pub mod schedule;
+pub mod tuple;
+
+pub use lsn::Lsn;
+pub use reader::Malformed;
+
+/// The most columns that a PostgreSQL table can have.
+pub const MAX_COLUMNS: usize = 1600;
+/// The largest allocation that a PostgreSQL server makes, and so the largest message that it can send.
+pub const MAX_MESSAGE: usize = 1 << 30;

@@ -1,0 +1,29 @@
+use std::{fmt, str::FromStr};
+
+/// A position in a server's write-ahead log. Zero means "none".
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Lsn(pub u64);
+
+impl Lsn {
+    pub const NONE: Lsn = Lsn(0);
+
+    pub fn known(self) -> Option<Lsn> {
+        (self != Lsn::NONE).then_some(self)
+    }
+}
+
+impl fmt::Display for Lsn {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:X}/{:X}", self.0 >> 32, self.0 as u32)
+    }
+}
+
+impl FromStr for Lsn {
+    type Err = crate::Malformed;
+
+    fn from_str(text: &str) -> Result<Lsn, Self::Err> {
+        let half = |digits: &str| u32::from_str_radix(digits, 16).ok().map(u64::from);
+        let parsed = text.split_once('/').and_then(|(high, low)| Some(half(high)? << 32 | half(low)?));
+        parsed.map(Lsn).ok_or(crate::Malformed::Invalid("LSN"))
+    }
+}

@@ -1,0 +1,222 @@
+//! The changes held for one table, and the plan that folds them.
+//!
+//! The invariant: running a plan gives what running the changes one by one gives. When the key is all that makes
+//! rows collide, changes to different keys commute, so those of one key can be gathered into a chain and replaced by
+//! their net effect. An update that moves a key touches two, so nothing is reordered across it. The net effect is
+//! right only if the table holds what the publisher's did; each chain therefore keeps its changes, and a writer that
+//! finds a row missing, or one too many, runs them singly.
+use crate::Lsn;
+use crate::tuple::{Change, Summary, Tuple, Value};
+use std::ops::Range;
+
+/// What the writer knows of a table whose changes may be folded.
+#[derive(Clone, Debug, Default)]
+pub struct Folding {
+    /// By column: part of the key.
+    pub key: Vec<bool>,
+    /// By column: refuses NULL, so a version that holds one must not be folded away.
+    pub required: Vec<bool>,
+    /// Equal keys always have equal bytes, unlike 1.0 and 1.00, so chains may run in key order.
+    pub sortable: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Span {
+    start: usize,
+    length: u32,
+    summary: Summary,
+}
+
+#[derive(Clone, Copy)]
+enum Held {
+    Insert(Span),
+    Update(Option<Span>, Span),
+    Delete(Span),
+}
+
+#[derive(Default)]
+pub struct Queue {
+    bytes: Vec<u8>,
+    entries: Vec<(Lsn, Held)>,
+}
+
+/// What a chain amounts to.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Net<'a> {
+    Change(Change<'a>),
+    /// Inserted and deleted again: nothing to write, provided that no row has this key.
+    Absent(Tuple<'a>),
+}
+
+/// Chains of positions in a queue, in the order in which to run them.
+#[derive(Default)]
+pub struct Plan {
+    order: Vec<usize>,
+    chains: Vec<Range<usize>>,
+}
+
+impl Plan {
+    pub fn chains(&self) -> impl Iterator<Item = &[usize]> {
+        self.chains.iter().map(|chain| &self.order[chain.clone()])
+    }
+
+    fn start_chain(&mut self, position: usize) {
+        self.chains.push(self.order.len()..self.order.len() + 1);
+        self.order.push(position);
+    }
+}
+
+struct Keyed {
+    /// The key's first bytes, which settle most comparisons.
+    prefix: u64,
+    key: Range<usize>,
+    position: usize,
+}
+
+impl Queue {
+    /// `lsn` is the commit of the source transaction.
+    #[inline]
+    pub fn push(&mut self, lsn: Lsn, change: Change<'_>) {
+        let held = match change {
+            Change::Insert { new } => Held::Insert(self.keep(new)),
+            Change::Update { old, new } => Held::Update(old.map(|old| self.keep(old)), self.keep(new)),
+            Change::Delete { old } => Held::Delete(self.keep(old)),
+        };
+        self.entries.push((lsn, held));
+    }
+
+    #[inline]
+    pub fn get(&self, position: usize) -> (Lsn, Change<'_>) {
+        let tuple =
+            |span: Span| Tuple { summary: span.summary, bytes: &self.bytes[span.start..][..span.length as usize] };
+        let (lsn, held) = self.entries[position];
+        let change = match held {
+            Held::Insert(new) => Change::Insert { new: tuple(new) },
+            Held::Update(old, new) => Change::Update { old: old.map(tuple), new: tuple(new) },
+            Held::Delete(old) => Change::Delete { old: tuple(old) },
+        };
+        (lsn, change)
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// Without `folding`, every change is a chain of its own, in source order.
+    pub fn plan(&self, folding: Option<&Folding>) -> Plan {
+        let mut plan = Plan::default();
+        // Inserts alone have nothing to fold, and keep the physical order that the publisher gave them.
+        let only_inserts = self.entries.iter().all(|(_, held)| matches!(held, Held::Insert(_)));
+        let Some(folding) = folding.filter(|_| !only_inserts && self.len() > 1) else {
+            (0..self.len()).for_each(|position| plan.start_chain(position));
+            return plan;
+        };
+        let (mut keys, mut run) = (Vec::new(), Vec::with_capacity(self.len()));
+        for position in 0..self.len() {
+            match self.keyed(position, folding, &mut keys) {
+                Some(keyed) => run.push(keyed),
+                None => {
+                    self.chain_up(&mut run, &keys, folding, &mut plan);
+                    plan.start_chain(position);
+                }
+            }
+        }
+        self.chain_up(&mut run, &keys, folding, &mut plan);
+        plan
+    }
+
+    /// The net effect of a chain of a plan. `scratch` holds the row if it has to be pieced together.
+    #[inline]
+    pub fn net<'a>(&'a self, chain: &[usize], scratch: &'a mut Vec<u8>) -> Net<'a> {
+        let first = self.get(chain[0]).1;
+        let [earlier @ .., last] = chain else { return Net::Change(first) };
+        if earlier.is_empty() {
+            return Net::Change(first);
+        }
+        let last = self.get(*last).1;
+        match (first, last.new_row()) {
+            (Change::Insert { new }, None) => Net::Absent(new),
+            (_, None) => Net::Change(last),
+            (Change::Insert { .. }, Some(new)) => Net::Change(Change::Insert { new: self.fill(new, earlier, scratch) }),
+            (_, Some(new)) => {
+                Net::Change(Change::Update { old: first.old_row(), new: self.fill(new, earlier, scratch) })
+            }
+        }
+    }
+
+    #[inline]
+    fn keep(&mut self, tuple: Tuple<'_>) -> Span {
+        let start = self.bytes.len();
+        self.bytes.extend_from_slice(tuple.bytes);
+        Span { start, length: tuple.bytes.len() as u32, summary: tuple.summary }
+    }
+
+    /// Takes each value that `new` left out from the latest earlier version that has it.
+    fn fill<'a>(&'a self, new: Tuple<'a>, earlier: &[usize], scratch: &'a mut Vec<u8>) -> Tuple<'a> {
+        if !new.has_unchanged() {
+            return new;
+        }
+        let mut values: Vec<Value<'a>> = new.values().collect();
+        for version in earlier.iter().rev().filter_map(|&position| self.get(position).1.new_row()) {
+            for (value, older) in values.iter_mut().zip(version.values()) {
+                if *value == Value::Unchanged {
+                    *value = older;
+                }
+            }
+        }
+        Tuple::build(scratch, values)
+    }
+
+    /// `None` for a change that has to keep its place.
+    fn keyed(&self, position: usize, folding: &Folding, keys: &mut Vec<u8>) -> Option<Keyed> {
+        let change = self.get(position).1;
+        let picked = |tuple| pick(tuple, &folding.key);
+        if let Change::Update { old: Some(old), new } = change
+            && picked(old).zip(picked(new)).any(|(was, is)| was != is && is != Value::Unchanged)
+        {
+            return None;
+        }
+        if let Some(new) = change.new_row()
+            && new.summary.has_null
+            && pick(new, &folding.required).any(|value| value == Value::Null)
+        {
+            return None;
+        }
+        let (start, mut prefix) = (keys.len(), None);
+        for value in picked(change.identity()) {
+            let (Value::Text(bytes) | Value::Binary(bytes)) = value else { return None };
+            prefix.get_or_insert_with(|| bytes.iter().take(8).fold(0, |sum, &byte| sum << 8 | u64::from(byte)));
+            value.write(keys);
+        }
+        Some(Keyed { prefix: prefix?, key: start..keys.len(), position })
+    }
+
+    fn chain_up(&self, run: &mut Vec<Keyed>, keys: &[u8], folding: &Folding, plan: &mut Plan) {
+        let key = |keyed: &Keyed| &keys[keyed.key.clone()];
+        run.sort_by(|a, b| a.prefix.cmp(&b.prefix).then_with(|| key(a).cmp(key(b))));
+        let first_chain = plan.chains.len();
+        let continues = |a: &Keyed, b: &Keyed| {
+            a.prefix == b.prefix
+                && key(a) == key(b)
+                && !matches!(self.entries[a.position].1, Held::Delete(_))
+                && !matches!(self.entries[b.position].1, Held::Insert(_))
+        };
+        for chain in run.chunk_by(continues) {
+            plan.chains.push(plan.order.len()..plan.order.len() + chain.len());
+            plan.order.extend(chain.iter().map(|keyed| keyed.position));
+        }
+        if !folding.sortable {
+            plan.chains[first_chain..].sort_unstable_by_key(|chain| plan.order[chain.start]);
+        }
+        run.clear();
+    }
+}
+
+fn pick<'a>(tuple: Tuple<'a>, wanted: &[bool]) -> impl Iterator<Item = Value<'a>> {
+    let needed = wanted.iter().rposition(|&wanted| wanted).map_or(0, |last| last + 1);
+    wanted[..needed].iter().zip(tuple.values()).filter_map(|(&wanted, value)| wanted.then_some(value))
+}

@@ -1,0 +1,17 @@
+mod acks;
+mod batching;
+mod parser;
+mod routes;
+
+use proptest::test_runner::{Config, RngSeed};
+
+/// The same cases on every run, unless PROPTEST_RNG_SEED or PROPTEST_CASES asks for others.
+fn seeded(cases: u32) -> Config {
+    let given = Config::default();
+    Config {
+        cases: if std::env::var_os("PROPTEST_CASES").is_some() { given.cases } else { cases },
+        rng_seed: if given.rng_seed == RngSeed::Random { RngSeed::Fixed(1) } else { given.rng_seed },
+        failure_persistence: None,
+        ..given
+    }
+}

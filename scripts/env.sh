@@ -1,0 +1,83 @@
+# Sourced by the other scripts. Each function installs what is missing, and does nothing otherwise.
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+export PATH="$HOME/.cargo/bin:$PATH"
+TARGET=${CARGO_TARGET_DIR:-$PWD/target}
+# Outside the checkout, since servers that root starts run as postgres, who may not be able to enter it.
+CACHE=${PG_RECEIVER_CACHE:-/var/tmp/pg_receiver-$(id -u)}
+DEBIAN_PG_CONFIG=/usr/lib/postgresql/15/bin/pg_config
+
+as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
+
+need_packages() {
+    local missing=()
+    command -v dpkg-query >/dev/null || return 0
+    for package; do
+        dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
+    done
+    [ ${#missing[@]} = 0 ] && return
+    as_root apt-get update -qq >&2
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+need_toolchain() {
+    need_packages build-essential libclang-dev libpq-dev pkg-config ca-certificates curl
+    command -v cargo >/dev/null || curl -sSf https://sh.rustup.rs | sh -s -- -y --no-modify-path --default-toolchain 1.95.0 >&2
+}
+
+# The pg_config of a major version: Debian's for 15, conda-forge's for the others.
+pg_config_of() {
+    if [ "$1" = 15 ]; then
+        need_packages postgresql-15 postgresql-server-dev-15
+        echo "$DEBIAN_PG_CONFIG"
+        return
+    fi
+    if [ ! -x "$CACHE/pg$1/bin/pg_config" ]; then
+        command -v micromamba >/dev/null || { echo "PostgreSQL $1 is installed with micromamba, which is not on the PATH" >&2; return 1; }
+        micromamba create -q -y -p "$CACHE/pg$1" -c conda-forge "postgresql=$1" >&2
+    fi
+    echo "$CACHE/pg$1/bin/pg_config"
+}
+
+major_of() { "$1" --version | sed -E 's/^PostgreSQL ([0-9]+).*/\1/'; }
+
+# cargo_for PG_CONFIG FEATURES COMMAND [ARGUMENT...]: a cargo command on the extension.
+cargo_for() {
+    local pg_config features=$2 command=$3 major
+    pg_config=$("$1" --bindir)/pg_config
+    major=$(major_of "$pg_config")
+    [ "$major" -ge 14 ] && [ "$major" -le 18 ] || { echo "pg_receiver needs PostgreSQL 14 to 18, not $major" >&2; return 1; }
+    shift 3
+    # Servers built against an old glibc ask for a header that has since been merged into locale.h.
+    mkdir -p "$TARGET/compat"
+    [ -e "$TARGET/compat/xlocale.h" ] || echo '#include <locale.h>' > "$TARGET/compat/xlocale.h"
+    CPATH=$TARGET/compat PGRX_PG_CONFIG_PATH=$pg_config \
+        cargo "$command" --release --locked -p pg_receiver --no-default-features --features "pg$major $features" "$@"
+}
+
+# put_files LIBRARY_DIR EXTENSION_DIR: what the last build made.
+put_files() {
+    local version
+    version=$(sed -nE "s/^default_version = '(.*)'/\1/p" pg_receiver.control)
+    install -d "$1" "$2"
+    install -m 755 -s "$TARGET/release/libpg_receiver.so" "$1/pg_receiver.so"
+    install -m 644 pg_receiver.control "$2"
+    cat sql/install/*.sql > "$2/pg_receiver--$version.sql"
+    chmod 644 "$2/pg_receiver--$version.sql"
+    find sql -maxdepth 1 -name 'pg_receiver--*--*.sql' -exec install -m 644 {} "$2" \;
+}
+
+# sandbox MAJOR FEATURES: builds the extension into a private copy of that PostgreSQL, and prints its bin directory.
+# Tests and benchmarks thus never replace a library that a real server has loaded.
+sandbox() {
+    local pg_config root=""
+    need_toolchain
+    pg_config=$(pg_config_of "$1")
+    cargo_for "$pg_config" "$2" build >&2
+    if [ "$1" = 15 ]; then
+        root=$CACHE/debian
+        mkdir -p "$root"
+        cp -auL --parents /usr/lib/postgresql/15 /usr/share/postgresql/15 "$root" 2>/dev/null || true
+    fi
+    put_files "$root$("$pg_config" --pkglibdir)" "$root$("$pg_config" --sharedir)/extension"
+    echo "$root$("$pg_config" --bindir)"
+}

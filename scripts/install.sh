@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Installs a release build into the PostgreSQL of $PG_CONFIG: by default that on the PATH, or else Debian's 15.
+set -euo pipefail
+. "$(dirname "$0")/env.sh"
+need_toolchain
+pg_config=${PG_CONFIG:-$(command -v pg_config)}
+if [ -z "${PG_CONFIG:-}" ] && [ ! -x "$("$pg_config" --bindir)/postgres" ]; then pg_config=$(pg_config_of 15); fi
+[ -e "$("$pg_config" --includedir-server)/postgres.h" ] || need_packages "postgresql-server-dev-$(major_of "$pg_config")"
+cargo_for "$pg_config" "" build
+put_files "$TARGET/stage/lib" "$TARGET/stage/extension"
+library_dir=${DESTDIR:-}$("$pg_config" --pkglibdir) extension_dir=${DESTDIR:-}$("$pg_config" --sharedir)/extension
+run=as_root
+if mkdir -p "$library_dir" 2>/dev/null && [ -w "$library_dir" ]; then run=command; fi
+$run install -D -m 755 -t "$library_dir" "$TARGET"/stage/lib/*
+$run install -D -m 644 -t "$extension_dir" "$TARGET"/stage/extension/*
+echo "Installed for $("$pg_config" --version). Add pg_receiver to shared_preload_libraries and restart the server."

@@ -1,0 +1,44 @@
+-- What receiver.check finds on this server, given the published tables ($1) and the publisher's extensions ($2).
+WITH tab AS (
+    SELECT name, to_regclass(name) AS oid, t->'columns' AS columns
+    FROM jsonb_array_elements($1::jsonb) t, format('%I.%I', t #>> '{name,schema}', t #>> '{name,name}') name
+), col AS (
+    SELECT tab.name AS tab, c.name, c.type, c.type_oid, c.typmod, a.*
+    FROM tab
+    CROSS JOIN jsonb_to_recordset(columns) c (name text, type text, type_oid oid, typmod integer)
+    LEFT JOIN pg_attribute a ON attrelid = tab.oid AND attname = c.name AND NOT attisdropped
+    WHERE tab.oid IS NOT NULL
+)
+SELECT 'error', 'max_worker_processes', 'no background worker slot is free here',
+       format('ALTER SYSTEM SET max_worker_processes = %s;  -- here, then restart', used + 8)
+FROM (SELECT count(*) FROM pg_stat_activity WHERE backend_type NOT IN ('client backend', 'walsender', 'autovacuum launcher', 'autovacuum worker',
+      'background writer', 'checkpointer', 'walwriter', 'archiver', 'io worker', 'walsummarizer', 'parallel worker')) s (used)
+WHERE used >= current_setting('max_worker_processes')::integer
+UNION ALL
+SELECT 'error', name, 'no replication origin slot is free here', format('ALTER SYSTEM SET %s = %s;  -- here, then restart', name, setting::integer + 10)
+FROM (SELECT name, setting FROM pg_settings WHERE name IN ('max_active_replication_origins', 'max_replication_slots') ORDER BY name LIMIT 1) s
+WHERE CASE setting WHEN '0' THEN true ELSE (SELECT count(*) FROM pg_replication_origin_status) >= setting::integer END
+UNION ALL
+SELECT 'warning', name, 'the extension is not available here, so tables that use it cannot be created',
+       format('CREATE EXTENSION %I;  -- here, once its package is installed', name)
+FROM unnest($2::text[]) name WHERE name NOT IN (SELECT e.name::text FROM pg_available_extensions e)
+UNION ALL
+SELECT 'error', tab, format('the table here has no column %I', name), format('ALTER TABLE %s ADD COLUMN %I %s;', tab, name, type)
+FROM col WHERE attname IS NULL
+UNION ALL
+SELECT 'error', tab, format('column %I is generated here, but the publisher sends its values', name),
+       format('ALTER TABLE %s ALTER COLUMN %I DROP EXPRESSION;', tab, name)
+FROM col WHERE attgenerated <> ''
+UNION ALL
+SELECT 'warning', tab, format('column %I is %s on the publisher and %s here, which may refuse or round its values', name, type, format_type(atttypid, atttypmod)),
+       format('ALTER TABLE %1$s ALTER COLUMN %2$I TYPE %3$s USING %2$I::%3$s;', tab, name, type)
+FROM col
+WHERE format_type(atttypid, atttypmod) <> type AND atttypid <> 'text'::regtype AND NOT (atttypid = type_oid AND atttypmod = -1)
+  AND (type, format_type(atttypid, atttypmod)) NOT IN (('smallint', 'integer'), ('smallint', 'bigint'), ('integer', 'bigint'))
+UNION ALL
+SELECT 'error', name, format('column %I is only here, and takes no NULL', attname), format('ALTER TABLE %s ALTER COLUMN %I DROP NOT NULL;', name, attname)
+FROM tab JOIN pg_attribute ON attrelid = tab.oid
+WHERE attnum > 0 AND attnotnull AND NOT atthasdef AND attidentity = '' AND NOT columns @> jsonb_build_array(jsonb_build_object('name', attname))
+UNION ALL
+SELECT 'warning', name, 'the table here may have rows already, and is then not copied into', format('TRUNCATE %s;  -- or subscribe with copy_data => false', name)
+FROM tab WHERE pg_relation_size(oid) > 0

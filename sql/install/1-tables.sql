@@ -1,0 +1,208 @@
+\echo Use "CREATE EXTENSION pg_receiver" to load this file. \quit
+
+-- There are no foreign keys: workers run as replicas, where those do nothing. Rows of a subscription that is gone are
+-- swept away after unsubscribe commits. Every table has a primary key, as it may fall under FOR ALL TABLES.
+
+CREATE TABLE receiver.subscription (
+    id serial PRIMARY KEY,
+    name text NOT NULL UNIQUE,
+    owner regrole NOT NULL,
+    conninfo text NOT NULL,
+    publications text[] NOT NULL,
+    slot_name text NOT NULL,
+    create_slot boolean NOT NULL,
+    create_tables boolean NOT NULL,
+    copy_data boolean NOT NULL,
+    start_lsn pg_lsn,
+    format text NOT NULL,
+    plugin text NOT NULL,
+    plugin_options jsonb NOT NULL,
+    follow_ddl boolean NOT NULL,
+    on_conflict text NOT NULL,
+    on_error text NOT NULL,
+    origin text NOT NULL,
+    apply_workers integer NOT NULL,
+    copy_workers integer NOT NULL,
+    apply_delay interval NOT NULL,
+    failover boolean NOT NULL,
+    declared boolean NOT NULL,  -- by postgresql.conf
+    created_at timestamptz NOT NULL,
+    skip_lsn pg_lsn,
+    capturing boolean NOT NULL,  -- the publisher has the triggers of capture_ddl
+    capture_secret text  -- kept until the stream has passed their removal
+);
+COMMENT ON TABLE receiver.subscription IS 'Internal: each subscription and its options. Holds passwords';
+
+CREATE TABLE receiver.started (subscription integer PRIMARY KEY, database oid NOT NULL);
+COMMENT ON TABLE receiver.started IS
+    'Internal: what should run. Not dumped, and tied to one database, so that a restored or cloned copy is stopped';
+
+CREATE TABLE receiver.progress (
+    subscription integer PRIMARY KEY,
+    stage text NOT NULL,  -- creating_slot, copying, streaming
+    system_identifier text NOT NULL,
+    timeline bigint NOT NULL,
+    resting_lsn pg_lsn  -- the position, while stopped: unlike a replication origin, it is in a dump
+);
+COMMENT ON TABLE receiver.progress IS 'Internal: how far the start of each subscription has come, and on which server';
+
+CREATE TABLE receiver.own_slot (slot_name text PRIMARY KEY);
+COMMENT ON TABLE receiver.own_slot IS 'Internal: slots by which changes written here have left, and may come back';
+
+CREATE TABLE receiver.table_map (
+    subscription integer,
+    remote_schema text,
+    remote_name text,
+    local_schema text NOT NULL,
+    local_name text NOT NULL,
+    PRIMARY KEY (subscription, remote_schema, remote_name)
+);
+COMMENT ON TABLE receiver.table_map IS 'Internal: tables that are applied under another name';
+
+CREATE TABLE receiver.table_state (
+    id serial PRIMARY KEY,
+    subscription integer NOT NULL,
+    remote_schema text NOT NULL,
+    remote_name text NOT NULL,
+    remote_oid bigint NOT NULL,  -- 0 if unknown
+    local_schema text NOT NULL,
+    local_name text NOT NULL,
+    state text NOT NULL,  -- waiting, copying, indexing, copied, catching_up, ready, unpublished
+    replace_rows boolean NOT NULL DEFAULT false,  -- the copy replaces what this source wrote before
+    from_lsn pg_lsn NOT NULL DEFAULT '0/0',  -- earlier commits are in the copy
+    mixed_until pg_lsn NOT NULL DEFAULT '0/0',  -- commits before this are in some parts of the copy
+    stale_at pg_lsn NOT NULL DEFAULT '0/0',  -- a copy from before this has to be made again
+    source_key text[],  -- the columns by which row_source knows its rows, if it joined another source's table
+    storage text NOT NULL DEFAULT '',  -- the publisher's file nodes, which a rewrite changes
+    membership jsonb NOT NULL DEFAULT '{}',  -- how it is published
+    rows_copied bigint NOT NULL DEFAULT 0,
+    rows_expected bigint,
+    UNIQUE (subscription, remote_schema, remote_name)
+);
+CREATE INDEX ON receiver.table_state (local_name);
+CREATE INDEX ON receiver.table_state (remote_oid);
+COMMENT ON TABLE receiver.table_state IS 'Internal: each published table, and how far its copy is';
+
+CREATE TABLE receiver.resync_request (subscription integer, table_id integer, PRIMARY KEY (subscription, table_id));
+COMMENT ON TABLE receiver.resync_request IS 'Internal: calls of resync that the worker has not yet seen; 0 is all';
+
+CREATE TABLE receiver.copy_part (
+    id bigserial PRIMARY KEY,
+    table_id integer NOT NULL,
+    source jsonb NOT NULL,  -- the published table when the copy was planned
+    condition text,
+    copied_at pg_lsn,
+    rows bigint NOT NULL DEFAULT 0
+);
+CREATE INDEX ON receiver.copy_part (table_id);
+COMMENT ON TABLE receiver.copy_part IS 'Internal: the ranges in which a table is being copied';
+
+CREATE TABLE receiver.stash (table_id integer, id bigserial, messages bytea NOT NULL, PRIMARY KEY (table_id, id));
+COMMENT ON TABLE receiver.stash IS 'Internal: changes to a table that arrived while it was being copied';
+
+CREATE TABLE receiver.row_source (table_id integer, key bytea, copies bigint NOT NULL, PRIMARY KEY (table_id, key));
+COMMENT ON TABLE receiver.row_source IS 'Internal: which rows of a shared table came from which later source';
+
+CREATE TABLE receiver.shape (
+    id bigserial PRIMARY KEY,
+    subscription integer NOT NULL,
+    table_id integer NOT NULL,
+    lsn pg_lsn NOT NULL,
+    table_name text NOT NULL,
+    columns jsonb NOT NULL  -- empty once the table is gone
+);
+CREATE INDEX ON receiver.shape (table_id, id);
+COMMENT ON TABLE receiver.shape IS 'Internal: the columns of each published table, from an LSN on';
+
+CREATE TABLE receiver.remote_object (
+    subscription integer,
+    key text,
+    lsn pg_lsn NOT NULL,
+    definition jsonb NOT NULL,
+    pending_for bigint,  -- not created yet: waits for the rows of this remote table, of all (0) or none (-1)
+    PRIMARY KEY (subscription, key)
+);
+CREATE INDEX ON receiver.remote_object (pending_for) WHERE pending_for IS NOT NULL;
+COMMENT ON TABLE receiver.remote_object IS 'Internal: the last known definition of each object on the publisher';
+
+CREATE TABLE receiver.parked_transaction (
+    id bigserial PRIMARY KEY,
+    subscription integer NOT NULL,
+    at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    lsn pg_lsn NOT NULL,
+    error text NOT NULL,
+    public_error text NOT NULL,
+    parked_by xid8 NOT NULL DEFAULT pg_current_xact_id(),
+    retries xid8[] NOT NULL DEFAULT '{}'  -- what these wrote is older on the publisher, though newer here
+);
+COMMENT ON TABLE receiver.parked_transaction IS 'Internal: source transactions that were set aside';
+
+CREATE TABLE receiver.parked_change (
+    parked bigint,
+    position bigint,
+    tables integer[] NOT NULL,
+    change jsonb NOT NULL,
+    PRIMARY KEY (parked, position)
+);
+COMMENT ON TABLE receiver.parked_change IS 'Internal: the changes of parked transactions';
+
+CREATE TABLE receiver.parked_key (table_id integer, key text, parked bigint, PRIMARY KEY (table_id, key, parked));
+CREATE INDEX ON receiver.parked_key (parked);
+COMMENT ON TABLE receiver.parked_key IS 'Internal: digests of the keys that parked transactions change; * is all';
+
+CREATE TABLE receiver.session_log (
+    subscription integer,
+    id bigserial,
+    started_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    ended_at timestamptz,
+    start_lsn pg_lsn,
+    end_lsn pg_lsn,
+    end_reason text,
+    detail text,
+    public_detail text,
+    PRIMARY KEY (subscription, id)
+);
+COMMENT ON TABLE receiver.session_log IS 'Internal: the rows of receiver.sessions';
+
+CREATE TABLE receiver.conflict_log (
+    subscription integer,
+    id bigserial,
+    at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    lsn pg_lsn,
+    table_name text,
+    kind text NOT NULL,
+    resolution text NOT NULL,
+    local_row jsonb,
+    remote_row jsonb,
+    PRIMARY KEY (subscription, id)
+);
+COMMENT ON TABLE receiver.conflict_log IS 'Internal: the rows of receiver.conflicts';
+
+CREATE TABLE receiver.statement_log (
+    subscription integer,
+    id bigserial,
+    at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    lsn pg_lsn NOT NULL,
+    statement text NOT NULL,
+    outcome text NOT NULL,
+    PRIMARY KEY (subscription, id)
+);
+COMMENT ON TABLE receiver.statement_log IS 'Internal: the rows of receiver.ddl_log';
+
+DO $$
+DECLARE
+    relation regclass;
+BEGIN
+    FOR relation IN
+        SELECT oid FROM pg_class
+        WHERE relnamespace = 'receiver'::regnamespace AND relkind IN ('r', 'S') AND relname NOT IN ('started', 'own_slot')
+    LOOP
+        PERFORM pg_extension_config_dump(relation, '');
+    END LOOP;
+END
+$$;
+
+-- Left by an earlier installation in this database, they would pass for the positions of new subscriptions.
+SELECT pg_replication_origin_drop(roname)
+FROM pg_replication_origin, pg_database
+WHERE datname = current_database() AND starts_with(roname, format('pg_receiver_%s_', pg_database.oid));

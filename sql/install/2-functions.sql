@@ -1,0 +1,139 @@
+CREATE FUNCTION receiver.subscribe(
+    name text,
+    conninfo text,
+    publications text[] DEFAULT NULL,
+    slot_name text DEFAULT NULL,
+    create_slot boolean DEFAULT true,
+    create_tables boolean DEFAULT true,
+    copy_data boolean DEFAULT true,
+    start boolean DEFAULT true,
+    start_lsn pg_lsn DEFAULT NULL,
+    format text DEFAULT 'pgoutput',
+    plugin text DEFAULT NULL,
+    plugin_options jsonb DEFAULT NULL,
+    follow_ddl boolean DEFAULT true,
+    on_conflict text DEFAULT 'stop',
+    on_error text DEFAULT 'stop',
+    origin text DEFAULT 'any',
+    apply_workers integer DEFAULT 1,
+    copy_workers integer DEFAULT 2,
+    apply_delay interval DEFAULT '0',
+    failover boolean DEFAULT false
+) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.subscribe IS 'Makes this database a live copy of what the publications hold';
+
+CREATE FUNCTION receiver.alter(
+    name text,
+    conninfo text DEFAULT NULL,
+    publications text[] DEFAULT NULL,
+    slot_name text DEFAULT NULL,
+    create_slot boolean DEFAULT NULL,
+    create_tables boolean DEFAULT NULL,
+    copy_data boolean DEFAULT NULL,
+    start boolean DEFAULT NULL,
+    start_lsn pg_lsn DEFAULT NULL,
+    format text DEFAULT NULL,
+    plugin text DEFAULT NULL,
+    plugin_options jsonb DEFAULT NULL,
+    follow_ddl boolean DEFAULT NULL,
+    on_conflict text DEFAULT NULL,
+    on_error text DEFAULT NULL,
+    origin text DEFAULT NULL,
+    apply_workers integer DEFAULT NULL,
+    copy_workers integer DEFAULT NULL,
+    apply_delay interval DEFAULT NULL,
+    failover boolean DEFAULT NULL
+) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.alter IS 'Changes the conninfo, the publications or an option; NULL leaves one as it is';
+
+CREATE FUNCTION receiver.start(name text DEFAULT NULL) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.start IS 'Starts a subscription, or all in this database';
+
+CREATE FUNCTION receiver.stop(name text DEFAULT NULL) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.stop IS 'Stops a subscription, or all in this database';
+
+CREATE FUNCTION receiver.unsubscribe(name text, drop_slot boolean DEFAULT true) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.unsubscribe IS 'Removes a subscription and its slot, and leaves the data';
+
+CREATE FUNCTION receiver.wait(name text, lsn pg_lsn DEFAULT NULL, timeout interval DEFAULT '1 hour')
+RETURNS boolean
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.wait IS 'Waits until copies are done and lsn, or all that the publisher has now, is applied';
+
+CREATE FUNCTION receiver.check(conninfo text, publications text[] DEFAULT NULL)
+RETURNS TABLE (severity text, object text, problem text, fix text)
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.check IS 'Lists what would go wrong with a subscription, and the fixes';
+
+CREATE FUNCTION receiver.refresh(name text) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.refresh IS 'Picks up changes to the publications now';
+
+CREATE FUNCTION receiver.resync(name text, tbl text DEFAULT NULL) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.resync IS 'Copies one table again, replacing its rows; NULL is all, from a new slot';
+
+CREATE FUNCTION receiver.map_table(name text, remote text, local text) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.map_table IS 'Applies a published table under another name';
+
+CREATE FUNCTION receiver.skip(name text, lsn pg_lsn) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.skip IS 'Drops the one source transaction that commits at lsn';
+
+CREATE FUNCTION receiver.retry_parked(name text, id bigint DEFAULT NULL) RETURNS bigint
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.retry_parked IS 'Applies parked transactions, oldest first; returns how many went through';
+
+CREATE FUNCTION receiver.discard_parked(name text, id bigint DEFAULT NULL) RETURNS bigint
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.discard_parked IS 'Drops parked transactions; returns how many';
+
+CREATE FUNCTION receiver.capture_ddl(name text) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.capture_ddl IS 'Installs on the publisher the event triggers that report schema changes';
+
+CREATE FUNCTION receiver.release_ddl(name text) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.release_ddl IS 'Removes from the publisher all that capture_ddl installed';
+
+CREATE FUNCTION receiver.schema_at(name text, lsn pg_lsn)
+RETURNS TABLE (table_name text, column_name text, data_type text, ordinal integer, is_key boolean)
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.schema_at IS 'The published tables as they were at lsn';
+
+CREATE FUNCTION receiver.sync_sequences(name text) RETURNS bigint
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.sync_sequences IS 'Brings sequences up to the publisher''s; returns how many moved';
+
+CREATE FUNCTION receiver.verify(name text, tbl text DEFAULT NULL)
+RETURNS TABLE (table_name text, missing bigint, extra bigint, different bigint)
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.verify IS 'Compares both sides while writes go on';
+
+CREATE FUNCTION receiver.repair(name text, tbl text DEFAULT NULL) RETURNS bigint
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.repair IS 'Rewrites the rows that differ; returns how many';
+
+CREATE FUNCTION receiver.cutover(name text, timeout interval DEFAULT '1 min') RETURNS pg_lsn
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.cutover IS 'Once writes have ended on the publisher: drains, sets sequences and stops';
+
+CREATE FUNCTION receiver.take_over(subscription text) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.take_over IS 'Goes on where a disabled built-in subscription stopped, on its slot, with no copy';
+
+CREATE FUNCTION receiver.announce() RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.announce IS 'Internal: has the launcher look at this database once the transaction commits';
+
+REVOKE ALL ON ALL FUNCTIONS IN SCHEMA receiver FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION receiver.schema_at TO pg_monitor;
+GRANT USAGE ON SCHEMA receiver TO PUBLIC;
+
+SELECT receiver.announce();

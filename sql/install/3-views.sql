@@ -1,0 +1,93 @@
+CREATE FUNCTION receiver.sees_rows() RETURNS boolean
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT bool_or(has_function_privilege(oid, 'EXECUTE'))
+    FROM pg_proc
+    WHERE pronamespace = 'receiver'::regnamespace AND proname IN ('subscribe', 'alter', 'retry_parked')
+$$;
+COMMENT ON FUNCTION receiver.sees_rows IS 'Internal: whether the caller may change subscriptions, and so see rows';
+
+-- Anyone may call these two, as a view's functions run with the reader's rights. They check those themselves.
+CREATE FUNCTION receiver.activity() RETURNS TABLE (
+    id integer, state text, pid integer, publisher_lsn pg_lsn, received_lsn pg_lsn, applied_lsn pg_lsn,
+    flushed_lsn pg_lsn, lag interval, queue_depth bigint, transactions bigint, batches bigint, inserts bigint,
+    updates bigint, deletes bigint, last_message_at timestamptz, last_error text, last_error_at timestamptz,
+    last_error_lsn pg_lsn, retained_bytes bigint)
+LANGUAGE c ROWS 5 SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.activity IS 'Internal: what shared memory holds for receiver.status';
+
+CREATE FUNCTION receiver.copy_activity() RETURNS TABLE (table_id integer, rows bigint, seconds float8)
+LANGUAGE c ROWS 5 SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.copy_activity IS 'Internal: what shared memory holds for receiver.tables';
+
+CREATE VIEW receiver.status AS
+SELECT s.name,
+       CASE WHEN started.subscription IS NULL THEN 'stopped' ELSE coalesce(a.state, 'connecting') END AS state,
+       a.pid, a.publisher_lsn, a.received_lsn, a.applied_lsn, a.flushed_lsn,
+       (a.publisher_lsn - a.applied_lsn)::bigint AS lag_bytes,
+       CASE WHEN started.subscription IS NOT NULL THEN a.lag END AS lag,
+       coalesce(a.queue_depth, 0) AS queue_depth,
+       coalesce(a.transactions, 0) AS transactions,
+       coalesce(a.batches, 0) AS batches,
+       coalesce(a.inserts, 0) AS inserts,
+       coalesce(a.updates, 0) AS updates,
+       coalesce(a.deletes, 0) AS deletes,
+       a.last_message_at, a.last_error, a.last_error_at, a.last_error_lsn
+FROM receiver.subscription s
+LEFT JOIN receiver.started
+    ON started.subscription = s.id AND started.database = (SELECT oid FROM pg_database WHERE datname = current_database())
+LEFT JOIN receiver.activity() a ON a.id = s.id
+ORDER BY s.name;
+
+CREATE VIEW receiver.tables AS
+SELECT s.name AS subscription,
+       format('%I.%I', t.remote_schema, t.remote_name) AS remote_table,
+       format('%I.%I', t.local_schema, t.local_name) AS local_table,
+       CASE WHEN t.state = 'copied' THEN 'catching_up'
+            WHEN t.state = 'copying' AND live.rows IS NULL AND done.rows = 0 THEN 'waiting'
+            ELSE t.state END AS state,
+       done.rows AS rows_copied,
+       CASE WHEN t.state IN ('waiting', 'copying') THEN least(99.9, round(100.0 * done.rows / greatest(t.rows_expected, 1), 1))
+            ELSE 100 END AS percent,
+       CASE WHEN t.state NOT IN ('waiting', 'copying') THEN interval '0'
+            ELSE ceil(greatest(t.rows_expected - done.rows, 0) / nullif(live.rate, 0)) * interval '1 second' END AS eta
+FROM receiver.table_state t
+JOIN receiver.subscription s ON s.id = t.subscription
+LEFT JOIN (SELECT table_id, sum(rows)::bigint AS rows, sum(rows / greatest(seconds, 0.001)) AS rate
+           FROM receiver.copy_activity() GROUP BY table_id) live ON live.table_id = t.id
+LEFT JOIN (SELECT table_id, sum(rows)::bigint AS rows FROM receiver.copy_part GROUP BY table_id) parts ON parts.table_id = t.id
+CROSS JOIN LATERAL (SELECT coalesce(parts.rows, t.rows_copied) + coalesce(live.rows, 0) AS rows) done
+WHERE t.state <> 'unpublished'
+ORDER BY 1, 2;
+
+CREATE VIEW receiver.sessions AS
+SELECT s.name AS subscription, l.started_at, l.ended_at, l.start_lsn, l.end_lsn, l.end_reason,
+       CASE WHEN (SELECT receiver.sees_rows()) THEN l.detail ELSE l.public_detail END AS detail
+FROM receiver.session_log l
+JOIN receiver.subscription s ON s.id = l.subscription
+ORDER BY l.id;
+
+CREATE VIEW receiver.conflicts AS
+SELECT s.name AS subscription, l.at, l.lsn, l.table_name, l.kind, l.resolution,
+       CASE WHEN (SELECT receiver.sees_rows()) THEN l.local_row END AS local_row,
+       CASE WHEN (SELECT receiver.sees_rows()) THEN l.remote_row END AS remote_row
+FROM receiver.conflict_log l
+JOIN receiver.subscription s ON s.id = l.subscription
+ORDER BY l.id;
+
+CREATE VIEW receiver.parked AS
+SELECT p.id, s.name AS subscription, p.at, p.lsn,
+       CASE WHEN (SELECT receiver.sees_rows()) THEN p.error ELSE p.public_error END AS error,
+       CASE WHEN (SELECT receiver.sees_rows())
+            THEN (SELECT jsonb_agg(change ORDER BY position) FROM receiver.parked_change WHERE parked = p.id) END AS changes
+FROM receiver.parked_transaction p
+JOIN receiver.subscription s ON s.id = p.subscription
+ORDER BY p.id;
+
+CREATE VIEW receiver.ddl_log AS
+SELECT s.name AS subscription, l.lsn, l.at, l.statement, l.outcome
+FROM receiver.statement_log l
+JOIN receiver.subscription s ON s.id = l.subscription
+ORDER BY l.id;
+
+GRANT SELECT ON receiver.status, receiver.tables, receiver.sessions, receiver.conflicts, receiver.parked, receiver.ddl_log
+TO pg_monitor;

@@ -1,0 +1,50 @@
+CREATE FUNCTION receiver.metrics() RETURNS text
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    WITH sample AS (
+        SELECT m.*, replace(replace(replace(s.name, E'\\', E'\\\\'), '"', E'\\"'), E'\n', E'\\n') AS subscription
+        FROM receiver.status s
+        JOIN receiver.subscription USING (name)
+        LEFT JOIN receiver.activity() a USING (id)
+        CROSS JOIN LATERAL (
+            SELECT 'state', format(',state="%s"', state), (state = s.state)::integer::numeric
+            FROM unnest('{stopped,connecting,copying,streaming,retrying,failed}'::text[]) state
+            UNION ALL VALUES
+                ('lag_seconds', '', extract(epoch FROM s.lag)),
+                ('lag_bytes', '', s.lag_bytes),
+                ('retained_wal_bytes', '', a.retained_bytes),
+                ('queue_depth', '', s.queue_depth),
+                ('transactions_total', '', s.transactions),
+                ('batches_total', '', s.batches),
+                ('changes_total', ',operation="insert"', s.inserts),
+                ('changes_total', ',operation="update"', s.updates),
+                ('changes_total', ',operation="delete"', s.deletes),
+                ('last_message_timestamp_seconds', '', extract(epoch FROM s.last_message_at)),
+                ('last_error_timestamp_seconds', '', extract(epoch FROM s.last_error_at)),
+                ('parked_transactions', '', (SELECT count(*) FROM receiver.parked_transaction p WHERE p.subscription = subscription.id)),
+                ('tables_not_ready', '', (SELECT count(*) FROM receiver.table_state t
+                                          WHERE t.subscription = subscription.id AND t.state NOT IN ('ready', 'unpublished')))
+        ) m (metric, labels, value)
+        WHERE m.value IS NOT NULL)
+    SELECT string_agg(
+        format(E'# HELP pg_receiver_%1$s %2$s\n# TYPE pg_receiver_%1$s %3$s\n', metric, help,
+               CASE WHEN metric LIKE '%total' THEN 'counter' ELSE 'gauge' END)
+        || coalesce((SELECT string_agg(format(E'pg_receiver_%s{subscription="%s"%s} %s\n', metric, subscription, labels, value), '')
+                     FROM sample WHERE sample.metric = family.metric), ''), '')
+    FROM (VALUES
+        ('state', '1 for the state that the subscription is in.'),
+        ('lag_seconds', 'Age of the oldest source commit not yet applied.'),
+        ('lag_bytes', 'Log on the publisher not yet applied.'),
+        ('retained_wal_bytes', 'Log that the slot kept on the publisher when last seen.'),
+        ('queue_depth', 'Changes received and not yet committed.'),
+        ('transactions_total', 'Source transactions applied.'),
+        ('batches_total', 'Local transactions committed.'),
+        ('changes_total', 'Row changes applied.'),
+        ('last_message_timestamp_seconds', 'When the publisher was last heard.'),
+        ('last_error_timestamp_seconds', 'When the latest error happened.'),
+        ('parked_transactions', 'Source transactions set aside.'),
+        ('tables_not_ready', 'Tables whose copy is not finished.')
+    ) family (metric, help)
+$$;
+COMMENT ON FUNCTION receiver.metrics IS 'The subscriptions of this database, in the Prometheus exposition format';
+REVOKE ALL ON FUNCTION receiver.metrics FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION receiver.metrics TO pg_monitor;

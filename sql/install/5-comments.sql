@@ -1,0 +1,63 @@
+COMMENT ON VIEW receiver.status IS 'One row a subscription: what it is doing, how far it is, and why if it is not moving';
+COMMENT ON COLUMN receiver.status.name IS 'The subscription';
+COMMENT ON COLUMN receiver.status.state IS 'stopped, connecting, copying, streaming, retrying (passes by itself) or failed (needs a person)';
+COMMENT ON COLUMN receiver.status.pid IS 'The worker''s process';
+COMMENT ON COLUMN receiver.status.publisher_lsn IS 'The latest position heard of on the publisher';
+COMMENT ON COLUMN receiver.status.received_lsn IS 'Received up to here';
+COMMENT ON COLUMN receiver.status.applied_lsn IS 'Committed here up to this position';
+COMMENT ON COLUMN receiver.status.flushed_lsn IS 'On disk here, and acknowledged, up to this position';
+COMMENT ON COLUMN receiver.status.lag_bytes IS 'publisher_lsn less applied_lsn';
+COMMENT ON COLUMN receiver.status.lag IS 'Age of the oldest source commit not yet applied; zero when caught up';
+COMMENT ON COLUMN receiver.status.queue_depth IS 'Changes received and not yet committed';
+COMMENT ON COLUMN receiver.status.transactions IS 'Source transactions applied since this server started';
+COMMENT ON COLUMN receiver.status.batches IS 'Local transactions that they were applied in';
+COMMENT ON COLUMN receiver.status.inserts IS 'Inserts applied since this server started';
+COMMENT ON COLUMN receiver.status.updates IS 'Updates applied since this server started';
+COMMENT ON COLUMN receiver.status.deletes IS 'Deletes applied since this server started';
+COMMENT ON COLUMN receiver.status.last_message_at IS 'When the publisher was last heard';
+COMMENT ON COLUMN receiver.status.last_error IS 'The latest error, or the lock that the worker waits for';
+COMMENT ON COLUMN receiver.status.last_error_at IS 'When that error happened';
+COMMENT ON COLUMN receiver.status.last_error_lsn IS 'The commit of the source transaction at fault, as receiver.skip takes it';
+
+COMMENT ON VIEW receiver.tables IS 'One row a published table: how far its copy is';
+COMMENT ON COLUMN receiver.tables.subscription IS 'The subscription';
+COMMENT ON COLUMN receiver.tables.remote_table IS 'The table on the publisher';
+COMMENT ON COLUMN receiver.tables.local_table IS 'The table here';
+COMMENT ON COLUMN receiver.tables.state IS 'waiting, copying, indexing, catching_up or ready';
+COMMENT ON COLUMN receiver.tables.rows_copied IS 'Rows of its latest copy so far';
+COMMENT ON COLUMN receiver.tables.percent IS 'Of the publisher''s estimate of its rows';
+COMMENT ON COLUMN receiver.tables.eta IS 'Time left for its rows, at the current rate';
+
+COMMENT ON VIEW receiver.sessions IS 'One row a connection to the publisher; the latest 1,000 of each subscription';
+COMMENT ON COLUMN receiver.sessions.subscription IS 'The subscription';
+COMMENT ON COLUMN receiver.sessions.started_at IS 'When the attempt began';
+COMMENT ON COLUMN receiver.sessions.ended_at IS 'When it ended';
+COMMENT ON COLUMN receiver.sessions.start_lsn IS 'The position at its start';
+COMMENT ON COLUMN receiver.sessions.end_lsn IS 'The position at its end';
+COMMENT ON COLUMN receiver.sessions.end_reason IS 'Why it ended, in a word or two';
+COMMENT ON COLUMN receiver.sessions.detail IS 'The error that ended it';
+
+COMMENT ON VIEW receiver.conflicts IS 'Changes that disagreed with the rows here; the latest 10,000 of each subscription';
+COMMENT ON COLUMN receiver.conflicts.subscription IS 'The subscription';
+COMMENT ON COLUMN receiver.conflicts.at IS 'When it was found';
+COMMENT ON COLUMN receiver.conflicts.lsn IS 'The commit of the source transaction';
+COMMENT ON COLUMN receiver.conflicts.table_name IS 'The table here';
+COMMENT ON COLUMN receiver.conflicts.kind IS 'As PostgreSQL 18 names it, or transaction_skipped';
+COMMENT ON COLUMN receiver.conflicts.resolution IS 'remote_wins, local_wins, skip or stop';
+COMMENT ON COLUMN receiver.conflicts.local_row IS 'The row here';
+COMMENT ON COLUMN receiver.conflicts.remote_row IS 'The row that the publisher sent';
+
+COMMENT ON VIEW receiver.parked IS 'Source transactions set aside by on_error => ''park''; never trimmed';
+COMMENT ON COLUMN receiver.parked.id IS 'As retry_parked and discard_parked take it';
+COMMENT ON COLUMN receiver.parked.subscription IS 'The subscription';
+COMMENT ON COLUMN receiver.parked.at IS 'When it was parked';
+COMMENT ON COLUMN receiver.parked.lsn IS 'Its commit on the publisher';
+COMMENT ON COLUMN receiver.parked.error IS 'Why it could not be applied';
+COMMENT ON COLUMN receiver.parked.changes IS 'Its changes, in order';
+
+COMMENT ON VIEW receiver.ddl_log IS 'Schema statements run here, or left out; the latest 10,000 of each subscription';
+COMMENT ON COLUMN receiver.ddl_log.subscription IS 'The subscription';
+COMMENT ON COLUMN receiver.ddl_log.lsn IS 'Its place in the stream';
+COMMENT ON COLUMN receiver.ddl_log.at IS 'When it was run';
+COMMENT ON COLUMN receiver.ddl_log.statement IS 'The statement';
+COMMENT ON COLUMN receiver.ddl_log.outcome IS 'applied, or why it was not';

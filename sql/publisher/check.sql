@@ -1,0 +1,64 @@
+-- Follows published.sql. What receiver.check finds on the publisher: severity, object, problem and fix.
+, tab AS (
+    SELECT c.*, c.oid::regclass::text AS name FROM published JOIN pg_class c USING (oid)
+), leaf AS (
+    SELECT c.*, c.oid::regclass::text AS name FROM pg_class c
+    WHERE relkind = 'r' AND oid IN (SELECT oid FROM published UNION SELECT t.relid FROM published, pg_partition_tree(oid) t)
+), me AS (
+    SELECT *, quote_ident(rolname) AS name FROM pg_roles WHERE rolname = current_user
+), takes_all AS (
+    SELECT FROM pg_publication WHERE puballtables AND pubname = ANY ($1::text[])
+)
+SELECT 'error', 'wal_level', format('wal_level is %s on the publisher', current_setting('wal_level')),
+       'ALTER SYSTEM SET wal_level = logical;  -- on the publisher, then restart it'
+WHERE current_setting('wal_level') <> 'logical'
+UNION ALL
+SELECT 'error', setting, format('%s of %s are in use on the publisher, and a subscription that copies needs 2', used, current_setting(setting)),
+       format('ALTER SYSTEM SET %s = %s;  -- on the publisher, then restart it', setting, used + 10)
+FROM (VALUES ('max_replication_slots', (SELECT count(*) FROM pg_replication_slots)),
+             ('max_wal_senders', (SELECT count(*) FROM pg_stat_replication))) s (setting, used)
+WHERE current_setting(setting)::integer - used < 2
+UNION ALL
+SELECT 'warning', 'max_slot_wal_keep_size', 'a subscription that is stopped or failed can fill the publisher''s disk with WAL',
+       'ALTER SYSTEM SET max_slot_wal_keep_size = ''50GB''; SELECT pg_reload_conf();  -- on the publisher, to suit its disk'
+WHERE current_setting('max_slot_wal_keep_size') = '-1'
+UNION ALL
+SELECT 'error', name, 'the role may not replicate', format('ALTER ROLE %s REPLICATION;', name) FROM me WHERE NOT (rolsuper OR rolreplication)
+UNION ALL
+SELECT 'error', name, 'the publication does not exist', format('CREATE PUBLICATION %I FOR ALL TABLES;', name)
+FROM unnest(CASE cardinality($1::text[]) WHEN 0 THEN '{shop}' ELSE $1::text[] END) name WHERE name NOT IN (SELECT pubname::text FROM pg_publication)
+UNION ALL
+SELECT 'error', tab.name, 'the role may not read the table, so it cannot be copied',
+       format('GRANT USAGE ON SCHEMA %s TO %3$s; GRANT SELECT ON %s TO %3$s;', relnamespace::regnamespace, tab.name, me.name)
+FROM tab, me WHERE NOT (has_any_column_privilege(tab.oid, 'SELECT') AND has_schema_privilege(relnamespace, 'USAGE'))
+UNION ALL
+SELECT 'error', tab.name, 'row security would hide rows from the copy', format('ALTER ROLE %s BYPASSRLS;', me.name)
+FROM tab, me WHERE row_security_active(tab.oid)
+UNION ALL
+SELECT 'error', name, 'the table has no primary key or other replica identity, so UPDATE and DELETE fail on it while it is published',
+       format('ALTER TABLE %s REPLICA IDENTITY FULL;  -- or, better, add a primary key', name)
+FROM leaf
+WHERE relreplident <> 'f' AND NOT EXISTS (
+    SELECT FROM pg_index WHERE indrelid = leaf.oid AND indimmediate AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)
+UNION ALL
+SELECT 'warning', pubname, 'the publication leaves out some kinds of change, so the copy will drift',
+       format('ALTER PUBLICATION %I SET (publish = ''insert, update, delete, truncate'');', pubname)
+FROM pg_publication WHERE pubname = ANY ($1::text[]) AND NOT (pubinsert AND pubupdate AND pubdelete AND pubtruncate)
+UNION ALL
+SELECT 'warning', oid::regclass::text, 'an unlogged table is not replicated', format('ALTER TABLE %s SET LOGGED;', oid::regclass)
+FROM pg_class WHERE relkind = 'r' AND relpersistence = 'u' AND (EXISTS (TABLE takes_all) OR relnamespace IN (SELECT relnamespace FROM tab))
+UNION ALL
+SELECT 'warning', 'large objects', 'large objects are not replicated', '-- once writes have ended: pg_dump --data-only --blobs --exclude-table=''*.*'' | psql'
+WHERE EXISTS (SELECT FROM pg_largeobject_metadata)
+UNION ALL
+SELECT 'warning', oid::regclass::text, 'the role may not read the sequence, so cutover cannot set it',
+       format('GRANT SELECT ON SEQUENCE %s TO %s;', oid::regclass, (SELECT name FROM me))
+FROM pg_class WHERE relkind = 'S' AND relnamespace IN (SELECT relnamespace FROM tab) AND NOT has_table_privilege(oid, 'SELECT')
+UNION ALL
+SELECT 'warning', kind, format('%s %s are not created on the subscriber', total, kind), '-- before cutover, take them from pg_dump --schema-only'
+FROM (VALUES ('triggers', (SELECT count(*) FROM pg_trigger WHERE NOT tgisinternal AND tgrelid IN (SELECT oid FROM tab))),
+             ('policies', (SELECT count(*) FROM pg_policy WHERE polrelid IN (SELECT oid FROM tab))),
+             ('table grants', (SELECT count(*) FROM tab, aclexplode(relacl) WHERE grantee NOT IN (relowner, (SELECT oid FROM me)))),
+             ('views', (SELECT count(*) FROM pg_class c WHERE relkind IN ('v', 'm') AND relnamespace IN (SELECT relnamespace FROM tab)
+                        AND NOT EXISTS (SELECT FROM pg_depend WHERE objid = c.oid AND deptype = 'e')))) s (kind, total)
+WHERE total > 0

@@ -1,0 +1,175 @@
+-- Follows published.sql. Describes the objects in $2 (each 'catalog:oid') and all that they need, in the form that
+-- src/schema/object.rs reads. Tables that have nothing to do with the publications are left out.
+, family AS MATERIALIZED (
+    -- Published tables, the partitions under them, and the partitioned tables over them.
+    SELECT oid, max(under) AS under FROM (
+        SELECT oid, oid::bigint AS under FROM published
+        UNION ALL SELECT t.relid, p.oid::bigint FROM published p JOIN pg_class c USING (oid), pg_partition_tree(p.oid) t WHERE c.relkind = 'p'
+        UNION ALL SELECT a.relid, 0 FROM published p JOIN pg_class c USING (oid), pg_partition_ancestors(p.oid) a WHERE c.relispartition
+    ) member GROUP BY oid
+), asked AS (
+    SELECT split_part(key, ':', 1)::regclass::oid AS class, split_part(key, ':', 2)::oid AS oid FROM unnest($2::text[]) key
+    UNION
+    SELECT 'pg_class'::regclass, i.inhrelid FROM asked JOIN pg_inherits i ON i.inhparent = asked.oid AND asked.class = 'pg_class'::regclass
+), needed (class, oid) AS (
+    SELECT class, oid FROM asked
+    WHERE class <> 'pg_class'::regclass OR oid IN (SELECT oid FROM family) OR (SELECT relkind FROM pg_class c WHERE c.oid = asked.oid) IN ('S', 'c')
+    UNION
+    SELECT next.class, next.oid
+    FROM needed x
+    CROSS JOIN LATERAL (SELECT max(refobjid::bigint)::oid AS extension FROM pg_depend WHERE classid = x.class AND objid = x.oid AND deptype = 'e') member
+    CROSS JOIN LATERAL (
+        SELECT 'pg_extension'::regclass::oid, member.extension
+        UNION ALL  -- what it refers to; a table only as the parent of another
+        SELECT d.refclassid, d.refobjid
+        FROM pg_depend d
+        LEFT JOIN pg_class target ON d.refclassid = 'pg_class'::regclass AND target.oid = d.refobjid
+        WHERE d.classid = x.class AND d.objid = x.oid AND d.deptype IN ('n', 'a', 'i') AND member.extension IS NULL
+          AND d.refclassid <> 'pg_constraint'::regclass
+          AND (target.oid IS NULL OR target.relkind = 'S'
+               OR x.class = 'pg_class'::regclass AND target.relkind IN ('r', 'p') AND target.oid IN (SELECT oid FROM family)
+                  AND EXISTS (SELECT FROM pg_inherits WHERE inhrelid = x.oid AND inhparent = target.oid))
+        UNION ALL  -- its parts: defaults, constraints, indexes and owned sequences
+        SELECT d.classid, d.objid
+        FROM pg_depend d
+        LEFT JOIN pg_class part ON d.classid = 'pg_class'::regclass AND part.oid = d.objid
+        WHERE d.refclassid = x.class AND d.refobjid = x.oid AND d.deptype IN ('a', 'i')
+          AND (member.extension IS NULL) AND x.class IN ('pg_class'::regclass, 'pg_type'::regclass, 'pg_constraint'::regclass)
+          AND (d.classid IN ('pg_attrdef'::regclass, 'pg_constraint'::regclass) AND x.class <> 'pg_constraint'::regclass
+               OR part.relkind IN ('i', 'I', 'S', 'c'))
+        UNION ALL  -- the server does not track what a function's text calls, so look for the names
+        SELECT 'pg_proc'::regclass, callee.oid
+        FROM pg_proc caller JOIN pg_proc callee ON callee.oid >= 16384 AND strpos(lower(caller.prosrc), lower(callee.proname) || '(') > 0
+        WHERE x.class = 'pg_proc'::regclass AND caller.oid = x.oid AND member.extension IS NULL
+    ) next (class, oid)
+    WHERE next.oid >= 16384
+), own AS MATERIALIZED (
+    SELECT class, oid FROM needed x
+    WHERE NOT EXISTS (SELECT FROM pg_depend WHERE classid = x.class AND objid = x.oid AND deptype = 'e')
+), relation AS NOT MATERIALIZED (
+    SELECT c.*, n.nspname, jsonb_build_object('schema', n.nspname, 'name', c.relname) AS name
+    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+), sequence_options AS NOT MATERIALIZED (
+    SELECT seqrelid, seqtypid::regtype AS type,
+           format('INCREMENT %s MINVALUE %s MAXVALUE %s START %s CACHE %s %s', seqincrement, seqmin, seqmax, seqstart,
+                  seqcache, CASE WHEN seqcycle THEN 'CYCLE' ELSE 'NO CYCLE' END) AS options
+    FROM pg_sequence
+), attribute AS NOT MATERIALIZED (
+    SELECT a.attrelid, a.attnum, a.attname, jsonb_build_object(
+        'number', a.attnum,
+        'name', a.attname,
+        'type', format_type(a.atttypid, a.atttypmod) || CASE WHEN a.attcollation <> t.typcollation THEN ' COLLATE ' || a.attcollation::regcollation ELSE '' END,
+        'not_null', a.attnotnull,
+        'inherited', NOT a.attislocal,
+        'default', CASE WHEN a.attgenerated = '' THEN pg_get_expr(d.adbin, d.adrelid) END,
+        'generated', CASE WHEN a.attgenerated <> '' THEN format('(%s) %s', pg_get_expr(d.adbin, d.adrelid), CASE a.attgenerated WHEN 's' THEN 'STORED' ELSE 'VIRTUAL' END) END,
+        'identity', CASE a.attidentity WHEN 'a' THEN 'ALWAYS' WHEN 'd' THEN 'BY DEFAULT' END,
+        'sequence', CASE WHEN a.attidentity <> '' THEN (
+            SELECT format('SEQUENCE NAME %s %s', s.seqrelid::regclass, s.options)
+            FROM pg_depend o JOIN sequence_options s ON s.seqrelid = o.objid
+            WHERE o.classid = 'pg_class'::regclass AND o.refclassid = 'pg_class'::regclass
+              AND o.refobjid = a.attrelid AND o.refobjsubid = a.attnum AND o.deptype = 'i') END,
+        'storage', CASE WHEN a.attstorage <> t.typstorage
+                        THEN CASE a.attstorage WHEN 'p' THEN 'PLAIN' WHEN 'e' THEN 'EXTERNAL' WHEN 'm' THEN 'MAIN' ELSE 'EXTENDED' END END,
+        'missing', (SELECT max(m.attmissingval::text) FROM pg_attribute m
+                    WHERE m.attname = a.attname AND m.atthasmissing
+                      AND m.attrelid = ANY (ARRAY(SELECT relid::oid FROM pg_partition_tree(a.attrelid)) || a.attrelid))
+    ) AS description
+    FROM pg_attribute a
+    JOIN pg_type t ON t.oid = a.atttypid
+    LEFT JOIN pg_attrdef d ON d.adrelid = a.attrelid AND d.adnum = a.attnum
+    WHERE a.attnum > 0 AND NOT a.attisdropped
+), described (class, oid, kind, namespace, name, owner, parent, details) AS (
+    SELECT class, oid, 'schema', oid, nspname::text, nspowner, NULL::oid, '{}'::jsonb
+    FROM own JOIN pg_namespace USING (oid) WHERE class = 'pg_namespace'::regclass
+    UNION ALL
+    SELECT class, oid, 'extension', extnamespace, extname, NULL, NULL, '{}'
+    FROM own JOIN pg_extension USING (oid) WHERE class = 'pg_extension'::regclass
+    UNION ALL
+    SELECT class, oid, 'collation', collnamespace, collname, collowner, NULL, jsonb_build_object('definition', format('(%s, DETERMINISTIC = %s)',
+        CASE collprovider WHEN 'c' THEN format('LC_COLLATE = %L, LC_CTYPE = %L', collcollate, collctype)
+        ELSE format('PROVIDER = %s, LOCALE = %L', CASE collprovider WHEN 'i' THEN 'icu' ELSE 'builtin' END,
+                    coalesce(to_jsonb(c)->>'colllocale', to_jsonb(c)->>'colliculocale', collcollate::text)) END
+        || coalesce(', RULES = ' || quote_literal(to_jsonb(c)->>'collicurules'), ''), collisdeterministic::text))
+    FROM own JOIN pg_collation c USING (oid) WHERE class = 'pg_collation'::regclass
+    UNION ALL
+    SELECT class, oid, CASE typtype WHEN 'e' THEN 'enum' WHEN 'd' THEN 'domain' WHEN 'r' THEN 'range' ELSE 'composite' END,
+           typnamespace, typname, typowner, NULL, jsonb_build_object(
+        'labels', (SELECT coalesce(jsonb_agg(jsonb_build_array(e.oid::bigint, enumlabel) ORDER BY enumsortorder), '[]') FROM pg_enum e WHERE enumtypid = t.oid),
+        'columns', (SELECT coalesce(jsonb_agg(description ORDER BY attnum), '[]') FROM attribute WHERE attrelid = t.typrelid),
+        'default', pg_get_expr(typdefaultbin, 0),
+        'not_null', typnotnull,
+        'definition', CASE typtype
+            WHEN 'd' THEN format_type(typbasetype, typtypmod) || CASE WHEN typcollation <> (SELECT b.typcollation FROM pg_type b WHERE b.oid = t.typbasetype)
+                                                                      THEN ' COLLATE ' || typcollation::regcollation ELSE '' END
+            WHEN 'r' THEN (SELECT concat_ws(', ', 'SUBTYPE = ' || format_type(rngsubtype, NULL), 'MULTIRANGE_TYPE_NAME = ' || format_type(rngmultitypid, NULL),
+                                            'COLLATION = ' || nullif(rngcollation, 0)::regcollation, 'SUBTYPE_DIFF = ' || nullif(rngsubdiff::oid, 0)::regproc)
+                           FROM pg_range WHERE rngtypid = t.oid)
+            ELSE '' END)
+    FROM own JOIN pg_type t USING (oid)
+    WHERE class = 'pg_type'::regclass AND (typtype IN ('e', 'd', 'r') OR (SELECT relkind FROM pg_class c WHERE c.oid = typrelid) = 'c')
+    UNION ALL
+    SELECT class, oid, 'function', pronamespace, proname, proowner, NULL,
+           jsonb_build_object('definition', pg_get_functiondef(oid), 'arguments', oidvectortypes(proargtypes))
+    FROM own JOIN pg_proc p USING (oid)
+    WHERE class = 'pg_proc'::regclass AND prokind = 'f'
+      AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = class AND objid = p.oid AND deptype = 'i')
+    UNION ALL
+    SELECT class, c.oid, 'sequence', relnamespace, relname, relowner, d.refobjid, jsonb_build_object(
+        'definition', format('AS %s %s', s.type, s.options),
+        'owned_by', (SELECT attname FROM pg_attribute WHERE attrelid = d.refobjid AND attnum = d.refobjsubid))
+    FROM own JOIN pg_class c USING (oid) JOIN sequence_options s ON s.seqrelid = c.oid
+    LEFT JOIN pg_depend d ON d.classid = class AND d.objid = c.oid AND d.refclassid = class AND d.deptype IN ('a', 'i')
+    WHERE class = 'pg_class'::regclass AND d.deptype IS DISTINCT FROM 'i'
+    UNION ALL
+    SELECT class, c.oid, 'table', relnamespace, relname, relowner, c.oid, jsonb_build_object(
+        'published', (SELECT description FROM announced WHERE announced.oid = c.oid),
+        'columns', (SELECT coalesce(jsonb_agg(description ORDER BY attnum), '[]') FROM attribute WHERE attrelid = c.oid),
+        'partition_key', pg_get_partkeydef(c.oid),
+        'bound', pg_get_expr(relpartbound, c.oid),
+        'parents', (SELECT coalesce(jsonb_agg(r.name ORDER BY inhseqno), '[]') FROM pg_inherits JOIN relation r ON r.oid = inhparent
+                    WHERE inhrelid = c.oid AND inhparent IN (SELECT oid FROM family)),
+        'partitions', (SELECT coalesce(jsonb_agg(inhrelid::bigint), '[]') FROM pg_inherits WHERE inhparent = c.oid AND c.relkind = 'p'),
+        'definition', (SELECT coalesce(string_agg(format('%I = %L', option_name, option_value), ', '), '') FROM pg_options_to_table(reloptions)),
+        'identity', CASE relreplident WHEN 'd' THEN 'DEFAULT' WHEN 'f' THEN 'FULL' WHEN 'n' THEN 'NOTHING' ELSE (
+            SELECT format('USING INDEX %I', i.relname) FROM pg_index JOIN pg_class i ON i.oid = indexrelid WHERE indrelid = c.oid AND indisreplident) END)
+    FROM own JOIN pg_class c USING (oid) WHERE class = 'pg_class'::regclass AND relkind IN ('r', 'p')
+    UNION ALL
+    SELECT class, c.oid, 'index', c.relnamespace, c.relname, c.relowner, indrelid, jsonb_build_object(
+        'unique', indisunique, 'is_identity', indisreplident,
+        'inherits', (SELECT inhparent::regclass::text FROM pg_inherits WHERE inhrelid = c.oid),
+        'definition', substr(text, strpos(text, target) + length(target)))
+    FROM own JOIN pg_class c USING (oid) JOIN pg_index ON indexrelid = c.oid JOIN relation t ON t.oid = indrelid,
+         pg_get_indexdef(c.oid) text, format(' %I.%I USING ', t.nspname, t.relname) target
+    WHERE class = 'pg_class'::regclass AND (indisvalid OR c.relkind = 'I')
+      AND NOT EXISTS (SELECT FROM pg_constraint WHERE conrelid = indrelid AND conindid = c.oid AND contype IN ('p', 'u', 'x'))
+    UNION ALL
+    SELECT class, c.oid, CASE WHEN contypid <> 0 THEN 'domain_check' WHEN contype = 'c' THEN 'check' WHEN contype = 'f' THEN 'foreign_key' ELSE 'key' END,
+           connamespace, conname, (SELECT typowner FROM pg_type WHERE oid = contypid), nullif(conrelid, 0), jsonb_build_object(
+        'definition', pg_get_constraintdef(c.oid), 'unique', contype IN ('p', 'u', 'x'), 'not_valid', NOT convalidated,
+        'is_identity', contype <> 'f' AND EXISTS (SELECT FROM pg_index JOIN pg_class t ON t.oid = indrelid WHERE indexrelid = conindid
+                                                  AND (indisreplident OR indisprimary AND t.relreplident = 'd')),
+        'inherits', CASE WHEN contype <> 'f' THEN (SELECT inhparent::regclass::text FROM pg_inherits WHERE inhrelid = conindid) END,
+        'domain', nullif(contypid, 0)::regtype::text)
+    FROM own JOIN pg_constraint c USING (oid)
+    WHERE class = 'pg_constraint'::regclass AND contype IN ('c', 'f', 'p', 'u', 'x') AND (contype <> 'f' OR conparentid = 0)
+), objects AS (
+    SELECT coalesce(jsonb_agg(details || jsonb_build_object(
+        'key', format('%s:%s', class::regclass, d.oid),
+        'oid', d.oid::bigint,
+        'kind', kind,
+        'name', jsonb_build_object('schema', n.nspname, 'name', d.name),
+        'owner', (SELECT rolname FROM pg_roles WHERE oid = coalesce(d.owner, t.relowner) AND NOT rolsuper),
+        'asked', (class, d.oid) IN (SELECT class, oid FROM asked),
+        'table', t.name,
+        'table_oid', coalesce(t.oid::bigint, 0),
+        'under', coalesce(family.under, 0),
+        'depth', CASE WHEN t.relispartition THEN (SELECT count(*) - 1 FROM pg_partition_ancestors(t.oid)) ELSE 0 END,
+        'comment', obj_description(d.oid, class::regclass::name)
+    ) ORDER BY d.oid), '[]') AS list
+    FROM described d
+    JOIN pg_namespace n ON n.oid = d.namespace
+    LEFT JOIN relation t ON t.oid = d.parent
+    LEFT JOIN family ON family.oid = d.parent
+    WHERE n.nspname NOT IN ('receiver', 'information_schema') AND (kind = 'extension' OR n.nspname NOT LIKE 'pg\_%')
+)

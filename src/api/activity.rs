@@ -1,0 +1,73 @@
+//! What shared memory holds, for the views. These run with the caller's rights.
+use crate::catalog::registry::{self, Entry, State};
+use crate::error::Result;
+use crate::pg::{shared, spi, xact};
+use crate::row::{Param, Row};
+
+fn entries(view: &str) -> Result<Vec<Entry>> {
+    let may_read = spi::one("SELECT has_any_column_privilege($1, 'SELECT')", &[&view])?.flag(0);
+    Ok(registry::entries(|key| may_read && key.database == shared::database() && key.id != 0))
+}
+
+fn row(values: &[&dyn Param]) -> Row {
+    Row(values.iter().map(|value| value.to_text()).collect())
+}
+
+fn timestamp(micros: i64) -> Result<Option<String>> {
+    let sql = "SELECT timestamptz '2000-01-01 00:00+00' + nullif($1::bigint, 0) * interval '1 microsecond'";
+    Ok(spi::one(sql, &[&micros])?.get(0).map(str::to_owned))
+}
+
+pub fn subscriptions() -> Result<Vec<Row>> {
+    let sees_rows = spi::one("SELECT receiver.sees_rows()", &[])?.flag(0);
+    let describe = |entry: &Entry| {
+        let (pid, counts, failure) = (entry.running.then_some(entry.process), entry.counts, &entry.failure);
+        let since = match (entry.behind_since, entry.state) {
+            (0, State::Streaming) => Some(xact::now()),
+            (0, _) => Some(entry.last_message_at).filter(|&at| at != 0),
+            (since, _) => Some(since),
+        };
+        let lag = since.map(|since| format!("{} microseconds", xact::now().saturating_sub(since).max(0)));
+        let error = pid.map(lock_wait).transpose()?.flatten().or(if sees_rows {
+            failure.text.get()
+        } else {
+            failure.without_rows.get()
+        });
+        let retained = entry.restart_lsn.known().map(|restart| entry.publisher_lsn.0.saturating_sub(restart.0));
+        Ok(row(&[
+            &entry.key.map(|key| key.id),
+            &entry.shown_state().name(),
+            &pid,
+            &entry.publisher_lsn.known(),
+            &entry.received_lsn.known(),
+            &entry.applied_lsn.known(),
+            &entry.flushed_lsn.known(),
+            &lag,
+            &entry.queue_depth,
+            &counts.transactions,
+            &counts.batches,
+            &counts.inserts,
+            &counts.updates,
+            &counts.deletes,
+            &timestamp(entry.last_message_at)?,
+            &error,
+            &timestamp(failure.at)?,
+            &failure.lsn.known(),
+            &retained,
+        ]))
+    };
+    entries("receiver.status")?.iter().map(describe).collect()
+}
+
+fn lock_wait(pid: i32) -> Result<Option<String>> {
+    let sql = "SELECT 'waiting for a lock held by process ' || nullif(array_to_string(pg_blocking_pids($1::integer), ', '), '')";
+    Ok(spi::one(sql, &[&pid])?.get(0).map(str::to_owned))
+}
+
+pub fn copies() -> Result<Vec<Row>> {
+    let copiers =
+        entries("receiver.tables")?.into_iter().flat_map(|entry| entry.copiers).filter(|copier| copier.table != 0);
+    Ok(copiers
+        .map(|copier| row(&[&copier.table, &copier.rows, &((xact::now() - copier.since) as f64 / 1e6)]))
+        .collect())
+}

@@ -1,0 +1,36 @@
+//! `receiver.check`: what would go wrong, before subscribing.
+use super::required;
+use crate::error::{Error, Kind, Result};
+use crate::pg::call::Call;
+use crate::pg::{role, spi};
+use crate::publisher::Publisher;
+use crate::publisher::catalog::{self, PUBLISHED};
+use crate::row::Row;
+
+pub fn run(call: &Call) -> Result<Vec<Row>> {
+    let publisher =
+        Publisher::new(required(call, "conninfo")?, "pg_receiver check", role::is_superuser(role::caller()))?;
+    let mut connection = match publisher.sql() {
+        Err(error) if error.kind != Kind::Local => return Ok(vec![finding("connection", &error)]),
+        connection => connection?,
+    };
+    let every = "SELECT coalesce(array_agg(pubname), '{}') FROM pg_publication";
+    let publications = call
+        .get("publications")
+        .map_or_else(|| Ok::<_, Error>(connection.one(every, &[])?.text(0).to_owned()), |given| Ok(given.to_owned()))?;
+    let mut findings =
+        connection.query(&format!("{PUBLISHED}{}", include_str!("../../sql/publisher/check.sql")), &[&publications])?;
+    if findings.iter().all(|row| row.text(0) != "error") {
+        findings.extend(publisher.replication().err().map(|error| finding("replication connection", &error)));
+    }
+    let names: Vec<String> = spi::one("SELECT to_jsonb(array_remove($1::text[], NULL))", &[&publications])?.json(0)?;
+    let tables = serde_json::to_value(catalog::published(&mut connection, &names)?)?;
+    let extensions = connection.one("SELECT array_agg(extname) FROM pg_extension", &[])?;
+    findings.extend(spi::dynamic(include_str!("../../sql/check.sql"), &[&tables, &extensions.get(0)])?);
+    findings.sort_by_key(|row| row.text(0) != "error");
+    Ok(findings)
+}
+
+fn finding(object: &str, error: &Error) -> Row {
+    Row(vec![Some("error".into()), Some(object.into()), Some(error.message.clone()), error.hint.clone()])
+}

@@ -1,0 +1,223 @@
+//! Making, changing, starting and removing subscriptions.
+use super::{options, required};
+use crate::catalog::registry::{self, Key};
+use crate::catalog::subscription::Subscription;
+use crate::catalog::{control, progress};
+use crate::error::{Error, Kind, Result};
+use crate::pg::call::Call;
+use crate::pg::text::literal;
+use crate::pg::{hooks, process, report, role, shared, spi};
+use crate::publisher::{Publisher, replication};
+use crate::schema::capture;
+use serde_json::{Map, Value, json};
+
+pub fn subscribe(call: &Call) -> Result {
+    let (name, mut given) = (required(call, "name")?, options::given(call)?);
+    required(call, "conninfo")?;
+    if call.get("start_lsn").is_some() && call.get("create_slot") != Some("f") {
+        return Err(Error::argument(
+            "a new slot cannot start at a given start_lsn",
+            "Use an existing slot, with create_slot => false.",
+        ));
+    }
+    let plugin = if call.get("format") == Some("raw") { "pg_receiver" } else { "pgoutput" };
+    given.entry("plugin").or_insert(plugin.into());
+    let subscription = insert(name, given)?;
+    options::check_there(&subscription, true)?;
+    subscription.set_started(call.get("start") != Some("f"))
+}
+
+fn insert(name: &str, given: Map<String, Value>) -> Result<Subscription> {
+    if name.is_empty() || name.len() > 63 {
+        return Err(Error::argument("the name of a subscription must be 1 to 63 bytes long", "Choose another name."));
+    }
+    if Subscription::by_name(name)?.is_some() {
+        return Err(Error::coded(Kind::Setup, "42710", format!("subscription \"{name}\" already exists"))
+            .hint("Change it with receiver.alter, or choose another name."));
+    }
+    let elsewhere = registry::entries(|key| key.id != 0 && key.database != shared::database()).len();
+    if elsewhere + Subscription::all()?.len() >= registry::MAX_SUBSCRIPTIONS {
+        return Err(control::too_many());
+    }
+    let defaults = json!({
+        "name": name, "publications": "{}", "slot_name": name, "create_slot": true, "create_tables": true, "copy_data": true, "format": "pgoutput",
+        "plugin": "pgoutput", "plugin_options": {}, "follow_ddl": true, "on_conflict": "stop", "on_error": "stop", "origin": "any", "apply_workers": 1,
+        "copy_workers": 2, "apply_delay": "0", "failover": false, "declared": false, "capturing": false, "owner": role::caller().to_u32().to_string(),
+    });
+    let sql = "INSERT INTO receiver.subscription SELECT * FROM jsonb_populate_record(NULL::receiver.subscription,
+        $1::jsonb || $2::jsonb || jsonb_build_object('id', nextval('receiver.subscription_id_seq'), 'created_at', now()))";
+    spi::execute(sql, &[&defaults, &Value::Object(given)])?;
+    let subscription = Subscription::named(name)?;
+    options::check_here(&subscription).map(|()| subscription)
+}
+
+pub fn alter(call: &Call) -> Result {
+    let (old, mut given) = (Subscription::named(required(call, "name")?)?, options::given(call)?);
+    let changes = |options: &[&'static str]| options.iter().copied().find(|option| call.get(option).is_some());
+    if let Some(option) = changes(&["conninfo", "publications", "slot_name", "format"]).filter(|_| old.declared) {
+        return Err(Error::setup(
+            format!("the {option} of subscription \"default\" is set in postgresql.conf"),
+            "Change it there, and reload.",
+        ));
+    }
+    let is_begun = progress::load(old.id)?.is_some();
+    if let Some(option) = changes(&["format", "plugin", "create_slot"]).filter(|_| is_begun) {
+        return Err(Error::setup(
+            format!("{option} cannot change once the subscription has its slot"),
+            "Unsubscribe, and subscribe anew.",
+        ));
+    }
+    if old.capturing && changes(&["slot_name"]).is_some() {
+        return Err(Error::setup("slot_name cannot change while DDL is captured", "Run receiver.release_ddl first."));
+    }
+    // A role must not get a superuser's trust for a publisher or tables of its own choosing.
+    if !role::is_superuser(role::caller()) && changes(&["conninfo", "publications"]).is_some() {
+        given.insert("owner".into(), role::caller().to_u32().to_string().into());
+    }
+    let columns = "owner, conninfo, publications, slot_name, create_slot, create_tables, copy_data, start_lsn, format, plugin, plugin_options, follow_ddl,
+        on_conflict, on_error, origin, apply_workers, copy_workers, apply_delay, failover";
+    let sql = format!(
+        "UPDATE receiver.subscription s SET ({columns}) = (SELECT {columns} FROM jsonb_populate_record(s, $2::jsonb)) WHERE id = $1::integer"
+    );
+    spi::dynamic(&sql, &[&old.id, &Value::Object(given)])?;
+    let new = Subscription::named(&old.name)?;
+    options::check_here(&new)?;
+    if changes(&["conninfo", "publications", "slot_name", "failover", "plugin"]).is_some() {
+        options::check_there(&new, !is_begun && !new.declared)?;
+    }
+    if new.capturing && new.publications != old.publications {
+        super::steer::set_capture(&new, true)?;
+    }
+    new.set_started(call.get("start").map_or(new.started, |start| start == "t"))
+}
+
+pub fn set_started(name: Option<&str>, started: bool) -> Result {
+    let chosen = name.map_or_else(Subscription::all, |name| Ok(vec![Subscription::named(name)?]))?;
+    for subscription in chosen.iter().filter(|subscription| subscription.started != started) {
+        if !(started && subscription.declared && subscription.conninfo.is_empty()) {
+            subscription.set_started(started)?;
+        } else if name.is_some() {
+            return Err(Error::setup(
+                "subscription \"default\" is no longer declared",
+                "Set pg_receiver.conn_string, and reload.",
+            ));
+        }
+    }
+    Ok(())
+}
+
+pub fn unsubscribe(subscription: &Subscription, drop_slot: bool) -> Result {
+    if subscription.declared && !subscription.conninfo.is_empty() {
+        return Err(Error::setup(
+            "subscription \"default\" is declared in postgresql.conf",
+            "Empty pg_receiver.conn_string and reload first; or use receiver.stop.",
+        ));
+    }
+    if subscription.declared && drop_slot {
+        let hint =
+            format!("Drop slot {} on the publisher, then unsubscribe with drop_slot => false.", subscription.slot_name);
+        return Err(Error::setup("the publisher of subscription \"default\" is no longer known", hint));
+    }
+    // One that has never run has made no slot, and one of that name would be somebody else's.
+    let has_slot = subscription.started || !subscription.create_slot || progress::load(subscription.id)?.is_some();
+    subscription.set_started(false)?;
+    spi::execute("DELETE FROM receiver.subscription WHERE id = $1::integer", &[&subscription.id])?;
+    let subscription = subscription.clone();
+    // Dropping a slot cannot be rolled back, so it is the last thing before the commit.
+    hooks::before_commit(move || {
+        control::suspend(subscription.key());
+        let advice = "To remove the subscription all the same, use drop_slot => false, and drop the slot on the publisher yourself.";
+        if drop_slot && has_slot { clean_publisher(&subscription).map_err(|error| error.hint(advice)) } else { Ok(()) }
+    });
+    Ok(())
+}
+
+fn clean_publisher(subscription: &Subscription) -> Result {
+    let publisher = Publisher::of(subscription)?;
+    let mut walsender = publisher.replication()?;
+    process::poll(None, || Ok(subscription.key().with(|entry| entry.process == 0).then_some(())))?;
+    if subscription.speaks_sql() {
+        // A walsender that is still creating the slot does not notice that its client has gone.
+        let sql = "SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots WHERE slot_name = $1::name AND confirmed_flush_lsn IS NULL";
+        let mut connection = publisher.sql()?;
+        connection.query(sql, &[&subscription.slot_name])?;
+        if subscription.capturing {
+            capture::remove(&mut connection, subscription)?;
+        }
+    }
+    replication::drop_slot(&mut walsender, &subscription.slot_name)
+}
+
+/// The built-in subscription is left disabled and without its slot, so that dropping it is harmless.
+pub fn take_over(name: &str) -> Result {
+    if !role::is_superuser(role::caller()) {
+        return Err(Error::coded(Kind::Setup, "42501", "only a superuser may take over a built-in subscription")
+            .hint("Its conninfo is secret."));
+    }
+    let sql = "SELECT jsonb_build_object('conninfo', subconninfo, 'publications', subpublications, 'slot_name', subslotname, 'create_slot', false,
+            'copy_data', false, 'origin', coalesce(to_jsonb(s)->>'suborigin', 'any')),
+            subenabled OR EXISTS (SELECT FROM pg_stat_subscription WHERE subid = s.oid AND pid IS NOT NULL),
+            subslotname IS NULL OR EXISTS (SELECT FROM pg_subscription_rel WHERE srsubid = s.oid AND srsubstate <> 'r')
+                OR coalesce(to_jsonb(s)->>'subtwophasestate', 'd') <> 'd',
+            pg_replication_origin_progress('pg_' || s.oid, true)
+        FROM pg_subscription s WHERE subname = $1::name AND subdbid = $2::oid";
+    let (built_in, quoted) = (spi::one(sql, &[&name, &shared::database()])?, crate::pg::text::ident(name));
+    let given = built_in.json::<Option<Map<String, Value>>>(0)?;
+    let given = given.ok_or_else(|| {
+        Error::argument(
+            format!("there is no built-in subscription \"{name}\" in this database"),
+            "pg_subscription lists them.",
+        )
+    })?;
+    if built_in.flag(1) {
+        return Err(Error::setup(
+            format!("built-in subscription \"{name}\" is still running"),
+            format!("Run ALTER SUBSCRIPTION {quoted} DISABLE, let its worker exit, and try again."),
+        ));
+    }
+    if built_in.flag(2) {
+        return Err(Error::setup(
+            format!("built-in subscription \"{name}\" has no slot, is still copying or uses two_phase"),
+            "Let it finish its copy, with two_phase off.",
+        ));
+    }
+    let subscription = insert(name, given)?;
+    options::check_there(&subscription, true)?;
+    // It acknowledges idle positions without storing them, so the slot may rightly be ahead of its origin.
+    let slot = crate::publisher::catalog::slot(&mut Publisher::of(&subscription)?.sql()?, &subscription.slot_name)?;
+    let start = built_in.lsn(3)?.max(slot.map(|slot| slot.confirmed).unwrap_or_default());
+    spi::execute(
+        "UPDATE receiver.subscription SET start_lsn = $2::pg_lsn WHERE id = $1::integer",
+        &[&subscription.id, &start],
+    )?;
+    spi::dynamic(&format!("ALTER SUBSCRIPTION {quoted} SET (slot_name = NONE)"), &[])?;
+    report::notice(format!("took over at {start}; DROP SUBSCRIPTION {quoted} now leaves the slot alone"));
+    subscription.set_started(true)
+}
+
+/// Its workers would make DROP DATABASE fail. If it fails all the same, they come back.
+pub fn dropping_database(database: u32) {
+    abandon(database).into_iter().for_each(control::suspend);
+    control::scout_at_commit();
+}
+
+pub fn dropping_extension() {
+    for key in abandon(shared::database()).into_iter().filter(|key| key.id != 0) {
+        hooks::after_commit(move || control::restart(key, "", ""));
+    }
+}
+
+fn abandon(database: u32) -> Vec<Key> {
+    let entries = registry::entries(|key| key.database == database);
+    for (name, slot) in entries.iter().filter_map(|entry| entry.name.get().zip(entry.slot_name.get())) {
+        let hint = format!(
+            "It keeps log there until you run SELECT pg_drop_replication_slot({}) on the publisher.",
+            literal(&slot)
+        );
+        report::warning(&Error::setup(
+            format!("subscription \"{name}\" leaves its replication slot \"{slot}\" behind"),
+            hint,
+        ));
+    }
+    entries.iter().filter_map(|entry| entry.key).collect()
+}

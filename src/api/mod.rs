@@ -1,0 +1,113 @@
+//! The SQL functions: each checks its arguments and calls inward.
+mod activity;
+mod check;
+mod cutover;
+mod lifecycle;
+mod options;
+mod steer;
+mod wait;
+
+pub use lifecycle::{dropping_database, dropping_extension};
+
+use crate::catalog::control;
+use crate::catalog::subscription::Subscription;
+use crate::error::{Error, Result};
+use crate::pg::call::{Call, Reply};
+use crate::pg::text::Name;
+use crate::pg::{hooks, report, role, spi};
+use crate::settings;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+pub fn dispatch(function: &str, call: &Call) -> Result<Reply> {
+    if !hooks::is_preloaded() {
+        let error = Error::setup(
+            "pg_receiver is not in shared_preload_libraries",
+            "Add the line shared_preload_libraries = 'pg_receiver' to postgresql.conf, and restart the server.",
+        );
+        // A dump can be restored first, and the library added later.
+        if function != "announce" {
+            return Err(error);
+        }
+        report::warning(&error);
+        return Ok(Reply::VOID);
+    }
+    let formats: Vec<(&str, &str)> =
+        settings::VALUE_FORMATS.into_iter().filter(|(name, _)| *name != "search_path").collect();
+    role::with_settings(&formats, || match function {
+        "announce" => {
+            control::scout_at_commit();
+            Ok(Reply::VOID)
+        }
+        "activity" => activity::subscriptions().map(Reply::Rows),
+        "copy_activity" => activity::copies().map(Reply::Rows),
+        "subscribe" => lifecycle::subscribe(call).map(void),
+        "alter" => lifecycle::alter(call).map(void),
+        "take_over" => lifecycle::take_over(required(call, "subscription")?).map(void),
+        "start" | "stop" => lifecycle::set_started(call.get("name"), function == "start").map(void),
+        "check" => check::run(call).map(Reply::Rows),
+        _ => on_subscription(function, &Rc::new(Subscription::named(required(call, "name")?)?), call),
+    })
+}
+
+fn on_subscription(function: &str, subscription: &Rc<Subscription>, call: &Call) -> Result<Reply> {
+    match function {
+        "unsubscribe" => lifecycle::unsubscribe(subscription, required(call, "drop_slot")? == "t").map(void),
+        "wait" => wait::wait(subscription, lsn(call)?, deadline(call)?).map(Reply::value),
+        "cutover" => cutover::run(subscription, deadline(call)?).map(Reply::value),
+        "refresh" => steer::refresh(subscription).map(void),
+        "resync" => steer::resync(subscription, table(call, "tbl")?).map(void),
+        "map_table" => steer::map_table(
+            subscription,
+            &parse_table(required(call, "remote")?)?,
+            &parse_table(required(call, "local")?)?,
+        )
+        .map(void),
+        "skip" => steer::skip(subscription, required(call, "lsn")?.parse()?).map(void),
+        "retry_parked" => steer::retry_parked(subscription, call.get("id")).map(Reply::value),
+        "discard_parked" => steer::discard_parked(subscription, call.get("id")).map(Reply::value),
+        "capture_ddl" | "release_ddl" => steer::set_capture(subscription, function == "capture_ddl").map(void),
+        "schema_at" => steer::schema_at(subscription, required(call, "lsn")?.parse()?).map(Reply::Rows),
+        "sync_sequences" => steer::sync_sequences(subscription).map(Reply::value),
+        "verify" => crate::verify::verify(subscription, table(call, "tbl")?).map(Reply::Rows),
+        "repair" => crate::verify::repair(subscription, table(call, "tbl")?).map(Reply::value),
+        _ => Err(Error::setup(
+            format!("this pg_receiver library has no function {function}"),
+            "Install the version that the extension has, and restart the server.",
+        )),
+    }
+}
+
+fn void((): ()) -> Reply {
+    Reply::VOID
+}
+
+fn required<'a>(call: &'a Call, name: &str) -> Result<&'a str> {
+    call.get(name).ok_or_else(|| Error::argument(format!("{name} must not be NULL"), format!("Give {name} a value.")))
+}
+
+fn lsn(call: &Call) -> Result<Option<stream::Lsn>> {
+    Ok(call.get("lsn").map(str::parse).transpose()?)
+}
+
+/// `None` for no timeout.
+fn deadline(call: &Call) -> Result<Option<Instant>> {
+    let seconds = spi::one("SELECT extract(epoch FROM $1::interval)", &[&call.get("timeout")])?.parse::<f64>(0).ok();
+    Ok(seconds.and_then(|seconds| Instant::now().checked_add(Duration::try_from_secs_f64(seconds.max(0.0)).ok()?)))
+}
+
+fn table(call: &Call, name: &str) -> Result<Option<Name>> {
+    call.get(name).map(parse_table).transpose()
+}
+
+/// A name with no schema is in `public`.
+fn parse_table(text: &str) -> Result<Name> {
+    match &spi::one("SELECT to_jsonb(parse_ident($1)::name[])", &[&text])?.json::<Vec<String>>(0)?[..] {
+        [name] => Ok(Name::new("public", name)),
+        [schema, name] => Ok(Name::new(schema, name)),
+        _ => Err(Error::argument(
+            format!("{text} is not the name of a table"),
+            "Write it as in SQL, such as public.\"Order\".",
+        )),
+    }
+}

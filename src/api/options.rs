@@ -1,0 +1,145 @@
+//! Checks and stores the arguments of `subscribe` and `alter`.
+use crate::catalog::registry::MAX_WORKERS;
+use crate::catalog::subscription::{self, Format, OnConflict, Subscription};
+use crate::error::{Error, Result};
+use crate::pg::call::Call;
+use crate::pg::{origin, spi};
+use crate::publisher::{Publisher, catalog, replication};
+use serde_json::{Map, Value};
+
+const CHOICES: [(&str, &[&str]); 4] = [
+    ("format", &["pgoutput", "raw"]),
+    ("on_conflict", &["stop", "remote_wins", "local_wins", "latest_wins"]),
+    ("on_error", &["stop", "park"]),
+    ("origin", &["any", "none"]),
+];
+
+/// The arguments that are not NULL, as `jsonb_populate_record` takes them.
+pub fn given(call: &Call) -> Result<Map<String, Value>> {
+    for (option, choices) in CHOICES {
+        if let Some(value) = call.get(option).filter(|value| !choices.contains(value)) {
+            return Err(Error::argument(
+                format!("invalid value for {option}: \"{value}\""),
+                format!("Choose one of: {}.", choices.join(", ")),
+            ));
+        }
+    }
+    for option in ["apply_workers", "copy_workers"] {
+        if call
+            .get(option)
+            .is_some_and(|count| !count.parse().is_ok_and(|count: usize| (1..=MAX_WORKERS).contains(&count)))
+        {
+            return Err(Error::argument(
+                format!("{option} must be from 1 to {MAX_WORKERS}"),
+                "Each is a background worker, within max_worker_processes.",
+            ));
+        }
+    }
+    let sql = "SELECT $1::interval NOT BETWEEN '0' AND '10 years', array_ndims($2::text[]) > 1 OR EXISTS (SELECT FROM unnest($2::text[]) p WHERE coalesce(p, '') = ''),
+        jsonb_typeof($3::jsonb) <> 'object'";
+    let faults = spi::one(sql, &[&call.get("apply_delay"), &call.get("publications"), &call.get("plugin_options")])?;
+    let complaints = [
+        ("apply_delay must be from 0 to 10 years", "Give an interval such as '1 hour'."),
+        ("publications must be a list of names", "Write it as '{first,second}'."),
+        ("plugin_options must be a JSON object", "Write it as '{\"option\": \"value\"}'."),
+    ];
+    if let Some((_, (message, hint))) = complaints.iter().enumerate().find(|(at, _)| faults.flag(*at)) {
+        return Err(Error::argument(*message, *hint));
+    }
+    let value =
+        |name: &str, text: &str| if name == "plugin_options" { serde_json::from_str(text) } else { Ok(text.into()) };
+    call.0
+        .iter()
+        .filter_map(|(name, text)| {
+            Some(value(name, text.as_deref()?).map(|value| (name.clone(), value)).map_err(Error::from))
+        })
+        .collect()
+}
+
+/// What needs no connection.
+pub fn check_here(subscription: &Subscription) -> Result {
+    let slot = &subscription.slot_name;
+    if slot.is_empty()
+        || slot.len() > 63
+        || !slot.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'_')
+    {
+        return Err(Error::argument(
+            format!("\"{slot}\" cannot be the name of a replication slot"),
+            "Give a slot_name of up to 63 lower-case letters, digits and underscores.",
+        ));
+    }
+    match (subscription.format, subscription.publications.is_empty()) {
+        (Format::Pgoutput, true) => Err(Error::argument(
+            "no publication is named",
+            "Name at least one, as in '{shop}'. On the publisher: CREATE PUBLICATION shop FOR ALL TABLES.",
+        )),
+        (Format::Raw, false) => Err(Error::argument(
+            "a raw stream has no publications",
+            "Leave publications out, or use format => 'pgoutput'.",
+        )),
+        _ if subscription.on_conflict == OnConflict::LatestWins && !origin::tracks_commit_times() => {
+            Err(subscription::needs_commit_times())
+        }
+        _ => Ok(()),
+    }
+}
+
+/// With `is_new`, also that the slot is there, or not, as `create_slot` expects.
+pub fn check_there(subscription: &Subscription, is_new: bool) -> Result {
+    let mut walsender = Publisher::of(subscription)?.replication().map_err(|error| match error.message.contains("max_wal_senders") {
+        true => error.hint("On the publisher, set wal_level = logical and max_wal_senders above the number in use, and restart it."),
+        false => error,
+    })?;
+    if let Some(level) = replication::show(&mut walsender, "wal_level")?.filter(|level| level != "logical") {
+        return Err(Error::setup(
+            format!("wal_level is {level} on the publisher, and has to be logical"),
+            "Run ALTER SYSTEM SET wal_level = logical there, and restart it.",
+        ));
+    }
+    let major = walsender.server_major();
+    if major < 14 && subscription.reads_catalog() {
+        return Err(Error::setup(
+            format!("the publisher is PostgreSQL {major}"),
+            "pg_receiver needs 14 or later there.",
+        ));
+    }
+    if subscription.failover && major < 17 {
+        return Err(Error::argument(
+            format!("failover needs a publisher of version 17 or later, not {major}"),
+            "Leave failover out.",
+        ));
+    }
+    if !subscription.speaks_sql() {
+        return Ok(());
+    }
+    if subscription.format == Format::Pgoutput {
+        catalog::require_publications(&mut Publisher::of(subscription)?.sql()?, &subscription.publications)?;
+    }
+    let (name, plugin) = (&subscription.slot_name, &subscription.plugin);
+    match (catalog::slot(&mut walsender, name)?, subscription.create_slot) {
+        _ if !is_new => Ok(()),
+        (Some(_), true) => Err(subscription::slot_exists(name)),
+        (None, false) => Err(Error::setup(
+            format!("replication slot \"{name}\" does not exist on the publisher"),
+            "Create it there, or leave create_slot on.",
+        )),
+        (Some(slot), false)
+            if !slot.is_in_this_database
+                || subscription.format == Format::Pgoutput
+                    && !["pgoutput", "pg_receiver", plugin].contains(&slot.plugin.as_str()) =>
+        {
+            Err(Error::setup(
+                format!("replication slot \"{name}\" is not a {plugin} slot of the database in the conninfo"),
+                "Name another slot_name.",
+            ))
+        }
+        (None, true) if plugin != "pgoutput" => match replication::show(&mut walsender, "output_plugin_libraries")? {
+            Some(allowed) if !allowed.contains(plugin.as_str()) => Err(Error::setup(
+                format!("the publisher's output_plugin_libraries does not list {plugin}"),
+                replication::plugin_advice(plugin),
+            )),
+            _ => Ok(()),
+        },
+        _ => Ok(()),
+    }
+}

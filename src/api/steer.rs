@@ -1,0 +1,125 @@
+//! The functions that act on a subscription's tables and transactions.
+use crate::apply::park;
+use crate::catalog::subscription::Subscription;
+use crate::catalog::{control, origins, progress, shapes, tables};
+use crate::error::{Error, Result};
+use crate::pg::text::Name;
+use crate::pg::{hooks, report, role, spi};
+use crate::publisher::Publisher;
+use crate::row::Row;
+use crate::schema::{capture, sequences};
+use std::rc::Rc;
+use stream::Lsn;
+
+pub fn refresh(subscription: &Subscription) -> Result {
+    subscription.require_catalog("refresh")?;
+    let key = subscription.key();
+    hooks::after_commit(move || {
+        control::nudge(key);
+    });
+    Ok(())
+}
+
+pub fn resync(subscription: &Subscription, table: Option<Name>) -> Result {
+    subscription.require_catalog("copy tables")?;
+    let id = match table {
+        Some(name) => tables::named(subscription, &name)?.id,
+        // A slot of that name may be somebody else's until the subscription has run.
+        None if progress::load(subscription.id)?.is_none() => return Ok(()),
+        None => 0,
+    };
+    spi::execute(
+        "INSERT INTO receiver.resync_request VALUES ($1::integer, $2::integer) ON CONFLICT DO NOTHING",
+        &[&subscription.id, &id],
+    )?;
+    Ok(subscription.restart_at_commit())
+}
+
+pub fn map_table(subscription: &Subscription, remote: &Name, local: &Name) -> Result {
+    let caller = role::caller();
+    let may_write = |oid| role::may_write(caller, oid);
+    if !role::can_become(caller, subscription.owner()) && !crate::pg::table::find(local).is_some_and(may_write) {
+        return Err(Error::setup(
+            format!("you may not write to table {local}"),
+            "Create it and get the right to write to it, or ask the subscription's owner.",
+        ));
+    }
+    let sql = "INSERT INTO receiver.table_map VALUES ($1::integer, $2, $3, $4, $5)
+        ON CONFLICT (subscription, remote_schema, remote_name) DO UPDATE SET local_schema = $4, local_name = $5";
+    spi::execute(sql, &[&subscription.id, &remote.schema, &remote.name, &local.schema, &local.name])?;
+    Ok(subscription.restart_at_commit())
+}
+
+pub fn skip(subscription: &Subscription, lsn: Lsn) -> Result {
+    let applied = subscription.key().with(|entry| entry.applied_lsn);
+    if lsn < applied {
+        return Err(Error::argument(
+            format!("the subscription is past {lsn} already, at {applied}"),
+            "Give the last_error_lsn of receiver.status.",
+        ));
+    }
+    spi::execute(
+        "UPDATE receiver.subscription SET skip_lsn = $2::pg_lsn WHERE id = $1::integer",
+        &[&subscription.id, &lsn],
+    )?;
+    Ok(subscription.restart_at_commit())
+}
+
+fn parked(subscription: &Subscription, id: Option<&str>) -> Result<Vec<i64>> {
+    match (park::select(subscription.id, id)?, id) {
+        (none, Some(id)) if none.is_empty() => Err(Error::argument(
+            format!("subscription \"{}\" has no parked transaction {id}", subscription.name),
+            "receiver.parked lists them.",
+        )),
+        (ids, _) => Ok(ids),
+    }
+}
+
+pub fn retry_parked(subscription: &Rc<Subscription>, id: Option<&str>) -> Result<usize> {
+    let ids = parked(subscription, id)?;
+    origins::borrow_for_transaction(subscription.key())?;
+    let failed = role::with_settings(&[("session_replication_role", "replica")], || park::retry(subscription, &ids))?;
+    if let Some((id, error)) = failed.first() {
+        report::warning(
+            &error
+                .clone()
+                .during(format!("retrying parked transaction {id}, the first of {} that stay parked", failed.len())),
+        );
+    }
+    Ok(ids.len() - failed.len())
+}
+
+pub fn discard_parked(subscription: &Subscription, id: Option<&str>) -> Result<usize> {
+    let ids = parked(subscription, id)?;
+    ids.iter().try_for_each(|&id| park::discard(id)).map(|()| ids.len())
+}
+
+pub fn set_capture(subscription: &Subscription, capturing: bool) -> Result {
+    subscription.require_catalog("capture DDL")?;
+    let sql = "UPDATE receiver.subscription
+        SET capturing = $2::boolean, capture_secret = coalesce(capture_secret, CASE WHEN $2::boolean THEN gen_random_uuid()::text || gen_random_uuid() END)
+        WHERE id = $1::integer RETURNING capture_secret";
+    let secret = spi::one(sql, &[&subscription.id, &capturing])?;
+    let mut publisher = Publisher::of(subscription)?.sql()?;
+    if !capturing {
+        return capture::remove(&mut publisher, subscription);
+    }
+    // A worker that does not know the secret yet would pass over the first reports.
+    control::suspend(subscription.key());
+    capture::install(&mut publisher, subscription, secret.text(0))?;
+    Ok(subscription.restart_at_commit())
+}
+
+pub fn schema_at(subscription: &Subscription, lsn: Lsn) -> Result<Vec<Row>> {
+    shapes::at(subscription.id, lsn)?.ok_or_else(|| {
+        Error::argument(
+            format!("{lsn} is before the subscription's history begins"),
+            "Give a position since its first snapshot.",
+        )
+    })
+}
+
+pub fn sync_sequences(subscription: &Subscription) -> Result<u64> {
+    subscription.require_catalog("read sequences")?;
+    sequences::sync(subscription, &mut Publisher::of(subscription)?.sql()?, true)
+}

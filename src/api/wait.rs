@@ -1,0 +1,90 @@
+//! `receiver.wait`.
+use crate::catalog::control;
+use crate::catalog::registry::State;
+use crate::catalog::subscription::Subscription;
+use crate::error::{Error, Kind, Result};
+use crate::pg::{process, report, spi, xact};
+use crate::publisher::{Publisher, catalog, replication};
+use crate::retry;
+use std::time::{Duration, Instant};
+use stream::Lsn;
+
+const NOTICE_EVERY: Duration = Duration::from_secs(2);
+
+pub fn wait(subscription: &Subscription, lsn: Option<Lsn>, deadline: Option<Instant>) -> Result<bool> {
+    let key = subscription.key();
+    let is_uncommitted = spi::one("SELECT xmin FROM receiver.started WHERE subscription = $1::integer", &[&key.id])?
+        .parse(0)
+        .is_ok_and(xact::is_current);
+    if is_uncommitted {
+        return Err(Error::setup(
+            "a subscription starts when the transaction that started it commits",
+            "Commit first, then wait. In psql -c, give each call its own -c.",
+        ));
+    }
+    let (mut target, mut nudge) = (lsn, None);
+    let (mut asked_at, mut noticed_at) = (None::<Instant>, Instant::now());
+    let outcome = process::poll(deadline, || {
+        let entry = key.with(|entry| *entry);
+        // The look that the nudge asks for has to be later than the target, so that it finds every table before it.
+        if target.is_none() && asked_at.is_none_or(|at| at.elapsed() >= Duration::from_millis(250)) && entry.wanted {
+            asked_at = Some(Instant::now());
+            target = position(subscription, deadline).map(Some).or_else(|error| {
+                if retry::passes_by_itself(&error) && error.kind != Kind::Local { Ok(None) } else { Err(error) }
+            })?;
+            nudge = None;
+        }
+        let nudge = match nudge {
+            Some(number) if entry.nudges >= number => number,
+            _ => *nudge.insert(control::nudge(key)),
+        };
+        let has_looked = lsn.is_some() || entry.looked_for >= nudge;
+        if entry.running && entry.settled && has_looked && target.is_some_and(|target| entry.applied_lsn >= target) {
+            return Ok(Some(()));
+        }
+        if !entry.running && !Subscription::named(&subscription.name)?.started {
+            let stopped = Error::setup(
+                format!("subscription \"{}\" is stopped", subscription.name),
+                "Start it with receiver.start.",
+            );
+            return Err(entry
+                .failure
+                .without_rows
+                .get()
+                .into_iter()
+                .fold(stopped, |error, last| error.detail(format!("Its last error: {last}"))));
+        }
+        if entry.shown_state() == State::Failed && entry.failed_for >= nudge {
+            let cause = entry.failure.text.get().unwrap_or_default();
+            return Err(Error::new(Kind::Setup, format!("subscription \"{}\" has failed: {cause}", subscription.name)));
+        }
+        if noticed_at.elapsed() >= NOTICE_EVERY {
+            noticed_at = Instant::now();
+            tell_progress(subscription, target)?;
+        }
+        Ok(None)
+    })?;
+    Ok(outcome.is_some())
+}
+
+fn position(subscription: &Subscription, deadline: Option<Instant>) -> Result<Lsn> {
+    let publisher = Publisher::of(subscription)?.until(deadline);
+    if subscription.speaks_sql() {
+        catalog::current_position(&mut publisher.sql()?)
+    } else {
+        Ok(replication::identify(&mut publisher.replication()?)?.position)
+    }
+}
+
+fn tell_progress(subscription: &Subscription, target: Option<Lsn>) -> Result {
+    let sql = "SELECT concat_ws('; ',
+            state || CASE WHEN state IN ('retrying', 'failed') OR last_error LIKE 'waiting%' THEN ': ' || split_part(last_error, E'\\n', 1) ELSE '' END,
+            (SELECT count(*) FILTER (WHERE t.state IN ('ready', 'catching_up')) || ' of ' || count(*) || ' tables copied'
+             FROM receiver.tables t WHERE subscription = name HAVING bool_or(t.state <> 'ready')),
+            (SELECT string_agg(CASE t.state WHEN 'indexing' THEN 'indexing ' || local_table
+                               ELSE format('%s: %s rows, %s%%, %s left', local_table, rows_copied, percent, coalesce(eta::text, 'unknown time')) END, '; ')
+             FROM receiver.tables t WHERE subscription = name AND t.state IN ('copying', 'indexing')),
+            CASE WHEN $2::pg_lsn > applied_lsn THEN pg_size_pretty($2::pg_lsn - applied_lsn) || ' of log to go' END)
+        FROM receiver.status WHERE name = $1";
+    Ok(report::notice(spi::one(sql, &[&subscription.name, &target])?.text(0)))
+}

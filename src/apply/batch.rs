@@ -1,0 +1,177 @@
+//! The changes of one local transaction, held by table until they are written.
+//!
+//! Nothing can tell in which order different tables were written, since no foreign key or ordinary trigger runs on a
+//! replica. The exception is a table with replica triggers, which could look at any other: before a change to one,
+//! all that is held is written.
+use super::binding::Binding;
+use super::conflict::Conflicts;
+use super::target::Target;
+use crate::catalog::subscription::Subscription;
+use crate::error::{Error, Result};
+use crate::pg::{role, xact};
+use crate::settings;
+use std::collections::HashMap;
+use std::rc::Rc;
+use stream::Lsn;
+use stream::queue::Queue;
+use stream::tuple::Change;
+
+/// What the queue, its plan and a conflict's record take for one change, beyond its bytes.
+const OVERHEAD: usize = 160;
+
+struct Open {
+    target: Target,
+    queue: Queue,
+}
+
+pub struct Batch {
+    subscription: Rc<Subscription>,
+    pub conflicts: Conflicts,
+    open: Vec<Open>,
+    by_id: HashMap<u32, usize>,
+    /// The table of the last change, which is usually that of the next.
+    last: usize,
+    /// The tables that have changes held.
+    waiting: Vec<usize>,
+    held: usize,
+    limit: usize,
+    /// A trigger has run since deferred ones were last fired.
+    triggered: bool,
+    written: bool,
+}
+
+impl Batch {
+    pub fn new(subscription: &Rc<Subscription>, careful: bool) -> Batch {
+        Batch {
+            subscription: Rc::clone(subscription),
+            conflicts: Conflicts::new(Rc::clone(subscription), careful),
+            open: Vec::new(),
+            by_id: HashMap::new(),
+            last: 0,
+            waiting: Vec::new(),
+            held: 0,
+            limit: settings::batch_memory() / 4,
+            triggered: false,
+            written: false,
+        }
+    }
+
+    /// Opens the table if need be.
+    pub fn target(&mut self, binding: &Rc<Binding>) -> Result<&Target> {
+        self.position(binding).map(|at| &self.open[at].target)
+    }
+
+    #[inline]
+    fn position(&mut self, binding: &Rc<Binding>) -> Result<usize> {
+        let is_open = |at: usize| self.open.get(at).is_some_and(|open| Rc::ptr_eq(&open.target.binding, binding));
+        if is_open(self.last) {
+            return Ok(self.last);
+        }
+        self.last = match self.by_id.get(&binding.announced.id) {
+            Some(&at) if is_open(at) => at,
+            _ => self.admit(binding)?,
+        };
+        Ok(self.last)
+    }
+
+    #[cold]
+    fn admit(&mut self, binding: &Rc<Binding>) -> Result<usize> {
+        if self.by_id.contains_key(&binding.announced.id) {
+            self.close()?;
+        }
+        let mut target = Target::open(&self.subscription, Rc::clone(binding))?;
+        // Two published tables that go to one: a row that moves between them must leave before it arrives.
+        let oid = target.table().oid;
+        for twin in self.open.iter_mut().filter(|open| open.target.table().oid == oid) {
+            (twin.target.in_turn, target.in_turn) = (true, true);
+        }
+        self.open.push(Open { target, queue: Queue::default() });
+        self.by_id.insert(binding.announced.id, self.open.len() - 1);
+        Ok(self.open.len() - 1)
+    }
+
+    /// `lsn` is the commit of the source transaction.
+    #[inline]
+    pub fn push(&mut self, binding: &Rc<Binding>, lsn: Lsn, change: Change<'_>) -> Result {
+        let mut size = OVERHEAD;
+        for row in [change.old_row(), change.new_row()].into_iter().flatten() {
+            if row.columns() != binding.announced.columns.len() {
+                return Err(Error::protocol(format_args!(
+                    "a row of {} columns for table {}",
+                    row.columns(),
+                    binding.announced.name
+                )));
+            }
+            size += row.size();
+        }
+        let at = self.position(binding)?;
+        if self.conflicts.careful || self.open[at].target.in_turn || size > self.limit {
+            self.flush()?;
+            let target = &mut self.open[at].target;
+            self.triggered |= target.has_triggers;
+            return write_as_owner(target, &mut self.conflicts, |target, conflicts| {
+                target.write(lsn, change, conflicts)
+            });
+        }
+        let queue = &mut self.open[at].queue;
+        if queue.is_empty() {
+            self.waiting.push(at);
+        }
+        queue.push(lsn, change);
+        self.held += size;
+        if self.held > self.limit { self.flush() } else { Ok(()) }
+    }
+
+    /// Whether anything has been written since this was last asked.
+    #[inline]
+    pub fn has_written(&mut self) -> bool {
+        std::mem::take(&mut self.written)
+    }
+
+    pub fn flush(&mut self) -> Result {
+        (self.held, self.written) = (0, true);
+        for at in self.waiting.drain(..) {
+            let Open { target, queue } = &mut self.open[at];
+            let queue = std::mem::take(queue);
+            write_as_owner(target, &mut self.conflicts, |target, conflicts| target.write_queue(&queue, conflicts))?;
+        }
+        Ok(())
+    }
+
+    /// Deferred triggers run where their source transaction ends, not where the batch does.
+    #[inline]
+    pub fn end_source_transaction(&mut self) -> Result {
+        if std::mem::take(&mut self.triggered) {
+            self.flush()?;
+            xact::fire_deferred_triggers();
+        }
+        Ok(())
+    }
+
+    /// Each holds locks, of which the server has only so many.
+    pub fn relations(&self) -> usize {
+        self.open.iter().map(|open| open.target.storage.relations()).sum()
+    }
+
+    /// Writes what is held and closes the tables, as a commit or a schema change needs.
+    pub fn close(&mut self) -> Result {
+        self.flush()?;
+        self.by_id.clear();
+        self.open.drain(..).for_each(|open| open.target.close());
+        Ok(())
+    }
+}
+
+fn write_as_owner(
+    target: &mut Target,
+    conflicts: &mut Conflicts,
+    write: impl FnOnce(&mut Target, &mut Conflicts) -> Result,
+) -> Result {
+    let memory = target.memory;
+    xact::with_fresh_snapshot(|| {
+        role::run_as(target.table().owner, || write(target, conflicts).map(|()| memory.run(|| target.storage.rest())))
+    })?;
+    memory.reset();
+    target.tracker.iter_mut().try_for_each(|tracker| tracker.store())?;
+    conflicts.store()
+}

@@ -1,0 +1,98 @@
+//! A table as the stream announced it, tied to where it goes.
+use crate::catalog::shapes::Column;
+use crate::catalog::tables::TableState;
+use crate::pg::codec::RemoteType;
+use crate::pg::text::{self, Name};
+use crate::publisher::catalog::Published;
+use serde::{Deserialize, Serialize};
+use std::collections::HashMap;
+use stream::message::{self, Message, Relation};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Announced {
+    pub id: u32,
+    pub name: Name,
+    /// `REPLICA IDENTITY FULL`: the key is the whole row, and need not be unique.
+    pub whole_row: bool,
+    pub columns: Vec<Column>,
+}
+
+impl Announced {
+    /// `types` holds the base types that Type messages have named.
+    pub fn from_message(relation: &Relation, types: &HashMap<u32, Name>) -> Announced {
+        let column = |column: &message::Column| Column {
+            name: text::decode(&column.name),
+            type_name: String::new(),
+            type_oid: column.type_oid,
+            typmod: column.typmod,
+            base: types.get(&column.type_oid).cloned(),
+            key: column.is_key,
+        };
+        let schema = if relation.schema.is_empty() { "pg_catalog".into() } else { text::decode(&relation.schema) };
+        let name = Name { schema, name: text::decode(&relation.name) };
+        Announced {
+            id: relation.id,
+            name,
+            whole_row: relation.identity == b'f',
+            columns: relation.columns.iter().map(column).collect(),
+        }
+    }
+
+    pub fn from_catalog(table: &Published) -> Announced {
+        Announced {
+            id: table.oid,
+            name: table.name.clone(),
+            whole_row: table.identity == 'f',
+            columns: table.columns.clone(),
+        }
+    }
+
+    /// For values that are all text, whose types therefore do not matter.
+    pub fn untyped(id: u32, name: Name, whole_row: bool, columns: impl Iterator<Item = (String, bool)>) -> Announced {
+        let column = |(name, key): (String, bool)| Column {
+            name,
+            type_name: String::new(),
+            type_oid: 0,
+            typmod: -1,
+            base: None,
+            key,
+        };
+        Announced { id, name, whole_row, columns: columns.map(column).collect() }
+    }
+
+    /// The messages that `from_message` would make it from.
+    pub fn to_messages(&self) -> Vec<Vec<u8>> {
+        let bytes = |name: &str| text::encode(name).into_owned();
+        let base_type = |column: &Column| {
+            let base = column.base.as_ref()?;
+            Some(
+                Message::Type { oid: column.type_oid, schema: &bytes(&base.schema), name: &bytes(&base.name) }
+                    .to_bytes(),
+            )
+        };
+        let column = |column: &Column| message::Column {
+            name: bytes(&column.name),
+            is_key: column.key,
+            type_oid: column.type_oid,
+            typmod: column.typmod,
+        };
+        let relation = Relation {
+            id: self.id,
+            schema: bytes(&self.name.schema),
+            name: bytes(&self.name.name),
+            identity: if self.whole_row { b'f' } else { b'd' },
+            columns: self.columns.iter().map(column).collect(),
+        };
+        self.columns.iter().filter_map(base_type).chain([Message::Relation(Box::new(relation)).to_bytes()]).collect()
+    }
+}
+
+pub fn remote_type(column: &Column) -> RemoteType {
+    RemoteType::new(column.type_oid, column.base.as_ref())
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Binding {
+    pub announced: Announced,
+    pub table: TableState,
+}

@@ -1,0 +1,201 @@
+//! Settles changes that disagree with the rows here, and keeps the record of them.
+//!
+//! `latest_wins` orders two versions of a row by source commit time, then by first writer. Every node computes the
+//! same pair for the same version, since commits here carry the source's time and their origin names the writer.
+use super::binding::Binding;
+use super::render;
+use super::target::Target;
+use super::write::At;
+use crate::catalog::history::{self, Conflict};
+use crate::catalog::origins;
+use crate::catalog::subscription::{Format, OnConflict, Subscription};
+use crate::error::{Error, Kind, Result};
+use crate::pg::{Oid, origin, table, xact};
+use std::collections::HashMap;
+use std::rc::Rc;
+use stream::route::Route;
+use stream::tuple::Change;
+
+/// A local row in the way.
+pub struct Found {
+    /// The unique index in which it collides.
+    pub index: Oid,
+    pub writer: u32,
+    pub row: serde_json::Value,
+}
+
+/// When a version was committed, and on which node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Stamp {
+    pub time: i64,
+    pub node: u64,
+}
+
+/// For the retry of a parked transaction: what has been written since.
+pub struct Since {
+    pub parked_by: u32,
+    pub retries: Vec<u32>,
+}
+
+pub struct Conflicts {
+    subscription: Rc<Subscription>,
+    /// Lock rows, and look for collisions before writing.
+    pub careful: bool,
+    pub unsent_means_default: bool,
+    /// A repair overwrites a row whoever wrote it.
+    pub overrules: bool,
+    /// The source transaction being applied.
+    pub remote: Stamp,
+    pub since: Option<Since>,
+    /// Not yet stored: they are found while acting as a table's owner.
+    pub records: Vec<Conflict>,
+    /// How many collisions have been settled.
+    pub collisions: u64,
+    /// Tables that the stream alone cannot keep right, with the reason.
+    pub copies_wanted: HashMap<i32, &'static str>,
+    /// By origin: the first writer, and whether the origin is this subscription's.
+    writers: HashMap<origin::Id, (u64, bool)>,
+}
+
+impl Conflicts {
+    pub fn new(subscription: Rc<Subscription>, careful: bool) -> Conflicts {
+        Conflicts {
+            careful,
+            overrules: false,
+            unsent_means_default: subscription.format == Format::Raw,
+            subscription,
+            remote: Stamp::default(),
+            since: None,
+            records: Vec::new(),
+            collisions: 0,
+            copies_wanted: HashMap::new(),
+            writers: HashMap::new(),
+        }
+    }
+
+    pub fn store(&mut self) -> Result {
+        self.records.drain(..).try_for_each(|conflict| history::record_conflict(self.subscription.id, &conflict))
+    }
+
+    pub fn ask_for_copy(&mut self, binding: &Binding, reason: &'static str) -> Result {
+        self.copies_wanted.insert(binding.table.id, reason);
+        Ok(())
+    }
+
+    /// Under `stop`, a BEFORE trigger gets its chance to turn the row away or change its key.
+    #[inline]
+    pub(super) fn looks_for_collisions(&self, target: &Target) -> bool {
+        self.careful && !(target.has_triggers && self.subscription.on_conflict == OnConflict::Stop)
+    }
+
+    #[inline]
+    pub(super) fn compares_writers(&self) -> bool {
+        !self.overrules && (origin::tracks_commit_times() || self.since.is_some())
+    }
+
+    /// Records a row that is not there. True if the update should insert it instead.
+    pub(super) fn inserts_missing(&mut self, target: &Target, at: At<'_>) -> Result<bool> {
+        // In a mesh an update can overtake its row's insert, which then loses to it.
+        let inserts = self.subscription.on_conflict == OnConflict::LatestWins
+            && at.change.new_row().is_some_and(|new| !new.has_unchanged());
+        let kind = if at.change.new_row().is_some() { "update_missing" } else { "delete_missing" };
+        self.record(target, at, kind, if inserts { "remote_wins" } else { "skip" }, None)?;
+        Ok(inserts)
+    }
+
+    /// Whether to go on with an update or delete of the found row, which someone else may have written.
+    pub(super) fn remote_wins_row(&mut self, target: &mut Target, heap: usize, at: At<'_>) -> Result<bool> {
+        let (policy, writer) = (self.subscription.on_conflict, target.storage.with(heap, |heap| heap.found_writer()));
+        let kind = if at.change.new_row().is_some() { "update_origin_differs" } else { "delete_origin_differs" };
+        if xact::is_current(writer) {
+            return Ok(true);
+        }
+        let wins = if let Some(since) = &self.since {
+            let is_newer =
+                writer > 2 && (writer.wrapping_sub(since.parked_by) as i32) > 0 && !since.retries.contains(&writer);
+            match policy {
+                _ if !is_newer => return Ok(true),
+                OnConflict::RemoteWins => true,
+                OnConflict::LocalWins | OnConflict::LatestWins => false,
+                OnConflict::Stop => {
+                    return Err(Error::coded(
+                        Kind::Local,
+                        "23000",
+                        "the row has been written here since the transaction was parked",
+                    )
+                    .hint(
+                        "Discard the transaction, or retry it under on_conflict => 'remote_wins' to overwrite the row.",
+                    ));
+                }
+            }
+        } else {
+            match (self.stamp_of(writer), policy) {
+                (None, _) => return Ok(true),
+                (Some((local, _)), OnConflict::LatestWins) if local.node == self.remote.node => return Ok(true),
+                (Some((local, _)), OnConflict::LatestWins) => self.remote > local,
+                (Some((local, ours)), _) if ours || local.time < self.subscription.created_micros => return Ok(true),
+                (Some(_), policy) => policy != OnConflict::LocalWins,
+            }
+        };
+        let local = target.describe_found(heap).row;
+        self.record(target, at, kind, resolution(wins), Some(local))?;
+        Ok(wins)
+    }
+
+    /// Whether the rows in the way give way. An error under `stop`.
+    pub(super) fn remote_wins_collision(&mut self, target: &Target, at: At<'_>, found: &[Found]) -> Result<bool> {
+        let kind = match at.change {
+            _ if found.len() > 1 => "multiple_unique_conflicts",
+            Change::Insert { .. } => "insert_exists",
+            _ => "update_exists",
+        };
+        let wins = match self.subscription.on_conflict {
+            OnConflict::Stop => None,
+            OnConflict::RemoteWins => Some(true),
+            OnConflict::LocalWins => Some(false),
+            OnConflict::LatestWins => {
+                Some(found.iter().all(|row| self.stamp_of(row.writer).is_none_or(|(local, _)| self.remote >= local)))
+            }
+        };
+        self.collisions += 1;
+        self.record(target, at, kind, wins.map_or("stop", resolution), found.first().map(|first| first.row.clone()))?;
+        wins.ok_or_else(|| {
+            let index = found.first().map(|first| table::relation_name(first.index)).unwrap_or_default();
+            Error::coded(Kind::Local, "23505", format!("duplicate key value violates unique constraint \"{index}\" (conflict {kind})"))
+                .hint("Remove the row here, choose an on_conflict policy with receiver.alter, or drop the transaction with receiver.skip.")
+        })
+    }
+
+    fn stamp_of(&mut self, xid: u32) -> Option<(Stamp, bool)> {
+        let (time, id) = origin::tracks_commit_times().then(|| origin::commit_of(xid))??;
+        let prefix = || origins::prefix(self.subscription.key());
+        let &mut (node, ours) = self.writers.entry(id).or_insert_with(|| match origin::name(id) {
+            Some(name) => (Route::of_origin(&name).first_writer().unwrap_or(0), name.starts_with(&prefix())),
+            None => (origins::here("").node, false),
+        });
+        Some((Stamp { time, node }, ours))
+    }
+
+    fn record(
+        &mut self,
+        target: &Target,
+        at: At<'_>,
+        kind: &'static str,
+        resolution: &'static str,
+        local_row: Option<serde_json::Value>,
+    ) -> Result {
+        super::require_commit(at.lsn)?;
+        let announced = &target.binding.announced;
+        let remote_row = match at.change.new_row() {
+            Some(new) => render::row(announced, new),
+            None => render::key(announced, at.change.identity()),
+        };
+        let table = Some(target.binding.table.local.to_string());
+        self.records.push(Conflict { lsn: at.lsn, table, kind, resolution, local_row, remote_row: Some(remote_row) });
+        Ok(())
+    }
+}
+
+fn resolution(remote_wins: bool) -> &'static str {
+    if remote_wins { "remote_wins" } else { "local_wins" }
+}

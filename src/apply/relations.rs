@@ -1,0 +1,160 @@
+//! The tables that the stream has announced, and what has been worked out about each.
+use super::batch::Batch;
+use super::binding::{Announced, Binding};
+use crate::catalog::subscription::Subscription;
+use crate::error::{Error, Result};
+use crate::pg::text::{self, Name};
+use crate::schema::follow;
+use std::collections::HashMap;
+use std::rc::Rc;
+use stream::Lsn;
+use stream::message::Relation;
+
+struct Known {
+    announced: Announced,
+    binding: Option<Rc<Binding>>,
+    /// The local table has been brought into line with `announced`.
+    followed: bool,
+}
+
+/// What becomes of a change.
+pub enum Fate<'a> {
+    Apply(&'a Rc<Binding>),
+    /// The table is being copied.
+    Stash(&'a Rc<Binding>),
+    /// The table's copy holds it already, or it is pg_receiver's own bookkeeping.
+    Ignore,
+}
+
+#[derive(Default)]
+pub struct Relations {
+    types: HashMap<u32, Name>,
+    known: Vec<Known>,
+    by_id: HashMap<u32, usize>,
+    last: usize,
+    /// The announcements replaced since the checkpoint, which a replay from there needs again.
+    replaced: Vec<(usize, Announced)>,
+    /// Counts the changes made to tables' states.
+    pub changes: u64,
+    /// How far the stream had come when the transaction in progress began.
+    pub position: Lsn,
+}
+
+impl Relations {
+    pub fn name_type(&mut self, oid: u32, schema: &[u8], name: &[u8]) {
+        self.types.insert(oid, Name { schema: text::decode(schema), name: text::decode(name) });
+    }
+
+    pub fn announce_message(&mut self, relation: &Relation) -> Result {
+        let announced = Announced::from_message(relation, &self.types);
+        let names: std::collections::HashSet<&str> =
+            announced.columns.iter().map(|column| column.name.as_str()).collect();
+        if names.len() < announced.columns.len() {
+            return Err(Error::protocol(format_args!("table {} has a column twice", announced.name)));
+        }
+        self.announce(announced);
+        Ok(())
+    }
+
+    pub fn announce(&mut self, announced: Announced) {
+        match self.by_id.get(&announced.id) {
+            Some(&at) if self.known[at].announced == announced => {}
+            Some(&at) => {
+                let before =
+                    std::mem::replace(&mut self.known[at], Known { announced, binding: None, followed: false });
+                if self.replaced.iter().all(|(seen, _)| *seen != at) {
+                    self.replaced.push((at, before.announced));
+                }
+            }
+            None => {
+                self.by_id.insert(announced.id, self.known.len());
+                self.known.push(Known { announced, binding: None, followed: false });
+            }
+        }
+    }
+
+    pub fn announced(&self, id: u32) -> Option<&Announced> {
+        self.by_id.get(&id).map(|&at| &self.known[at].announced)
+    }
+
+    /// The binding of a table that needs no more working out.
+    pub fn settled(&self, id: u32) -> Option<&Rc<Binding>> {
+        self.by_id.get(&id).map(|&at| &self.known[at]).filter(|known| known.followed)?.binding.as_ref()
+    }
+
+    /// May change the local schema, closing `batch` first.
+    #[inline]
+    pub fn fate(&mut self, id: u32, lsn: Lsn, subscription: &Subscription, batch: &mut Batch) -> Result<Fate<'_>> {
+        if self.known.get(self.last).is_none_or(|known| known.announced.id != id) {
+            self.last = *self
+                .by_id
+                .get(&id)
+                .ok_or_else(|| Error::protocol(format_args!("a change to relation {id}, which was never announced")))?;
+        }
+        if !self.known[self.last].followed {
+            self.work_out(lsn, subscription, batch)?;
+        }
+        Ok(match &self.known[self.last].binding {
+            Some(binding) if !binding.table.is_live() => super::require_commit(lsn).map(|()| Fate::Stash(binding))?,
+            Some(binding) if lsn >= binding.table.from_lsn => Fate::Apply(binding),
+            _ => Fate::Ignore,
+        })
+    }
+
+    #[cold]
+    fn work_out(&mut self, lsn: Lsn, subscription: &Subscription, batch: &mut Batch) -> Result {
+        let known = &mut self.known[self.last];
+        let Announced { id, name, columns, .. } = &known.announced;
+        if name.schema == "receiver" {
+            known.followed = true;
+            return Ok(());
+        }
+        if known.binding.as_ref().is_some_and(|binding| lsn < binding.table.from_lsn) {
+            return Ok(());
+        }
+        let mut changed = false;
+        let mut before_change = || {
+            changed = true;
+            // The publisher's catalog does not show what a transaction in progress has done.
+            if subscription.reads_catalog() {
+                super::require_commit(lsn)?;
+            }
+            batch.close()
+        };
+        // What is recorded for a transaction in progress is dated to the last commit, which it will be the next after.
+        let seen =
+            follow::Seen { oid: *id, name, columns, lsn: if lsn == super::IN_PROGRESS { self.position } else { lsn } };
+        let table = follow::follow(subscription, &seen, &mut before_change)?;
+        if seen.lsn < table.from_lsn.max(table.mixed_until) {
+            super::require_commit(lsn)?;
+        }
+        let followed = !table.is_live() || lsn >= table.from_lsn;
+        let binding = Some(Rc::new(Binding { announced: known.announced.clone(), table }));
+        if changed {
+            // Another announcement may be of the same table, under its old OID or name.
+            let table_id = binding.as_ref().map(|binding| binding.table.id);
+            let twins = self
+                .known
+                .iter_mut()
+                .filter(|other| other.binding.as_ref().map(|binding| binding.table.id) == table_id);
+            twins.for_each(|twin| (twin.binding, twin.followed) = (None, false));
+            self.changes += 1;
+        }
+        (self.known[self.last].binding, self.known[self.last].followed) = (binding, followed);
+        Ok(())
+    }
+
+    /// The tables' states have changed in the catalog.
+    pub fn reload(&mut self) {
+        self.known.iter_mut().for_each(|known| (known.binding, known.followed) = (None, false));
+    }
+
+    pub fn checkpoint(&mut self) {
+        self.replaced.clear()
+    }
+
+    pub fn roll_back(&mut self) {
+        self.replaced.drain(..).for_each(|(at, announced)| self.known[at].announced = announced);
+        self.reload();
+    }
+}

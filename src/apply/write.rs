@@ -1,0 +1,275 @@
+//! Makes one change to a table.
+//!
+//! Writes are optimistic: no row is locked and no collision is looked for, since either shows as an error. After one,
+//! the batch is run again carefully, with both, and conflicts are settled by the subscription's policy.
+use super::conflict::{Conflicts, Found};
+use super::target::Target;
+use crate::error::{Error, Result};
+use crate::pg::heap::{Heap, Place};
+use crate::pg::{Oid, process};
+use stream::Lsn;
+use stream::queue::{Net, Queue};
+use stream::tuple::{Change, Tuple};
+
+impl Target {
+    /// The caller acts as the table's owner.
+    pub(super) fn write_queue(&mut self, queue: &Queue, conflicts: &mut Conflicts) -> Result {
+        let overlaps_copy = !queue.is_empty() && queue.get(0).0 < self.binding.table.mixed_until;
+        let plan = queue.plan(self.folding.as_ref().filter(|_| !overlaps_copy && !conflicts.compares_writers()));
+        let mut scratch = Vec::new();
+        for chain in plan.chains() {
+            if chain.len() == 1 || !self.step(|target| target.write_net(queue.net(chain, &mut scratch)))? {
+                chain
+                    .iter()
+                    .map(|&position| queue.get(position))
+                    .try_for_each(|(lsn, change)| self.write(lsn, change, conflicts))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn write(&mut self, lsn: Lsn, change: Change<'_>, conflicts: &mut Conflicts) -> Result {
+        self.step(|target| {
+            if lsn < target.binding.table.mixed_until {
+                return target.overlay(change, conflicts);
+            }
+            let at = At { lsn, change };
+            match change {
+                Change::Insert { new } => target.insert(new, at, conflicts),
+                Change::Update { new, .. } => target.update(new, at, conflicts),
+                Change::Delete { .. } => target.delete(at, conflicts),
+            }
+        })
+    }
+
+    #[inline]
+    fn step<T>(&mut self, work: impl FnOnce(&mut Target) -> Result<T>) -> Result<T> {
+        process::check_interrupts();
+        let memory = self.memory;
+        let value = memory.run(|| {
+            self.storage.relieve();
+            work(self)
+        })?;
+        memory.reset();
+        Ok(value)
+    }
+
+    /// False, with nothing written, if the table is not as the folded changes assume.
+    fn write_net(&mut self, net: Net<'_>) -> Result<bool> {
+        match net {
+            Net::Absent(row) => Ok(self.find(row, false)?.is_none()),
+            Net::Change(Change::Insert { new }) if new.has_unchanged() => Ok(false),
+            Net::Change(Change::Insert { new }) => {
+                let heap = self.prepare_insert(new)?;
+                self.add(heap, new.size());
+                Ok(true)
+            }
+            Net::Change(change) => {
+                let Some(heap) = self.find(change.identity(), false)? else { return Ok(false) };
+                match change.new_row() {
+                    Some(new) => self.rewrite(heap, new)?,
+                    None => self.remove(heap),
+                }
+                Ok(true)
+            }
+        }
+    }
+
+    fn insert(&mut self, new: Tuple<'_>, at: At<'_>, conflicts: &mut Conflicts) -> Result {
+        if new.has_unchanged() && !conflicts.unsent_means_default {
+            // A row filter has let in an updated row, and the stream lacks its TOAST values.
+            return conflicts.ask_for_copy(&self.binding, "a row came into its filter without its large values");
+        }
+        let heap = self.prepare_insert(new)?;
+        while conflicts.looks_for_collisions(self) {
+            let others = self.collisions(heap, None);
+            let Some((&(_, first), rest)) = others.split_first() else { break };
+            let Some(found) = self.lock_all(heap, &others) else { continue };
+            if !conflicts.remote_wins_collision(self, at, &found)? {
+                return Ok(());
+            }
+            self.remove_all(heap, rest);
+            // A trigger that fired for the others may have changed it.
+            if self.storage.with(heap, |heap| heap.lock(first)) {
+                return self.rewrite(heap, new);
+            }
+        }
+        self.add(heap, new.size());
+        Ok(())
+    }
+
+    fn update(&mut self, new: Tuple<'_>, at: At<'_>, conflicts: &mut Conflicts) -> Result {
+        loop {
+            let Some(heap) = self.find(at.change.identity(), conflicts.careful)? else {
+                return if conflicts.inserts_missing(self, at)? { self.insert(new, at, conflicts) } else { Ok(()) };
+            };
+            if conflicts.compares_writers() && !conflicts.remote_wins_row(self, heap, at)? {
+                return Ok(());
+            }
+            if !conflicts.looks_for_collisions(self) {
+                return self.rewrite(heap, new);
+            }
+            let place = self.storage.with(heap, |heap| heap.found_place());
+            let destination = self.prepare_update(heap, new)?;
+            let others = self.collisions(destination, (destination == heap).then_some(place));
+            if others.is_empty() {
+                self.replace(heap, destination, new.size());
+                return Ok(());
+            }
+            let Some(found) = self.lock_all(destination, &others) else { continue };
+            if !conflicts.remote_wins_collision(self, at, &found)? {
+                return Ok(());
+            }
+            self.remove_all(destination, &others);
+            if self.storage.with(heap, |heap| heap.lock(place)) {
+                return self.rewrite(heap, new);
+            }
+        }
+    }
+
+    fn delete(&mut self, at: At<'_>, conflicts: &mut Conflicts) -> Result {
+        match self.find(at.change.identity(), conflicts.careful)? {
+            None => conflicts.inserts_missing(self, at).map(drop)?,
+            Some(heap) if !conflicts.compares_writers() || conflicts.remote_wins_row(self, heap, at)? => {
+                self.remove(heap)
+            }
+            Some(_) => {}
+        }
+        Ok(())
+    }
+
+    /// Applies a change that some parts of the table's copy hold already and others do not. Each write leaves the key
+    /// as the change left it, whatever was there, so the table is right once the stream has passed the last part.
+    fn overlay(&mut self, change: Change<'_>, conflicts: &mut Conflicts) -> Result {
+        let left = change.old_row().filter(|&old| change.new_row().is_none_or(|new| !self.columns.same_key(old, new)));
+        if left.is_some() && change.new_row().is_some_and(Tuple::has_unchanged) {
+            return conflicts.ask_for_copy(&self.binding, "a key changed while its copy was interrupted");
+        }
+        if let Some(heap) = left.map(|old| self.find(old, true)).transpose()?.flatten() {
+            self.remove(heap);
+        }
+        let Some(new) = change.new_row() else { return Ok(()) };
+        match self.find(if left.is_some() { new } else { change.identity() }, true)? {
+            Some(heap) => self.rewrite(heap, new)?,
+            // The copy is from after the row's deletion.
+            None if new.has_unchanged() => {}
+            None => self.prepare_insert(new).map(|heap| self.add(heap, new.size()))?,
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn find(&mut self, identity: Tuple<'_>, lock: bool) -> Result<Option<usize>> {
+        if !self.columns.has_key() && !self.binding.announced.whole_row {
+            let name = &self.binding.announced.name;
+            return Err(Error::setup(
+                format!("table {name} has no replica identity on the publisher"),
+                format!("Give it a primary key, or ALTER TABLE {name} REPLICA IDENTITY FULL."),
+            ));
+        }
+        self.columns.read_key(identity, &mut self.key)?;
+        self.storage.find(&self.key, lock)
+    }
+
+    /// Builds the new row, and says which heap it belongs in.
+    #[inline]
+    fn prepare_insert(&mut self, new: Tuple<'_>) -> Result<usize> {
+        self.row.clear();
+        self.columns.read(new, &mut self.row)?;
+        let unsent = if new.has_unchanged() { self.columns.unsent(new) } else { Vec::new() };
+        for &attribute in self.defaulted.iter().chain(&unsent) {
+            self.row.set(attribute, self.storage.root_mut().default(attribute));
+        }
+        self.storage.route(&self.row)
+    }
+
+    /// As `prepare_insert`, over the row that was found in `heap`.
+    #[inline]
+    fn prepare_update(&mut self, heap: usize, new: Tuple<'_>) -> Result<usize> {
+        self.row.clear();
+        if self.has_local_columns || new.has_unchanged() {
+            self.storage.with(heap, |heap| heap.read_found(&mut self.row));
+        }
+        self.columns.read(new, &mut self.row)?;
+        self.storage.route(&self.row)
+    }
+
+    #[inline]
+    fn rewrite(&mut self, heap: usize, new: Tuple<'_>) -> Result {
+        self.prepare_update(heap, new).map(|destination| self.replace(heap, destination, new.size()))
+    }
+
+    #[inline]
+    fn replace(&mut self, heap: usize, destination: usize, size: usize) {
+        if destination != heap {
+            // The new row may point into the old one's TOAST data, which outlives its deletion until the commit.
+            self.remove(heap);
+            return self.add(destination, size);
+        }
+        if self.tracker.is_some() {
+            self.track_found(heap);
+            self.tracker.iter_mut().for_each(|tracker| tracker.note(self.storage.root(), &self.row, 1));
+        }
+        self.storage.with(heap, |heap| heap.update_found(&self.row))
+    }
+
+    #[inline]
+    fn add(&mut self, heap: usize, size: usize) {
+        self.tracker.iter_mut().for_each(|tracker| tracker.note(self.storage.root(), &self.row, 1));
+        self.storage.with(heap, |heap| heap.insert(&self.row, size));
+        self.storage.root().forget_row();
+    }
+
+    #[inline]
+    fn remove(&mut self, heap: usize) {
+        self.track_found(heap);
+        self.storage.with(heap, Heap::delete_found)
+    }
+
+    #[inline]
+    fn track_found(&mut self, heap: usize) {
+        if let Some(tracker) = &mut self.tracker {
+            let mut row = self.storage.root().nulls();
+            self.storage.with(heap, |heap| heap.read_found(&mut row));
+            tracker.note(self.storage.root(), &row, -1);
+        }
+    }
+
+    fn collisions(&mut self, heap: usize, itself: Option<Place>) -> Vec<(Oid, Place)> {
+        let mut others = self.storage.with(heap, |heap| heap.collisions(&self.row));
+        others.retain(|(_, other)| Some(*other) != itself);
+        others
+    }
+
+    /// `None` if one of them has changed since it was seen.
+    fn lock_all(&mut self, heap: usize, rows: &[(Oid, Place)]) -> Option<Vec<Found>> {
+        let lock = |&(index, place): &(Oid, Place)| {
+            self.storage.with(heap, |heap| heap.lock(place)).then(|| Found { index, ..self.describe_found(heap) })
+        };
+        rows.iter().map(lock).collect()
+    }
+
+    fn remove_all(&mut self, heap: usize, rows: &[(Oid, Place)]) {
+        for &(_, place) in rows {
+            if self.storage.with(heap, |heap| heap.lock(place)) {
+                self.remove(heap);
+            }
+        }
+    }
+
+    pub(super) fn describe_found(&mut self, heap: usize) -> Found {
+        let mut row = self.storage.root().nulls();
+        let writer = self.storage.with(heap, |heap| {
+            heap.read_found(&mut row);
+            heap.found_writer()
+        });
+        Found { index: Oid::INVALID, writer, row: super::render::local_row(self.storage.root(), &row) }
+    }
+}
+
+/// A change, and the commit of its source transaction.
+#[derive(Clone, Copy)]
+pub(super) struct At<'a> {
+    pub lsn: Lsn,
+    pub change: Change<'a>,
+}

@@ -1,0 +1,25 @@
+//! What the extension keeps: its tables, which last, and shared memory, which says what is happening now.
+pub mod control;
+pub mod history;
+pub mod origins;
+pub mod progress;
+pub mod registry;
+pub mod shapes;
+pub mod sources;
+pub mod subscription;
+pub mod sweep;
+pub mod tables;
+
+/// Serde for an LSN that JSON holds as text, or as null.
+pub(crate) mod lsn_text {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
+    use stream::Lsn;
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Lsn, D::Error> {
+        Option::<String>::deserialize(from)?.map_or(Ok(Lsn::NONE), |text| text.parse().map_err(D::Error::custom))
+    }
+
+    pub fn serialize<S: Serializer>(lsn: &Lsn, to: S) -> Result<S::Ok, S::Error> {
+        lsn.known().map(|lsn| lsn.to_string()).serialize(to)
+    }
+}

@@ -1,0 +1,100 @@
+//! The replication origins of a subscription.
+//!
+//! Each is named `pg_receiver_<database>_<subscription>_<lane><route>`. An origin serves one process at a time, hence
+//! the lane; the route is for whoever subscribes to this database in turn. Commits are in source order whatever their
+//! origin, so the subscription's position is the greatest among them.
+use super::registry::Key;
+use crate::error::{Error, Kind, Result};
+use crate::pg::{hooks, origin, report, shared, spi, xact};
+use stream::Lsn;
+use stream::route::{Hop, Route};
+
+pub const LEADER: &str = "a0";
+/// For `repair` and `retry_parked`, which write from a user's session.
+const SESSION: &str = "s";
+
+pub fn prefix(key: Key) -> String {
+    format!("pg_receiver_{}_{}_", key.database, key.id)
+}
+
+/// On disk by the time that it is returned.
+pub fn position(key: Key) -> Result<Lsn> {
+    let sql = "SELECT max(pg_replication_origin_progress(roname, true)) FROM pg_replication_origin WHERE starts_with(roname, $1)";
+    spi::one(sql, &[&prefix(key)])?.lsn(0)
+}
+
+/// Marks this worker's writes from now on. Only between transactions: an origin has to exist before it is used.
+pub fn activate(key: Key, lane: &str, route: &Route) -> Result {
+    xact::transaction(|| Ok(origin::ensure(&format!("{}{lane}{route}", prefix(key))))).and_then(use_origin)
+}
+
+fn use_origin(id: origin::Id) -> Result {
+    report::catch(|| Ok(origin::activate(id))).map_err(|error| match error.code.as_str() {
+        "53400" => Error::coded(Kind::Setup, "53400", "no replication origin slot is free").hint(
+            match crate::pg::version::MAJOR {
+                18.. => "Raise max_active_replication_origins on this server, and restart it.",
+                _ => "Raise max_replication_slots on this server, and restart it.",
+            },
+        ),
+        _ => error,
+    })
+}
+
+/// Whether anything reads the origins of what is written here. If not, routes and copies need none of their own.
+pub fn are_read() -> Result<bool> {
+    let sql = "SELECT EXISTS (SELECT FROM pg_publication) OR EXISTS (SELECT FROM pg_replication_slots WHERE datoid = $1::oid)";
+    Ok(origin::tracks_commit_times() || spi::one(sql, &[&shared::database()])?.flag(0))
+}
+
+/// Made by the worker ahead of time, since a user's transaction may roll back.
+pub fn provide_for_sessions(key: Key, route: &Route) -> Result {
+    if are_read()? {
+        origin::ensure(&format!("{}{SESSION}{route}", prefix(key)));
+    }
+    Ok(())
+}
+
+/// Marks the rest of a user's transaction as coming from the publisher, so that it is not sent back there.
+pub fn borrow_for_transaction(key: Key) -> Result {
+    let row = spi::one(
+        "SELECT roident FROM pg_replication_origin WHERE starts_with(roname, $1)",
+        &[&(prefix(key) + SESSION)],
+    )?;
+    if row.get(0).is_some() && origin::active().is_none() {
+        use_origin(row.parse(0)?)?;
+        hooks::at_end(origin::deactivate);
+    }
+    Ok(())
+}
+
+pub fn drop_all(key: Key) -> Result {
+    origin::deactivate();
+    let names = spi::query("SELECT roname FROM pg_replication_origin WHERE starts_with(roname, $1)", &[&prefix(key)])?;
+    names.iter().for_each(|row| origin::drop_named(row.text(0)));
+    Ok(())
+}
+
+/// This database as a hop that leaves by `slot`.
+pub fn here(slot: &str) -> Hop {
+    Hop::new(&shared::system_identifier().to_string(), &crate::pg::text::portable(&shared::database_name()), slot)
+}
+
+/// Every hop by which changes are known to have left this database.
+pub fn own_hops() -> Result<Vec<Hop>> {
+    let remember = "INSERT INTO receiver.own_slot SELECT slot_name FROM pg_replication_slots WHERE datoid = $1::oid AND NOT temporary
+        ON CONFLICT DO NOTHING";
+    spi::execute(remember, &[&shared::database()])?;
+    Ok(spi::query("SELECT slot_name FROM receiver.own_slot", &[])?.iter().map(|row| here(row.text(0))).collect())
+}
+
+/// A short number for a slot's name.
+pub fn slot_number(slot: &str) -> u32 {
+    Hop::new("", "", slot).slot
+}
+
+/// As `activate`, with the route of changes that the publisher itself wrote, which the worker's origins have.
+pub fn activate_helper(key: Key, lane: &str) -> Result {
+    let sql = "SELECT roname FROM pg_replication_origin WHERE starts_with(roname, $1) ORDER BY length(roname), roident DESC LIMIT 1";
+    let name = xact::transaction(|| spi::one(sql, &[&(prefix(key) + LEADER + "/")]))?;
+    activate(key, lane, &Route::of_origin(name.text(0)))
+}

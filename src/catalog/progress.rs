@@ -1,0 +1,62 @@
+//! How far the start of a subscription has come, and on which server.
+use crate::error::Result;
+use crate::pg::spi;
+use stream::Lsn;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// The slot did not exist, so if it does now, it is ours.
+    CreatingSlot,
+    Copying,
+    Streaming,
+}
+
+impl Stage {
+    fn name(self) -> &'static str {
+        match self {
+            Stage::CreatingSlot => "creating_slot",
+            Stage::Copying => "copying",
+            Stage::Streaming => "streaming",
+        }
+    }
+}
+
+pub struct Progress {
+    pub stage: Stage,
+    pub system_identifier: String,
+    pub timeline: u32,
+    pub resting_lsn: Lsn,
+}
+
+/// `None` until the publisher has been touched.
+pub fn load(subscription: i32) -> Result<Option<Progress>> {
+    let sql = "SELECT stage, system_identifier, timeline, resting_lsn FROM receiver.progress WHERE subscription = $1::integer";
+    let row = spi::one(sql, &[&subscription])?;
+    let stage =
+        [Stage::CreatingSlot, Stage::Copying, Stage::Streaming].into_iter().find(|stage| stage.name() == row.text(0));
+    stage
+        .map(|stage| {
+            Ok(Progress {
+                stage,
+                system_identifier: row.text(1).into(),
+                timeline: row.parse(2)?,
+                resting_lsn: row.lsn(3)?,
+            })
+        })
+        .transpose()
+}
+
+pub fn store(subscription: i32, stage: Stage, system_identifier: &str, timeline: u32) -> Result {
+    let sql = "INSERT INTO receiver.progress VALUES ($1::integer, $2, $3, $4::bigint)
+        ON CONFLICT (subscription) DO UPDATE SET stage = $2, system_identifier = $3, timeline = $4::bigint, resting_lsn = NULL";
+    spi::execute(sql, &[&subscription, &stage.name(), &system_identifier, &timeline])
+}
+
+pub fn rest_at(subscription: i32, lsn: Lsn) -> Result {
+    let sql = "UPDATE receiver.progress SET resting_lsn = $2::pg_lsn WHERE subscription = $1::integer AND resting_lsn IS DISTINCT FROM $2::pg_lsn";
+    spi::execute(sql, &[&subscription, &lsn])
+}
+
+/// The position of a subscription that starts wherever its slot stands, until that is known. It tells that case from
+/// one whose origins are lost.
+pub const UNKNOWN: Lsn = Lsn(1);

@@ -1,0 +1,219 @@
+//! Shared memory: one entry a subscription, saying what its processes are doing now. A restart empties it.
+use crate::error::Error;
+use crate::pg::shared::{Shared, Text};
+use crate::pg::xact;
+use stream::Lsn;
+
+pub const MAX_SUBSCRIPTIONS: usize = 256;
+pub const MAX_WORKERS: usize = 16;
+/// Beyond the subscriptions, room for the scouts of a few databases at a time.
+const ENTRIES: usize = MAX_SUBSCRIPTIONS + 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Key {
+    pub database: u32,
+    /// The subscription, or 0 for the scout that finds those of a database.
+    pub id: i32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum State {
+    #[default]
+    Connecting,
+    Copying,
+    Streaming,
+    Retrying,
+    Failed,
+}
+
+impl State {
+    pub fn name(self) -> &'static str {
+        match self {
+            State::Connecting => "connecting",
+            State::Copying => "copying",
+            State::Streaming => "streaming",
+            State::Retrying => "retrying",
+            State::Failed => "failed",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Counts {
+    pub transactions: u64,
+    pub batches: u64,
+    pub inserts: u64,
+    pub updates: u64,
+    pub deletes: u64,
+}
+
+impl Counts {
+    #[inline]
+    pub fn count(&mut self, change: stream::tuple::Change<'_>) {
+        use stream::tuple::Change;
+        *match change {
+            Change::Insert { .. } => &mut self.inserts,
+            Change::Update { .. } => &mut self.updates,
+            Change::Delete { .. } => &mut self.deletes,
+        } += 1;
+    }
+
+    pub fn add_batch(&mut self, batch: Counts) {
+        self.batches += u64::from(batch.transactions > 0);
+        self.transactions += batch.transactions;
+        self.inserts += batch.inserts;
+        self.updates += batch.updates;
+        self.deletes += batch.deletes;
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Failure {
+    pub text: Text<1536>,
+    pub without_rows: Text<768>,
+    pub at: i64,
+    pub lsn: Lsn,
+}
+
+impl Failure {
+    pub fn new(error: &Error) -> Failure {
+        Failure {
+            text: Text::new(&error.to_string()),
+            without_rows: Text::new(&error.without_rows()),
+            at: xact::now(),
+            lsn: error.lsn,
+        }
+    }
+}
+
+/// A process that copies.
+#[derive(Clone, Copy, Default)]
+pub struct Copier {
+    pub pid: i32,
+    /// The table whose part it is on, or 0.
+    pub table: i32,
+    pub rows: u64,
+    pub since: i64,
+}
+
+/// Parallel apply: the runs of transactions that helpers commit, one after another.
+#[derive(Clone, Copy, Default)]
+pub struct Turns {
+    pub pids: [i32; MAX_WORKERS],
+    /// How many runs of this round are committed.
+    pub committed: usize,
+    /// How many have been dealt with, one way or the other.
+    pub ended: usize,
+    pub failed: bool,
+    pub source_end: Lsn,
+    pub local_end: Lsn,
+}
+
+/// A backend's wish that the stream stand still.
+#[derive(Clone, Copy, Default)]
+pub struct Hold {
+    pub by: i32,
+    /// Source commits from here on wait.
+    pub at: Lsn,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Entry {
+    pub key: Option<Key>,
+    pub name: Text<64>,
+    pub slot_name: Text<64>,
+
+    /// The launcher should see that a worker runs.
+    pub wanted: bool,
+    /// Counts the changes to the subscription; a worker serves the one that it started under.
+    pub generation: u64,
+    /// The backend that keeps workers away until its transaction ends.
+    pub suspended_by: i32,
+    pub process: i32,
+    /// The process has found the subscription started, and is its worker.
+    pub running: bool,
+    /// How the last worker ended, if it had no time to record that itself.
+    pub exit_reason: Text<16>,
+
+    pub state: State,
+    pub publisher_lsn: Lsn,
+    pub received_lsn: Lsn,
+    pub applied_lsn: Lsn,
+    pub flushed_lsn: Lsn,
+    /// Where the slot's retained log began when last seen.
+    pub restart_lsn: Lsn,
+    /// The source commit time of what waits to be applied; 0 when nothing does.
+    pub behind_since: i64,
+    pub queue_depth: u64,
+    pub counts: Counts,
+    pub last_message_at: i64,
+    pub failure: Failure,
+    /// A copy beside the stream has failed, and not succeeded since.
+    pub copy_failed: bool,
+
+    /// Counts the times that a backend has asked for a fresh attempt and a fresh look at the publications.
+    pub nudges: u64,
+    /// The latest of them that has been answered: by a look, or by an attempt that failed.
+    pub looked_for: u64,
+    pub failed_for: u64,
+    /// Every table is ready, with its indexes and constraints.
+    pub settled: bool,
+
+    pub hold: Hold,
+    pub copiers: [Copier; MAX_WORKERS],
+    pub turns: Turns,
+}
+
+impl Entry {
+    pub fn shown_state(&self) -> State {
+        if self.copy_failed && self.state == State::Streaming { State::Failed } else { self.state }
+    }
+
+    pub fn set_applied(&mut self, lsn: Lsn) {
+        self.applied_lsn = lsn;
+        self.received_lsn = self.received_lsn.max(lsn);
+        self.publisher_lsn = self.publisher_lsn.max(self.received_lsn);
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Registry {
+    pub launcher: i32,
+    pub entries: [Entry; ENTRIES],
+}
+
+impl Default for Registry {
+    fn default() -> Registry {
+        Registry { launcher: 0, entries: [Entry::default(); ENTRIES] }
+    }
+}
+
+static REGISTRY: Shared<Registry> = Shared::new(c"pg_receiver");
+
+pub fn request_memory() {
+    REGISTRY.request()
+}
+
+pub fn attach_memory() {
+    REGISTRY.attach()
+}
+
+/// `work` runs under the lock.
+pub fn with<T>(work: impl FnOnce(&mut Registry) -> T) -> T {
+    REGISTRY.with(work)
+}
+
+/// Copies of the entries that `wanted` picks.
+pub fn entries(wanted: impl Fn(Key) -> bool) -> Vec<Entry> {
+    with(|registry| registry.entries.iter().filter(|entry| entry.key.is_some_and(&wanted)).copied().collect())
+}
+
+impl Key {
+    /// `work` runs under the lock, on a blank entry if the subscription has none.
+    pub fn with<T>(self, work: impl FnOnce(&mut Entry) -> T) -> T {
+        with(|registry| match registry.entries.iter_mut().find(|entry| entry.key == Some(self)) {
+            Some(entry) => work(entry),
+            None => work(&mut Entry::default()),
+        })
+    }
+}

@@ -1,0 +1,174 @@
+//! A subscription's options.
+use super::registry::Key;
+use crate::error::{Error, Kind, Result};
+use crate::pg::{Oid, shared, spi};
+use serde::Deserialize;
+use std::collections::BTreeMap;
+use stream::Lsn;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Format {
+    Pgoutput,
+    Raw,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnConflict {
+    Stop,
+    RemoteWins,
+    LocalWins,
+    LatestWins,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnError {
+    Stop,
+    Park,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Origin {
+    Any,
+    None,
+}
+
+/// Deliberately not `Debug`: it holds a password.
+#[derive(Clone, Deserialize)]
+pub struct Subscription {
+    pub id: i32,
+    pub name: String,
+    owner_oid: u32,
+    pub owner_is_superuser: bool,
+    pub conninfo: String,
+    pub publications: Vec<String>,
+    pub slot_name: String,
+    pub create_slot: bool,
+    pub create_tables: bool,
+    pub copy_data: bool,
+    #[serde(with = "super::lsn_text")]
+    pub start_lsn: Lsn,
+    pub format: Format,
+    pub plugin: String,
+    pub plugin_options: BTreeMap<String, serde_json::Value>,
+    pub follow_ddl: bool,
+    pub on_conflict: OnConflict,
+    pub on_error: OnError,
+    pub origin: Origin,
+    pub apply_workers: usize,
+    pub copy_workers: usize,
+    pub delay_micros: i64,
+    pub failover: bool,
+    pub declared: bool,
+    /// Microseconds since 2000.
+    pub created_micros: i64,
+    #[serde(with = "super::lsn_text")]
+    pub skip_lsn: Lsn,
+    pub capturing: bool,
+    pub capture_secret: Option<String>,
+    pub started: bool,
+}
+
+impl Subscription {
+    pub fn by_id(id: i32) -> Result<Option<Subscription>> {
+        Ok(Subscription::select(Some(id), None)?.pop())
+    }
+
+    pub fn by_name(name: &str) -> Result<Option<Subscription>> {
+        Ok(Subscription::select(None, Some(name))?.pop())
+    }
+
+    pub fn named(name: &str) -> Result<Subscription> {
+        Subscription::by_name(name)?.ok_or_else(|| {
+            Error::coded(Kind::Setup, "42704", format!("subscription \"{name}\" does not exist"))
+                .hint("receiver.status lists those of this database.")
+        })
+    }
+
+    pub fn all() -> Result<Vec<Subscription>> {
+        Subscription::select(None, None)
+    }
+
+    fn select(id: Option<i32>, name: Option<&str>) -> Result<Vec<Subscription>> {
+        let sql = "SELECT to_jsonb(s) || jsonb_build_object(
+                'owner_oid', owner::oid::bigint,
+                'owner_is_superuser', EXISTS (SELECT FROM pg_roles WHERE oid = owner AND rolsuper),
+                'delay_micros', (extract(epoch FROM apply_delay) * 1e6)::bigint,
+                'created_micros', (extract(epoch FROM created_at - '2000-01-01 00:00+00') * 1e6)::bigint,
+                'started', EXISTS (SELECT FROM receiver.started WHERE subscription = s.id AND database = $3::oid))
+            FROM receiver.subscription s WHERE id = coalesce($1::integer, id) AND name = coalesce($2, name) ORDER BY id";
+        spi::query(sql, &[&id, &name, &shared::database()])?.iter().map(|row| row.json(0)).collect()
+    }
+
+    pub fn key(&self) -> Key {
+        Key { database: shared::database(), id: self.id }
+    }
+
+    pub fn owner(&self) -> Oid {
+        self.owner_oid.into()
+    }
+
+    /// Whether the publisher may be sent SQL, rather than replication commands alone.
+    pub fn speaks_sql(&self) -> bool {
+        self.create_slot || self.copy_data || self.create_tables
+    }
+
+    /// Whether the publisher's catalog says which tables to expect.
+    pub fn reads_catalog(&self) -> bool {
+        self.format == Format::Pgoutput && self.speaks_sql()
+    }
+
+    pub fn follows_schema(&self) -> bool {
+        self.follow_ddl && self.reads_catalog()
+    }
+
+    /// Refuses what needs the publisher's catalog, if that is out of reach.
+    pub fn require_catalog(&self, for_what: &str) -> Result {
+        let hint = match self.format {
+            Format::Raw => "A raw stream has no publications. Subscribe with format => 'pgoutput'.",
+            Format::Pgoutput if self.speaks_sql() => return Ok(()),
+            Format::Pgoutput => {
+                "It was set up to send the publisher no SQL. Allow that with receiver.alter(name, create_tables => true)."
+            }
+        };
+        Err(Error::setup(format!("subscription \"{}\" cannot {for_what}", self.name), hint))
+    }
+
+    /// Takes effect at commit.
+    pub fn set_started(&self, started: bool) -> Result {
+        let sql = match started {
+            true => {
+                "INSERT INTO receiver.started VALUES ($1::integer, $2::oid) ON CONFLICT (subscription) DO UPDATE SET database = $2::oid"
+            }
+            false => "DELETE FROM receiver.started WHERE subscription = $1::integer AND $2 IS NOT NULL",
+        };
+        spi::execute(sql, &[&self.id, &shared::database()])?;
+        self.restart_at_commit();
+        Ok(())
+    }
+
+    /// A new worker then reads the subscription, and acts on what it finds.
+    pub fn restart_at_commit(&self) {
+        let (key, name, slot) = (self.key(), self.name.clone(), self.slot_name.clone());
+        crate::pg::hooks::after_commit(move || super::control::restart(key, &name, &slot));
+    }
+}
+
+pub fn is_installed() -> Result<bool> {
+    Ok(spi::one("SELECT EXISTS (SELECT FROM pg_extension WHERE extname = 'pg_receiver')", &[])?.flag(0))
+}
+
+pub fn needs_commit_times() -> Error {
+    Error::setup(
+        "on_conflict => 'latest_wins' needs track_commit_timestamp",
+        "Set track_commit_timestamp = on on this server, and restart it.",
+    )
+}
+
+pub fn slot_exists(slot: &str) -> Error {
+    Error::coded(Kind::Setup, "42710", format!("replication slot \"{slot}\" already exists on the publisher"))
+        .hint("Choose another slot_name; or use this one, with create_slot => false; or drop it there, with pg_drop_replication_slot.")
+}

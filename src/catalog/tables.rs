@@ -1,0 +1,205 @@
+//! Each published table: where it goes, and how far its copy is.
+use super::subscription::{OnConflict, Origin, Subscription};
+use crate::error::{Error, Result};
+use crate::pg::spi;
+use crate::pg::text::{Name, literal};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use stream::Lsn;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    Waiting,
+    Copying,
+    Indexing,
+    /// Its rows are in. What the stream brought meanwhile is still in the stash.
+    Copied,
+    /// The stream is applied to it, but has not yet reached the snapshot of its copy.
+    CatchingUp,
+    Ready,
+    Unpublished,
+}
+
+/// How a table is published.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Membership {
+    pub filter: Option<String>,
+    /// By publication, the OID of the catalog row that lists the table; 0 if it is included in some other way.
+    pub entries: BTreeMap<String, u32>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TableState {
+    pub id: i32,
+    pub subscription: i32,
+    pub remote: Name,
+    pub remote_oid: u32,
+    pub local: Name,
+    pub state: Phase,
+    pub replace_rows: bool,
+    #[serde(with = "super::lsn_text")]
+    pub from_lsn: Lsn,
+    #[serde(with = "super::lsn_text")]
+    pub mixed_until: Lsn,
+    #[serde(with = "super::lsn_text")]
+    pub stale_at: Lsn,
+    /// It joined a table that another source had first.
+    pub is_guest: bool,
+    pub storage: String,
+    pub membership: Membership,
+    pub has_parked: bool,
+}
+
+macro_rules! select {
+    ($filter:literal) => {
+        concat!(
+            "SELECT to_jsonb(t) || jsonb_build_object(
+                'remote', jsonb_build_object('schema', remote_schema, 'name', remote_name),
+                'local', jsonb_build_object('schema', local_schema, 'name', local_name),
+                'is_guest', source_key IS NOT NULL,
+                'has_parked', EXISTS (SELECT FROM receiver.parked_key WHERE table_id = t.id))
+            FROM receiver.table_state t WHERE ",
+            $filter
+        )
+    };
+}
+
+pub fn all(subscription: i32) -> Result<Vec<TableState>> {
+    spi::query(select!("subscription = $1::integer ORDER BY id"), &[&subscription])?
+        .iter()
+        .map(|row| row.json(0))
+        .collect()
+}
+
+pub fn unready(subscription: i32) -> Result<Vec<TableState>> {
+    let sql = select!("subscription = $1::integer AND state NOT IN ('ready', 'unpublished') ORDER BY id");
+    spi::query(sql, &[&subscription])?.iter().map(|row| row.json(0)).collect()
+}
+
+pub fn by_id(id: i32) -> Result<Option<TableState>> {
+    spi::one(select!("id = $1::integer"), &[&id])?.json(0)
+}
+
+pub fn by_name(subscription: i32, remote: &Name) -> Result<Option<TableState>> {
+    let sql = select!("subscription = $1::integer AND remote_schema = $2 AND remote_name = $3");
+    spi::one(sql, &[&subscription, &remote.schema, &remote.name])?.json(0)
+}
+
+pub fn by_oid(subscription: i32, oid: u32) -> Result<Option<TableState>> {
+    spi::one(
+        select!("subscription = $1::integer AND remote_oid = $2::bigint AND remote_oid <> 0"),
+        &[&subscription, &oid],
+    )?
+    .json(0)
+}
+
+/// The name under which a published table is applied.
+pub fn local_name(subscription: i32, remote: &Name) -> Result<Name> {
+    let sql = "SELECT local_schema, local_name FROM receiver.table_map WHERE subscription = $1::integer AND remote_schema = $2 AND remote_name = $3";
+    let row = spi::one(sql, &[&subscription, &remote.schema, &remote.name])?;
+    Ok(row.get(0).map_or_else(|| remote.clone(), |schema| Name::new(schema, row.text(1))))
+}
+
+/// Keeps other subscriptions from creating or claiming tables until this transaction ends.
+pub fn lock_out_others() -> Result {
+    spi::execute("LOCK receiver.table_map IN SHARE UPDATE EXCLUSIVE MODE", &[])
+}
+
+pub fn register(subscription: &Subscription, remote: &Name, oid: u32, phase: Phase) -> Result<TableState> {
+    lock_out_others()?;
+    let local = local_name(subscription.id, remote)?;
+    // In a mesh every node holds every row, so its subscriptions do not divide a table among themselves.
+    let divides = subscription.origin == Origin::Any || local != *remote;
+    let sql = "INSERT INTO receiver.table_state (subscription, remote_schema, remote_name, remote_oid, local_schema, local_name, state, source_key)
+        VALUES ($1::integer, $2, $3, $4::bigint, $5, $6, $7::jsonb #>> '{}', (
+            SELECT '{}'::text[] FROM receiver.table_state o
+            WHERE local_schema = $5 AND local_name = $6 AND $8::boolean AND o.subscription IN (SELECT id FROM receiver.subscription)
+            HAVING count(*) > 0))
+        RETURNING id";
+    let phase = serde_json::to_value(phase)?;
+    let id: i32 = spi::one(
+        sql,
+        &[&subscription.id, &remote.schema, &remote.name, &oid, &local.schema, &local.name, &phase, &divides],
+    )?
+    .parse(0)?;
+    spi::one(select!("id = $1::integer"), &[&id])?.json(0)
+}
+
+impl TableState {
+    /// Whether the stream's changes go to the table, rather than to the stash.
+    pub fn is_live(&self) -> bool {
+        matches!(self.state, Phase::CatchingUp | Phase::Ready)
+    }
+
+    pub fn is_mapped(&self) -> bool {
+        self.remote != self.local
+    }
+
+    /// Stores all but `stale_at`, which the worker may set while a copier holds the table.
+    pub fn save(&self) -> Result {
+        let sql = "UPDATE receiver.table_state t
+            SET remote_schema = j #>> '{remote,schema}', remote_name = j #>> '{remote,name}', remote_oid = n.remote_oid,
+                local_schema = j #>> '{local,schema}', local_name = j #>> '{local,name}', state = n.state, replace_rows = n.replace_rows,
+                from_lsn = coalesce(n.from_lsn, '0/0'), mixed_until = coalesce(n.mixed_until, '0/0'),
+                storage = n.storage, membership = n.membership
+            FROM CAST($2 AS jsonb) j, jsonb_populate_record(NULL::receiver.table_state, j) n WHERE t.id = $1::integer";
+        spi::execute(sql, &[&self.id, &serde_json::to_value(self)?])
+    }
+
+    /// A copy under a snapshot from before `lsn` will have to be made again.
+    pub fn mark_stale(&self, lsn: Lsn) -> Result {
+        spi::execute(
+            "UPDATE receiver.table_state SET stale_at = greatest(stale_at, $2::pg_lsn) WHERE id = $1::integer",
+            &[&self.id, &lsn],
+        )
+    }
+
+    pub fn forget_parts(&self) -> Result {
+        spi::execute("DELETE FROM receiver.copy_part WHERE table_id = $1::integer", &[&self.id])
+    }
+
+    /// Has the table copied again. With `replace_rows` its rows give way to the copy; without, there must be none.
+    pub fn start_over(&mut self, replace_rows: bool) -> Result {
+        (self.state, self.replace_rows) = (Phase::Waiting, replace_rows);
+        self.forget_parts()?;
+        self.save()
+    }
+
+    /// As `start_over`, for a reason that we found ourselves. Where this side is written to as well, a person decides.
+    pub fn copy_again(&mut self, subscription: &Subscription, reason: &str, lsn: Lsn) -> Result {
+        subscription.require_catalog(&format!("copy table {} again, although {reason}", self.remote))?;
+        if subscription.origin == Origin::None
+            || matches!(subscription.on_conflict, OnConflict::LocalWins | OnConflict::LatestWins)
+        {
+            let hint =
+                format!("That would replace rows written here. If it may, run {}.", self.resync_call(subscription));
+            return Err(Error::setup(format!("table {} has to be copied again: {reason}", self.remote), hint));
+        }
+        super::history::record_statement(subscription.id, lsn, &format!("-- copy {} again", self.remote), reason)?;
+        self.start_over(true)
+    }
+
+    pub fn resync_call(&self, subscription: &Subscription) -> String {
+        format!("SELECT receiver.resync({}, {})", literal(&subscription.name), literal(&self.remote.to_string()))
+    }
+
+    pub fn remove(&self) -> Result {
+        self.forget_parts()?;
+        spi::execute("DELETE FROM receiver.stash WHERE table_id = $1::integer", &[&self.id])?;
+        spi::execute("DELETE FROM receiver.table_state WHERE id = $1::integer", &[&self.id])
+    }
+}
+
+/// The table that a user means: by its name on the publisher, or else by its name here.
+pub fn named(subscription: &Subscription, name: &Name) -> Result<TableState> {
+    let here = || Ok::<_, Error>(all(subscription.id)?.into_iter().find(|table| table.local == *name));
+    let found = by_name(subscription.id, name)?.map_or_else(here, |table| Ok(Some(table)))?;
+    found.ok_or_else(|| {
+        Error::argument(
+            format!("subscription \"{}\" has no table {name}", subscription.name),
+            "receiver.tables lists them.",
+        )
+    })
+}

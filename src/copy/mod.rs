@@ -1,0 +1,62 @@
+//! Copies tables under a snapshot of the publisher.
+//!
+//! A table is cut into parts, and a part's rows commit together with the LSN of the snapshot that they were read
+//! under. After a crash the rest is read under a new snapshot. The stream is applied to a table from its earliest
+//! part's LSN on, and as overlays until its latest. So nothing finished is redone, and nothing is lost or doubled.
+mod part;
+mod plan;
+mod split;
+
+pub use part::work;
+
+use crate::catalog::control;
+use crate::catalog::registry::State;
+use crate::catalog::subscription::Subscription;
+use crate::catalog::tables::TableState;
+use crate::error::Result;
+use crate::orders::{self, Task};
+use crate::pg::{process, report};
+use crate::publisher::Publisher;
+use crate::publisher::replication::Snapshot;
+use std::rc::Rc;
+
+pub enum Scope {
+    /// Every published table, before the first stream.
+    First,
+    /// These, which were waiting before the snapshot was taken, so that the stash has all that came after.
+    Late(Vec<TableState>),
+}
+
+/// With no snapshot, tables are only created and checked.
+pub fn run(subscription: &Rc<Subscription>, snapshot: Option<&Snapshot>, scope: Scope) -> Result {
+    let key = subscription.key();
+    control::dismiss(key, |entry| entry.copiers[1..].iter().map(|helper| helper.pid).collect())?;
+    let mut reader = Publisher::of(subscription)?.sql()?;
+    reader.expects_long_commands = true;
+    let is_first = matches!(scope, Scope::First);
+    let parts = plan::prepare(subscription, &mut reader, snapshot, scope)?;
+    key.with(|entry| entry.state = if is_first { State::Copying } else { entry.state });
+    let (mut helpers, snapshot) = (Vec::new(), snapshot.cloned().unwrap_or_default());
+    for lane in 1..subscription.copy_workers.min(parts) {
+        match orders::spawn(key, &subscription.name, Task::Parts(lane, snapshot.name.clone(), snapshot.lsn.0)) {
+            Ok(helper) => helpers.push(helper),
+            Err(error) => {
+                report::log(format!(
+                    "subscription \"{}\" copies with {lane} of its copy_workers: {}",
+                    subscription.name, error.message
+                ));
+                break;
+            }
+        }
+    }
+    let mut copy = || {
+        work(subscription, &mut reader, &snapshot, 0)?;
+        process::poll(None, || Ok(helpers.iter().all(process::Child::has_ended).then_some(())))?;
+        // What a helper failed at is done here, where its error is reported.
+        work(subscription, &mut reader, &snapshot, 0)?;
+        part::finish_all(subscription)
+    };
+    let outcome = copy();
+    helpers.iter().for_each(process::Child::terminate);
+    outcome
+}

@@ -1,0 +1,186 @@
+//! Copies parts, one a transaction, and builds a table's indexes after its last.
+use crate::apply::batch::Batch;
+use crate::apply::binding::{Announced, Binding};
+use crate::apply::{commit_at, target};
+use crate::catalog::registry::Copier;
+use crate::catalog::subscription::{OnConflict, Subscription};
+use crate::catalog::tables::{self, Phase, TableState};
+use crate::catalog::{shapes, sources};
+use crate::error::{Error, Result};
+use crate::failpoint;
+use crate::pg::libpq::{Buffer, Connection, Received};
+use crate::pg::{process, report, spi, xact};
+use crate::publisher::Publisher;
+use crate::publisher::catalog::Published;
+use crate::publisher::replication::Snapshot;
+use crate::schema::object::{Awaits, Object};
+use crate::schema::{self, Ddl, create, follow};
+use serde::{Deserialize, Serialize};
+use std::rc::Rc;
+use stream::tuple::Change;
+use stream::{Lsn, copy};
+
+/// Rows are written whenever this much has come, so that both servers work at once.
+const WRITE_EVERY: usize = 256 << 10;
+
+#[derive(Serialize, Deserialize)]
+pub struct Source {
+    pub table: Published,
+    /// Under `capture_ddl`, what the table has to be brought into line with before its rows are replaced.
+    pub objects: Vec<Object>,
+}
+
+/// Takes parts until none is free.
+pub fn work(subscription: &Rc<Subscription>, reader: &mut Connection, snapshot: &Snapshot, lane: usize) -> Result {
+    let next = "SELECT id, table_id, source, condition FROM receiver.copy_part
+        WHERE id > $2::bigint AND copied_at IS NULL AND (SELECT subscription = $1::integer AND state = 'copying' FROM receiver.table_state t WHERE t.id = table_id)
+        ORDER BY id LIMIT 1 FOR UPDATE SKIP LOCKED";
+    let show = |progress: Copier| {
+        subscription.key().with(|entry| entry.copiers[lane] = Copier { pid: entry.copiers[lane].pid, ..progress })
+    };
+    let mut after = 0_i64;
+    loop {
+        process::reload_settings();
+        let table = xact::attempt(|| {
+            xact::begin();
+            let part = spi::one(next, &[&subscription.id, &after])?;
+            let Some(state) = part.get(1).map(|_| tables::by_id(part.parse(1)?)).transpose()?.flatten() else {
+                xact::commit();
+                return Ok(None);
+            };
+            after = part.parse(0)?;
+            let (since, doing) = (xact::now(), format!("copying table {}", state.remote));
+            process::show_activity(&doing, true);
+            let progress = |rows: u64| show(Copier { pid: 0, table: state.id, rows, since });
+            let copy = || copy_part(subscription, reader, snapshot, &state, &part.json(2)?, part.get(3), &progress);
+            let rows = report::catch(copy).map_err(|error| with_rights_hint(error).during(doing))?;
+            spi::execute(
+                "UPDATE receiver.copy_part SET copied_at = $2::pg_lsn, rows = $3::bigint WHERE id = $1::bigint",
+                &[&after, &snapshot.lsn, &rows],
+            )?;
+            failpoint::reach("before_part_commit")?;
+            // Under latest_wins a copied row has to lose to any write, so it is dated as early as can be.
+            commit_at(Lsn::NONE, i64::from(subscription.on_conflict == OnConflict::LatestWins))?;
+            Ok(Some(state.id))
+        });
+        show(Copier::default());
+        let Some(table) = table? else { return Ok(()) };
+        failpoint::reach("after_part_commit")?;
+        if xact::transaction(|| end_rows(table))? {
+            build_indexes(subscription, table)?;
+        }
+        process::report_statistics(false);
+    }
+}
+
+fn copy_part(
+    subscription: &Rc<Subscription>,
+    reader: &mut Connection,
+    snapshot: &Snapshot,
+    state: &TableState,
+    source: &Source,
+    condition: Option<&str>,
+    progress: &dyn Fn(u64),
+) -> Result<u64> {
+    let (published, ddl) = (&source.table, Ddl { subscription, lsn: snapshot.lsn });
+    Publisher::begin_at(reader, &snapshot.name)?;
+    published.pin(reader)?;
+    if state.replace_rows {
+        target::locate(subscription, &state.local)?;
+        sources::delete_own_rows(state)?;
+        if subscription.follow_ddl {
+            schema::realign(ddl, &source.objects, sources::is_shared(state)?)?;
+            follow::align_empty(ddl, state, published)?;
+        }
+        shapes::record(state, snapshot.lsn, &published.columns)?;
+    }
+    let binding = Rc::new(Binding {
+        announced: Announced::from_catalog(published),
+        table: TableState { mixed_until: Lsn::NONE, ..state.clone() },
+    });
+    let mut batch = Batch::new(subscription, false);
+    let target = batch.target(&binding)?;
+    let (binary, has_key) = (target.takes_binary(), target.has_unique_key);
+    // Collisions are possible only with rows that were there before.
+    let is_occupied = || {
+        Ok::<_, Error>(!spi::dynamic(&format!("SELECT FROM {} LIMIT 1", sources::everything(state)), &[])?.is_empty())
+    };
+    batch.conflicts.careful = subscription.on_conflict != OnConflict::Stop && has_key && is_occupied()?;
+    let (columns, rows, range) = (published.column_list(), published.rows(), condition.unwrap_or("true"));
+    reader.start_copy(&format!(
+        "COPY (SELECT {columns} FROM {rows} AND {range}) TO STDOUT (FORMAT {})",
+        if binary { "binary" } else { "text" }
+    ))?;
+
+    let (mut buffer, mut scratch, mut rows, mut held) = (Buffer::default(), Vec::new(), 0, 0);
+    loop {
+        let message = match reader.copy_data(&mut buffer)? {
+            Received::Data(message) => message,
+            Received::Dry => {
+                reader.await_input()?;
+                continue;
+            }
+            Received::Done => break,
+        };
+        let row = if binary {
+            copy::binary_row(message, &mut scratch)?
+        } else {
+            Some(copy::text_row(message, published.columns.len(), &mut scratch)?)
+        };
+        if let Some(new) = row {
+            batch.push(&binding, snapshot.lsn, Change::Insert { new })?;
+            (rows, held) = (rows + 1, held + message.len());
+        }
+        if held >= WRITE_EVERY {
+            batch.flush()?;
+            held = 0;
+            progress(rows);
+        }
+    }
+    reader.rows()?;
+    reader.query("COMMIT", &[])?;
+    batch.end_source_transaction()?;
+    batch.close()?;
+    Ok(rows)
+}
+
+fn with_rights_hint(error: Error) -> Error {
+    match (error.kind, error.code.as_str()) {
+        (crate::error::Kind::Publisher, "42501") => {
+            error.hint("The role in the conninfo needs SELECT on the table and, if it has row security, BYPASSRLS.")
+        }
+        _ => error,
+    }
+}
+
+/// True for the one process that finds the table's last part done.
+fn end_rows(table: i32) -> Result<bool> {
+    let sql = "UPDATE receiver.table_state SET state = 'indexing', from_lsn = first, mixed_until = last, rows_copied = total, replace_rows = false
+        FROM (SELECT min(copied_at), max(copied_at), sum(rows), count(*) = count(copied_at) FROM receiver.copy_part WHERE table_id = $1::integer) p (first, last, total, done)
+        WHERE id = $1::integer AND state = 'copying' AND done RETURNING true";
+    Ok(spi::one(sql, &[&table])?.flag(0))
+}
+
+fn build_indexes(subscription: &Subscription, id: i32) -> Result {
+    xact::transaction(|| {
+        let Some(state) = tables::by_id(id)? else { return Ok(()) };
+        process::show_activity(&format!("indexing table {}", state.local), true);
+        let ddl = Ddl { subscription, lsn: state.mixed_until };
+        create::pending_parts(ddl, Awaits::Rows(state.remote_oid))?
+            .iter()
+            .try_for_each(|part| create::part(ddl, part))?;
+        state.forget_parts()?;
+        TableState { state: Phase::Copied, ..state }.save()
+    })
+}
+
+/// Finishes what a crash or a helper's failure left between steps.
+pub fn finish_all(subscription: &Subscription) -> Result {
+    for state in xact::transaction(|| tables::unready(subscription.id))? {
+        if state.state == Phase::Indexing || state.state == Phase::Copying && xact::transaction(|| end_rows(state.id))?
+        {
+            build_indexes(subscription, state.id)?;
+        }
+    }
+    Ok(())
+}

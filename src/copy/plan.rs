@@ -1,0 +1,214 @@
+//! Before any row is copied: the tables are created or checked, and their parts are laid out.
+use super::Scope;
+use super::part::Source;
+use super::split::{self, Size};
+use crate::apply::binding::{Announced, Binding};
+use crate::apply::target::Target;
+use crate::apply::truncate::truncate;
+use crate::catalog::subscription::{OnConflict, Subscription};
+use crate::catalog::tables::{self, Phase, TableState};
+use crate::catalog::{shapes, sources};
+use crate::error::{Error, Result};
+use crate::pg::libpq::Connection;
+use crate::pg::{spi, xact};
+use crate::publisher::Publisher;
+use crate::publisher::catalog::{self, Published};
+use crate::publisher::replication::Snapshot;
+use crate::schema::create::{self, Within};
+use crate::schema::object::{self, Awaits, Kind, Object};
+use crate::schema::{Ddl, follow};
+use std::collections::HashMap;
+use std::rc::Rc;
+use stream::Lsn;
+
+/// Each holds a few locks until its transaction ends.
+const TABLES_A_TRANSACTION: usize = 100;
+
+struct Job {
+    state: TableState,
+    table: Published,
+    exists: bool,
+}
+
+/// Returns how many parts there are to copy.
+pub fn prepare(
+    subscription: &Rc<Subscription>,
+    reader: &mut Connection,
+    snapshot: Option<&Snapshot>,
+    scope: Scope,
+) -> Result<usize> {
+    match snapshot {
+        Some(snapshot) => Publisher::begin_at(reader, &snapshot.name)?,
+        None => reader.query("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", &[]).map(drop)?,
+    }
+    let ddl = Ddl { subscription, lsn: snapshot.map_or(Lsn::NONE, |snapshot| snapshot.lsn) };
+    xact::transaction(|| catalog::require_publications(reader, &subscription.publications))?;
+    let published = catalog::published(reader, &subscription.publications)?;
+    let is_first = matches!(scope, Scope::First);
+    let jobs = xact::transaction(|| match_up(ddl, published, scope))?;
+    if let Some(job) = jobs.iter().find(|job| !job.exists && !subscription.create_tables) {
+        return Err(follow::missing_table(&job.state.local));
+    }
+    let keys = |exists: bool| {
+        jobs.iter()
+            .filter(|job| job.exists == exists)
+            .map(|job| object::table_key(job.table.oid))
+            .collect::<Vec<String>>()
+    };
+    let missing = object::describe(reader, subscription, &keys(false))?;
+    let present = if subscription.capture_secret.is_some() {
+        object::describe(reader, subscription, &keys(true))?
+    } else {
+        Vec::new()
+    };
+    let mut by_table = HashMap::<u32, Vec<Object>>::new();
+    xact::transaction(|| {
+        create::plan(ddl, &missing)?;
+        for object in present {
+            let replaces = |job: &Job| job.table.oid == object.under && job.state.replace_rows;
+            if object.kind >= Kind::Table
+                && jobs.iter().any(replaces)
+                && ddl.store().get(&object::table_key(object.under))?.is_some()
+            {
+                by_table.entry(object.under).or_default().push(object);
+            } else if ddl.store().get(&object.key)?.is_none() {
+                ddl.store().put(
+                    &object,
+                    ddl.lsn,
+                    (!is_first && object.kind < Kind::Table).then_some(Awaits::Nothing),
+                )?;
+            }
+        }
+        Ok(())
+    })?;
+    create::tables_and_types(ddl, Within::OwnTransactions)?;
+
+    let sizes = split::sizes(reader, jobs.iter().map(|job| job.table.oid).collect())?;
+    let mut parts = 0;
+    for group in jobs.chunks(TABLES_A_TRANSACTION) {
+        xact::transaction(|| {
+            for job in group {
+                let copies = snapshot.is_some() && (subscription.copy_data || !is_first || job.state.replace_rows);
+                let source =
+                    Source { table: job.table.clone(), objects: by_table.remove(&job.table.oid).unwrap_or_default() };
+                let size = sizes.get(&job.table.oid).copied().unwrap_or_default();
+                let state = TableState { replace_rows: job.state.replace_rows && job.exists, ..job.state.clone() };
+                parts += plan_table(ddl, reader, state, source, copies.then_some(size))?;
+            }
+            Ok(())
+        })?;
+    }
+    reader.query("COMMIT", &[])?;
+    Ok(parts)
+}
+
+/// Pairs the tables that wait with the publisher's.
+fn match_up(ddl: Ddl<'_>, published: Vec<Published>, scope: Scope) -> Result<Vec<Job>> {
+    let subscription = ddl.subscription;
+    let waiting = match scope {
+        Scope::Late(states) => states,
+        Scope::First => {
+            for table in &published {
+                if tables::by_name(subscription.id, &table.name)?
+                    .or(tables::by_oid(subscription.id, table.oid)?)
+                    .is_none()
+                {
+                    tables::register(subscription, &table.name, table.oid, Phase::Waiting)?;
+                }
+            }
+            tables::unready(subscription.id)?
+        }
+    };
+    let by_oid: HashMap<u32, &Published> = published.iter().map(|table| (table.oid, table)).collect();
+    let by_name: HashMap<_, &Published> = published.iter().map(|table| (&table.name, table)).collect();
+    let mut jobs = Vec::new();
+    for mut state in waiting.into_iter().filter(|state| matches!(state.state, Phase::Waiting | Phase::Copying)) {
+        let known = by_oid.get(&state.remote_oid).filter(|_| subscription.follow_ddl);
+        let Some(&table) = known.or(by_name.get(&state.remote)) else {
+            state.forget_parts()?;
+            spi::execute("DELETE FROM receiver.stash WHERE table_id = $1::integer", &[&state.id])?;
+            TableState { state: Phase::Unpublished, ..state }.save()?;
+            continue;
+        };
+        state.remote_oid = table.oid;
+        follow::rename(ddl, &mut state, &table.name)?;
+        let exists = spi::one("SELECT to_regclass($1) IS NOT NULL", &[&state.local.quoted()])?.flag(0);
+        jobs.push(Job { state, table: table.clone(), exists });
+    }
+    Ok(jobs)
+}
+
+/// With no size, the table's rows are not copied. Returns how many parts are left.
+fn plan_table(
+    ddl: Ddl<'_>,
+    reader: &mut Connection,
+    mut state: TableState,
+    source: Source,
+    size: Option<Size>,
+) -> Result<usize> {
+    let (subscription, table) = (ddl.subscription, &source.table);
+    (state.storage, state.membership) = (table.storage.clone(), table.membership.clone());
+    let done = "SELECT count(copied_at) > 0, count(*) - count(copied_at), bool_and(source->'table' = $2::jsonb) FROM receiver.copy_part WHERE table_id = $1::integer";
+    let earlier = spi::one(done, &[&state.id, &serde_json::to_value(table)?])?;
+    match (earlier.flag(0), earlier.flag(2)) {
+        (true, true) if can_resume(ddl, &state, table)? => return earlier.parse(1),
+        (true, true) => truncate(subscription, &[&state], false)?,
+        // Its columns may have changed since it was created, and the way of `replace_rows` deals with that.
+        _ => state.replace_rows |= earlier.flag(0) || earlier.get(2) == Some("f"),
+    }
+    state.forget_parts()?;
+    if !state.replace_rows {
+        let target = open(subscription, &state, table)?;
+        let merges = target.has_unique_key && subscription.on_conflict != OnConflict::Stop;
+        target.close();
+        if size.is_some() && !merges && sources::has_own_rows(&state)? {
+            return Err(Error::setup(
+                format!(
+                    "table {} is not empty, and a copy of {} would double or collide with the rows that it already has",
+                    state.local, state.remote
+                ),
+                format!(
+                    "Empty it; or have its rows replaced, with {}; or subscribe with copy_data => false.",
+                    state.resync_call(subscription)
+                ),
+            ));
+        }
+        if ddl.lsn != Lsn::NONE {
+            shapes::record(&state, ddl.lsn, &table.columns)?;
+        }
+    }
+    let conditions = match size {
+        None => Vec::new(),
+        // In one transaction, so that readers see the old rows until they see the new.
+        Some(_) if state.replace_rows => vec![None],
+        Some(size) => split::conditions(reader, table, size, subscription.copy_workers as u64)?,
+    };
+    let sql = "INSERT INTO receiver.copy_part (table_id, source, condition) SELECT $1::integer, $2::jsonb, unnest($3::text[])";
+    spi::execute(sql, &[&state.id, &serde_json::to_value(&source)?, &conditions])?;
+    spi::execute(
+        "UPDATE receiver.table_state SET rows_copied = 0, rows_expected = $2::bigint WHERE id = $1::integer",
+        &[&state.id, &size.map(|size| size.rows)],
+    )?;
+    TableState { state: if size.is_some() { Phase::Copying } else { Phase::Indexing }, ..state }.save()?;
+    Ok(conditions.len())
+}
+
+/// Fails unless the local table fits.
+fn open(subscription: &Subscription, state: &TableState, table: &Published) -> Result<Target> {
+    Target::open(subscription, Rc::new(Binding { announced: Announced::from_catalog(table), table: state.clone() }))
+}
+
+/// Parts from different snapshots need a key to overlay changes by, and nothing that could object to the overlap.
+fn can_resume(ddl: Ddl<'_>, state: &TableState, published: &Published) -> Result<bool> {
+    if published.key().is_empty() {
+        return Ok(false);
+    }
+    let target = open(ddl.subscription, state, published)?;
+    let (has_key, objects) = (target.has_unique_key, target.has_triggers || target.has_other_constraints());
+    target.close();
+    let pending = ddl.store().pending(Awaits::Rows(published.oid))?;
+    for index in pending.iter().filter(|part| part.unique && !part.is_identity) {
+        ddl.store().set_pending(&index.key, Some(Awaits::AllTables))?;
+    }
+    Ok(!objects && (has_key || pending.iter().any(|part| part.is_identity)))
+}

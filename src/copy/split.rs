@@ -1,0 +1,68 @@
+//! Cuts a large table into parts.
+use crate::error::Result;
+use crate::pg::libpq::Connection;
+use crate::pg::text::{literal, quoted};
+use crate::publisher::catalog::Published;
+use std::collections::HashMap;
+
+const PART_BYTES: u64 = 32 << 20;
+const MOST_PARTS: u64 = 256;
+const SAMPLED_BYTES_A_PART: u64 = 256 << 10;
+
+#[derive(Clone, Copy, Default)]
+pub struct Size {
+    bytes: u64,
+    pub rows: u64,
+    blocks: u64,
+}
+
+pub fn sizes(reader: &mut Connection, tables: Vec<u32>) -> Result<HashMap<u32, Size>> {
+    let sql = "SELECT t, coalesce(sum(pg_table_size(c.oid)), 0), sum(greatest(c.reltuples::bigint, pg_stat_get_live_tuples(c.oid))),
+            coalesce(max(pg_relation_size(c.oid)), 0) / current_setting('block_size')::integer
+        FROM unnest($1::oid[]) t JOIN pg_class c ON c.oid = ANY (ARRAY(SELECT relid::oid FROM pg_partition_tree(t)) || t) AND c.relkind = 'r'
+        GROUP BY t";
+    reader
+        .query(sql, &[&tables])?
+        .iter()
+        .map(|row| Ok((row.parse(0)?, Size { bytes: row.parse(1)?, rows: row.parse(2)?, blocks: row.parse(3)? })))
+        .collect()
+}
+
+/// Rows move between blocks but not between keys, so only ranges of the key can be finished under another snapshot.
+pub fn conditions(reader: &mut Connection, table: &Published, size: Size, workers: u64) -> Result<Vec<Option<String>>> {
+    let mut count = size.bytes.div_ceil(PART_BYTES).min(MOST_PARTS);
+    if count < 2 {
+        return Ok(vec![None]);
+    }
+    // The operators of an extension's type are in its schema, which the search path does not have.
+    let leading = "SELECT attname, abs(correlation) < 0.8, opcnamespace::regnamespace
+        FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0] JOIN pg_opclass c ON c.oid = indclass[0]
+        LEFT JOIN (SELECT attname, correlation FROM pg_stats WHERE schemaname = $2::name AND tablename = $3::name) s USING (attname)
+        WHERE indrelid = $1::oid AND (indisreplident OR indisprimary) ORDER BY indisreplident DESC";
+    let key = reader.one(leading, &[&table.oid, &table.name.schema, &table.name.name])?;
+    let (column, schema, bounds): (String, &str, Vec<String>) = match key.get(0).filter(|_| !table.key().is_empty()) {
+        Some(name) => {
+            // Each range of a scattered key reads most of the table's pages.
+            count = if key.flag(1) { count.min(2 * workers) } else { count };
+            let (column, only) = (quoted(name), if table.partitioned { "" } else { "ONLY " });
+            let sql = format!(
+                "SELECT DISTINCT ON (tile) key FROM (SELECT {column} AS key, ntile({count}) OVER (ORDER BY {column}) AS tile
+                 FROM {only}{} TABLESAMPLE SYSTEM ({})) tiles WHERE tile > 1 ORDER BY tile, key",
+                table.name.quoted(),
+                (100.0 * (SAMPLED_BYTES_A_PART * count) as f64 / size.bytes as f64).min(100.0),
+            );
+            (column, key.text(2), reader.query(&sql, &[])?.iter().map(|row| literal(row.text(0))).collect())
+        }
+        None => (
+            "ctid".into(),
+            "pg_catalog",
+            (1..count).map(|part| format!("'({},0)'", size.blocks * part / count)).collect(),
+        ),
+    };
+    let range = |part: usize| {
+        let from = part.checked_sub(1).map(|before| format!("{column} OPERATOR({schema}.>=) {}", bounds[before]));
+        let to = bounds.get(part).map(|bound| format!("{column} OPERATOR({schema}.<) {bound}"));
+        from.into_iter().chain(to).reduce(|from, to| format!("{from} AND {to}"))
+    };
+    Ok((0..=bounds.len()).map(range).collect())
+}

@@ -1,0 +1,143 @@
+//! One error type for what the local server, the publisher and this extension report.
+use std::fmt;
+use stream::Lsn;
+
+pub type Result<T = ()> = std::result::Result<T, Error>;
+
+/// Where an error came from. `worker::retry` decides what follows from it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// Raised by this server, or by us about what it holds.
+    Local,
+    /// The publisher answered with an error.
+    Publisher,
+    Network,
+    Timeout,
+    /// The publisher ended the stream in order.
+    Ended,
+    Protocol,
+    /// Going on would skip changes.
+    Gap,
+    /// A setting, option or table has to be put right.
+    Setup,
+    /// No fault: the stream has to start again with other options.
+    Reconnect,
+    /// A table's values cannot be taken in binary.
+    NeedsText,
+}
+
+#[derive(Clone, Debug)]
+pub struct Error(Box<Report>);
+
+#[derive(Clone, Debug)]
+pub struct Report {
+    pub kind: Kind,
+    /// SQLSTATE.
+    pub code: String,
+    pub message: String,
+    pub detail: Option<String>,
+    pub hint: Option<String>,
+    /// What was being done, with no row contents.
+    pub context: Option<String>,
+    pub key: Option<String>,
+    /// The commit of the source transaction at fault.
+    pub lsn: Lsn,
+}
+
+impl Error {
+    pub fn coded(kind: Kind, code: &str, message: impl Into<String>) -> Error {
+        let (code, message) = (code.to_owned(), message.into());
+        Error(Box::new(Report {
+            kind,
+            code,
+            message,
+            detail: None,
+            hint: None,
+            context: None,
+            key: None,
+            lsn: Lsn::NONE,
+        }))
+    }
+
+    pub fn new(kind: Kind, message: impl Into<String>) -> Error {
+        let code = match kind {
+            Kind::Network | Kind::Timeout | Kind::Ended => "08006",
+            Kind::Protocol => "08P01",
+            _ => "55000",
+        };
+        Error::coded(kind, code, message)
+    }
+
+    pub fn setup(message: impl Into<String>, hint: impl Into<String>) -> Error {
+        Error::new(Kind::Setup, message).hint(hint)
+    }
+
+    pub fn argument(message: impl Into<String>, hint: impl Into<String>) -> Error {
+        Error::coded(Kind::Setup, "22023", message).hint(hint)
+    }
+
+    pub fn protocol(message: impl fmt::Display) -> Error {
+        Error::new(Kind::Protocol, format!("malformed message from the publisher: {message}"))
+            .hint("Check that the slot's output plugin matches the subscription's format.")
+    }
+
+    pub fn detail(mut self, detail: impl Into<String>) -> Error {
+        self.detail = Some(detail.into());
+        self
+    }
+
+    pub fn hint(mut self, hint: impl Into<String>) -> Error {
+        self.hint = Some(hint.into());
+        self
+    }
+
+    /// Keeps the innermost context.
+    pub fn during(mut self, context: impl Into<String>) -> Error {
+        self.context.get_or_insert_with(|| context.into());
+        self
+    }
+
+    /// As `{self}`, less whatever may quote a row.
+    pub fn without_rows(&self) -> String {
+        let mut public = self.clone();
+        (public.detail, public.key) = (None, None);
+        if self.kind == Kind::Local && (self.code.starts_with("22") || self.code.starts_with("P0")) {
+            public.message = format!("a value was refused (SQLSTATE {})", self.code);
+        }
+        public.to_string()
+    }
+}
+
+impl std::ops::Deref for Error {
+    type Target = Report;
+
+    fn deref(&self) -> &Report {
+        &self.0
+    }
+}
+
+impl std::ops::DerefMut for Error {
+    fn deref_mut(&mut self) -> &mut Report {
+        &mut self.0
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)?;
+        let parts = [("CONTEXT", &self.context), ("HINT", &self.hint), ("KEY", &self.key), ("DETAIL", &self.detail)];
+        parts.iter().try_for_each(|(label, part)| part.iter().try_for_each(|text| write!(f, "\n{label}: {text}")))
+    }
+}
+
+impl From<stream::Malformed> for Error {
+    fn from(malformed: stream::Malformed) -> Error {
+        Error::protocol(malformed)
+    }
+}
+
+impl From<serde_json::Error> for Error {
+    fn from(error: serde_json::Error) -> Error {
+        Error::coded(Kind::Local, "22032", format!("unexpected JSON: {error}"))
+    }
+}

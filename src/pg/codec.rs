@@ -1,0 +1,295 @@
+//! Values between the wire and datums. Datums are made in the current memory context.
+use super::text::{self, Name};
+use pgrx::pg_sys::{self as sys, Datum, Oid};
+use std::ffi::CStr;
+
+/// Types below this have the same OID on every server.
+const FIRST_UNSTABLE_OID: u32 = 10_000;
+
+/// A column's type as the publisher announces it: built in, or the name of its base type.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum RemoteType {
+    BuiltIn(Oid),
+    Named(Name),
+}
+
+impl RemoteType {
+    /// Needs a transaction.
+    pub fn new(oid: u32, base: Option<&Name>) -> RemoteType {
+        let built_in = match base {
+            _ if oid < FIRST_UNSTABLE_OID => oid.into(),
+            // SAFETY: a catalog look-up.
+            Some(base) if base.schema.is_empty() => unsafe { sys::TypenameGetTypid(text::to_c(&base.name).as_ptr()) },
+            _ => Oid::INVALID,
+        };
+        match built_in {
+            Oid::INVALID => RemoteType::Named(base.cloned().unwrap_or_default()),
+            oid => RemoteType::BuiltIn(oid),
+        }
+    }
+
+    /// Whether its binary values can be read with no column to go by.
+    pub fn travels_in_binary(&self) -> bool {
+        match self {
+            RemoteType::BuiltIn(oid) => travels_in_binary(*oid),
+            RemoteType::Named(_) => false,
+        }
+    }
+
+    /// As DDL writes it.
+    pub fn describe(&self, typmod: i32) -> String {
+        match self {
+            RemoteType::BuiltIn(oid) => type_name(*oid, typmod),
+            RemoteType::Named(name) if name.name.is_empty() => "<type>".into(),
+            RemoteType::Named(name) => name.to_string(),
+        }
+    }
+}
+
+struct TypeFacts {
+    name: String,
+    kind: u8,
+    element: Oid,
+    has_binary: bool,
+}
+
+fn facts(oid: Oid) -> Option<TypeFacts> {
+    // SAFETY: the cache entry is read before it is released.
+    unsafe {
+        let row = sys::SearchSysCache1(sys::SysCacheIdentifier::TYPEOID as i32, oid.into()).as_mut()?;
+        let form = &*sys::GETSTRUCT(row).cast::<sys::FormData_pg_type>();
+        let name = text::from_c(form.typname.data.as_ptr()).unwrap_or_default();
+        let element = if form.typlen == -1 { form.typelem } else { Oid::INVALID };
+        let facts = TypeFacts { name, kind: form.typtype as u8, element, has_binary: form.typreceive != Oid::INVALID };
+        sys::ReleaseSysCache(row);
+        Some(facts)
+    }
+}
+
+/// Whether a built-in type's binary form means the same on another server. That of `regclass` and its kin is an OID.
+fn travels_in_binary(oid: Oid) -> bool {
+    facts(oid).is_some_and(|facts| match facts.element {
+        Oid::INVALID => {
+            facts.has_binary && b"brm".contains(&facts.kind) && !facts.name.starts_with("reg") && oid != sys::XMLOID
+        }
+        element => travels_in_binary(element),
+    })
+}
+
+fn integer_width(oid: Oid) -> Option<usize> {
+    [(sys::INT2OID, 2), (sys::INT4OID, 4), (sys::INT8OID, 8)]
+        .iter()
+        .find(|(known, _)| *known == oid)
+        .map(|(_, width)| *width)
+}
+
+/// How a binary value becomes a datum.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Binary {
+    /// The two sides may not agree on its meaning.
+    Refused,
+    /// A big-endian number of this width, every value of which the column takes.
+    Integer(usize),
+    Text,
+    Bytes,
+    /// Through the type's receive function.
+    Receive,
+}
+
+/// Reads the values of one column.
+pub struct Decoder {
+    type_oid: Oid,
+    typmod: i32,
+    binary: Binary,
+    lossless: bool,
+    /// The input and receive functions, looked up at first use, with their parameter.
+    functions: [Option<(Box<sys::FmgrInfo>, Oid)>; 2],
+    context: sys::MemoryContext,
+}
+
+impl Decoder {
+    /// Lives no longer than the current memory context.
+    pub fn new(type_oid: Oid, typmod: i32, remote: &RemoteType, remote_typmod: i32) -> Decoder {
+        let is_text = |oid: Oid| oid == sys::TEXTOID || oid == sys::VARCHAROID;
+        // SAFETY: a catalog look-up.
+        let base = unsafe { sys::getBaseType(type_oid) };
+        let fits = typmod == -1 || typmod == remote_typmod;
+        let binary = match *remote {
+            RemoteType::BuiltIn(remote) => match (integer_width(remote), integer_width(type_oid)) {
+                (Some(theirs), Some(ours)) if theirs <= ours => Binary::Integer(theirs),
+                _ if is_text(remote) && is_text(type_oid) && typmod == -1 => Binary::Text,
+                _ if is_text(remote) && is_text(base) => Binary::Receive,
+                _ if remote != base || !travels_in_binary(base) => Binary::Refused,
+                _ => match type_oid {
+                    sys::TIMESTAMPOID | sys::TIMESTAMPTZOID if fits => Binary::Integer(8),
+                    sys::FLOAT8OID => Binary::Integer(8),
+                    sys::BYTEAOID => Binary::Bytes,
+                    _ => Binary::Receive,
+                },
+            },
+            RemoteType::Named(ref remote) => match facts(base) {
+                Some(local) if local.kind == b'e' && local.name == remote.name => Binary::Receive,
+                _ => Binary::Refused,
+            },
+        };
+        let lossless =
+            matches!(binary, Binary::Integer(_) | Binary::Text) || fits && *remote == RemoteType::BuiltIn(type_oid);
+        // SAFETY: reads a process variable.
+        Decoder {
+            type_oid,
+            typmod,
+            binary,
+            lossless,
+            functions: [None, None],
+            context: unsafe { sys::CurrentMemoryContext },
+        }
+    }
+
+    pub fn takes_binary(&self) -> bool {
+        self.binary != Binary::Refused
+    }
+
+    /// The column takes every value that the publisher's can hold, as it is.
+    pub fn is_lossless(&self) -> bool {
+        self.lossless
+    }
+
+    /// Equal values always have equal bytes.
+    pub fn is_canonical(&self) -> bool {
+        integer_width(self.type_oid).is_some() || [sys::UUIDOID, sys::TEXTOID, sys::VARCHAROID].contains(&self.type_oid)
+    }
+
+    pub fn text(&mut self, bytes: &[u8]) -> Datum {
+        text::verify(bytes);
+        let typmod = self.typmod;
+        let (function, parameter) = self.function(false);
+        // SAFETY: the string is terminated, and the function is the type's own.
+        unsafe { sys::InputFunctionCall(function, terminated(bytes), parameter, typmod) }
+    }
+
+    /// `None` if the bytes are no value of the type.
+    #[inline]
+    pub fn binary(&mut self, bytes: &[u8]) -> Option<Datum> {
+        match self.binary {
+            Binary::Integer(8) => Some(i64::from_be_bytes(bytes.try_into().ok()?).into()),
+            Binary::Integer(4) => Some(i64::from(i32::from_be_bytes(bytes.try_into().ok()?)).into()),
+            Binary::Integer(_) => Some(i64::from(i16::from_be_bytes(bytes.try_into().ok()?)).into()),
+            Binary::Text => {
+                text::verify(bytes);
+                Some(varlena(bytes))
+            }
+            Binary::Bytes => Some(varlena(bytes)),
+            Binary::Receive => {
+                let (typmod, length) = (self.typmod, bytes.len() as i32);
+                let (function, parameter) = self.function(true);
+                let mut buffer =
+                    sys::StringInfoData { data: terminated(bytes), len: length, maxlen: length + 1, cursor: 0 };
+                // SAFETY: the buffer is a private copy, and the function is the type's own.
+                let datum = unsafe { sys::ReceiveFunctionCall(function, &mut buffer, parameter, typmod) };
+                (buffer.cursor == length).then_some(datum)
+            }
+            Binary::Refused => None,
+        }
+    }
+
+    #[inline]
+    fn function(&mut self, binary: bool) -> (*mut sys::FmgrInfo, Oid) {
+        let (function, parameter) = self.functions[usize::from(binary)].get_or_insert_with(|| {
+            let (mut info, mut oid, mut parameter) = (Box::<sys::FmgrInfo>::default(), Oid::INVALID, Oid::INVALID);
+            let look_up = if binary { sys::getTypeBinaryInputInfo } else { sys::getTypeInputInfo };
+            // SAFETY: catalog look-ups; what the function caches lives as long as the decoder.
+            unsafe {
+                look_up(self.type_oid, &mut oid, &mut parameter);
+                sys::fmgr_info_cxt(oid, &mut *info, self.context);
+            }
+            (info, parameter)
+        });
+        (&mut **function, *parameter)
+    }
+}
+
+#[inline]
+fn terminated(bytes: &[u8]) -> *mut std::ffi::c_char {
+    // SAFETY: the allocation has room for the bytes and a zero.
+    unsafe {
+        let copy = sys::palloc(bytes.len() + 1).cast::<u8>();
+        copy.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+        copy.add(bytes.len()).write(0);
+        copy.cast()
+    }
+}
+
+#[inline]
+pub(super) fn varlena(bytes: &[u8]) -> Datum {
+    // SAFETY: the allocation has room for the header and the bytes; palloc refuses a size that the header cannot hold.
+    unsafe {
+        let value = sys::palloc(bytes.len() + 4).cast::<u8>();
+        pgrx::set_varsize_4b(value.cast(), bytes.len() as i32 + 4);
+        value.add(4).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+        value.into()
+    }
+}
+
+pub(super) fn from_text(type_oid: Oid, value: &str) -> Datum {
+    Decoder::new(type_oid, -1, &RemoteType::BuiltIn(type_oid), -1).text(&text::encode(value))
+}
+
+/// `datum` is of type `type_oid`.
+pub(super) fn to_text(type_oid: Oid, datum: Datum) -> Vec<u8> {
+    let (mut function, mut variable) = (Oid::INVALID, false);
+    // SAFETY: the function is the type's own, and returns a C string.
+    unsafe {
+        sys::getTypeOutputInfo(type_oid, &mut function, &mut variable);
+        CStr::from_ptr(sys::OidOutputFunctionCall(function, datum)).to_bytes().to_vec()
+    }
+}
+
+/// The text form of a binary value that some column here takes.
+pub fn binary_to_text(remote: &RemoteType, bytes: &[u8]) -> Option<Vec<u8>> {
+    match *remote {
+        RemoteType::BuiltIn(oid) => {
+            super::memory::scratch(|| Some(to_text(oid, Decoder::new(oid, -1, remote, -1).binary(bytes)?)))
+        }
+        // The only named types taken in binary are enums, which travel as their labels.
+        RemoteType::Named(_) => Some(bytes.to_vec()),
+    }
+}
+
+/// The name of a type that this server has, as DDL writes it.
+pub fn type_name(oid: Oid, typmod: i32) -> String {
+    let flags = (sys::FORMAT_TYPE_TYPEMOD_GIVEN | sys::FORMAT_TYPE_ALLOW_INVALID) as u16;
+    // SAFETY: a catalog look-up.
+    unsafe { text::from_c(sys::format_type_extended(oid, typmod, flags)) }.unwrap_or_default()
+}
+
+/// What JSON would call a value of this type, if not a string.
+pub fn json_scalar(oid: Oid, text: &str) -> Option<serde_json::Value> {
+    match oid {
+        sys::BOOLOID if text == "t" || text == "f" => Some((text == "t").into()),
+        _ => integer_width(oid).and_then(|_| text.parse::<i64>().ok()).map(Into::into),
+    }
+}
+
+/// Whether a type holds every value of another, unchanged.
+pub fn is_wider(new: Oid, new_typmod: i32, old: Oid, old_typmod: i32) -> bool {
+    let is_longer = new_typmod == -1 || old_typmod != -1 && new_typmod >= old_typmod;
+    // A numeric's modifier holds its precision and, in the low half, its scale.
+    let digits = |typmod: i32| (((typmod - 4) >> 16) - ((typmod - 4) & 0xffff), (typmod - 4) & 0xffff);
+    match (old, new) {
+        (sys::NUMERICOID, sys::NUMERICOID) if new_typmod != -1 && old_typmod != -1 => {
+            digits(new_typmod).0 >= digits(old_typmod).0 && digits(new_typmod).1 >= digits(old_typmod).1
+        }
+        (sys::VARCHAROID | sys::TEXTOID, sys::VARCHAROID | sys::TEXTOID) | (sys::BITOID, sys::VARBITOID) => is_longer,
+        (sys::FLOAT4OID | sys::INT2OID | sys::INT4OID, sys::FLOAT8OID) | (sys::DATEOID, sys::TIMESTAMPOID) => true,
+        (sys::INT2OID | sys::INT4OID | sys::INT8OID, sys::NUMERICOID) => {
+            new_typmod == -1 || digits(new_typmod).0 >= if old == sys::INT8OID { 19 } else { 10 }
+        }
+        _ if old == new => is_longer,
+        _ => match (facts(old), facts(new)) {
+            (Some(old), Some(new)) if old.element != Oid::INVALID && new.element != Oid::INVALID => {
+                is_wider(new.element, new_typmod, old.element, old_typmod)
+            }
+            _ => integer_width(old).zip(integer_width(new)).is_some_and(|(old, new)| old < new),
+        },
+    }
+}

@@ -1,0 +1,90 @@
+//! A thread that repeats the last status update while the worker is busy, so that a lock wait or a long statement does
+//! not run into the publisher's `wal_sender_timeout`. It touches libpq alone, never the server, and takes no signals.
+use super::libpq::Connection;
+use super::{process, xact};
+use crate::error::{Error, Kind, Result};
+use std::cell::RefCell;
+use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+use stream::frame::Feedback;
+
+const INTERVAL: Duration = Duration::from_millis(250);
+
+thread_local! {
+    static THREAD: RefCell<Option<(Sender<()>, JoinHandle<()>)>> = const { RefCell::new(None) };
+}
+
+pub struct Line {
+    pub connection: Connection,
+    last: Feedback,
+    sent_at: Instant,
+}
+
+impl Line {
+    pub fn send(&mut self, feedback: Feedback) {
+        self.connection.put_copy_data(&feedback.to_bytes(xact::now()));
+        (self.last, self.sent_at) = (Feedback { reply: false, ..feedback }, Instant::now());
+    }
+}
+
+/// A connection in COPY BOTH. A process has one at a time.
+pub struct KeptAlive(Arc<Mutex<Line>>);
+
+impl KeptAlive {
+    pub fn start(connection: Connection, first: Feedback) -> Result<KeptAlive> {
+        static EXIT_HOOK: Once = Once::new();
+        // The thread must be gone before exit tears the TLS library down.
+        EXIT_HOOK.call_once(|| process::at_exit(stop));
+        let line = Arc::new(Mutex::new(Line { connection, last: first, sent_at: Instant::now() }));
+        let (shared, (keep_going, stopped)) = (Arc::clone(&line), channel());
+        let beat = move || {
+            while stopped.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                // Never waits for the lock: the worker may be exiting with it held.
+                if let Ok(mut line) = shared.try_lock()
+                    && line.sent_at.elapsed() >= INTERVAL
+                {
+                    let last = line.last;
+                    line.send(last);
+                }
+            }
+        };
+        let thread =
+            without_signals(|| std::thread::Builder::new().stack_size(256 << 10).spawn(beat)).map_err(|cause| {
+                Error::coded(Kind::Local, "53000", format!("could not start the heartbeat thread: {cause}"))
+            })?;
+        THREAD.set(Some((keep_going, thread)));
+        Ok(KeptAlive(line))
+    }
+
+    pub fn line(&self) -> MutexGuard<'_, Line> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Drop for KeptAlive {
+    fn drop(&mut self) {
+        stop()
+    }
+}
+
+fn stop() {
+    if let Some((keep_going, thread)) = THREAD.take() {
+        drop(keep_going);
+        let _ = thread.join();
+    }
+}
+
+/// A new thread inherits the mask, and the server's handlers must run on the main thread.
+fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
+    // SAFETY: the sets are initialised before they are read, and the mask is restored.
+    unsafe {
+        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let thread = spawn();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        thread
+    }
+}

@@ -1,0 +1,380 @@
+//! A libpq connection that never blocks: every wait goes through the latch, so that it can be interrupted.
+use super::process::{self, Ready};
+use super::text;
+use crate::error::{Error, Kind, Result};
+use crate::row::{Params, Row};
+use libpq_sys as pq;
+use pq::{ExecStatusType as Status, PostgresPollingStatusType as Polling};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ptr::{null, null_mut};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+use stream::Lsn;
+
+pub type Options = Vec<(String, String)>;
+
+/// The options that a conninfo sets. libpq's own complaint may quote a password, so it is not passed on.
+pub fn parse_conninfo(conninfo: &str) -> Result<Options> {
+    let mut complaint = null_mut();
+    // SAFETY: the array ends at a null keyword, and both allocations are freed once.
+    unsafe {
+        let parsed = pq::PQconninfoParse(text::to_c(conninfo).as_ptr(), &mut complaint);
+        if parsed.is_null() {
+            let said = text::from_c(complaint).unwrap_or_default();
+            pq::PQfreemem(complaint.cast());
+            let harmless = said.starts_with("invalid connection option") && !conninfo.contains("password");
+            let cause = if harmless { format!(": {}", said.trim()) } else { String::new() };
+            let hint = "Write it as 'host=db1 dbname=shop user=replicator', with values that hold spaces in quotes, or as a postgresql:// URI.";
+            return Err(Error::argument(format!("the conninfo is not a valid connection string{cause}"), hint));
+        }
+        let all = (0..).map(|at| &*parsed.add(at)).take_while(|option| !option.keyword.is_null());
+        let options =
+            all.filter_map(|option| Some((text::from_c(option.keyword)?, text::from_c(option.val)?))).collect();
+        pq::PQconninfoFree(parsed);
+        Ok(options)
+    }
+}
+
+pub struct Connection {
+    raw: *mut pq::PGconn,
+    /// Where the walsender said that its slot stands; written by the notice receiver.
+    slot_position: Box<AtomicU64>,
+    /// How long the publisher may be silent over a command.
+    pub patience: Duration,
+    /// Past that, go on waiting for as long as the publisher takes a second connection.
+    pub expects_long_commands: bool,
+    options: Options,
+}
+
+// SAFETY: libpq allows any thread to use a connection, one at a time, which `&mut` ensures.
+unsafe impl Send for Connection {}
+
+/// How a command ended.
+pub enum Outcome {
+    Rows(Vec<Row>),
+    Copying,
+}
+
+pub enum Received<'a> {
+    Data(&'a [u8]),
+    /// Nothing whole is buffered.
+    Dry,
+    /// The publisher has ended the COPY; `finish` says how.
+    Done,
+}
+
+/// Owns a buffer that libpq returned.
+pub struct Buffer(*mut c_char);
+
+impl Default for Buffer {
+    fn default() -> Buffer {
+        Buffer(null_mut())
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // SAFETY: null or libpq's allocation.
+        unsafe { pq::PQfreemem(self.0.cast()) }
+    }
+}
+
+impl Connection {
+    pub fn open(options: &Options, timeout: Duration) -> Result<Connection> {
+        let (names, values): (Vec<CString>, Vec<CString>) =
+            options.iter().map(|(name, value)| (text::to_c(name), text::to_c(value))).unzip();
+        let pointers = |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).chain([null()]).collect::<Vec<_>>();
+        let deadline = Instant::now() + timeout;
+        // SAFETY: the arrays end in null. The box outlives the connection that points to it. libpq takes a null connection.
+        unsafe {
+            let raw = pq::PQconnectStartParams(pointers(&names).as_ptr(), pointers(&values).as_ptr(), 0);
+            let mut connection = Connection {
+                raw,
+                slot_position: Box::default(),
+                patience: timeout,
+                expects_long_commands: false,
+                options: options.clone(),
+            };
+            pq::PQsetNoticeReceiver(raw, Some(on_notice), (&raw mut *connection.slot_position).cast());
+            // Only the verbose form of a failure to connect has the SQLSTATE, which tells what is worth retrying.
+            pq::PQsetErrorVerbosity(raw, pq::PGVerbosity::PQERRORS_VERBOSE);
+            let mut step = Polling::PGRES_POLLING_WRITING;
+            while pq::PQstatus(raw) != pq::ConnStatusType::CONNECTION_BAD && step != Polling::PGRES_POLLING_FAILED {
+                let ready = match step {
+                    Polling::PGRES_POLLING_OK => {
+                        pq::PQsetErrorVerbosity(raw, pq::PGVerbosity::PQERRORS_DEFAULT);
+                        pq::PQsetnonblocking(raw, 1);
+                        return Ok(connection);
+                    }
+                    Polling::PGRES_POLLING_READING => Ready::Readable(connection.socket()),
+                    _ => Ready::Writable(connection.socket()),
+                };
+                await_socket(ready, deadline)?;
+                step = pq::PQconnectPoll(raw);
+            }
+            Err(connection.refusal())
+        }
+    }
+
+    fn refusal(&self) -> Error {
+        let mut code = None;
+        let said = self.complaint();
+        let lines =
+            said.lines().filter(|line| !line.starts_with("LOCATION:")).map(|line| match line.split_once(":  ") {
+                Some((severity, rest)) if rest.get(5..7) == Some(": ") => {
+                    code = rest.get(..5).map(str::to_owned);
+                    format!("{severity}: {}", &rest[7..])
+                }
+                _ => line.trim().to_owned(),
+            });
+        let message = format!("could not connect to the publisher: {}", lines.collect::<Vec<_>>().join(" "));
+        // SAFETY: the connection is alive or null.
+        let code = code.or((unsafe { pq::PQconnectionNeedsPassword(self.raw) } != 0).then(|| "28P01".to_owned()));
+        match code {
+            Some(code) => Error::coded(Kind::Publisher, &code, message),
+            None => Error::coded(Kind::Network, "08001", message),
+        }
+    }
+
+    fn complaint(&self) -> String {
+        // SAFETY: the connection is alive or null.
+        unsafe { text::from_c(pq::PQerrorMessage(self.raw)) }.unwrap_or_default()
+    }
+
+    fn lost(&self) -> Error {
+        let said = self.complaint();
+        Error::new(
+            Kind::Network,
+            format!("lost the connection to the publisher: {}", said.lines().next().unwrap_or("it ended")),
+        )
+    }
+
+    pub fn socket(&self) -> i32 {
+        // SAFETY: the connection is alive.
+        unsafe { pq::PQsocket(self.raw) }
+    }
+
+    pub fn server_major(&self) -> i32 {
+        // SAFETY: the connection is alive.
+        unsafe { pq::PQserverVersion(self.raw) / 10000 }
+    }
+
+    pub fn used_password(&self) -> bool {
+        // SAFETY: the connection is alive.
+        unsafe { pq::PQconnectionUsedPassword(self.raw) != 0 }
+    }
+
+    /// Known once START_REPLICATION has been answered, if the walsender said it.
+    pub fn slot_position(&self) -> Option<Lsn> {
+        Lsn(self.slot_position.load(Ordering::Relaxed)).known()
+    }
+
+    /// Starts a command. One with no parameters goes by the simple protocol, which a walsender needs.
+    pub fn send(&mut self, sql: &str, params: Params<'_>) -> Result {
+        let texts: Vec<Option<CString>> =
+            params.iter().map(|param| param.to_text().as_deref().map(text::to_c)).collect();
+        let values: Vec<*const c_char> =
+            texts.iter().map(|text| text.as_ref().map_or(null(), |text| text.as_ptr())).collect();
+        let (sql, types) = (text::to_c(sql), vec![pgrx::pg_sys::TEXTOID.to_u32(); values.len()]);
+        // SAFETY: the arrays have one element a parameter, and libpq copies them.
+        let sent = unsafe {
+            match values.len() as c_int {
+                0 => pq::PQsendQuery(self.raw, sql.as_ptr()),
+                count => pq::PQsendQueryParams(
+                    self.raw,
+                    sql.as_ptr(),
+                    count,
+                    types.as_ptr(),
+                    values.as_ptr(),
+                    null(),
+                    null(),
+                    0,
+                ),
+            }
+        };
+        if sent == 0 { Err(self.lost()) } else { Ok(()) }
+    }
+
+    /// Waits for the command to end, or to start a COPY. Of several statements, the last with rows counts.
+    pub fn finish(&mut self) -> Result<Outcome> {
+        let (mut rows, mut failure) = (Vec::new(), None);
+        loop {
+            // SAFETY: the connection is alive, and each result is read before it is cleared.
+            unsafe {
+                while pq::PQisBusy(self.raw) != 0 {
+                    self.await_input().map_err(|lost| failure.take().unwrap_or(lost))?;
+                }
+                let result = pq::PQgetResult(self.raw);
+                if result.is_null() {
+                    return failure.map_or(Ok(Outcome::Rows(rows)), Err);
+                }
+                let status = pq::PQresultStatus(result);
+                match status {
+                    Status::PGRES_TUPLES_OK => rows = read_rows(result),
+                    Status::PGRES_FATAL_ERROR | Status::PGRES_BAD_RESPONSE => {
+                        failure = failure.or_else(|| Some(read_error(result).unwrap_or_else(|| self.lost())))
+                    }
+                    _ => {}
+                }
+                pq::PQclear(result);
+                if matches!(status, Status::PGRES_COPY_OUT | Status::PGRES_COPY_BOTH | Status::PGRES_COPY_IN) {
+                    return Ok(Outcome::Copying);
+                }
+            }
+        }
+    }
+
+    pub fn rows(&mut self) -> Result<Vec<Row>> {
+        match self.finish()? {
+            Outcome::Rows(rows) => Ok(rows),
+            Outcome::Copying => Err(Error::protocol("a COPY that was not asked for")),
+        }
+    }
+
+    pub fn query(&mut self, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
+        self.send(sql, params)?;
+        self.rows()
+    }
+
+    pub fn one(&mut self, sql: &str, params: Params<'_>) -> Result<Row> {
+        self.query(sql, params).map(crate::row::first)
+    }
+
+    pub fn start_copy(&mut self, sql: &str) -> Result {
+        self.send(sql, &[])?;
+        match self.finish()? {
+            Outcome::Copying => Ok(()),
+            Outcome::Rows(_) => Err(Error::protocol("rows where a COPY was asked for")),
+        }
+    }
+
+    /// Waits until more has arrived, sending what is queued meanwhile.
+    pub fn await_input(&mut self) -> Result {
+        // SAFETY: the connection is alive.
+        let ready = match unsafe { pq::PQflush(self.raw) } {
+            0 if self.socket() >= 0 => Ready::Readable(self.socket()),
+            1 => Ready::Either(self.socket()),
+            _ => return Err(self.lost()),
+        };
+        while let Err(silence) = await_socket(ready, Instant::now() + self.patience) {
+            if !self.expects_long_commands || self.knocker()().is_err_and(|error| error.kind != Kind::Publisher) {
+                return Err(silence);
+            }
+        }
+        self.consume()
+    }
+
+    /// A way to open and close a second connection, without holding on to this one.
+    pub fn knocker(&self) -> impl FnOnce() -> Result + use<> {
+        let (mut options, patience) = (self.options.clone(), self.patience);
+        options.retain(|(name, _)| name != "replication");
+        move || Connection::open(&options, patience).map(drop)
+    }
+
+    /// Reads once from the socket.
+    pub fn consume(&mut self) -> Result {
+        // SAFETY: the connection is alive.
+        if unsafe { pq::PQconsumeInput(self.raw) } == 0 { Err(self.lost()) } else { Ok(()) }
+    }
+
+    /// The next CopyData message that is already buffered.
+    #[inline]
+    pub fn copy_data<'a>(&mut self, buffer: &'a mut Buffer) -> Result<Received<'a>> {
+        *buffer = Buffer::default();
+        // SAFETY: libpq returns an allocation of the length that it says, which `buffer` owns.
+        match unsafe { pq::PQgetCopyData(self.raw, &mut buffer.0, 1) } {
+            0 => Ok(Received::Dry),
+            -1 => Ok(Received::Done),
+            // SAFETY: as above.
+            length if length > 0 => {
+                Ok(Received::Data(unsafe { std::slice::from_raw_parts(buffer.0.cast(), length as usize) }))
+            }
+            _ => Err(self.lost()),
+        }
+    }
+
+    /// Queues a CopyData message and sends what the socket takes. Calls nothing of the server's, so any thread may.
+    /// A failure shows at the next read.
+    pub fn put_copy_data(&mut self, bytes: &[u8]) {
+        // SAFETY: the length is the slice's.
+        unsafe {
+            if pq::PQflush(self.raw) == 0
+                && pq::PQputCopyData(self.raw, bytes.as_ptr().cast(), bytes.len() as c_int) > 0
+            {
+                pq::PQflush(self.raw);
+            }
+        }
+    }
+
+    pub fn end_copy(&mut self) {
+        // SAFETY: the connection is alive.
+        unsafe { pq::PQputCopyEnd(self.raw, null()) };
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        // SAFETY: the connection is alive or null, and not used again.
+        unsafe { pq::PQfinish(self.raw) }
+    }
+}
+
+fn await_socket(ready: Ready, deadline: Instant) -> Result {
+    loop {
+        let left = deadline.saturating_duration_since(Instant::now());
+        if process::wait(Some(ready), left) {
+            return Ok(());
+        }
+        if left.is_zero() {
+            return Err(silence());
+        }
+    }
+}
+
+pub fn silence() -> Error {
+    Error::new(Kind::Timeout, "timeout: the publisher does not answer")
+        .hint("Check the publisher and the network, or raise pg_receiver.timeout.")
+}
+
+/// # Safety
+/// `result` is alive.
+unsafe fn read_rows(result: *mut pq::PGresult) -> Vec<Row> {
+    // SAFETY: rows and columns are within the result's counts.
+    unsafe {
+        let cell = |row: c_int, column: c_int| {
+            text::from_c(pq::PQgetvalue(result, row, column)).filter(|_| pq::PQgetisnull(result, row, column) == 0)
+        };
+        (0..pq::PQntuples(result))
+            .map(|row| Row((0..pq::PQnfields(result)).map(|column| cell(row, column)).collect()))
+            .collect()
+    }
+}
+
+/// `None` for an error of libpq's own.
+///
+/// # Safety
+/// `result` is alive.
+unsafe fn read_error(result: *mut pq::PGresult) -> Option<Error> {
+    // SAFETY: a field is null or a C string.
+    let field = |code: u8| unsafe { text::from_c(pq::PQresultErrorField(result, code.into())) };
+    let mut error = Error::coded(Kind::Publisher, &field(b'C')?, format!("the publisher reports: {}", field(b'M')?));
+    (error.detail, error.hint) = (field(b'D'), field(b'H'));
+    Some(error)
+}
+
+/// Drops notices, but for the one in which a walsender says where its slot stands. Its wording is translated, its
+/// source function and the order of its positions are not.
+unsafe extern "C" fn on_notice(position: *mut c_void, notice: *const pq::PGresult) {
+    // SAFETY: `position` is the connection's box, and a field is null or a C string. This may run on either thread.
+    unsafe {
+        let field = |code: u8| {
+            pq::PQresultErrorField(notice, code.into()).as_ref().map(|text| CStr::from_ptr(text).to_string_lossy())
+        };
+        if let (Some("CreateDecodingContext"), Some(detail)) = (field(b'R').as_deref(), field(b'D')) {
+            let mut words = detail.split(|character: char| !character.is_ascii_hexdigit() && character != '/');
+            if let Some(lsn) = words.find_map(|word| word.parse::<Lsn>().ok()) {
+                (*position.cast::<AtomicU64>()).store(lsn.0, Ordering::Relaxed);
+            }
+        }
+    }
+}

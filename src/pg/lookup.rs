@@ -1,0 +1,196 @@
+//! Finds the row that a change is about.
+//!
+//! The search sees uncommitted rows and waits for their writers, as the server's own apply worker does. What an index
+//! cannot settle is compared by identity rather than by `=`: some types have no equality, and others call values equal
+//! that a reader can tell apart, such as 1.0 and 1.00, or two boxes of one area.
+use super::table::{Attribute, Index, Table, Values};
+use super::{codec, guarded, process, version, xact};
+use pgrx::pg_sys::{self as sys, Datum};
+use std::ffi::c_int;
+use std::ptr::null_mut;
+
+unsafe extern "C-unwind" {
+    fn datum_image_eq(a: Datum, b: Datum, by_value: bool, length: c_int) -> bool;
+}
+
+const FORWARD: sys::ScanDirection::Type = sys::ScanDirection::ForwardScanDirection;
+
+/// A key column: where it is in this table, and where in the values that are searched for.
+#[derive(Clone, Copy)]
+pub struct KeyColumn {
+    pub here: usize,
+    pub given: usize,
+}
+
+pub(super) struct Lookup {
+    index: sys::Relation,
+    scan: sys::IndexScanDesc,
+    scan_keys: Vec<sys::ScanKeyData>,
+    indexed: Vec<KeyColumn>,
+    compared: Vec<KeyColumn>,
+    /// A match in the index is the row, unless the key holds a NULL.
+    conclusive: bool,
+    snapshot: Box<sys::SnapshotData>,
+}
+
+/// The index that best finds a row by these columns, how many of its columns they fill, and whether that is unique.
+pub fn best_index(table: &Table, is_key: impl Fn(usize) -> bool) -> Option<(&Index, usize, bool)> {
+    let rated = table.indexes.iter().map(|index| {
+        let filled = index.searchable.iter().take_while(|&&attribute| is_key(attribute)).count();
+        (index, filled, index.unique && filled == index.width)
+    });
+    rated
+        .filter(|(_, filled, _)| *filled > 0)
+        .rev()
+        .max_by_key(|&(index, filled, unique)| (unique, index.primary, filled))
+}
+
+impl Lookup {
+    /// With `whole_row`, the key is every column, and a unique index alone decides.
+    pub fn new(table: &Table, key: &[KeyColumn], whole_row: bool) -> Lookup {
+        let snapshot = sys::SnapshotData { snapshot_type: sys::SnapshotType::SNAPSHOT_DIRTY, ..Default::default() };
+        let mut lookup = Lookup {
+            index: null_mut(),
+            scan: null_mut(),
+            scan_keys: Vec::new(),
+            indexed: Vec::new(),
+            compared: key.to_vec(),
+            conclusive: false,
+            snapshot: Box::new(snapshot),
+        };
+        lookup.compared.sort_by_key(|column| !table.attributes[column.here].by_value);
+        let find = |attribute: usize| key.iter().copied().find(|column| column.here == attribute);
+        if let Some((index, filled, unique)) = best_index(table, |attribute| find(attribute).is_some()) {
+            lookup.indexed = index.searchable[..filled].iter().filter_map(|&attribute| find(attribute)).collect();
+            lookup.conclusive = unique && (whole_row || filled == key.len());
+            lookup.scan_keys = vec![Default::default(); filled];
+            // SAFETY: the index is a B-tree, so each operator family has equality for its input type.
+            table.memory().run(|| unsafe {
+                let index = sys::index_open(index.oid, sys::NoLock as i32);
+                for (at, scan_key) in lookup.scan_keys.iter_mut().enumerate() {
+                    let (input, equal) = (*(*index).rd_opcintype.add(at), sys::BTEqualStrategyNumber as u16);
+                    let function = sys::get_opcode(sys::get_opfamily_member(
+                        *(*index).rd_opfamily.add(at),
+                        input,
+                        input,
+                        equal as i16,
+                    ));
+                    let collation = *(*index).rd_indcollation.add(at);
+                    sys::ScanKeyEntryInitialize(
+                        scan_key,
+                        0,
+                        at as i16 + 1,
+                        equal,
+                        sys::Oid::INVALID,
+                        collation,
+                        function,
+                        0.into(),
+                    );
+                }
+                lookup.index = index;
+            });
+        }
+        lookup
+    }
+
+    /// Leaves the row in `slot`.
+    pub fn find(&mut self, table: &Table, key: &Values, slot: *mut sys::TupleTableSlot) -> bool {
+        // A search can miss a row that a concurrent update moves behind it, so a miss is confirmed.
+        let mut misses = 0;
+        while misses < 2 {
+            if !self.search(table, key, slot) {
+                misses += 1;
+                continue;
+            }
+            match [self.snapshot.xmin, self.snapshot.xmax].map(u32::from).into_iter().find(|&xid| xid != 0) {
+                Some(writer) => xact::wait_for(writer),
+                None => return true,
+            }
+        }
+        false
+    }
+
+    #[inline]
+    fn search(&mut self, table: &Table, key: &Values, slot: *mut sys::TupleTableSlot) -> bool {
+        // SAFETY: the scans use the boxed snapshot, and end before it or the table goes.
+        unsafe {
+            if self.index.is_null() {
+                let scan = sys::table_beginscan(table.relation, &mut *self.snapshot, 0, null_mut());
+                let mut found = false;
+                while !found && sys::table_scan_getnextslot(scan, FORWARD, slot) {
+                    found = self.matches(table, key, slot);
+                }
+                sys::table_endscan(scan);
+                return found;
+            }
+            let mut conclusive = self.conclusive;
+            for (scan_key, column) in self.scan_keys.iter_mut().zip(&self.indexed) {
+                let value = key.get(column.given);
+                scan_key.sk_argument = value.unwrap_or(0.into());
+                scan_key.sk_flags = if value.is_some() { 0 } else { (sys::SK_ISNULL | sys::SK_SEARCHNULL) as i32 };
+                conclusive &= value.is_some();
+            }
+            let keys = self.scan_keys.len() as i32;
+            if self.scan.is_null() {
+                self.scan = table
+                    .memory()
+                    .run(|| version::begin_index_scan(table.relation, self.index, &mut *self.snapshot, keys));
+            }
+            // A B-tree scan allocates its work space at first use.
+            table.memory().run(|| sys::index_rescan(self.scan, self.scan_keys.as_mut_ptr(), keys, null_mut(), 0));
+            while table.memory().run(|| sys::index_getnext_slot(self.scan, FORWARD, slot)) {
+                if conclusive || self.matches(table, key, slot) {
+                    return true;
+                }
+            }
+            false
+        }
+    }
+
+    fn matches(&self, table: &Table, key: &Values, slot: *mut sys::TupleTableSlot) -> bool {
+        process::check_interrupts();
+        // SAFETY: the slot holds a row of `table`, deformed as far as each column before that is read.
+        unsafe {
+            table.forget_row();
+            super::memory::Context((*(*table.state).es_per_tuple_exprcontext).ecxt_per_tuple_memory).run(|| {
+                self.compared.iter().all(|column| {
+                    if (*slot).tts_nvalid as usize <= column.here {
+                        sys::slot_getsomeattrs_int(slot, column.here as i32 + 1);
+                    }
+                    let stored = (!*(*slot).tts_isnull.add(column.here)).then(|| *(*slot).tts_values.add(column.here));
+                    match (stored, key.get(column.given)) {
+                        (Some(stored), Some(wanted)) => identical(&table.attributes[column.here], stored, wanted),
+                        (stored, wanted) => stored.is_none() && wanted.is_none(),
+                    }
+                })
+            })
+        }
+    }
+
+    /// Releases the pages that the scan holds.
+    pub fn rest(&mut self) {
+        if !self.scan.is_null() {
+            // SAFETY: the scan is open.
+            unsafe { sys::index_endscan(std::mem::replace(&mut self.scan, null_mut())) }
+        }
+    }
+
+    pub fn close(mut self) {
+        self.rest();
+        if !self.index.is_null() {
+            // SAFETY: opened in `new`.
+            unsafe { sys::index_close(self.index, sys::NoLock as i32) }
+        }
+    }
+}
+
+fn identical(attribute: &Attribute, a: Datum, b: Datum) -> bool {
+    let is_float = [sys::FLOAT4OID, sys::FLOAT8OID].contains(&attribute.type_oid);
+    if attribute.by_value && !is_float {
+        return (a.value() ^ b.value()) << (64 - 8 * attribute.length) == 0;
+    }
+    // SAFETY: both datums are of the attribute's type.
+    let same_bytes = unsafe { guarded!(datum_image_eq(a, b, attribute.by_value, attribute.length.into())) };
+    let one_form = [sys::TEXTOID, sys::VARCHAROID, sys::BYTEAOID, sys::UUIDOID].contains(&attribute.type_oid);
+    same_bytes || !one_form && codec::to_text(attribute.type_oid, a) == codec::to_text(attribute.type_oid, b)
+}

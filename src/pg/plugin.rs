@@ -1,0 +1,190 @@
+//! The library as an output plugin. Given pgoutput's options it packs pgoutput's messages; otherwise it writes SQL.
+use super::memory::Context;
+use super::report::for_server;
+use super::text::{self, Name};
+use super::{cells, codec, packer, role, version};
+use crate::decoder::{self, Column, Field, Options, Table};
+use pgrx::pg_sys::{self as sys, ReorderBufferChangeType as Action};
+
+type Decoding = *mut sys::LogicalDecodingContext;
+type Transaction = *mut sys::ReorderBufferTXN;
+
+#[derive(Clone, Copy)]
+struct State {
+    options: Options,
+    memory: Context,
+}
+
+// SAFETY, for all below: the server calls these as output plugin callbacks, with live arguments, after `startup`.
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn _PG_output_plugin_init(callbacks: *mut sys::OutputPluginCallbacks) {
+    unsafe {
+        *callbacks = sys::OutputPluginCallbacks {
+            startup_cb: Some(startup),
+            begin_cb: Some(begin),
+            change_cb: Some(change),
+            truncate_cb: Some(truncate),
+            commit_cb: Some(commit),
+            ..Default::default()
+        }
+    }
+}
+
+unsafe extern "C-unwind" fn startup(decoding: Decoding, output: *mut sys::OutputPluginOptions, creating: bool) {
+    unsafe {
+        for_server(|| {
+            let option = |cell: &sys::ListCell| {
+                let option = &*cell.ptr_value.cast::<sys::DefElem>();
+                let value = option.arg.as_mut().map(|value| text::decode(&version::value_text(value)));
+                (text::from_c(option.defname).unwrap_or_default(), value)
+            };
+            let given: Vec<(String, Option<String>)> =
+                cells((*decoding).output_plugin_options).iter().map(option).collect();
+            if given.iter().any(|(name, _)| name == "proto_version") {
+                packer::start(decoding, output, creating);
+                return Ok(());
+            }
+            let options = Options::parse(&given)?;
+            (*output).output_type = match options.binary {
+                true => sys::OutputPluginOutputType::OUTPUT_PLUGIN_BINARY_OUTPUT,
+                false => sys::OutputPluginOutputType::OUTPUT_PLUGIN_TEXTUAL_OUTPUT,
+            };
+            Context((*decoding).context).run(|| {
+                let state = sys::palloc(size_of::<State>()).cast::<State>();
+                state.write(State { options, memory: Context::create() });
+                (*decoding).output_plugin_private = state.cast();
+            });
+            Ok(())
+        })
+    }
+}
+
+/// Writes the statement that `make` returns, if any.
+unsafe fn emit(decoding: Decoding, make: impl FnOnce(Options) -> Option<String>) {
+    unsafe {
+        for_server(|| {
+            let state = *(*decoding).output_plugin_private.cast::<State>();
+            if let Some(statement) = state.memory.run(|| make(state.options)) {
+                let bytes = text::encode(&statement);
+                sys::OutputPluginPrepareWrite(decoding, true);
+                sys::appendBinaryStringInfo(
+                    (*decoding).out,
+                    bytes.as_ptr().cast(),
+                    i32::try_from(bytes.len()).unwrap_or(i32::MAX),
+                );
+                sys::OutputPluginWrite(decoding, true);
+            }
+            state.memory.reset();
+            Ok(())
+        })
+    }
+}
+
+unsafe extern "C-unwind" fn begin(decoding: Decoding, _: Transaction) {
+    unsafe { emit(decoding, |options| options.include_transaction.then(|| "BEGIN;".into())) }
+}
+
+unsafe extern "C-unwind" fn commit(decoding: Decoding, _: Transaction, _: sys::XLogRecPtr) {
+    unsafe { emit(decoding, |options| options.include_transaction.then(|| "COMMIT;".into())) }
+}
+
+unsafe extern "C-unwind" fn change(
+    decoding: Decoding,
+    _: Transaction,
+    relation: sys::Relation,
+    change: *mut sys::ReorderBufferChange,
+) {
+    unsafe {
+        emit(decoding, |_| {
+            let table = describe(relation)?;
+            let rows = || version::decoded_rows(change).map(|row| (!row.is_null()).then(|| fields(relation, row)));
+            // A walsender that pg_receiver connects to has these settings already; any other session may not.
+            let [old, new] = role::with_settings(&crate::settings::VALUE_FORMATS[..6], rows);
+            match (*change).action {
+                Action::REORDER_BUFFER_CHANGE_INSERT => Some(decoder::insert(&table, &new?)),
+                Action::REORDER_BUFFER_CHANGE_UPDATE => Some(decoder::update(&table, old.as_deref(), &new?)),
+                _ => Some(decoder::delete(&table, old.as_deref())),
+            }
+        })
+    }
+}
+
+unsafe extern "C-unwind" fn truncate(
+    decoding: Decoding,
+    _: Transaction,
+    count: i32,
+    relations: *mut sys::Relation,
+    change: *mut sys::ReorderBufferChange,
+) {
+    unsafe {
+        emit(decoding, |_| {
+            let tables: Vec<Table> = (0..count as usize).filter_map(|at| describe(*relations.add(at))).collect();
+            let how = (*change).data.truncate;
+            (!tables.is_empty()).then(|| decoder::truncate(&tables, how.restart_seqs, how.cascade))
+        })
+    }
+}
+
+/// `None` for what is not a user's table.
+unsafe fn describe(relation: sys::Relation) -> Option<Table> {
+    unsafe {
+        let (class, columns) = (&*(*relation).rd_rel, (*relation).rd_att);
+        let name = Name {
+            schema: text::from_c(sys::get_namespace_name(class.relnamespace))?,
+            name: text::from_c(class.relname.data.as_ptr())?,
+        };
+        if !b"rp".contains(&(class.relkind as u8)) || name.schema == "receiver" {
+            return None;
+        }
+        let (key, full) = (sys::RelationGetIdentityKeyBitmap(relation), class.relreplident as u8 == b'f');
+        let column = |at: usize| {
+            let form = version::attribute(columns, at);
+            (!form.attisdropped && form.attgenerated == 0).then(|| {
+                let in_key = full || sys::bms_is_member(at as i32 + 1 - sys::FirstLowInvalidHeapAttributeNumber, key);
+                let base = sys::getBaseType(form.atttypid);
+                Column {
+                    name: text::from_c(form.attname.data.as_ptr()).unwrap_or_default(),
+                    base_type: base,
+                    always_identity: form.attidentity as u8 == b'a',
+                    in_key,
+                    has_equality: !full
+                        || (*sys::lookup_type_cache(base, sys::TYPECACHE_CMP_PROC as i32)).cmp_proc
+                            != sys::Oid::INVALID
+                            && sys::get_typtype(base) as u8 != b'c',
+                }
+            })
+        };
+        // Fills in `rd_pkindex`.
+        sys::RelationGetIndexList(relation);
+        Some(Table {
+            name,
+            has_children: class.relhassubclass && class.relkind as u8 == b'r',
+            columns: (0..(*columns).natts as usize).map(column).collect(),
+            may_repeat: full && (*relation).rd_pkindex == sys::Oid::INVALID,
+        })
+    }
+}
+
+unsafe fn fields(relation: sys::Relation, row: sys::HeapTuple) -> Vec<Field> {
+    unsafe {
+        let columns = (*relation).rd_att;
+        let count = (*columns).natts as usize;
+        let (mut values, mut nulls) = (vec![sys::Datum::from(0); count], vec![true; count]);
+        sys::heap_deform_tuple(row, columns, values.as_mut_ptr(), nulls.as_mut_ptr());
+        let field = |at: usize| {
+            let (form, value) = (version::attribute(columns, at), values[at]);
+            if nulls[at] || form.attisdropped {
+                Field::Null
+            } else if form.attlen == -1
+                && pgrx::varatt_is_1b_e(value.cast_mut_ptr())
+                && u32::from(pgrx::vartag_1b_e(value.cast_mut_ptr())) == sys::vartag_external::VARTAG_ONDISK
+            {
+                Field::Unchanged
+            } else {
+                Field::Text(text::decode(&codec::to_text(form.atttypid, value)))
+            }
+        };
+        (0..count).map(field).collect()
+    }
+}

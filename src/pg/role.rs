@@ -1,0 +1,86 @@
+//! Acting as another role, and under other settings.
+use super::{text, version};
+use pgrx::pg_sys::{self as sys, Oid};
+
+/// The role that called a `SECURITY DEFINER` function.
+pub fn caller() -> Oid {
+    // SAFETY: reads a process variable.
+    unsafe { sys::GetOuterUserId() }
+}
+
+pub fn by_name(name: &str) -> Option<Oid> {
+    // SAFETY: a catalog look-up inside a transaction.
+    Some(unsafe { sys::get_role_oid(text::to_c(name).as_ptr(), true) }).filter(|&role| role != Oid::INVALID)
+}
+
+pub fn name(role: Oid) -> String {
+    // SAFETY: a catalog look-up inside a transaction.
+    unsafe { text::from_c(sys::GetUserNameFromId(role, false)) }.unwrap_or_default()
+}
+
+pub fn is_superuser(role: Oid) -> bool {
+    // SAFETY: a catalog look-up inside a transaction.
+    unsafe { sys::superuser_arg(role) }
+}
+
+pub fn can_become(member: Oid, role: Oid) -> bool {
+    // SAFETY: a catalog look-up inside a transaction.
+    unsafe { version::can_become(member, role) }
+}
+
+pub fn may_write(role: Oid, table: Oid) -> bool {
+    let needed = [sys::ACL_SELECT, sys::ACL_INSERT, sys::ACL_UPDATE, sys::ACL_DELETE];
+    // SAFETY: catalog look-ups inside a transaction.
+    needed
+        .iter()
+        .all(|&right| unsafe { sys::pg_class_aclcheck(table, role, right as _) } == sys::AclResult::ACLCHECK_OK)
+}
+
+/// Runs `work` as `role`. Code that the role owns can neither regain our rights nor leave anything in the session.
+pub fn run_as<T>(role: Oid, work: impl FnOnce() -> T) -> T {
+    let restriction = if is_superuser(role) { 0 } else { sys::SECURITY_RESTRICTED_OPERATION };
+    let flags = (sys::SECURITY_LOCAL_USERID_CHANGE | sys::SECURITY_NOFORCE_RLS | restriction) as i32;
+    let (mut outer, mut outer_flags) = (Oid::INVALID, 0);
+    // SAFETY: as the server does for VACUUM and index builds. An abort restores the user.
+    unsafe {
+        sys::GetUserIdAndSecContext(&mut outer, &mut outer_flags);
+        sys::SetUserIdAndSecContext(role, outer_flags | flags);
+        let value = with_settings(&[], work);
+        sys::SetUserIdAndSecContext(outer, outer_flags);
+        value
+    }
+}
+
+/// Runs `work` under `settings`, then undoes them and any that it changed.
+pub fn with_settings<T>(settings: &[(&str, &str)], work: impl FnOnce() -> T) -> T {
+    // SAFETY: as the server does for a function's SET clause. An abort unwinds the level.
+    unsafe {
+        let level = sys::NewGUCNestLevel();
+        for (name, value) in settings {
+            let (name, value) = (text::to_c(name), text::to_c(value));
+            let (context, source) = (sys::GucContext::PGC_SUSET, sys::GucSource::PGC_S_SESSION);
+            sys::set_config_option(
+                name.as_ptr(),
+                value.as_ptr(),
+                context,
+                source,
+                sys::GucAction::GUC_ACTION_SAVE,
+                true,
+                0,
+                false,
+            );
+        }
+        let value = work();
+        sys::AtEOXact_GUC(false, level);
+        value
+    }
+}
+
+/// Sets a setting for the life of a background worker.
+pub fn pin_setting(name: &str, value: &str) {
+    let (name, value) = (text::to_c(name), text::to_c(value));
+    // SAFETY: the server copies both strings.
+    unsafe {
+        sys::SetConfigOption(name.as_ptr(), value.as_ptr(), sys::GucContext::PGC_SUSET, sys::GucSource::PGC_S_OVERRIDE)
+    }
+}

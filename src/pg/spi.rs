@@ -1,0 +1,150 @@
+//! SQL on this server. Parameters are bound as `text`, so statements cast them.
+use super::text;
+use crate::error::{Error, Kind, Result};
+use crate::row::{Params, Row, first};
+use pgrx::pg_sys as sys;
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ffi::c_char;
+
+thread_local! {
+    static PLANS: RefCell<HashMap<&'static str, sys::SPIPlanPtr>> = RefCell::default();
+}
+
+/// Runs a statement of ours, keeping its plan for the life of the process.
+pub fn query(sql: &'static str, params: Params<'_>) -> Result<Vec<Row>> {
+    run(params, read_rows, |types, values, nulls| {
+        // SAFETY: SPI is connected, and the arrays have one element a parameter.
+        unsafe {
+            let plan = PLANS.with_borrow(|plans| plans.get(sql).copied()).unwrap_or_else(|| {
+                let plan = sys::SPI_prepare(text::to_c(sql).as_ptr(), params.len() as i32, types);
+                sys::SPI_keepplan(plan);
+                PLANS.with_borrow_mut(|plans| plans.insert(sql, plan));
+                plan
+            });
+            sys::SPI_execute_plan(plan, values, nulls, false, 0)
+        }
+    })
+}
+
+pub fn one(sql: &'static str, params: Params<'_>) -> Result<Row> {
+    query(sql, params).map(first)
+}
+
+pub fn execute(sql: &'static str, params: Params<'_>) -> Result {
+    query(sql, params).map(drop)
+}
+
+/// Runs a statement that was put together for the occasion.
+pub fn dynamic(sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
+    once(sql, params, false, read_rows)
+}
+
+/// Runs a query under the active snapshot, where the others take a new one.
+pub fn read(sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
+    once(sql, params, true, read_rows)
+}
+
+/// The `bytea` in the second column of a query's first row, and the text of the first column.
+pub fn blob(sql: &str, params: Params<'_>) -> Result<Option<(String, Vec<u8>)>> {
+    once(sql, params, false, |table| {
+        // SAFETY: the query has those two columns, and neither is NULL.
+        (table.numvals > 0).then(|| unsafe {
+            let label = text::from_c(sys::SPI_getvalue(*table.vals, table.tupdesc, 1)).unwrap_or_default();
+            let datum = sys::SPI_getbinval(*table.vals, table.tupdesc, 2, &mut false);
+            (label, pgrx::varlena_to_byte_slice(sys::pg_detoast_datum_packed(datum.cast_mut_ptr())).to_vec())
+        })
+    })
+}
+
+fn once<T: Default>(
+    sql: &str,
+    params: Params<'_>,
+    read_only: bool,
+    read: impl FnOnce(&sys::SPITupleTable) -> T,
+) -> Result<T> {
+    let sql = text::to_c(sql);
+    // SAFETY: SPI is connected, and the arrays have one element a parameter.
+    run(params, read, |types, values, nulls| unsafe {
+        sys::SPI_execute_with_args(sql.as_ptr(), params.len() as i32, types, values, nulls, read_only, 0)
+    })
+}
+
+fn run<T: Default>(
+    params: Params<'_>,
+    read: impl FnOnce(&sys::SPITupleTable) -> T,
+    execute: impl FnOnce(*mut sys::Oid, *mut sys::Datum, *const c_char) -> i32,
+) -> Result<T> {
+    let texts: Vec<Option<String>> = params.iter().map(|param| param.to_text()).collect();
+    let nulls: Vec<u8> = texts.iter().map(|text| if text.is_some() { b' ' } else { b'n' }).collect();
+    // SAFETY: the datums and the result live in SPI's context, and are not used after SPI_finish.
+    unsafe {
+        sys::SPI_connect();
+        let datum = |value: &Option<String>| {
+            let bytes = text::encode(value.as_deref().unwrap_or_default());
+            text::verify(&bytes);
+            super::codec::varlena(&bytes)
+        };
+        let mut values: Vec<sys::Datum> = texts.iter().map(datum).collect();
+        let status = execute(vec![sys::TEXTOID; texts.len()].as_mut_ptr(), values.as_mut_ptr(), nulls.as_ptr().cast());
+        let result = sys::SPI_tuptable.as_ref().map(read).unwrap_or_default();
+        sys::SPI_finish();
+        if status < 0 {
+            Err(Error::coded(Kind::Local, "XX000", format!("SPI failed with code {status}")))
+        } else {
+            Ok(result)
+        }
+    }
+}
+
+fn read_rows(table: &sys::SPITupleTable) -> Vec<Row> {
+    // SAFETY: the table has `numvals` rows of `natts` columns.
+    unsafe {
+        let cell =
+            |row: usize, column: i32| text::from_c(sys::SPI_getvalue(*table.vals.add(row), table.tupdesc, column));
+        let row = |row: usize| Row((1..=(*table.tupdesc).natts).map(|column| cell(row, column)).collect());
+        (0..table.numvals as usize).map(row).collect()
+    }
+}
+
+/// Reads a query's rows in steps, under the snapshot that was active when it was opened.
+pub struct Cursor(sys::Portal);
+
+impl Cursor {
+    pub fn open(sql: &str) -> Result<Cursor> {
+        let (sql, mut portal) = (text::to_c(sql), std::ptr::null_mut());
+        // SAFETY: SPI is connected. The portal lasts until it is closed or the transaction ends.
+        run(
+            &[],
+            |_| (),
+            |types, values, nulls| unsafe {
+                let options = sys::CURSOR_OPT_NO_SCROLL as i32;
+                portal = sys::SPI_cursor_open_with_args(
+                    std::ptr::null(),
+                    sql.as_ptr(),
+                    0,
+                    types,
+                    values,
+                    nulls,
+                    true,
+                    options,
+                );
+                0
+            },
+        )?;
+        Ok(Cursor(portal))
+    }
+
+    pub fn fetch(&mut self, rows: usize) -> Result<Vec<Row>> {
+        run(&[], read_rows, |_, _, _| {
+            // SAFETY: the portal is open.
+            unsafe { sys::SPI_cursor_fetch(self.0, true, rows as i64) };
+            0
+        })
+    }
+
+    pub fn close(self) {
+        // SAFETY: the portal is open.
+        unsafe { sys::SPI_cursor_close(self.0) }
+    }
+}

@@ -1,0 +1,138 @@
+//! Transactions, snapshots and the local write-ahead log.
+use super::report::catch;
+use crate::error::Result;
+use pgrx::pg_sys as sys;
+use stream::Lsn;
+
+pub fn begin() {
+    // SAFETY: callers are background workers with no transaction open.
+    unsafe {
+        sys::SetCurrentStatementStartTimestamp();
+        sys::StartTransactionCommand();
+        sys::PushActiveSnapshot(sys::GetTransactionSnapshot());
+    }
+}
+
+/// Returns the end of the latest commit record that this process wrote.
+pub fn commit() -> Lsn {
+    // SAFETY: pairs with `begin`.
+    unsafe {
+        sys::PopActiveSnapshot();
+        sys::CommitTransactionCommand();
+        sys::CurrentMemoryContext = sys::TopMemoryContext;
+        Lsn(sys::XactLastCommitEnd)
+    }
+}
+
+/// Harmless with no transaction open.
+pub fn abort() {
+    super::origin::clear_position();
+    // SAFETY: the server's own recovery from an error in a background worker.
+    unsafe {
+        sys::CurrentMemoryContext = sys::TopMemoryContext;
+        sys::InterruptHoldoffCount += 1;
+        sys::AbortOutOfAnyTransaction();
+        sys::LWLockReleaseAll();
+        sys::InterruptHoldoffCount = 0;
+        sys::CurrentMemoryContext = sys::TopMemoryContext;
+    }
+}
+
+/// As [`catch`], for work that may begin and end transactions. After an error, none is open.
+pub fn attempt<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch(work).inspect_err(|_| abort())
+}
+
+pub fn transaction<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    attempt(|| {
+        begin();
+        let value = work()?;
+        commit();
+        Ok(value)
+    })
+}
+
+/// Undoes `work` if it fails, and leaves the surrounding transaction usable.
+pub fn subtransaction<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    // SAFETY: the sequence that PL/pgSQL uses for an exception block.
+    unsafe {
+        let (context, owner) = (sys::CurrentMemoryContext, sys::CurrentResourceOwner);
+        sys::BeginInternalSubTransaction(std::ptr::null());
+        sys::CurrentMemoryContext = context;
+        let outcome = catch(work);
+        if outcome.is_ok() {
+            sys::ReleaseCurrentSubTransaction()
+        } else {
+            sys::RollbackAndReleaseCurrentSubTransaction()
+        }
+        (sys::CurrentMemoryContext, sys::CurrentResourceOwner) = (context, owner);
+        outcome
+    }
+}
+
+/// Runs `work` seeing all that has been written so far.
+pub fn with_fresh_snapshot<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: inside a transaction, whose abort pops the snapshot if `work` fails.
+    unsafe {
+        sys::CommandCounterIncrement();
+        sys::PushActiveSnapshot(sys::GetLatestSnapshot());
+        let value = work();
+        sys::PopActiveSnapshot();
+        value
+    }
+}
+
+pub fn fire_deferred_triggers() {
+    // SAFETY: no query is in progress.
+    unsafe { sys::AfterTriggerFireDeferred() }
+}
+
+/// Gives the transaction an ID, so that it writes a commit record.
+pub fn assign_id() -> u32 {
+    // SAFETY: inside a transaction.
+    unsafe { sys::GetTopTransactionId() }.into()
+}
+
+pub fn is_current(xid: u32) -> bool {
+    // SAFETY: takes any ID.
+    unsafe { sys::TransactionIdIsCurrentTransactionId(xid.into()) }
+}
+
+/// Waits through the lock manager, where the deadlock detector can see it.
+pub fn wait_for(xid: u32) {
+    // SAFETY: with no operation named, the relation and row are unused.
+    unsafe { sys::XactLockTableWait(xid.into(), std::ptr::null_mut(), std::ptr::null_mut(), sys::XLTW_Oper::XLTW_None) }
+}
+
+pub fn keeps_one_snapshot() -> bool {
+    // SAFETY: reads a process variable.
+    unsafe { sys::XactIsoLevel >= sys::XACT_REPEATABLE_READ as i32 }
+}
+
+pub fn flushed() -> Lsn {
+    // SAFETY: workers start only once recovery has ended.
+    Lsn(unsafe { super::version::flush_pointer() })
+}
+
+pub fn flush_to(position: Lsn) {
+    // SAFETY: the position is the end of a commit record.
+    unsafe { sys::XLogFlush(position.0) }
+}
+
+/// Puts this process's commits on disk.
+pub fn flush() {
+    // SAFETY: the position is one that was written.
+    unsafe { sys::XLogFlush(sys::XactLastCommitEnd) }
+}
+
+/// Microseconds since 2000, as the replication protocol counts.
+pub fn now() -> i64 {
+    let since_1970 = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+    since_1970.as_micros() as i64 - 946_684_800_000_000
+}
+
+/// The ID of the current subtransaction, with its epoch.
+pub fn current_id() -> u64 {
+    // SAFETY: inside a transaction.
+    unsafe { sys::GetCurrentFullTransactionId() }.value
+}

@@ -1,0 +1,122 @@
+//! Opens connections, with the session settings that values depend on.
+use crate::catalog::subscription::Subscription;
+use crate::error::{Error, Kind, Result};
+use crate::pg::libpq::{self, Connection, Options};
+use crate::pg::text;
+use crate::settings;
+use std::time::{Duration, Instant};
+
+/// Deliberately not `Debug`: it holds a password.
+#[derive(Clone)]
+pub struct Publisher {
+    options: Options,
+    /// The role behind it is no superuser, and so may not use the server's own credentials.
+    needs_password: bool,
+    deadline: Option<Instant>,
+}
+
+const PER_HOST: [&str; 3] = ["host", "hostaddr", "port"];
+
+impl Publisher {
+    pub fn of(subscription: &Subscription) -> Result<Publisher> {
+        Publisher::new(&subscription.conninfo, &subscription.name, subscription.owner_is_superuser)
+    }
+
+    pub fn new(conninfo: &str, application: &str, for_superuser: bool) -> Result<Publisher> {
+        let mut publisher =
+            Publisher { options: libpq::parse_conninfo(conninfo)?, needs_password: !for_superuser, deadline: None };
+        if publisher.needs_password && publisher.get("password").is_none_or(str::is_empty) {
+            return Err(password_required());
+        }
+        let fixed = settings::VALUE_FORMATS.iter().chain(&settings::UNATTENDED);
+        let fixed: String = fixed.map(|(name, value)| format!(" -c {name}={}", value.replace(' ', "\\ "))).collect();
+        publisher.set("options", &format!("{}{fixed}", publisher.get("options").unwrap_or_default()));
+        publisher.set("client_encoding", &text::encoding_name());
+        publisher.set("fallback_application_name", application);
+        publisher.set("replication", "false");
+        if publisher.hosts() > 1 && publisher.get("target_session_attrs").is_none() {
+            publisher.set("target_session_attrs", "primary");
+        }
+        Ok(publisher)
+    }
+
+    /// Gives up on a silent publisher at about this time, if that is before `pg_receiver.timeout` would.
+    pub fn until(self, deadline: Option<Instant>) -> Publisher {
+        Publisher { deadline, ..self }
+    }
+
+    fn get(&self, name: &str) -> Option<&str> {
+        self.options.iter().find(|(given, _)| given == name).map(|(_, value)| value.as_str())
+    }
+
+    fn set(&mut self, name: &str, value: &str) {
+        self.options.retain(|(given, _)| given != name);
+        self.options.push((name.into(), value.into()));
+    }
+
+    fn hosts(&self) -> usize {
+        PER_HOST.iter().filter_map(|name| self.get(name)).map(|list| list.split(',').count()).max().unwrap_or(1)
+    }
+
+    pub fn replication(&self) -> Result<Connection> {
+        let mut walsender = self.clone();
+        walsender.set("replication", "database");
+        // The walsender then says where its slot stands, which shows a gap with no SQL and no race.
+        walsender.set("options", &format!("{} -c client_min_messages=log", self.get("options").unwrap_or_default()));
+        walsender.open()
+    }
+
+    pub fn sql(&self) -> Result<Connection> {
+        let mut connection = self.open()?;
+        if connection.server_major() >= 17 {
+            connection.query("SET transaction_timeout = 0", &[])?;
+        }
+        Ok(connection)
+    }
+
+    /// A read-only transaction under an exported snapshot.
+    pub fn begin_at(connection: &mut Connection, snapshot: &str) -> Result {
+        let sql = format!(
+            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT {}",
+            text::literal(snapshot)
+        );
+        connection.query(&sql, &[]).map(drop)
+    }
+
+    /// libpq moves on from a silent host only when it may block, so here each host gets its own attempt.
+    fn open(&self) -> Result<Connection> {
+        let limit =
+            self.get("connect_timeout").and_then(|seconds| seconds.trim().parse().ok()).filter(|&seconds| seconds > 0);
+        let left = |deadline: Instant| deadline.saturating_duration_since(Instant::now()).max(Duration::from_secs(1));
+        let patience = self.deadline.map_or(Duration::MAX, left).min(settings::timeout());
+        let timeout = limit.map_or(patience, Duration::from_secs).min(patience);
+        let (mut attempt, mut left) = (self.clone(), self.hosts());
+        loop {
+            left -= 1;
+            match Connection::open(&attempt.options, timeout) {
+                Err(error) if error.kind == Kind::Timeout && left > 0 => attempt.rotate_hosts(),
+                Err(error) => {
+                    return Err(error.hint("Check the conninfo, that the publisher is running, and its pg_hba.conf."));
+                }
+                Ok(connection) if self.needs_password && !connection.used_password() => return Err(password_required()),
+                Ok(mut connection) => {
+                    connection.patience = patience;
+                    return Ok(connection);
+                }
+            }
+        }
+    }
+
+    fn rotate_hosts(&mut self) {
+        for (_, list) in self.options.iter_mut().filter(|(name, _)| PER_HOST.contains(&name.as_str())) {
+            if let Some((first, rest)) = list.split_once(',') {
+                *list = format!("{rest},{first}");
+            }
+        }
+    }
+}
+
+fn password_required() -> Error {
+    Error::coded(Kind::Setup, "2F003", "a role that is not a superuser must authenticate to the publisher by password")
+        .hint("Put password=... in the conninfo, and have the publisher's pg_hba.conf ask for it.")
+}

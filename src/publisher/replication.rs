@@ -1,0 +1,145 @@
+//! The commands of the replication protocol.
+use crate::catalog::subscription::{Format, Subscription};
+use crate::error::{Error, Kind, Result};
+use crate::pg::libpq::Connection;
+use crate::pg::text::{literal, quoted};
+use crate::pg::{process, xact};
+use crate::row::list;
+use std::collections::BTreeMap;
+use stream::Lsn;
+
+pub struct System {
+    pub identifier: String,
+    pub timeline: u32,
+    /// How far its log is on disk.
+    pub position: Lsn,
+    pub database: String,
+}
+
+pub fn identify(walsender: &mut Connection) -> Result<System> {
+    let row = walsender.one("IDENTIFY_SYSTEM", &[])?;
+    Ok(System {
+        identifier: row.text(0).into(),
+        timeline: row.parse(1)?,
+        position: row.parse(2)?,
+        database: row.text(3).into(),
+    })
+}
+
+/// `None` if the publisher has no such setting.
+pub fn show(walsender: &mut Connection, setting: &str) -> Result<Option<String>> {
+    match walsender.one(&format!("SHOW {setting}"), &[]) {
+        Err(error) if error.kind == Kind::Publisher => Ok(None),
+        answer => Ok(answer?.get(0).map(str::to_owned)),
+    }
+}
+
+/// Where the publisher's history leaves `timeline`; `None` if that is no ancestor of the `current` one.
+pub fn end_of_timeline(walsender: &mut Connection, timeline: u32, current: u32) -> Result<Option<Lsn>> {
+    if current < timeline {
+        return Ok(None);
+    }
+    let history = walsender.one(&format!("TIMELINE_HISTORY {current}"), &[])?;
+    let end = |line: &str| {
+        let mut words = line.split_whitespace();
+        (words.next()?.parse() == Ok(timeline)).then(|| words.next()?.parse().ok())?
+    };
+    Ok(history.text(1).lines().find_map(end))
+}
+
+/// The publisher as of `lsn`. Other sessions can read it until the connection that made it runs another command.
+#[derive(Clone, Default)]
+pub struct Snapshot {
+    pub name: String,
+    pub lsn: Lsn,
+}
+
+pub fn create_slot(walsender: &mut Connection, subscription: &Subscription) -> Result<Snapshot> {
+    let how = match (subscription.failover, subscription.reads_catalog()) {
+        (true, _) => "(SNAPSHOT 'export', FAILOVER)",
+        (false, true) => "EXPORT_SNAPSHOT",
+        (false, false) => "NOEXPORT_SNAPSHOT",
+    };
+    let command = format!(
+        "CREATE_REPLICATION_SLOT {} LOGICAL {} {how}",
+        quoted(&subscription.slot_name),
+        quoted(&subscription.plugin)
+    );
+    walsender.expects_long_commands = true;
+    let snapshot = await_snapshot(walsender, &command).map_err(|error| plugin_hint(error, &subscription.plugin));
+    walsender.expects_long_commands = false;
+    snapshot
+}
+
+/// Waits for every transaction that is writing on the publisher to end.
+pub fn take_snapshot(walsender: &mut Connection) -> Result<Snapshot> {
+    let name = format!("pg_receiver_{}_{}", process::pid(), xact::now());
+    await_snapshot(walsender, &format!("CREATE_REPLICATION_SLOT {name} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT"))
+}
+
+fn await_snapshot(walsender: &mut Connection, command: &str) -> Result<Snapshot> {
+    let row = walsender.one(command, &[])?;
+    Ok(Snapshot { lsn: row.parse(1)?, name: row.text(2).into() })
+}
+
+fn plugin_hint(error: Error, plugin: &str) -> Error {
+    match error.code.as_str() {
+        "42501" | "58P01" if plugin != "pgoutput" => error.hint(plugin_advice(plugin)),
+        _ => error,
+    }
+}
+
+pub fn plugin_advice(plugin: &str) -> String {
+    format!(
+        "Install the library {plugin} on the publisher, and add it to output_plugin_libraries there if that setting exists."
+    )
+}
+
+/// A slot that is not there counts as dropped.
+pub fn drop_slot(walsender: &mut Connection, slot: &str) -> Result {
+    match walsender.query(&format!("DROP_REPLICATION_SLOT {} WAIT", quoted(slot)), &[]) {
+        Err(error) if error.code != "42704" => Err(error),
+        _ => Ok(()),
+    }
+}
+
+pub fn set_failover(walsender: &mut Connection, slot: &str, failover: bool) -> Result {
+    walsender.query(&format!("ALTER_REPLICATION_SLOT {} (FAILOVER {failover})", quoted(slot)), &[]).map(drop)
+}
+
+pub fn start(walsender: &mut Connection, subscription: &Subscription, from: Lsn, binary: bool) -> Result {
+    let publications = list(&subscription.publications, |name| quoted(name));
+    let captures = subscription.capture_secret.is_some();
+    let mut options = BTreeMap::<&str, String>::new();
+    let mut set = |name: &'static str, value: &str| options.insert(name, value.into());
+    if subscription.format == Format::Raw {
+        set("include_transaction", "on");
+    } else {
+        set("publication_names", &publications);
+        set("proto_version", "1");
+        if walsender.server_major() >= 14 {
+            set("binary", &binary.to_string());
+            if captures {
+                set("messages", "true");
+            } else {
+                // Not with captured DDL: a streamed message does not say which savepoint it belongs to.
+                set("proto_version", "2");
+                set("streaming", "on");
+            }
+        }
+    }
+    let given = subscription.plugin_options.iter();
+    options.extend(
+        given.map(|(name, value)| (name.as_str(), value.as_str().map_or_else(|| value.to_string(), str::to_owned))),
+    );
+    let option = |(name, value): (&str, String)| {
+        let is_plain = name.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_');
+        format!("{} {}", if is_plain { name.into() } else { quoted(name) }, literal(&value))
+    };
+    let command = format!(
+        "START_REPLICATION SLOT {} LOGICAL {from} ({})",
+        quoted(&subscription.slot_name),
+        list(options, option)
+    );
+    walsender.start_copy(&command).map_err(|error| plugin_hint(error, &subscription.plugin))
+}

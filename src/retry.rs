@@ -1,0 +1,93 @@
+//! The one place that decides what an error leads to.
+//!
+//! Everything is tried again, for ever, since any cause can go away. What differs is what the user is told: `retrying`
+//! for what usually passes by itself, `failed` for what needs a person.
+use crate::error::{Error, Kind};
+use crate::settings;
+use std::time::{Duration, Instant};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const REPEAT_IN_LOG_AFTER: Duration = Duration::from_secs(300);
+
+fn code_starts_with(error: &Error, prefixes: &[&str]) -> bool {
+    prefixes.iter().any(|prefix| error.code.starts_with(prefix))
+}
+
+pub fn passes_by_itself(error: &Error) -> bool {
+    match error.kind {
+        Kind::Network | Kind::Timeout | Kind::Ended | Kind::Reconnect | Kind::NeedsText => true,
+        Kind::Protocol | Kind::Gap | Kind::Setup => false,
+        // Lost connections, deadlocks, exhausted resources, objects in use, shutdowns and cancels.
+        Kind::Local | Kind::Publisher => {
+            code_starts_with(error, &["08", "40", "53", "55006", "55P03", "57"]) && error.code != "53400"
+        }
+    }
+}
+
+/// Whether the fault lies in what a source transaction holds, so that the next one may well succeed.
+pub fn is_about_data(error: &Error) -> bool {
+    // Cardinality, bad values, constraints, triggers' refusals, syntax, rows too large, and RAISE.
+    code_starts_with(error, &["21", "22", "23", "27", "44", "42601", "54000", "P0"])
+}
+
+/// As `receiver.sessions` shows it.
+pub fn end_reason(error: &Error) -> &'static str {
+    match error.kind {
+        Kind::Network if error.code == "08001" => "unreachable",
+        Kind::Network => "connection_lost",
+        Kind::Timeout => "timeout",
+        Kind::Ended => "stream_ended",
+        Kind::Publisher => "publisher_error",
+        Kind::Protocol => "protocol_error",
+        Kind::Gap => "gap",
+        Kind::Setup => "setup",
+        Kind::Local => "apply_error",
+        Kind::Reconnect | Kind::NeedsText => "restarted",
+    }
+}
+
+/// Gives the server's terser errors a way out.
+pub fn advise(error: Error) -> Error {
+    match (error.kind, error.code.as_str()) {
+        _ if error.hint.is_some() && error.code != "40P01" => error,
+        (Kind::Local, "53100") => {
+            error.hint("Free disk space on this server. Nothing is lost, and the subscription goes on by itself.")
+        }
+        (Kind::Local, "40P01") => {
+            error.hint("The batch is tried again. To avoid this, keep local sessions from locking replicated rows.")
+        }
+        (Kind::Local, _) if is_about_data(&error) => error.hint(
+            "Remove the cause and the subscription goes on by itself; or see receiver.skip and on_error => 'park'.",
+        ),
+        _ => error,
+    }
+}
+
+#[derive(Default)]
+pub struct Backoff {
+    failures: u32,
+    logged: Option<(String, Instant)>,
+}
+
+impl Backoff {
+    /// Things went well for a while.
+    pub fn reset(&mut self) {
+        self.failures = 0;
+    }
+
+    pub fn next_pause(&mut self) -> Duration {
+        self.failures = self.failures.saturating_add(1);
+        FIRST_PAUSE.saturating_mul(1 << (self.failures - 1).min(20)).min(settings::max_retry_interval())
+    }
+
+    /// False for a repeat of what was logged a short while ago. Process IDs and positions do not make it news.
+    pub fn is_news(&mut self, error: &Error) -> bool {
+        let text = format!("{} {}", error.message.replace(|character: char| character.is_ascii_digit(), ""), error.lsn);
+        let is_news =
+            self.logged.as_ref().is_none_or(|(last, at)| *last != text || at.elapsed() >= REPEAT_IN_LOG_AFTER);
+        if is_news {
+            self.logged = Some((text, Instant::now()));
+        }
+        is_news
+    }
+}

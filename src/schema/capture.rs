@@ -1,0 +1,270 @@
+//! `capture_ddl`: the publisher's event triggers, and what is done with their reports.
+use super::create::{self, Within};
+use super::ddl::Ddl;
+use super::object::{self, Awaits, Kind, Object};
+use super::{alter, drop, follow};
+use crate::catalog::subscription::Subscription;
+use crate::catalog::tables::{self, Phase, TableState};
+use crate::catalog::{origins, shapes, sources};
+use crate::error::{Error, Result};
+use crate::pg::libpq::Connection;
+use crate::pg::{spi, text};
+use crate::publisher::catalog::PUBLISHED;
+use crate::row::{Param, bytea};
+use serde::Deserialize;
+use std::collections::HashMap;
+use stream::Lsn;
+
+/// Hexadecimal digits before the report.
+const SIGNATURE: usize = 64;
+
+/// The triggers' schema on the publisher, and the prefix of their messages. A slot's name needs no quoting.
+fn schema(subscription: &Subscription) -> String {
+    let slot = &subscription.slot_name;
+    format!("receiver_ddl_{}_{:08x}", &slot[..slot.len().min(32)], origins::slot_number(slot))
+}
+
+pub fn install(publisher: &mut Connection, subscription: &Subscription, secret: &str) -> Result {
+    let (schema, publications) = (schema(subscription), subscription.publications.to_text().unwrap_or_default());
+    // In hexadecimal, no publication's name can end the function's body.
+    let constant = format!(
+        "convert_from(decode('{}', 'hex'), '{}')",
+        &bytea(&text::encode(&publications))[2..],
+        text::encoding_name()
+    );
+    let script = include_str!("../../sql/publisher/capture.sql").replace("@describe@", &object::describing_query());
+    let baseline = format!(
+        "{PUBLISHED} SELECT {schema}.send(jsonb_build_object('baseline', true, 'objects',
+            {schema}.describe($1, ARRAY(SELECT 'pg_class:' || oid FROM published)::text)))"
+    );
+    let mut run = || {
+        publisher.query("BEGIN", &[])?;
+        publisher.query("SELECT set_config('receiver_ddl.secret', $1, true) IS NULL", &[&secret])?;
+        publisher.query(&script.replace("@schema@", &schema).replace("@publications@", &constant), &[])?;
+        publisher.query(&baseline, &[&publications])?;
+        publisher.query("COMMIT", &[]).map(|_| ())
+    };
+    run().map_err(|error: Error| {
+        if error.code == "42501" { error.hint("Event triggers need a superuser in the conninfo.") } else { error }
+    })
+}
+
+pub fn remove(publisher: &mut Connection, subscription: &Subscription) -> Result {
+    let schema = schema(subscription);
+    if publisher.one("SELECT to_regnamespace($1) IS NOT NULL", &[&schema])?.flag(0) {
+        publisher
+            .query(&format!("SELECT {schema}.send('{{\"released\": true}}'); DROP SCHEMA {schema} CASCADE"), &[])?;
+    }
+    Ok(())
+}
+
+pub fn is_for(subscription: &Subscription, prefix: &[u8]) -> bool {
+    subscription.capture_secret.is_some() && prefix == schema(subscription).as_bytes()
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Report {
+    /// Tables whose rows the command is about to compute anew.
+    rewritten: Vec<u32>,
+    dropped: Vec<(String, i32)>,
+    tag: String,
+    objects: Vec<Object>,
+    all_tables: bool,
+    /// The objects as they were when capture began.
+    baseline: bool,
+    released: bool,
+}
+
+/// `rewritten` carries over from one report of a source transaction to the next.
+pub fn apply(subscription: &Subscription, lsn: Lsn, xid: u32, message: &[u8], rewritten: &mut Vec<u32>) -> Result {
+    let ddl = Ddl { subscription, lsn };
+    let (signature, body) = message.split_at(message.len().min(SIGNATURE));
+    let sql = "SELECT CASE WHEN sha256(encode(sha256(secret || sha256(secret || convert_to($2, 'UTF8') || $3::bytea)), 'hex')::bytea) = sha256($4::bytea)
+        THEN convert_from($3::bytea, 'UTF8') END FROM convert_to($1, 'UTF8') secret";
+    let verified = spi::one(sql, &[&subscription.capture_secret, &xid, &bytea(body), &bytea(signature)])?;
+    if verified.get(0).is_none() {
+        return ddl.note(
+            "-- a message that claims to report a schema change",
+            "rejected: it is not signed by the capture triggers",
+        );
+    }
+    let report: Report = verified.json(0)?;
+    if report.released {
+        return spi::execute(
+            "UPDATE receiver.subscription SET capture_secret = NULL WHERE id = $1::integer AND NOT capturing",
+            &[&subscription.id],
+        );
+    }
+    if report.baseline || !subscription.follow_ddl {
+        return report.objects.iter().try_for_each(|object| ddl.store().put(object, lsn, None));
+    }
+    rewritten.extend(&report.rewritten);
+    drop::all(ddl, &report.dropped)?;
+    if report.objects.is_empty() { Ok(()) } else { changed(ddl, report, &std::mem::take(rewritten)) }
+}
+
+/// What becomes of a table in a report, and of its parts.
+#[derive(Clone, Copy, PartialEq)]
+enum Course {
+    Create,
+    Alter,
+    /// It has no rows, or they come again by a copy.
+    AlterEmpty,
+    /// A copy will bring it up to date, as of a later snapshot.
+    Leave,
+}
+
+fn changed(ddl: Ddl<'_>, mut report: Report, rewritten: &[u32]) -> Result {
+    let (store, subscription) = (ddl.store(), ddl.subscription);
+    report.objects.sort_by_key(|object| (object.kind, object.depth, object.oid));
+    let (mut known, mut objects) = (HashMap::new(), Vec::new());
+    for object in &report.objects {
+        let stored = store.get(&object.key)?;
+        // A later description is from a copy, which had the change already.
+        if stored.as_ref().is_none_or(|(lsn, _)| *lsn <= ddl.lsn) {
+            objects.push(object);
+            known.extend(stored.map(|(_, old)| (object.key.clone(), old)));
+        }
+    }
+    let concerns_us = |object: &&Object| match object.kind {
+        Kind::Table => true,
+        Kind::Enum | Kind::Range | Kind::Domain | Kind::Composite if report.all_tables => true,
+        _ => object.asked && known.contains_key(&object.key),
+    };
+    if !objects.iter().any(concerns_us) {
+        return Ok(());
+    }
+    let of_kind = |wanted: fn(Kind) -> bool| objects.iter().copied().filter(move |object| wanted(object.kind));
+
+    for new in of_kind(|kind| kind < Kind::Table) {
+        match known.get(&new.key) {
+            Some(old) => alter::object(ddl, old, new).and_then(|()| store.put(new, ddl.lsn, None))?,
+            None => store.put(new, ddl.lsn, Some(Awaits::Nothing))?,
+        }
+    }
+    let mut courses = HashMap::<u32, Course>::new();
+    for table in of_kind(|kind| kind == Kind::Table) {
+        let course = choose(ddl, &report, table, known.contains_key(&table.key), rewritten, &courses)?;
+        courses.insert(table.oid, course);
+    }
+    let course_of = |object: &Object| courses.get(&object.table_oid).copied().unwrap_or(Course::Leave);
+    for object in of_kind(|kind| kind >= Kind::Table).filter(|object| course_of(object) == Course::Create) {
+        let is_inline = object.kind == Kind::Table || object.kind == Kind::Check && !object.not_valid;
+        store.put(object, ddl.lsn, is_inline.then_some(Awaits::Nothing))?;
+    }
+    create::tables_and_types(ddl, Within::ThisTransaction)?;
+    for new in of_kind(|kind| kind == Kind::Table).filter(|table| course_of(table) != Course::Leave) {
+        update_table(ddl, known.get(&new.key), new, course_of(new))?;
+    }
+    for sequence in of_kind(|kind| kind == Kind::Sequence)
+        .filter(|sequence| matches!(course_of(sequence), Course::Alter | Course::AlterEmpty))
+    {
+        own(ddl, known.get(&sequence.key), sequence)?;
+    }
+    let mut parts: Vec<Object> =
+        of_kind(Kind::is_part_of_table).filter(|part| course_of(part) != Course::Leave).cloned().collect();
+    create::sort_parts(&mut parts);
+    let all_ready = tables::unready(subscription.id)?.is_empty();
+    for part in &parts {
+        let must_wait = part.kind == Kind::ForeignKey && !all_ready && !known.contains_key(&part.key);
+        store.put(part, ddl.lsn, must_wait.then_some(Awaits::AllTables))?;
+        match known.get(&part.key) {
+            Some(old) => alter::object(ddl, old, part)?,
+            None if must_wait => {}
+            None => create::part(ddl, part)?,
+        }
+    }
+    Ok(())
+}
+
+fn update_table(ddl: Ddl<'_>, old: Option<&Object>, new: &Object, course: Course) -> Result {
+    let mut state = tables::by_oid(ddl.subscription.id, new.oid)?;
+    state.iter_mut().try_for_each(|state| follow::rename(ddl, state, &new.name))?;
+    if course != Course::Create {
+        let is_shared = state.as_ref().map_or(Ok(false), sources::is_shared)?;
+        alter::table(ddl, old.unwrap_or(new), new, course == Course::AlterEmpty, is_shared)?;
+        ddl.store().put(new, ddl.lsn, None)?;
+    }
+    let Some(published) = &new.published else { return Ok(()) };
+    let mut state = state.map_or_else(|| follow::adopt(ddl, &new.name, new.oid), Ok)?;
+    state.storage = published.storage.clone();
+    state.save()?;
+    shapes::record(&state, ddl.lsn, &published.columns)
+}
+
+/// Parents come before their partitions, whose course may follow from theirs.
+fn choose(
+    ddl: Ddl<'_>,
+    report: &Report,
+    table: &Object,
+    is_known: bool,
+    rewritten: &[u32],
+    earlier: &HashMap<u32, Course>,
+) -> Result<Course> {
+    let subscription = ddl.subscription;
+    let is_new = table.asked && ["CREATE TABLE", "CREATE SCHEMA"].contains(&report.tag.as_str()) && !is_known;
+    let exists = is_known || ddl.local_owner(table)?.is_some();
+    let made_or_kept = if exists {
+        Course::Alter
+    } else if subscription.create_tables {
+        Course::Create
+    } else {
+        Course::Leave
+    };
+    let is_rewritten = rewritten.contains(&table.oid);
+    if table.under == 0 {
+        return Ok(if is_rewritten && exists { Course::AlterEmpty } else { made_or_kept });
+    }
+    let Some(mut state) = tables::by_oid(subscription.id, table.under)? else {
+        // A table that has become published may have rows, so it is left to be found and copied.
+        return Ok(if is_new { made_or_kept } else { Course::Leave });
+    };
+    if table.under != table.oid {
+        let is_partitioned =
+            spi::one("SELECT relkind = 'p' FROM pg_class WHERE oid = to_regclass($1)", &[&state.local.quoted()])?
+                .flag(0);
+        if !is_known && !is_new && table.asked && state.is_live() {
+            state.copy_again(subscription, "a partition was attached with its rows", ddl.lsn)?;
+        }
+        return Ok(match earlier.get(&table.under) {
+            _ if !state.is_live() || !is_partitioned || state.is_mapped() => Course::Leave,
+            Some(Course::AlterEmpty) => Course::AlterEmpty,
+            _ => made_or_kept,
+        });
+    }
+    if ddl.lsn < state.from_lsn || state.state == Phase::Unpublished {
+        return Ok(Course::Leave);
+    }
+    rewrite_course(ddl, &mut state, table, is_rewritten)
+}
+
+fn rewrite_course(ddl: Ddl<'_>, state: &mut TableState, table: &Object, is_rewritten: bool) -> Result<Course> {
+    if !state.is_live() {
+        state.mark_stale(ddl.lsn)?;
+    } else if !is_rewritten {
+        return Ok(Course::Alter);
+    } else if !sources::has_own_rows(state)? && state.membership.filter.is_none() && !sources::is_shared(state)? {
+        return Ok(Course::AlterEmpty);
+    } else {
+        state.copy_again(ddl.subscription, "the publisher has computed new values for its rows", ddl.lsn)?;
+    }
+    // A partition's columns can be changed only through its parent, which cannot wait for each partition's copy.
+    if is_rewritten && table.bound.is_some() {
+        sources::delete_own_rows(state)?;
+        return Ok(Course::AlterEmpty);
+    }
+    // Until the copy replaces them, its rows and columns stay as the publisher last had them.
+    table.published.iter().try_for_each(|published| shapes::record(state, ddl.lsn, &published.columns))?;
+    Ok(Course::Leave)
+}
+
+fn own(ddl: Ddl<'_>, old: Option<&Object>, sequence: &Object) -> Result {
+    let (Some(column), Some(owner)) = (&sequence.owned_by, ddl.local_owner(sequence)?) else { return Ok(()) };
+    if old.is_none_or(|old| old.table_oid != sequence.table_oid) {
+        let sql =
+            format!("ALTER SEQUENCE {} OWNED BY {}.{}", sequence.name, ddl.table_of(sequence)?, text::ident(column));
+        ddl.attempt(|| ddl.run_in(owner, "", &sql))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,207 @@
+//! The columns of a local table or composite type, and the statements that change them.
+use super::ddl::Ddl;
+use super::object::{Attribute, Awaits, Kind, Object};
+use crate::error::Result;
+use crate::pg::text::{Name, ident, literal};
+use crate::pg::{Oid, spi};
+
+pub struct LocalColumn {
+    pub name: String,
+    /// Without its collation.
+    pub type_name: String,
+    pub inherited: bool,
+    pub not_null: bool,
+    pub is_identity: bool,
+    pub is_generated: bool,
+}
+
+pub fn local_columns(table: &Name) -> Result<Vec<LocalColumn>> {
+    let sql = "SELECT attname, format_type(atttypid, atttypmod), attinhcount > 0, attnotnull, attidentity <> '', attgenerated <> ''
+        FROM pg_attribute WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped";
+    let column = |row: crate::row::Row| LocalColumn {
+        name: row.text(0).into(),
+        type_name: row.text(1).into(),
+        inherited: row.flag(2),
+        not_null: row.flag(3),
+        is_identity: row.flag(4),
+        is_generated: row.flag(5),
+    };
+    Ok(spi::query(sql, &[&table.quoted()])?.into_iter().map(column).collect())
+}
+
+/// The table through which a partition's columns have to be altered; any other table itself.
+pub fn root_of(table: &Name) -> Result<Name> {
+    let sql = "SELECT nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = pg_partition_root(to_regclass($1))";
+    let row = spi::one(sql, &[&table.quoted()])?;
+    Ok(row.get(0).map_or_else(|| table.clone(), |schema| Name::new(schema, row.text(1))))
+}
+
+/// As CREATE TABLE takes it. A generated column whose values the publisher sends is a plain one here.
+pub fn definition(table: &Object, column: &Attribute, is_mapped: bool) -> String {
+    let mut text = format!("{} {}", ident(&column.name), column.type_name);
+    match (&column.generated, &column.default, identity(column, is_mapped)) {
+        (Some(expression), ..) if !table.sends(column) => text += &format!(" GENERATED ALWAYS AS {expression}"),
+        (_, Some(default), _) => text += &format!(" DEFAULT {default}"),
+        (_, _, Some(identity)) if table.bound.is_none() => text += &format!(" {identity}"),
+        _ => {}
+    }
+    text + if column.not_null { " NOT NULL" } else { "" }
+}
+
+fn identity(column: &Attribute, is_mapped: bool) -> Option<String> {
+    let options =
+        column.sequence.as_ref().filter(|_| !is_mapped).map(|options| format!(" ({options})")).unwrap_or_default();
+    column.identity.as_ref().map(|when| format!("GENERATED {when} AS IDENTITY{options}"))
+}
+
+/// A table whose columns are being changed.
+pub struct Editor<'a> {
+    pub ddl: Ddl<'a>,
+    pub table: Name,
+    pub owner: Oid,
+}
+
+impl Editor<'_> {
+    pub fn alter(&self, action: &str) -> Result {
+        self.ddl.run_in(self.owner, &self.table.schema, &format!("ALTER TABLE {} {action}", self.table))
+    }
+
+    /// For a column that the publisher no longer sends, so that inserts can go on without it.
+    pub fn relax(&self, column: &str) -> Result {
+        self.ddl.attempt(|| self.alter(&format!("ALTER COLUMN {} DROP NOT NULL", ident(column)))).map(drop)
+    }
+
+    /// Rows that are there already read as they do on the publisher, unless it computed a value for each.
+    pub fn add(&self, table: &Object, column: &Attribute, constrain: bool) -> Result {
+        let name = ident(&column.name);
+        if column.generated.is_some() && !table.sends(column) {
+            return self.alter(&format!("ADD COLUMN {}", definition(table, column, false)));
+        }
+        let missing = column.missing.as_ref().map(|array| spi::one("SELECT ($1::text[])[1]", &[array])).transpose()?;
+        let value = missing.as_ref().and_then(|row| row.get(0));
+        // An explicit NULL keeps a domain's own default from filling the column.
+        self.alter(&format!(
+            "ADD COLUMN {name} {} DEFAULT {}",
+            column.type_name,
+            value.map_or("NULL".into(), literal)
+        ))?;
+        self.set_default(column)?;
+        if constrain && column.not_null {
+            self.alter(&format!("ALTER COLUMN {name} SET NOT NULL"))?;
+        }
+        identity(column, false)
+            .filter(|_| constrain)
+            .map_or(Ok(()), |identity| self.alter(&format!("ALTER COLUMN {name} ADD {identity}")))
+    }
+
+    fn set_default(&self, column: &Attribute) -> Result {
+        let action = column.default.as_ref().map_or("DROP DEFAULT".into(), |default| format!("SET DEFAULT {default}"));
+        self.alter(&format!("ALTER COLUMN {} {action}", ident(&column.name)))
+    }
+
+    /// With `is_empty`, no cast between the types need exist.
+    pub fn retype(&self, column: &str, type_name: &str, is_empty: bool) -> Result {
+        let name = ident(column);
+        let change = format!("ALTER COLUMN {name} TYPE {type_name}");
+        if !is_empty {
+            return self.alter(&change);
+        }
+        self.lift_foreign_keys()?;
+        if self.ddl.attempt(|| self.alter(&change))?.is_some() {
+            self.alter(&format!("ALTER COLUMN {name} DROP DEFAULT, {change} USING NULL"))?;
+        }
+        Ok(())
+    }
+
+    /// The server would check the foreign keys of a retyped column against a table whose rows are yet to come. They
+    /// are dropped, and made again once all tables have caught up.
+    fn lift_foreign_keys(&self) -> Result {
+        let sql = "SELECT c.oid, conname, nspname, relname, relowner, pg_get_constraintdef(c.oid)
+            FROM pg_constraint c JOIN pg_class t ON t.oid = conrelid JOIN pg_namespace n ON n.oid = relnamespace
+            WHERE contype = 'f' AND conparentid = 0 AND to_regclass($1) IN (conrelid, confrelid)";
+        for row in spi::query(sql, &[&self.table.quoted()])? {
+            let (name, table) = (Name::new(row.text(2), row.text(1)), Name::new(row.text(2), row.text(3)));
+            self.ddl.run(
+                row.parse::<u32>(4)?.into(),
+                &format!("ALTER TABLE {table} DROP CONSTRAINT {}", ident(&name.name)),
+            )?;
+            let key = format!("lifted:{}", row.text(0));
+            let lifted = Object {
+                key,
+                kind: Kind::ForeignKey,
+                name,
+                table: Some(table),
+                definition: row.text(5).into(),
+                ..Object::default()
+            };
+            self.ddl.store().put(&lifted, self.ddl.lsn, Some(Awaits::AllTables))?;
+        }
+        Ok(())
+    }
+
+    /// Makes the changes between two descriptions. Each is checked against the table as it is, since a statement on
+    /// a parent may have made it already, or a person. With `is_empty` the table's rows are about to be copied.
+    pub fn follow(&self, old: &Object, new: &Object, is_empty: bool, may_drop: bool) -> Result {
+        let mut present = local_columns(&self.table)?;
+        for gone in
+            old.columns.iter().filter(|column| may_drop && new.columns.iter().all(|kept| kept.number != column.number))
+        {
+            if let Some(at) = present.iter().position(|here| here.name == gone.name && !here.inherited) {
+                self.alter(&format!("DROP COLUMN {}", ident(&present.remove(at).name)))?;
+            }
+        }
+        for column in new.replicated_columns() {
+            let was = old.columns.iter().find(|known| known.number == column.number);
+            if present.iter().all(|here| here.name != column.name)
+                && let Some(here) = was.and_then(|was| present.iter_mut().find(|here| here.name == was.name))
+            {
+                self.alter(&format!("RENAME COLUMN {} TO {}", ident(&here.name), ident(&column.name)))?;
+                here.name = column.name.clone();
+            }
+            match (present.iter().find(|here| here.name == column.name), was) {
+                (None, _) => self.add(new, column, true)?,
+                (Some(here), Some(was)) => self.change(here, was, column, is_empty)?,
+                (Some(_), None) => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn change(&self, here: &LocalColumn, was: &Attribute, column: &Attribute, is_empty: bool) -> Result {
+        let set = |action: &str| self.alter(&format!("ALTER COLUMN {} {action}", ident(&column.name)));
+        if was.generated.is_some() && column.generated.is_none() && here.is_generated && !here.inherited {
+            set("DROP EXPRESSION")?;
+        }
+        if was.identity.is_some() && column.identity.is_none() && here.is_identity {
+            set("DROP IDENTITY")?;
+        }
+        // A renamed type has its new name here already.
+        let is_retyped = was.type_name != column.type_name && here.type_name != column.type_name && !here.inherited;
+        if is_retyped {
+            self.retype(&column.name, &column.type_name, is_empty)?;
+        }
+        if (was.default != column.default || is_retyped && column.default.is_some())
+            && column.generated.is_none()
+            && column.identity.is_none()
+        {
+            self.set_default(column)?;
+        }
+        if was.not_null != column.not_null && here.not_null != column.not_null {
+            set(if column.not_null { "SET NOT NULL" } else { "DROP NOT NULL" })?;
+        }
+        match (&column.identity, identity(column, false)) {
+            (Some(when), _) if here.is_identity && was.identity != column.identity => {
+                set(&format!("SET GENERATED {when}"))
+            }
+            (_, Some(identity)) if !here.is_identity && !here.inherited && was.identity.is_none() => {
+                set("DROP DEFAULT").and_then(|()| set(&format!("ADD {identity}")))
+            }
+            _ => Ok(()),
+        }?;
+        column
+            .storage
+            .iter()
+            .filter(|_| was.storage != column.storage)
+            .try_for_each(|storage| set(&format!("SET STORAGE {storage}")))
+    }
+}

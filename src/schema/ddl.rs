@@ -1,0 +1,166 @@
+//! Runs schema statements: one at a time, with the right role, and on the record.
+use super::object::{Kind, Object, Store};
+use crate::catalog::subscription::Subscription;
+use crate::catalog::{history, tables};
+use crate::error::{Error, Result};
+use crate::pg::text::{Name, ident};
+use crate::pg::{Oid, parser, report, role, spi, xact};
+use crate::retry;
+use crate::row::Row;
+use stream::Lsn;
+
+#[derive(Clone, Copy)]
+pub struct Ddl<'a> {
+    pub subscription: &'a Subscription,
+    /// Its place in the stream.
+    pub lsn: Lsn,
+}
+
+impl Ddl<'_> {
+    pub fn store(&self) -> Store {
+        Store(self.subscription.id)
+    }
+
+    /// Descriptions hold expressions from the publisher's users, so `role` is never more than the object's owner.
+    pub fn run(&self, role: Oid, sql: &str) -> Result {
+        let run = || {
+            if !parser::is_one_statement(sql) {
+                return Err(Error::protocol("a description that is more than one statement"));
+            }
+            if !self.subscription.owner_is_superuser && !role::can_become(self.subscription.owner(), role) {
+                let hint =
+                    format!("GRANT {} TO {}.", ident(&role::name(role)), ident(&role::name(self.subscription.owner())));
+                return Err(Error::setup(
+                    "the subscription's owner may not change the schema as this object's owner",
+                    hint,
+                ));
+            }
+            role::run_as(role, || spi::dynamic(sql, &[]))
+        };
+        report::catch(run).map_err(|error| error.during(format!("running {sql}")))?;
+        self.note(sql, "applied")
+    }
+
+    /// As `run`, for a statement that makes something in the schema `home`. Grants are not replicated, so an owner
+    /// may lack rights on schemas that it has on the publisher. It is lent them for the length of the statement.
+    pub fn run_in(&self, role: Oid, home: &str, sql: &str) -> Result {
+        if role::is_superuser(role) || !self.subscription.owner_is_superuser {
+            return self.run(role, sql);
+        }
+        let lacking = "SELECT format('%s ON SCHEMA %I', privilege, nspname) FROM pg_namespace, unnest('{USAGE,CREATE}'::text[]) privilege
+            WHERE nspname NOT LIKE 'pg\\_%' AND nspname <> 'receiver' AND NOT has_schema_privilege($1::oid, oid, privilege)
+              AND (nspname = $2 OR privilege = 'USAGE' AND EXISTS (SELECT FROM receiver.remote_object
+                   WHERE subscription = $3::integer AND starts_with(key, 'pg_namespace:') AND definition #>> '{name,name}' = nspname))";
+        let (lacking, name) =
+            (spi::query(lacking, &[&role.to_u32(), &home, &self.subscription.id])?, ident(&role::name(role)));
+        lacking
+            .iter()
+            .try_for_each(|right| spi::dynamic(&format!("GRANT {} TO {name}", right.text(0)), &[]).map(drop))?;
+        self.run(role, sql)?;
+        lacking
+            .iter()
+            .try_for_each(|right| spi::dynamic(&format!("REVOKE {} FROM {name}", right.text(0)), &[]).map(drop))
+    }
+
+    pub fn ensure_schema(&self, schema: &str) -> Result {
+        if spi::one("SELECT to_regnamespace(quote_ident($1)) IS NULL", &[&schema])?.flag(0) {
+            self.run(self.subscription.owner(), &format!("CREATE SCHEMA {}", ident(schema)))?;
+        }
+        Ok(())
+    }
+
+    pub fn note(&self, statement: &str, outcome: &str) -> Result {
+        history::record_statement(self.subscription.id, self.lsn, statement, outcome)
+    }
+
+    /// Undoes `work` if it fails for a reason that will not pass, and returns that reason.
+    pub fn attempt(&self, work: impl FnOnce() -> Result) -> Result<Option<Error>> {
+        match xact::subtransaction(work) {
+            Err(error) if retry::passes_by_itself(&error) => Err(error),
+            outcome => Ok(outcome.err()),
+        }
+    }
+
+    /// For what rows can do without: if `work` fails, that is reported and the stream goes on.
+    pub fn best_effort(&self, verb: &str, object: &Object, work: impl FnOnce() -> Result) -> Result {
+        self.attempt(work)?.map_or(Ok(()), |error| self.give_up(verb, object, &error))
+    }
+
+    pub fn give_up(&self, verb: &str, object: &Object, error: &Error) -> Result {
+        let what = format!("{} {}", object.kind.word().to_lowercase(), object.name);
+        let statement = error.context.as_deref().and_then(|context| context.strip_prefix("running "));
+        let warning = Error::setup(
+            format!("subscription \"{}\": {what} was not {verb}: {}", self.subscription.name, error.message),
+            "See receiver.ddl_log.",
+        );
+        report::warning(&warning);
+        self.note(statement.unwrap_or(&format!("-- {what}")), &format!("not {verb}: {}", error.message))
+    }
+
+    /// The local table of an object that is, or belongs to, a table.
+    pub fn table_of(&self, object: &Object) -> Result<Name> {
+        tables::local_name(self.subscription.id, object.table.as_ref().unwrap_or(&object.name))
+    }
+
+    /// The owner of the object's namesake here, if there is one.
+    pub fn local_owner(&self, object: &Object) -> Result<Option<Oid>> {
+        let (schema, name) = (&object.name.schema, &object.name.name);
+        owner(match object.kind {
+            Kind::Schema => spi::one("SELECT nspowner FROM pg_namespace WHERE nspname = $1::name", &[name]),
+            Kind::Extension => spi::one("SELECT extowner FROM pg_extension WHERE extname = $1::name", &[name]),
+            Kind::Collation => {
+                spi::one("SELECT collowner FROM pg_collation WHERE oid = to_regcollation($1)", &[&object.name.quoted()])
+            }
+            Kind::Enum | Kind::Range | Kind::Domain | Kind::Composite => spi::one(
+                "SELECT typowner FROM pg_type WHERE typname = $2::name AND typnamespace = to_regnamespace(quote_ident($1))",
+                &[schema, name],
+            ),
+            Kind::Function => spi::one(
+                "SELECT proowner FROM pg_proc WHERE proname = $2::name AND pronamespace = to_regnamespace(quote_ident($1)) AND oidvectortypes(proargtypes) = $3",
+                &[schema, name, &object.arguments],
+            ),
+            Kind::Sequence => return relation_owner(&object.name),
+            Kind::Table => return relation_owner(&self.table_of(object)?),
+            Kind::DomainCheck => spi::one(
+                "SELECT typowner FROM pg_constraint JOIN pg_type t ON t.oid = contypid WHERE conname = $2::name AND t.oid = to_regtype($1)",
+                &[&object.domain, name],
+            ),
+            Kind::Index => spi::one(
+                "SELECT relowner FROM pg_index JOIN pg_class i ON i.oid = indexrelid WHERE indrelid = to_regclass($1) AND relname = $2::name",
+                &[&self.table_of(object)?.quoted(), name],
+            ),
+            Kind::Check | Kind::Key | Kind::ForeignKey => spi::one(
+                "SELECT relowner FROM pg_constraint JOIN pg_class t ON t.oid = conrelid WHERE conrelid = to_regclass($1) AND conname = $2::name",
+                &[&self.table_of(object)?.quoted(), name],
+            ),
+        }?)
+    }
+
+    /// Who owns an object that is created here: the namesake of its owner on the publisher. If there is none it is
+    /// made, unable to log in, since otherwise a plain user's expressions would run here as a superuser.
+    pub fn new_owner(&self, object: &Object) -> Result<Oid> {
+        let ours = self.subscription.owner();
+        let Some(name) = &object.owner else { return Ok(ours) };
+        if role::by_name(name).is_none() && self.subscription.owner_is_superuser {
+            self.run(ours, &format!("CREATE ROLE {} NOLOGIN", ident(name)))?;
+        }
+        Ok(role::by_name(name).filter(|&role| role::can_become(ours, role)).unwrap_or(ours))
+    }
+}
+
+fn owner(row: Row) -> Result<Option<Oid>> {
+    row.get(0).map(|_| row.parse::<u32>(0).map(Oid::from)).transpose()
+}
+
+pub fn relation_owner(name: &Name) -> Result<Option<Oid>> {
+    owner(spi::one("SELECT relowner FROM pg_class WHERE oid = to_regclass($1)", &[&name.quoted()])?)
+}
+
+/// The object as ALTER, DROP and COMMENT name it, after its kind's word.
+pub fn reference(object: &Object) -> String {
+    match object.kind {
+        Kind::Schema | Kind::Extension => ident(&object.name.name),
+        Kind::Function => format!("{}({})", object.name, object.arguments),
+        _ => object.name.to_string(),
+    }
+}

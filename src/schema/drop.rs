@@ -1,0 +1,75 @@
+//! Drops what the publisher has said that it dropped. Nothing cascades, so what only this side has is never lost.
+use super::columns::{Editor, local_columns};
+use super::ddl::{Ddl, reference};
+use super::object::{Kind, Object};
+use crate::catalog::{shapes, sources, tables};
+use crate::error::Result;
+use crate::pg::text::ident;
+use std::cmp::Reverse;
+
+/// `dropped` holds objects' keys, each with the number of a column or 0.
+pub fn all(ddl: Ddl<'_>, dropped: &[(String, i32)]) -> Result {
+    let mut known = Vec::new();
+    for (key, column) in dropped {
+        // A later description is from a copy, which had the change already.
+        known.extend(ddl.store().get(key)?.filter(|(lsn, _)| *lsn <= ddl.lsn).map(|(_, object)| (object, *column)));
+    }
+    known.sort_by_key(|(object, column)| {
+        (Reverse(object.kind), *column == 0, object.depth, Reverse((object.oid, *column)))
+    });
+    known.iter().try_for_each(
+        |(dropped, column)| if *column == 0 { object(ddl, dropped) } else { one_column(ddl, dropped, *column) },
+    )
+}
+
+fn is_shared(ddl: Ddl<'_>, object: &Object) -> Result<bool> {
+    tables::by_oid(ddl.subscription.id, object.under)?.map_or(Ok(false), |state| sources::is_shared(&state))
+}
+
+fn one_column(ddl: Ddl<'_>, table: &Object, number: i32) -> Result {
+    let (name, column) = (ddl.table_of(table)?, table.columns.iter().find(|column| column.number == number));
+    let (Kind::Table, Some(column), Some(owner)) = (table.kind, column, ddl.local_owner(table)?) else { return Ok(()) };
+    if local_columns(&name)?.iter().any(|here| here.name == column.name && !here.inherited) {
+        let editor = Editor { ddl, table: name, owner };
+        if is_shared(ddl, table)? {
+            editor.relax(&column.name)?
+        } else {
+            editor.alter(&format!("DROP COLUMN {}", ident(&column.name)))?
+        }
+    }
+    // A column of the same name may be added by the same command.
+    let Some((lsn, mut stored)) = ddl.store().get(&table.key)? else { return Ok(()) };
+    stored.columns.retain(|column| column.number != number);
+    ddl.store().put(&stored, lsn, None)
+}
+
+pub fn object(ddl: Ddl<'_>, object: &Object) -> Result {
+    ddl.store().forget(&object.key)?;
+    let keeps_table = object.kind >= Kind::Table && is_shared(ddl, object)?;
+    if let Some(state) = tables::by_oid(ddl.subscription.id, object.oid)?.filter(|_| object.kind == Kind::Table) {
+        if keeps_table {
+            sources::delete_own_rows(&state)?;
+        }
+        shapes::record(&state, ddl.lsn, &[])?;
+        state.remove()?;
+    }
+    let Some(owner) = ddl.local_owner(object)?.filter(|_| !keeps_table) else { return Ok(()) };
+    let name = ident(&object.name.name);
+    let sql = match object.kind {
+        Kind::Extension => return Ok(()),
+        Kind::Table => return ddl.run_in(owner, "", &format!("DROP TABLE {}", ddl.table_of(object)?)),
+        Kind::DomainCheck => {
+            format!("ALTER DOMAIN {} DROP CONSTRAINT {name}", object.domain.as_deref().unwrap_or_default())
+        }
+        Kind::Check | Kind::Key | Kind::ForeignKey => {
+            format!("ALTER TABLE {} DROP CONSTRAINT {name}", ddl.table_of(object)?)
+        }
+        Kind::Index => format!("DROP INDEX {}.{name}", ident(&ddl.table_of(object)?.schema)),
+        kind => format!("DROP {} {}", kind.word(), reference(object)),
+    };
+    match ddl.attempt(|| ddl.run_in(owner, "", &sql))? {
+        // A partition's share of an index or constraint goes with its table, or with its parent's.
+        Some(error) if object.depth == 0 => ddl.give_up("dropped", object, &error),
+        _ => Ok(()),
+    }
+}

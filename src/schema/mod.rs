@@ -1,0 +1,17 @@
+//! The schema here, kept in line with the publisher's.
+//!
+//! No statement of the publisher's is run. It describes its objects from its catalog, and the statements are made
+//! here: from the description alone to create an object, from the last two descriptions to alter one.
+mod alter;
+pub mod capture;
+mod columns;
+pub mod create;
+mod ddl;
+mod drop;
+pub mod follow;
+pub mod look;
+pub mod object;
+pub mod sequences;
+
+pub use alter::realign;
+pub use ddl::Ddl;

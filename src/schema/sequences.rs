@@ -1,0 +1,63 @@
+//! Brings sequences up to the publisher's. None ever moves backward.
+use crate::catalog::subscription::Subscription;
+use crate::error::{Error, Result};
+use crate::pg::libpq::Connection;
+use crate::pg::spi;
+use crate::publisher::catalog::PUBLISHED;
+
+/// Those that published tables own or draw defaults from; under FOR ALL TABLES, all.
+const REMOTE: &str = ", used AS (
+        SELECT d.objid AS sequence, d.refobjid AS tab, d.refobjsubid AS col FROM pg_depend d
+        WHERE d.classid = 'pg_class'::regclass AND d.refclassid = 'pg_class'::regclass AND d.deptype IN ('a', 'i') AND d.refobjsubid > 0
+        UNION
+        SELECT d.refobjid, adrelid, 0 FROM pg_depend d JOIN pg_attrdef a ON d.classid = 'pg_attrdef'::regclass AND a.oid = d.objid
+        WHERE d.refclassid = 'pg_class'::regclass
+    ), family AS (SELECT oid FROM published UNION SELECT a.relid FROM published p, pg_partition_ancestors(p.oid) a)
+    SELECT coalesce(jsonb_agg(s), '[]'), min(name) FILTER (WHERE NOT readable) FROM (
+        SELECT DISTINCT ON (c.oid) c.oid::regclass::text AS name, used.tab::bigint AS tab, attname AS col, readable,
+               CASE WHEN readable THEN pg_sequence_last_value(c.oid) END AS value
+        FROM pg_class c
+        CROSS JOIN LATERAL has_table_privilege(c.oid, 'SELECT') readable
+        LEFT JOIN used ON used.sequence = c.oid AND used.tab IN (SELECT oid FROM family)
+        LEFT JOIN pg_attribute ON attrelid = used.tab AND attnum = used.col
+        WHERE c.relkind = 'S' AND c.relpersistence <> 't' AND c.relnamespace IS DISTINCT FROM to_regnamespace('receiver')
+          AND (used.tab IS NOT NULL OR EXISTS (SELECT FROM pg_publication WHERE puballtables AND pubname = ANY ($1::text[])))
+        ORDER BY c.oid, used.col DESC) s";
+
+/// A column's own sequence here is preferred to one of the same name, so that `map_table` is honoured.
+const LOCAL: &str = "SELECT s.seqrelid::regclass, value, seqincrement > 0, value BETWEEN seqmin AND seqmax
+    FROM jsonb_to_recordset($2::jsonb) r (name text, tab bigint, col text, value bigint)
+    LEFT JOIN receiver.table_state t ON t.subscription = $1::integer AND t.remote_oid = r.tab
+    LEFT JOIN pg_attribute a ON a.attrelid = to_regclass(quote_ident(local_schema) || '.' || quote_ident(local_name)) AND a.attname = r.col::name
+    JOIN pg_sequence s ON s.seqrelid = coalesce(to_regclass(pg_get_serial_sequence(a.attrelid::regclass::text, a.attname)), to_regclass(r.name))
+    WHERE CASE WHEN value IS NULL OR NOT has_table_privilege($3::oid, s.seqrelid, 'UPDATE') THEN false
+               ELSE coalesce(sign(seqincrement) * (value::numeric - pg_sequence_last_value(s.seqrelid)) > 0, true) END";
+
+/// Returns how many moved. With `strict`, one that cannot be read or set is an error.
+pub fn sync(subscription: &Subscription, publisher: &mut Connection, strict: bool) -> Result<u64> {
+    let remote = publisher.one(&format!("{PUBLISHED}{REMOTE}"), &[&subscription.publications])?;
+    if let Some(name) = remote.get(1).filter(|_| strict) {
+        return Err(Error::setup(
+            format!("sequence {name} cannot be read on the publisher"),
+            format!("GRANT SELECT ON SEQUENCE {name} there, to the role in the conninfo."),
+        ));
+    }
+    let mut moved = 0;
+    for row in spi::query(LOCAL, &[&subscription.id, &remote.get(0), &subscription.owner().to_u32()])? {
+        let (name, value) = (row.text(0), row.text(1));
+        if row.flag(3) {
+            // One that has been restarted and not yet called has no last value, but may be ahead all the same.
+            let behind = if row.flag(2) { "<" } else { ">" };
+            let sql = format!(
+                "SELECT setval($1::regclass, $2::bigint) FROM {name} WHERE last_value {behind} $2::bigint OR last_value = $2::bigint AND NOT is_called"
+            );
+            moved += spi::dynamic(&sql, &[&name, &value])?.len() as u64;
+        } else if strict {
+            return Err(Error::setup(
+                format!("sequence {name} cannot hold the publisher's value, {value}"),
+                "Widen it with ALTER SEQUENCE.",
+            ));
+        }
+    }
+    Ok(moved)
+}

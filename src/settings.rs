@@ -1,0 +1,129 @@
+//! The settings in postgresql.conf.
+use crate::pg::text;
+use pgrx::guc::{GucContext, GucFlags, GucRegistry, GucSetting, PostgresGucEnum};
+use std::ffi::{CStr, CString};
+use std::time::Duration;
+
+type Text = GucSetting<Option<CString>>;
+
+#[derive(Clone, Copy, PartialEq, Eq, PostgresGucEnum)]
+enum Format {
+    #[name = c"pgoutput"]
+    Pgoutput,
+    #[name = c"raw"]
+    Raw,
+}
+
+static CONN_STRING: Text = Text::new(Some(c""));
+static DATABASE: Text = Text::new(Some(c"postgres"));
+static SLOT_NAME: Text = Text::new(Some(c"slot"));
+static PUBLICATIONS: Text = Text::new(Some(c""));
+static FORMAT: GucSetting<Format> = GucSetting::<Format>::new(Format::Pgoutput);
+static IDLE_TIME: GucSetting<i32> = GucSetting::<i32>::new(100);
+static SYNC_MODE: GucSetting<bool> = GucSetting::<bool>::new(false);
+static BATCH_MEMORY: GucSetting<i32> = GucSetting::<i32>::new(64 * 1024);
+static BATCH_TIME: GucSetting<i32> = GucSetting::<i32>::new(250);
+static TIMEOUT: GucSetting<i32> = GucSetting::<i32>::new(60_000);
+static MAX_RETRY_INTERVAL: GucSetting<i32> = GucSetting::<i32>::new(10_000);
+
+pub fn define() {
+    let plain = GucFlags::empty();
+    let text = |name: &'static CStr, about: &'static CStr, setting: &'static Text, flags: GucFlags| {
+        GucRegistry::define_string_guc(name, about, c"", setting, GucContext::Sighup, flags)
+    };
+    let time = |name: &'static CStr, about: &'static CStr, setting: &'static GucSetting<i32>, least: i32| {
+        GucRegistry::define_int_guc(name, about, c"", setting, least, 86_400_000, GucContext::Sighup, GucFlags::UNIT_MS)
+    };
+    let about = c"Publisher of the subscription named default.";
+    text(c"pg_receiver.conn_string", about, &CONN_STRING, GucFlags::SUPERUSER_ONLY);
+    text(c"pg_receiver.database", c"Local database of the subscription named default.", &DATABASE, plain);
+    text(c"pg_receiver.slot_name", c"Slot of the subscription named default.", &SLOT_NAME, plain);
+    text(c"pg_receiver.publications", c"Publications of the subscription named default.", &PUBLICATIONS, plain);
+    let about = c"Stream format of the subscription named default.";
+    GucRegistry::define_enum_guc(c"pg_receiver.format", about, c"", &FORMAT, GucContext::Sighup, plain);
+    let about = c"Flush and acknowledge each batch at once, to serve as a synchronous standby.";
+    GucRegistry::define_bool_guc(c"pg_receiver.sync_mode", about, c"", &SYNC_MODE, GucContext::Sighup, plain);
+    let (name, about) = (c"pg_receiver.batch_memory", c"Bound on changes received and not yet applied, per worker.");
+    GucRegistry::define_int_guc(name, about, c"", &BATCH_MEMORY, 64, 4 << 20, GucContext::Sighup, GucFlags::UNIT_KB);
+    time(c"pg_receiver.idle_time", c"Longest nap of a worker.", &IDLE_TIME, 1);
+    time(c"pg_receiver.batch_time", c"A batch commits at the first source commit after this long.", &BATCH_TIME, 0);
+    time(c"pg_receiver.timeout", c"A publisher silent for this long is reconnected to.", &TIMEOUT, 100);
+    time(c"pg_receiver.max_retry_interval", c"Ceiling of the back-off between attempts.", &MAX_RETRY_INTERVAL, 10);
+    crate::pg::version::reserve_setting_prefix(c"pg_receiver");
+}
+
+/// The subscription that postgresql.conf declares.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Declared {
+    pub conninfo: String,
+    pub database: String,
+    pub slot_name: String,
+    pub publications: String,
+    pub raw: bool,
+}
+
+pub fn declared() -> Option<Declared> {
+    let read = |setting: &Text| text::decode(setting.get().unwrap_or_default().as_bytes());
+    let declared = Declared {
+        conninfo: read(&CONN_STRING),
+        database: read(&DATABASE),
+        slot_name: read(&SLOT_NAME),
+        publications: read(&PUBLICATIONS),
+        raw: FORMAT.get() == Format::Raw,
+    };
+    (!declared.conninfo.trim().is_empty()).then_some(declared)
+}
+
+fn duration(setting: &GucSetting<i32>) -> Duration {
+    Duration::from_millis(setting.get() as u64)
+}
+
+pub fn idle_time() -> Duration {
+    duration(&IDLE_TIME)
+}
+
+pub fn sync_mode() -> bool {
+    SYNC_MODE.get()
+}
+
+pub fn batch_memory() -> usize {
+    BATCH_MEMORY.get() as usize * 1024
+}
+
+pub fn batch_time() -> Duration {
+    duration(&BATCH_TIME)
+}
+
+pub fn timeout() -> Duration {
+    duration(&TIMEOUT)
+}
+
+pub fn max_retry_interval() -> Duration {
+    duration(&MAX_RETRY_INTERVAL)
+}
+
+/// Makes values read the same on both servers, whatever either's defaults are.
+pub const VALUE_FORMATS: [(&str, &str); 9] = [
+    ("search_path", ""),
+    ("DateStyle", "ISO"),
+    ("IntervalStyle", "postgres"),
+    ("extra_float_digits", "3"),
+    ("bytea_output", "hex"),
+    ("lc_monetary", "C"),
+    ("xmloption", "content"),
+    ("array_nulls", "on"),
+    ("standard_conforming_strings", "on"),
+];
+
+/// Keeps the defaults of a database or role from ending or bending our work, on either server.
+pub const UNATTENDED: [(&str, &str); 9] = [
+    ("default_transaction_isolation", "read committed"),
+    ("default_transaction_read_only", "off"),
+    ("statement_timeout", "0"),
+    ("lock_timeout", "0"),
+    ("idle_in_transaction_session_timeout", "0"),
+    ("idle_session_timeout", "0"),
+    ("row_security", "off"),
+    ("quote_all_identifiers", "off"),
+    ("jit", "off"),
+];

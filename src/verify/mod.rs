@@ -1,0 +1,96 @@
+//! Proves the copy right, and puts it right.
+//!
+//! Both sides are read as of the same source commit, so writes that go on raise no false alarm. Each side hashes its
+//! rows into ranges of a hash of the key, which no collation affects. Only for ranges that differ are the digests of
+//! single rows compared, and only rows that differ are ever fetched.
+mod align;
+mod compare;
+mod repair;
+
+use crate::catalog::subscription::Subscription;
+use crate::catalog::tables::{self, Phase, TableState};
+use crate::catalog::{control, origins};
+use crate::error::{Error, Kind, Result};
+use crate::pg::text::Name;
+use crate::pg::{report, role, xact};
+use crate::row::{Param, Row};
+use align::Aligned;
+use compare::{Comparison, Tally};
+use std::rc::Rc;
+
+/// Each holds a lock on both servers while it waits its turn.
+const TABLES_A_SNAPSHOT: usize = 200;
+const SAME_TEXT: [(&str, &str); 2] = [("TimeZone", "UTC"), ("search_path", "")];
+
+fn chosen(subscription: &Subscription, table: Option<Name>) -> Result<Vec<TableState>> {
+    subscription.require_catalog("be compared with its publisher")?;
+    if xact::keeps_one_snapshot() {
+        return Err(Error::setup("comparing takes snapshots of its own", "Call it in a READ COMMITTED transaction."));
+    }
+    let mut states =
+        table.map_or_else(|| tables::all(subscription.id), |name| Ok(vec![tables::named(subscription, &name)?]))?;
+    states.retain(|state| state.state != Phase::Unpublished);
+    states.sort_by_key(|state| state.remote.to_string());
+    match states.iter().find(|state| !state.is_live()) {
+        Some(state) => {
+            Err(Error::setup(format!("table {} is still being copied", state.remote), "Call receiver.wait first."))
+        }
+        None => Ok(states),
+    }
+}
+
+fn tallies(subscription: &Subscription, states: &[TableState]) -> Result<Vec<Tally>> {
+    let mut tallies = Vec::new();
+    while tallies.len() < states.len() {
+        let group = &states[tallies.len()..states.len().min(tallies.len() + TABLES_A_SNAPSHOT)];
+        // Always rolled back, to let go of the locks.
+        let round = xact::subtransaction::<()>(|| {
+            align::with_both_sides(subscription, group, false, |aligned: &mut Aligned| {
+                for state in group {
+                    report::notice(format!("verifying {} ({} of {})", state.remote, tallies.len() + 1, states.len()));
+                    tallies.push(Comparison::new(aligned, state)?.run(aligned, &mut |_| Ok(()))?);
+                }
+                Err(Error::new(Kind::Reconnect, "done"))
+            })
+        });
+        // A table that was rewritten meanwhile gets a new snapshot.
+        round.or_else(
+            |error| if error.kind == Kind::Reconnect || error.code == "40001" { Ok(()) } else { Err(error) },
+        )?;
+    }
+    Ok(tallies)
+}
+
+pub fn verify(subscription: &Subscription, table: Option<Name>) -> Result<Vec<Row>> {
+    let states = chosen(subscription, table)?;
+    let tallies = role::with_settings(&SAME_TEXT, || tallies(subscription, &states))?;
+    let row = |(state, tally): (&TableState, Tally)| {
+        Row(vec![
+            Some(state.remote.to_string()),
+            tally.missing.to_text(),
+            tally.extra.to_text(),
+            tally.different.to_text(),
+        ])
+    };
+    Ok(states.iter().zip(tallies).map(row).collect())
+}
+
+/// The stream stands still only while the tables that differ are read a second time, and rewritten.
+pub fn repair(subscription: &Rc<Subscription>, table: Option<Name>) -> Result<u64> {
+    let states = chosen(subscription, table)?;
+    role::with_settings(&[SAME_TEXT[0], SAME_TEXT[1], ("session_replication_role", "replica")], || {
+        let tallies = tallies(subscription, &states)?;
+        let differing: Vec<TableState> =
+            states.into_iter().zip(tallies).filter(|(_, tally)| tally.total() > 0).map(|(state, _)| state).collect();
+        if differing.is_empty() {
+            return Ok(0);
+        }
+        if !align::is_streaming(subscription) {
+            control::suspend(subscription.key());
+        }
+        align::with_both_sides(subscription, &differing, true, |aligned| {
+            origins::borrow_for_transaction(subscription.key())?;
+            differing.iter().map(|state| repair::table(subscription, aligned, state)).sum()
+        })
+    })
+}

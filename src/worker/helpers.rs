@@ -1,0 +1,93 @@
+//! The processes that a worker starts to copy or to apply. They end with it.
+use crate::apply::parallel;
+use crate::catalog::origins;
+use crate::catalog::registry::{Entry, Failure, Key};
+use crate::catalog::subscription::Subscription;
+use crate::catalog::tables::{self, Phase};
+use crate::error::{Error, Kind, Result};
+use crate::pg::mailbox::Mailbox;
+use crate::pg::{process, report, xact};
+use crate::publisher::Publisher;
+use crate::publisher::replication::{self, Snapshot};
+use crate::{copy, retry};
+use std::rc::Rc;
+
+/// Takes a place in the entry, where the worker can find and end this process. `None` if that worker has gone.
+fn enlist(key: Key, leader: i32, place: impl Fn(&mut Entry) -> &mut i32 + 'static) -> Result<Option<Rc<Subscription>>> {
+    if key
+        .with(|entry| (entry.process == leader && *place(entry) == 0).then(|| *place(entry) = process::pid()))
+        .is_none()
+    {
+        return Ok(None);
+    }
+    process::at_exit(move || {
+        key.with(|entry| {
+            entry.copiers.iter_mut().filter(|copier| copier.pid == process::pid()).for_each(|copier| copier.table = 0);
+            *place(entry) = 0
+        })
+    });
+    Ok(xact::transaction(|| Subscription::by_id(key.id))?.map(Rc::new))
+}
+
+/// A copy stores no position, so it needs an origin only if someone reads ours.
+fn mark_copy(key: Key, lane: usize) -> Result {
+    if xact::transaction(origins::are_read)? { origins::activate_helper(key, &format!("c{lane}")) } else { Ok(()) }
+}
+
+/// Runs `work` under a new snapshot of the publisher.
+pub fn with_snapshot(subscription: &Subscription, work: impl FnOnce(&Snapshot) -> Result) -> Result {
+    process::show_activity("taking a snapshot, once the publisher's open transactions have ended", true);
+    let mut walsender = Publisher::of(subscription)?.replication()?;
+    walsender.expects_long_commands = true;
+    work(&replication::take_snapshot(&mut walsender)?)
+}
+
+pub fn copy_late(key: Key, leader: i32) -> Result {
+    let Some(subscription) = enlist(key, leader, |entry| &mut entry.copiers[0].pid)? else { return Ok(()) };
+    let nudges = key.with(|entry| entry.nudges);
+    let outcome = xact::attempt(|| {
+        mark_copy(key, 0)?;
+        let waiting = xact::transaction(|| tables::unready(key.id))?
+            .into_iter()
+            .filter(|table| table.state != Phase::Copied)
+            .collect();
+        with_snapshot(&subscription, |snapshot| copy::run(&subscription, Some(snapshot), copy::Scope::Late(waiting)))
+    });
+    match outcome {
+        Ok(()) => key.with(|entry| entry.copy_failed = false),
+        Err(error) => show_copy_failure(&subscription, retry::advise(error), nudges),
+    }
+    Ok(())
+}
+
+pub fn show_copy_failure(subscription: &Subscription, error: Error, nudges: u64) {
+    let (failure, needs_a_person) = (Failure::new(&error), !retry::passes_by_itself(&error));
+    let before = subscription.key().with(|entry| {
+        (entry.copy_failed, entry.failed_for) = (needs_a_person, nudges);
+        std::mem::replace(&mut entry.failure, failure)
+    });
+    if before.text.get() != failure.text.get() {
+        report::warning(&error.during(format!("copying for subscription \"{}\"", subscription.name)));
+    }
+}
+
+pub fn copy_parts(key: Key, leader: i32, lane: usize, name: String, lsn: u64) -> Result {
+    let Some(subscription) = enlist(key, leader, move |entry| &mut entry.copiers[lane].pid)? else { return Ok(()) };
+    // The process that started this one takes up whatever it leaves, and reports the error if it meets it too.
+    let _ = xact::attempt(|| {
+        mark_copy(key, lane)?;
+        let mut reader = Publisher::of(&subscription)?.sql()?;
+        reader.expects_long_commands = true;
+        copy::work(&subscription, &mut reader, &Snapshot { name, lsn: stream::Lsn(lsn) }, lane)
+    });
+    Ok(())
+}
+
+pub fn apply(key: Key, leader: i32, lane: usize, mailbox: u32) -> Result {
+    let Some(subscription) = enlist(key, leader, move |entry| &mut entry.turns.pids[lane])? else { return Ok(()) };
+    let mailbox =
+        Mailbox::attach(mailbox).ok_or_else(|| Error::new(Kind::Reconnect, "the worker's session has ended"))?;
+    origins::activate_helper(key, &format!("a{}", lane + 1))?;
+    process::show_activity("applying", true);
+    parallel::help(&subscription, mailbox)
+}

@@ -1,0 +1,88 @@
+//! Sees that every entry that wants a process has one. It is connected to no database, so it blocks no DROP DATABASE.
+use crate::catalog::control;
+use crate::catalog::registry::{self, Failure, Key, State};
+use crate::error::Result;
+use crate::orders::{self, Task};
+use crate::pg::process::{self, Child};
+use crate::pg::{report, xact};
+use crate::retry::Backoff;
+use crate::settings;
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+const SCOUTS_AT_ONCE: usize = 2;
+
+#[derive(Default)]
+struct Started {
+    child: Option<Child>,
+    /// What the last start was for. A change or a nudge cuts the pause short.
+    generation: u64,
+    nudges: u64,
+    at: Option<Instant>,
+    pause: Duration,
+    backoff: Backoff,
+}
+
+pub fn run() -> Result {
+    process::connect(None);
+    registry::with(|registry| registry.launcher = process::pid());
+    process::show_activity("watching the subscriptions", false);
+    let databases = || xact::transaction(|| Ok(process::databases()));
+    let mut unscouted: Vec<u32> = databases()?.into_iter().map(|(oid, _)| oid).collect();
+    let (mut started, mut declared) = (HashMap::<Key, Started>::new(), settings::declared());
+    loop {
+        process::reload_settings();
+        if declared != settings::declared() {
+            let before = std::mem::replace(&mut declared, settings::declared());
+            let is_named =
+                |name: &String| [&before, &declared].into_iter().flatten().any(|declared| declared.database == *name);
+            unscouted.extend(databases()?.into_iter().filter(|(_, name)| is_named(name)).map(|(oid, _)| oid));
+        }
+        while registry::entries(|key| key.id == 0).len() < SCOUTS_AT_ONCE
+            && unscouted.last().is_some_and(|&database| control::scout(database))
+        {
+            unscouted.pop();
+        }
+        let entries = registry::entries(|_| true);
+        started.retain(|key, _| entries.iter().any(|entry| entry.key == Some(*key)));
+        let mut nap = Duration::from_secs(if unscouted.is_empty() { 60 } else { 1 });
+        for entry in entries.iter().filter(|entry| entry.wanted && entry.process == 0 && entry.suspended_by == 0) {
+            let Some(key) = entry.key else { continue };
+            let last = started.entry(key).or_default();
+            nap = nap.min(Duration::from_millis(100));
+            let is_same = (last.generation, last.nudges) == (entry.generation, entry.nudges);
+            if last.child.as_ref().is_some_and(|child| !child.has_ended())
+                || is_same && last.at.is_some_and(|at| at.elapsed() < last.pause)
+            {
+                continue;
+            }
+            if databases()?.iter().all(|(oid, _)| *oid != key.database) {
+                key.with(|entry| *entry = Default::default());
+                continue;
+            }
+            if !is_same || last.at.is_some_and(|at| at.elapsed() > 2 * settings::max_retry_interval()) {
+                last.backoff.reset();
+            }
+            (last.generation, last.nudges, last.at, last.pause) =
+                (entry.generation, entry.nudges, Some(Instant::now()), last.backoff.next_pause());
+            start(key, &entry.name.get().unwrap_or_default(), last);
+        }
+        // The postmaster tells only the launcher that started a process of its exit, and that may have been another.
+        let has_orphans =
+            entries.iter().any(|entry| entry.process != 0 && entry.key.is_some_and(|key| !started.contains_key(&key)));
+        process::wait(None, if has_orphans { nap.min(Duration::from_millis(100)) } else { nap });
+    }
+}
+
+fn start(key: Key, name: &str, last: &mut Started) {
+    match orders::spawn(key, name, if key.id == 0 { Task::Scout } else { Task::Receive }) {
+        Ok(child) => last.child = Some(child),
+        Err(error) => {
+            let failure = Failure::new(&error);
+            key.with(|entry| (entry.state, entry.failure, entry.failed_for) = (State::Failed, failure, entry.nudges));
+            if last.backoff.is_news(&error) {
+                report::warning(&error.during(format!("starting a pg_receiver process for database {}", key.database)));
+            }
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! The background processes. Each is crash-only: whenever it ends, the next starts from what is on disk.
+mod helpers;
+mod intake;
+mod launcher;
+mod receiver;
+mod scout;
+mod session;
+mod start;
+mod upkeep;
+
+use crate::catalog::registry::{Failure, Key, State};
+use crate::error::Result;
+use crate::orders::{Orders, Task};
+use crate::pg::shared::Text;
+use crate::pg::{process, role, text, version, xact};
+use crate::settings;
+
+pub fn main(orders: &str) -> Result {
+    let Orders { key, leader, task } = Orders::parse(orders)?;
+    if let Task::Launch = task {
+        return launcher::run();
+    }
+    process::connect(Some(key.database));
+    xact::transaction(|| Ok(pin_settings()))?;
+    match task {
+        Task::Launch => Ok(()),
+        Task::Scout => serve(key, scout::run),
+        Task::Receive => serve(key, receiver::run),
+        Task::Copy => helpers::copy_late(key, leader),
+        Task::Parts(lane, name, lsn) => helpers::copy_parts(key, leader, lane, name, lsn),
+        Task::Apply(lane, mailbox) => helpers::apply(key, leader, lane, mailbox),
+    }
+}
+
+fn pin_settings() {
+    let encoding = text::encoding_name();
+    let own = [
+        ("session_replication_role", "replica"),
+        ("synchronous_commit", "off"),
+        ("check_function_bodies", "off"),
+        ("client_encoding", encoding.as_str()),
+        ("client_min_messages", "error"),
+    ];
+    let newer = (version::MAJOR >= 17).then_some(("transaction_timeout", "0"));
+    settings::VALUE_FORMATS
+        .into_iter()
+        .chain(settings::UNATTENDED)
+        .chain(own)
+        .chain(newer)
+        .for_each(|(name, value)| role::pin_setting(name, value));
+}
+
+/// What is left of an entry when its process has done its work.
+enum Outcome {
+    /// The subscription is stopped.
+    Rests,
+    /// There is no such subscription, or this was a scout.
+    Gone,
+    /// Another process should take over.
+    Again,
+}
+
+/// Runs `work` as the one process of an entry.
+fn serve(key: Key, work: fn(Key) -> Result<Outcome>) -> Result {
+    let claim = key.with(|entry| {
+        (entry.wanted && entry.process == 0 && entry.suspended_by == 0).then(|| {
+            entry.process = process::pid();
+            entry.generation
+        })
+    });
+    let Some(generation) = claim else { return Ok(()) };
+    let exited = Failure::new(&crate::error::Error::setup(
+        "the worker was terminated, and is being started again",
+        "To keep it stopped, use receiver.stop.",
+    ));
+    let (restarted, terminated) = (Text::new("restarted"), Text::new("terminated"));
+    process::at_exit(move || {
+        key.with(|entry| {
+            let is_unexpected = entry.wanted && entry.generation == generation;
+            entry.exit_reason = if is_unexpected { terminated } else { restarted };
+            if is_unexpected && entry.running {
+                (entry.state, entry.failure) = (State::Retrying, Failure { at: xact::now(), ..exited });
+            }
+            (entry.process, entry.running) = (0, false);
+            entry.copiers.iter().map(|copier| copier.pid).chain(entry.turns.pids).for_each(process::terminate);
+        })
+    });
+    let outcome = work(key).inspect_err(|error| {
+        let failure = Failure::new(error);
+        key.with(|entry| {
+            (entry.running, entry.state, entry.failure, entry.failed_for) =
+                (false, State::Failed, failure, entry.nudges)
+        })
+    })?;
+    key.with(|entry| match outcome {
+        _ if entry.generation != generation => {}
+        Outcome::Rests => entry.wanted = false,
+        Outcome::Gone => *entry = Default::default(),
+        Outcome::Again => entry.running = false,
+    });
+    Ok(())
+}

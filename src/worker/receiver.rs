@@ -1,0 +1,87 @@
+//! A subscription's worker: one session after another, with a pause after each that fails.
+use super::Outcome;
+use super::session::{self, Memory};
+use crate::catalog::registry::{Failure, Key, State};
+use crate::catalog::subscription::{self, Subscription};
+use crate::catalog::{control, history, origins, progress, sweep};
+use crate::error::{Error, Kind, Result};
+use crate::pg::{origin, process, report, xact};
+use crate::retry::{self, Backoff};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+/// A session that lasts this long resets the back-off.
+const STEADY: Duration = Duration::from_secs(30);
+
+pub fn run(key: Key) -> Result<Outcome> {
+    control::dismiss(key, |entry| entry.copiers.iter().map(|copier| copier.pid).chain(entry.turns.pids).collect())?;
+    let Some(subscription) =
+        xact::transaction(|| if subscription::is_installed()? { Subscription::by_id(key.id) } else { Ok(None) })?
+    else {
+        return xact::transaction(|| sweep::subscription(key)).map(|()| Outcome::Gone);
+    };
+    xact::transaction(|| settle_predecessor(&subscription))?;
+    if !subscription.started {
+        xact::flush();
+        return Ok(Outcome::Rests);
+    }
+    key.with(|entry| entry.running = true);
+    let subscription = Rc::new(subscription);
+    let (mut memory, mut backoff) = (Memory::default(), Backoff::default());
+    while !process::is_retiring() {
+        process::reload_settings();
+        let (began, (nudges, before)) = (Instant::now(), key.with(|entry| (entry.nudges, entry.counts.transactions)));
+        let Err(error) = xact::attempt(|| session::run(&subscription, &mut memory));
+        control::dismiss(key, |entry| entry.turns.pids.to_vec())?;
+        origin::deactivate();
+        if began.elapsed() >= STEADY || key.with(|entry| entry.counts.transactions) > before {
+            backoff.reset();
+        }
+        let error = retry::advise(error);
+        let ended = xact::transaction(|| {
+            history::close_session(key.id, key.with(|entry| entry.applied_lsn), retry::end_reason(&error), Some(&error))
+        });
+        ended
+            .unwrap_or_else(|second| report::log(format!("could not record the end of a session: {}", second.message)));
+        if error.kind == Kind::NeedsText && !std::mem::replace(&mut memory.needs_text, true) {
+            continue;
+        }
+        show(&subscription, &error, nudges, &mut backoff);
+        let deadline = Instant::now() + backoff.next_pause();
+        while Instant::now() < deadline && key.with(|entry| entry.nudges) == nudges {
+            process::wait(None, deadline.saturating_duration_since(Instant::now()));
+        }
+    }
+    Ok(Outcome::Again)
+}
+
+/// Records what the last worker had no time to.
+fn settle_predecessor(subscription: &Subscription) -> Result {
+    let (key, stored) = (subscription.key(), origins::position(subscription.key())?);
+    let position = stored
+        .known()
+        .or(progress::load(key.id)?.map(|progress| progress.resting_lsn))
+        .filter(|&lsn| lsn != progress::UNKNOWN)
+        .unwrap_or_default();
+    let reason = key.with(|entry| {
+        entry.set_applied(position);
+        (entry.flushed_lsn, entry.queue_depth) = (position, 0);
+        entry.exit_reason
+    });
+    let reason = reason.get().map(|reason| if subscription.started { reason } else { "stopped".into() });
+    history::close_session(key.id, position, reason.as_deref().unwrap_or("server_restart"), None)?;
+    if subscription.started || stored.known().is_none() { Ok(()) } else { progress::rest_at(key.id, stored) }
+}
+
+fn show(subscription: &Subscription, error: &Error, nudges: u64, backoff: &mut Backoff) {
+    let state = if retry::passes_by_itself(error) { State::Retrying } else { State::Failed };
+    let failure = Failure::new(error);
+    subscription.key().with(|entry| (entry.state, entry.failure, entry.failed_for) = (state, failure, nudges));
+    process::show_activity(state.name(), false);
+    process::report_statistics(true);
+    if backoff.is_news(error) {
+        let mut logged = error.clone();
+        logged.message = format!("subscription \"{}\" is {}: {}", subscription.name, state.name(), error.message);
+        report::warning(&logged);
+    }
+}

@@ -1,0 +1,61 @@
+//! A short visit to one database: finds its subscriptions, and keeps `default` as postgresql.conf declares it.
+use super::Outcome;
+use crate::catalog::registry::{self, Key};
+use crate::catalog::subscription::{self, Subscription};
+use crate::catalog::{control, sweep};
+use crate::error::{Error, Result};
+use crate::pg::{process, report, shared, spi, text, xact};
+use crate::settings;
+
+pub fn run(key: Key) -> Result<Outcome> {
+    process::reload_settings();
+    xact::transaction(sweep::dropped_databases)?;
+    if xact::transaction(subscription::is_installed)?
+        && let Err(error) = xact::transaction(declare)
+    {
+        report::warning(&error.during("reading the pg_receiver settings of postgresql.conf"));
+    }
+    let (subscriptions, leftovers) = xact::transaction(|| {
+        Ok((if subscription::is_installed()? { Subscription::all()? } else { Vec::new() }, sweep::leftovers()?))
+    })?;
+    let known = registry::entries(|other| other.database == key.database);
+    let is_known = |id: i32| known.iter().any(|entry| entry.key.is_some_and(|key| key.id == id));
+    for subscription in subscriptions.iter().filter(|subscription| !is_known(subscription.id)) {
+        control::restart(subscription.key(), &subscription.name, &subscription.slot_name);
+    }
+    for id in leftovers.into_iter().filter(|&id| subscriptions.iter().all(|subscription| subscription.id != id)) {
+        control::restart(Key { id, ..key }, "", "");
+    }
+    Ok(Outcome::Gone)
+}
+
+fn declare() -> Result {
+    let existing = Subscription::by_name("default")?;
+    let Some(declared) = settings::declared().filter(|declared| declared.database == shared::database_name()) else {
+        // Its position is kept, so that it goes on without a gap if it is declared again.
+        let Some(old) = existing.filter(|old| old.declared && !old.conninfo.is_empty()) else { return Ok(()) };
+        spi::execute("UPDATE receiver.subscription SET conninfo = '' WHERE id = $1::integer", &[&old.id])?;
+        return old.set_started(false);
+    };
+    if existing.as_ref().is_some_and(|old| !old.declared) {
+        return Err(Error::setup(
+            "a subscription named \"default\" has been made with receiver.subscribe",
+            "Unsubscribe it, or empty pg_receiver.conn_string.",
+        ));
+    }
+    let publications = text::split_names(&declared.publications).ok_or_else(|| {
+        Error::setup("pg_receiver.publications is not a list of names", "Separate the names with commas.")
+    })?;
+    let (format, plugin) = if declared.raw { ("raw", "pg_receiver") } else { ("pgoutput", "pgoutput") };
+    let sql = "INSERT INTO receiver.subscription AS s (name, owner, conninfo, publications, slot_name, create_slot, create_tables, copy_data, format, plugin,
+            plugin_options, follow_ddl, on_conflict, on_error, origin, apply_workers, copy_workers, apply_delay, failover, declared, created_at, capturing)
+        VALUES ('default', quote_ident(session_user)::regrole, $1, $2::text[], $3, true, true, true, $4, $5, '{}', true, 'stop', 'stop', 'any', 1, 2, '0', false, true, now(), false)
+        ON CONFLICT (name) DO UPDATE SET conninfo = $1, publications = $2::text[], slot_name = $3, format = $4, plugin = CASE s.format WHEN $4 THEN s.plugin ELSE $5 END
+        WHERE (s.conninfo, s.publications, s.slot_name, s.format) <> ($1, $2::text[], $3, $4) RETURNING true";
+    if !spi::one(sql, &[&declared.conninfo, &publications, &declared.slot_name, &format, &plugin])?.flag(0) {
+        return Ok(());
+    }
+    // One that was stopped by a call stays stopped.
+    let new = Subscription::named("default")?;
+    new.set_started(new.started || existing.is_none_or(|old| old.conninfo.is_empty()))
+}

@@ -1,0 +1,254 @@
+//! Everything before the stream: the slot, the first copy, and the proof that no change has been missed.
+use crate::apply::commit_at;
+use crate::catalog::progress::{self, Progress, Stage};
+use crate::catalog::registry::State;
+use crate::catalog::subscription::{Format, OnConflict, Subscription};
+use crate::catalog::tables::{self, Phase};
+use crate::catalog::{control, origins};
+use crate::copy;
+use crate::error::{Error, Kind, Result};
+use crate::pg::libpq::Connection;
+use crate::pg::text::{self, literal};
+use crate::pg::{origin, process, spi, table, xact};
+use crate::publisher::replication::{self, Snapshot, System};
+use crate::publisher::{Publisher, catalog};
+use std::rc::Rc;
+use stream::Lsn;
+use stream::route::{Hop, Route};
+
+pub struct Started {
+    /// In COPY BOTH.
+    pub walsender: Connection,
+    pub publisher: Hop,
+    pub position: Lsn,
+}
+
+pub fn start(subscription: &Rc<Subscription>, binary: bool) -> Result<Started> {
+    let key = subscription.key();
+    require_usable(subscription)?;
+    let mut walsender = Publisher::of(subscription)?.replication()?;
+    let system = replication::identify(&mut walsender)?;
+    key.with(|entry| entry.publisher_lsn = system.position);
+    let hop = Hop::new(
+        &system.identifier,
+        &xact::transaction(|| Ok(text::portable(&system.database)))?,
+        &subscription.slot_name,
+    );
+    let (mut stage, mut position) = xact::transaction(|| resume(subscription, &mut walsender, &system))?;
+    let route = Route(vec![hop]);
+    origins::activate(key, origins::LEADER, &route)?;
+    let store = |stage: Stage, position: Lsn| {
+        xact::begin();
+        progress::store(key.id, stage, &system.identifier, system.timeline)?;
+        origins::provide_for_sessions(key, &route)?;
+        commit_at(position, 0).map(|_| xact::flush())
+    };
+    store(stage, position)?;
+
+    let mut snapshot = None;
+    if stage == Stage::CreatingSlot {
+        process::show_activity("creating the slot, once the publisher's open transactions have ended", true);
+        replication::drop_slot(&mut walsender, &subscription.slot_name)?;
+        let created = replication::create_slot(&mut walsender, subscription)?;
+        crate::failpoint::reach("after_create_slot")?;
+        (stage, position, snapshot) = (Stage::Copying, created.lsn, Some(created));
+        store(stage, position)?;
+    }
+    if stage == Stage::Copying {
+        if subscription.reads_catalog() {
+            first_copy(subscription, snapshot)?;
+        }
+        store(Stage::Streaming, position)?;
+    }
+    let position = open_stream(subscription, &mut walsender, position, binary)?;
+    store(Stage::Streaming, position)?;
+    Ok(Started { walsender, publisher: hop, position })
+}
+
+fn require_usable(subscription: &Subscription) -> Result {
+    if subscription.on_conflict == OnConflict::LatestWins && !origin::tracks_commit_times() {
+        return Err(crate::catalog::subscription::needs_commit_times());
+    }
+    if subscription.format == Format::Pgoutput && subscription.publications.is_empty() {
+        return Err(Error::setup(
+            "no publication is named",
+            "Set pg_receiver.publications, or pg_receiver.format = raw.",
+        ));
+    }
+    Ok(())
+}
+
+fn first_copy(subscription: &Rc<Subscription>, snapshot: Option<Snapshot>) -> Result {
+    subscription
+        .key()
+        .with(|entry| entry.state = if entry.state == State::Connecting { State::Copying } else { entry.state });
+    let replaces = xact::transaction(|| Ok(tables::unready(subscription.id)?.iter().any(|table| table.replace_rows)))?;
+    if snapshot.is_some() || !(subscription.copy_data || replaces) {
+        return copy::run(subscription, snapshot.as_ref(), copy::Scope::First);
+    }
+    super::helpers::with_snapshot(subscription, |snapshot| copy::run(subscription, Some(snapshot), copy::Scope::First))
+}
+
+/// Where the subscription stands, once the publisher is known to be the one that it stood on.
+fn resume(subscription: &Subscription, walsender: &mut Connection, system: &System) -> Result<(Stage, Lsn)> {
+    let key = subscription.key();
+    let starts_over = take_requests(subscription)?;
+    let progress = progress::load(key.id)?.filter(|_| !starts_over);
+    let Some(progress) = progress else {
+        origins::drop_all(key)?;
+        let exists =
+            subscription.create_slot && !starts_over && catalog::slot(walsender, &subscription.slot_name)?.is_some();
+        let (stage, position) = match (starts_over || subscription.create_slot, exists) {
+            (true, false) => (Stage::CreatingSlot, Lsn::NONE),
+            (true, true) if subscription.declared => (Stage::Streaming, progress::UNKNOWN),
+            (true, true) => return Err(crate::catalog::subscription::slot_exists(&subscription.slot_name)),
+            (false, _) => (Stage::Copying, subscription.start_lsn.max(progress::UNKNOWN)),
+        };
+        if stage == Stage::Streaming && subscription.reads_catalog() {
+            adopt_tables(subscription)?;
+        }
+        // A crash from here on must not look like a subscription whose origins are lost.
+        progress::store(key.id, stage, &system.identifier, system.timeline)?;
+        progress::rest_at(key.id, position)?;
+        return Ok((stage, position));
+    };
+    if progress.stage == Stage::CreatingSlot {
+        return Ok((progress.stage, Lsn::NONE));
+    }
+    let position = origins::position(key)?.known().unwrap_or(progress.resting_lsn);
+    if position.max(subscription.start_lsn) == Lsn::NONE {
+        return Err(gap(
+            subscription,
+            "the subscription's position was not kept: it was running when this database was dumped or upgraded".into(),
+        ));
+    }
+    require_same_history(subscription, walsender, system, &progress, position)?;
+    Ok((progress.stage, position.max(subscription.start_lsn)))
+}
+
+/// A slot that postgresql.conf names and that exists is used with no copy, for the tables that are here.
+fn adopt_tables(subscription: &Subscription) -> Result {
+    for published in catalog::published(&mut Publisher::of(subscription)?.sql()?, &subscription.publications)? {
+        if table::find(&tables::local_name(subscription.id, &published.name)?).is_some() {
+            tables::TableState {
+                storage: published.storage,
+                ..tables::register(subscription, &published.name, published.oid, Phase::Ready)?
+            }
+            .save()?;
+        }
+    }
+    Ok(())
+}
+
+/// Acts on `resync` and `map_table`. True if everything is to be copied again, from a new slot.
+fn take_requests(subscription: &Subscription) -> Result<bool> {
+    let requests = spi::query(
+        "DELETE FROM receiver.resync_request WHERE subscription = $1::integer RETURNING table_id",
+        &[&subscription.id],
+    )?;
+    let requested = requests.iter().map(|row| row.parse(0)).collect::<Result<Vec<i32>>>()?;
+    let is_all = requested.contains(&0);
+    for mut state in tables::all(subscription.id)? {
+        let local = tables::local_name(subscription.id, &state.remote)?;
+        if local != state.local || requested.contains(&state.id) || is_all {
+            control::dismiss(subscription.key(), |entry| entry.copiers.iter().map(|copier| copier.pid).collect())?;
+        }
+        if local != state.local && state.is_live() && table::find(&state.local).is_none() {
+            // The table has been renamed here, rows and all.
+            state.local = local;
+            state.save()?;
+        } else if local != state.local {
+            state.remove()?;
+            continue;
+        }
+        if is_all && state.state != Phase::Unpublished || requested.contains(&state.id) {
+            // By name: the table that had it on the publisher may have been replaced.
+            state.remote_oid = 0;
+            state.start_over(true)?;
+        }
+    }
+    Ok(is_all)
+}
+
+fn require_same_history(
+    subscription: &Subscription,
+    walsender: &mut Connection,
+    system: &System,
+    progress: &Progress,
+    position: Lsn,
+) -> Result {
+    let (ours, theirs) = (&progress.system_identifier, &system.identifier);
+    if ours != theirs {
+        return Err(gap(
+            subscription,
+            format!("the publisher is another server: its system identifier is {theirs}, not {ours}"),
+        ));
+    }
+    let end = match system.timeline == progress.timeline {
+        true => system.position,
+        false => replication::end_of_timeline(walsender, progress.timeline, system.timeline)?.unwrap_or_default(),
+    };
+    if position > end && position != subscription.start_lsn {
+        return Err(gap(
+            subscription,
+            format!(
+                "the publisher has gone back in time: changes up to {position} are applied here, but its history of them ends at {end}"
+            ),
+        ));
+    }
+    Ok(())
+}
+
+/// Returns where the stream starts.
+fn open_stream(subscription: &Subscription, walsender: &mut Connection, position: Lsn, binary: bool) -> Result<Lsn> {
+    let name = &subscription.slot_name;
+    let mut confirmed = Lsn::NONE;
+    if subscription.speaks_sql() {
+        let slot = catalog::slot(walsender, name)?
+            .ok_or_else(|| gap(subscription, format!("replication slot \"{name}\" does not exist on the publisher")))?;
+        if slot.is_lost {
+            return Err(gap(
+                subscription,
+                format!(
+                    "replication slot \"{name}\" has been invalidated: the publisher has removed log that it needs"
+                ),
+            ));
+        }
+        if slot.failover == Some(false) && subscription.failover {
+            replication::set_failover(walsender, name, true)?;
+        }
+        confirmed = slot.confirmed;
+    }
+    let from = if position == progress::UNKNOWN { Lsn::NONE } else { position };
+    replication::start(walsender, subscription, from, binary).map_err(|error| {
+        match (error.kind, error.code.as_str()) {
+            (Kind::Publisher, "42704" | "55000") if error.message.contains(name.as_str()) => {
+                gap(subscription, error.message.clone())
+            }
+            _ => error,
+        }
+    })?;
+    // The server would start from the slot's position without a word, if that is ahead.
+    let confirmed = walsender.slot_position().unwrap_or(confirmed);
+    if from != Lsn::NONE && confirmed > from {
+        let message = format!(
+            "replication slot \"{name}\" is at {confirmed}, ahead of {from} where this side stands: it has been recreated, advanced or read by another"
+        );
+        let accept = format!(
+            " To go on without the changes in between: SELECT receiver.alter({}, start_lsn => '{confirmed}').",
+            literal(&subscription.name)
+        );
+        let error = gap(subscription, message);
+        let hint = error.hint.clone().unwrap_or_default() + &accept;
+        return Err(error.hint(hint));
+    }
+    Ok(position.max(confirmed))
+}
+
+fn gap(subscription: &Subscription, message: String) -> Error {
+    let name = literal(&subscription.name);
+    Error::new(Kind::Gap, message).hint(match subscription.reads_catalog() {
+        true => format!("To copy everything again from a new slot: SELECT receiver.resync({name}); or unsubscribe and subscribe anew."),
+        false => format!("Load the tables again, then SELECT receiver.unsubscribe({name}) and subscribe anew."),
+    })
+}

@@ -1,0 +1,173 @@
+//! What a worker does between transactions: notices changes to the publications, has late tables copied and brings
+//! them into the stream, and keeps sequences up.
+use super::helpers;
+use crate::apply::{Applier, stash};
+use crate::catalog::subscription::Subscription;
+use crate::catalog::tables::{self, Phase, TableState};
+use crate::error::Result;
+use crate::orders::{self, Task};
+use crate::pg::process::Child;
+use crate::pg::{shared, spi, xact};
+use crate::publisher::Publisher;
+use crate::publisher::catalog::{self, Published};
+use crate::retry::Backoff;
+use crate::schema::object::Awaits;
+use crate::schema::{Ddl, create, look, sequences};
+use std::time::{Duration, Instant};
+use stream::Lsn;
+
+const LOOK_EVERY: Duration = Duration::from_secs(10);
+
+/// The process that copies beside the stream. It outlasts a session, since the stash does.
+#[derive(Default)]
+pub struct Copier {
+    child: Option<Child>,
+    not_before: Option<Instant>,
+    nudges: u64,
+    backoff: Backoff,
+}
+
+/// What the publisher's catalog said, to be acted on once the stream has reached the time of asking.
+struct Look {
+    tables: Vec<Published>,
+    lsn: Lsn,
+    nudges: u64,
+    table_changes: u64,
+}
+
+pub struct Upkeep<'a> {
+    copier: &'a mut Copier,
+    look: Option<Look>,
+    next_look: Instant,
+    /// The tables as the last look that was acted on found them, and the count of changes after it.
+    last_look: Option<(Vec<Published>, u64)>,
+    /// The count of table changes as of which the tables were last reviewed, and the position that is waited for.
+    reviewed: Option<(u64, Option<Lsn>)>,
+    wants_copier: bool,
+}
+
+impl<'a> Upkeep<'a> {
+    pub fn new(copier: &'a mut Copier) -> Upkeep<'a> {
+        Upkeep { copier, look: None, next_look: Instant::now(), last_look: None, reviewed: None, wants_copier: false }
+    }
+
+    /// No local transaction is open.
+    pub fn run(&mut self, applier: &mut Applier) -> Result {
+        let subscription = std::rc::Rc::clone(&applier.subscription);
+        let (nudges, looked_for) = subscription.key().with(|entry| (entry.nudges, entry.looked_for));
+        let mut answered = (!subscription.reads_catalog()).then_some(nudges);
+        if self.look.as_ref().is_some_and(|look| look.table_changes != applier.table_changes()) {
+            (self.look, self.next_look) = (None, Instant::now());
+        }
+        if subscription.reads_catalog()
+            && self.look.is_none()
+            && (nudges > looked_for || Instant::now() >= self.next_look)
+        {
+            self.take_look(&subscription, applier.table_changes(), nudges)?;
+            answered = self.look.is_none().then_some(nudges);
+        }
+        if self.copier.child.take_if(|child| child.has_ended()).is_some() {
+            self.reviewed = None;
+        }
+        self.review(applier)?;
+        if let Some(look) = self.look.take_if(|look| applier.position() >= look.lsn) {
+            xact::transaction(|| look::reconcile(&subscription, &look.tables, look.lsn))?;
+            applier.reload_tables();
+            self.review(applier)?;
+            (answered, self.last_look) = (Some(look.nudges), Some((look.tables, applier.table_changes())));
+        }
+        if self.wants_copier
+            && self.copier.child.is_none()
+            && (self.copier.nudges != nudges || self.copier.not_before.is_none_or(|time| Instant::now() >= time))
+        {
+            (self.copier.nudges, self.copier.not_before) =
+                (nudges, Some(Instant::now() + self.copier.backoff.next_pause()));
+            match orders::spawn(subscription.key(), &subscription.name, Task::Copy) {
+                Ok(child) => self.copier.child = Some(child),
+                Err(error) => helpers::show_copy_failure(&subscription, error, nudges),
+            }
+        }
+        answered
+            .into_iter()
+            .for_each(|nudges| subscription.key().with(|entry| entry.looked_for = entry.looked_for.max(nudges)));
+        Ok(())
+    }
+
+    fn take_look(&mut self, subscription: &Subscription, table_changes: u64, nudges: u64) -> Result {
+        let began = Instant::now();
+        let mut publisher = Publisher::of(subscription)?.sql()?;
+        let tables = catalog::published(&mut publisher, &subscription.publications)?;
+        let restart =
+            catalog::slot(&mut publisher, &subscription.slot_name)?.map(|slot| slot.restart).unwrap_or_default();
+        let position = catalog::flushed_position(&mut publisher)?;
+        subscription
+            .key()
+            .with(|entry| (entry.restart_lsn, entry.publisher_lsn) = (restart, entry.publisher_lsn.max(position)));
+        xact::transaction(|| {
+            catalog::require_publications(&mut publisher, &subscription.publications)?;
+            if subscription.follow_ddl && subscription.capture_secret.is_none() {
+                look::add_enum_labels(Ddl { subscription, lsn: position }, &mut publisher)?;
+            }
+            // A database that others subscribe to may be written to, and then its sequences are its own.
+            let publishes = spi::one(
+                "SELECT EXISTS (SELECT FROM pg_replication_slots WHERE datoid = $1::oid)",
+                &[&shared::database()],
+            )?
+            .flag(0);
+            if publishes {
+                Ok(())
+            } else {
+                xact::subtransaction(|| sequences::sync(subscription, &mut publisher, false)).map(drop).or(Ok(()))
+            }
+        })?;
+        if self.last_look.as_ref().is_none_or(|(last, changes)| *last != tables || *changes != table_changes) {
+            self.look = Some(Look { tables, lsn: catalog::current_position(&mut publisher)?, nudges, table_changes });
+        }
+        // With thousands of tables a look takes a while, and it stays under a hundredth of the worker's time.
+        self.next_look = Instant::now() + LOOK_EVERY.max(began.elapsed().min(Duration::from_secs(3)) * 100);
+        Ok(())
+    }
+
+    /// Moves each table on as far as it can go.
+    fn review(&mut self, applier: &mut Applier) -> Result {
+        let (subscription, position) = (std::rc::Rc::clone(&applier.subscription), applier.position());
+        if self.reviewed.is_some_and(|(changes, awaited)| {
+            changes == applier.table_changes() && awaited.is_none_or(|lsn| position < lsn)
+        }) {
+            return Ok(());
+        }
+        let unready = || xact::transaction(|| tables::unready(subscription.id));
+        for mut table in unready()?.into_iter().filter(|table| table.state == Phase::Copied) {
+            xact::transaction(|| {
+                if table.stale_at.known().is_some_and(|stale| stale >= table.from_lsn) {
+                    return table.start_over(true);
+                }
+                table.state = Phase::CatchingUp;
+                table.save()?;
+                stash::replay(&subscription, &table)
+            })?;
+            applier.reload_tables();
+        }
+        let (ready, left): (Vec<TableState>, Vec<TableState>) =
+            unready()?.into_iter().partition(|table| table.is_live() && position >= table.mixed_until);
+        xact::transaction(|| {
+            ready.into_iter().try_for_each(|table| TableState { state: Phase::Ready, ..table }.save())
+        })?;
+        if left.is_empty() {
+            let ddl = Ddl { subscription: &subscription, lsn: position };
+            xact::transaction(|| create::pending_parts(ddl, Awaits::AllTables))?
+                .iter()
+                .try_for_each(|part| xact::transaction(|| create::part(ddl, part)))?;
+            self.copier.backoff.reset();
+        }
+        self.wants_copier = left.iter().any(|table| !table.is_live());
+        self.reviewed = Some((
+            applier.table_changes(),
+            left.iter().filter(|table| table.is_live()).map(|table| table.mixed_until).min(),
+        ));
+        subscription.key().with(|entry| {
+            (entry.settled, entry.copy_failed) = (left.is_empty(), entry.copy_failed && self.wants_copier)
+        });
+        Ok(())
+    }
+}
