@@ -32,7 +32,8 @@ pub fn resync(subscription: &Subscription, table: Option<Name>) -> Result {
         "INSERT INTO receiver.resync_request VALUES ($1::integer, $2::integer) ON CONFLICT DO NOTHING",
         &[&subscription.id, &id],
     )?;
-    Ok(subscription.restart_at_commit())
+    subscription.restart_at_commit();
+    Ok(())
 }
 
 pub fn map_table(subscription: &Subscription, remote: &Name, local: &Name) -> Result {
@@ -47,7 +48,8 @@ pub fn map_table(subscription: &Subscription, remote: &Name, local: &Name) -> Re
     let sql = "INSERT INTO receiver.table_map VALUES ($1::integer, $2, $3, $4, $5)
         ON CONFLICT (subscription, remote_schema, remote_name) DO UPDATE SET local_schema = $4, local_name = $5";
     spi::execute(sql, &[&subscription.id, &remote.schema, &remote.name, &local.schema, &local.name])?;
-    Ok(subscription.restart_at_commit())
+    subscription.restart_at_commit();
+    Ok(())
 }
 
 pub fn skip(subscription: &Subscription, lsn: Lsn) -> Result {
@@ -62,7 +64,8 @@ pub fn skip(subscription: &Subscription, lsn: Lsn) -> Result {
         "UPDATE receiver.subscription SET skip_lsn = $2::pg_lsn WHERE id = $1::integer",
         &[&subscription.id, &lsn],
     )?;
-    Ok(subscription.restart_at_commit())
+    subscription.restart_at_commit();
+    Ok(())
 }
 
 fn parked(subscription: &Subscription, id: Option<&str>) -> Result<Vec<i64>> {
@@ -107,7 +110,8 @@ pub fn set_capture(subscription: &Subscription, capturing: bool) -> Result {
     // A worker that does not know the secret yet would pass over the first reports.
     control::suspend(subscription.key());
     capture::install(&mut publisher, subscription, secret.text(0))?;
-    Ok(subscription.restart_at_commit())
+    subscription.restart_at_commit();
+    Ok(())
 }
 
 pub fn schema_at(subscription: &Subscription, lsn: Lsn) -> Result<Vec<Row>> {

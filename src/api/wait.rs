@@ -86,5 +86,6 @@ fn tell_progress(subscription: &Subscription, target: Option<Lsn>) -> Result {
              FROM receiver.tables t WHERE subscription = name AND t.state IN ('copying', 'indexing')),
             CASE WHEN $2::pg_lsn > applied_lsn THEN pg_size_pretty($2::pg_lsn - applied_lsn) || ' of log to go' END)
         FROM receiver.status WHERE name = $1";
-    Ok(report::notice(spi::one(sql, &[&subscription.name, &target])?.text(0)))
+    let _: () = report::notice(spi::one(sql, &[&subscription.name, &target])?.text(0));
+    Ok(())
 }

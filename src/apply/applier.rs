@@ -154,7 +154,10 @@ impl Applier {
             Message::Begin(begin) => self.begin(begin),
             Message::Commit(commit) => self.end(commit),
             Message::Relation(relation) => self.relations.announce_message(&relation),
-            Message::Type { oid, schema, name } => Ok(self.relations.name_type(oid, schema, name)),
+            Message::Type { oid, schema, name } => {
+                self.relations.name_type(oid, schema, name);
+                Ok(())
+            }
             Message::Origin { name } => self.trace(name),
             Message::Truncate { relations, restart_identity } => self.truncate(&relations, restart_identity),
             Message::Logical { transactional: true, prefix, content } => self.schema_change(prefix, content),
@@ -353,7 +356,10 @@ impl Applier {
         let is_news = commit.end_lsn > self.fed_through();
         let Some(local) = &mut self.local else {
             (self.source, self.done) = (None, self.done.max(commit.end_lsn));
-            return Ok(self.acks.passed(commit.end_lsn));
+            return {
+                self.acks.passed(commit.end_lsn);
+                Ok(())
+            };
         };
         if is_news {
             local.through = Some(commit);

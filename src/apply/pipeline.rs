@@ -180,7 +180,10 @@ impl Pipeline {
                 && self.fed == self.log.memory.len()
                 && self.restart == 0
             {
-                xact::attempt(|| Ok(self.log.spill()))?;
+                xact::attempt(|| {
+                    self.log.spill();
+                    Ok(())
+                })?;
                 (self.chunk, self.fed) = (self.log.chunks(), 0);
             }
         } else if self.log.memory.capacity() > 16 << 20 && self.log.memory.len() < LARGE {

@@ -29,7 +29,11 @@ pub fn activate(key: Key, lane: &str, route: &Route) -> Result {
 }
 
 fn use_origin(id: origin::Id) -> Result {
-    report::catch(|| Ok(origin::activate(id))).map_err(|error| match error.code.as_str() {
+    report::catch(|| {
+        origin::activate(id);
+        Ok(())
+    })
+    .map_err(|error| match error.code.as_str() {
         "53400" => Error::coded(Kind::Setup, "53400", "no replication origin slot is free").hint(
             match crate::pg::version::MAJOR {
                 18.. => "Raise max_active_replication_origins on this server, and restart it.",

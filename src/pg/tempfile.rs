@@ -46,8 +46,10 @@ impl Drop for TempFile {
     fn drop(&mut self) {
         // Closing writes the last buffer, which fails on a full disk; the process then exits and removes the file.
         // SAFETY: the file is open and not used again.
-        let closed =
-            super::report::catch(|| Ok(unsafe { Context(sys::TopMemoryContext).run(|| sys::BufFileClose(self.0)) }));
+        let closed = super::report::catch(|| {
+            let _: () = unsafe { Context(sys::TopMemoryContext).run(|| sys::BufFileClose(self.0)) };
+            Ok(())
+        });
         if closed.is_err() {
             super::process::retire_soon();
         }

@@ -73,7 +73,10 @@ impl Intake {
 
     fn packed(&mut self, messages: &[u8], pipeline: &mut Pipeline) -> Result {
         frame::unpack(messages).try_for_each(|message| match self.replay {
-            Some(_) => Ok(frame::pack(&mut self.deferred, message?)),
+            Some(_) => {
+                frame::pack(&mut self.deferred, message?);
+                Ok(())
+            }
             None => self.message(message?, pipeline),
         })
     }
@@ -108,7 +111,8 @@ impl Intake {
         if std::mem::replace(&mut transaction.subxid, subxid) != subxid {
             transaction.spool.push(&[&[SUBTRANSACTION][..], &subxid.to_be_bytes()].concat());
         }
-        Ok(spool(&mut transaction.spool, &self.scratch))
+        spool(&mut transaction.spool, &self.scratch);
+        Ok(())
     }
 
     fn control(&mut self, message: Message<'_>, pipeline: &mut Pipeline) -> Result {

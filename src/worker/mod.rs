@@ -21,7 +21,10 @@ pub fn main(orders: &str) -> Result {
         return launcher::run();
     }
     process::connect(Some(key.database));
-    xact::transaction(|| Ok(pin_settings()))?;
+    xact::transaction(|| {
+        pin_settings();
+        Ok(())
+    })?;
     match task {
         Task::Launch => Ok(()),
         Task::Scout => serve(key, scout::run),

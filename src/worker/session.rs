@@ -197,7 +197,8 @@ impl Session {
         }
         match self.pipeline.drain() {
             Err(error) if self.intake.hopes_since().is_some() && error.kind != Kind::NeedsText => {
-                Ok(self.intake.give_up_hope(&mut self.pipeline))
+                self.intake.give_up_hope(&mut self.pipeline);
+                Ok(())
             }
             outcome => outcome,
         }
@@ -256,7 +257,10 @@ impl Session {
             return self.stand_by(begin.commit_time);
         }
         if self.intake.is_busy() || !self.is_dry || has_read && self.in_backlog {
-            return Ok(process::check_interrupts());
+            return {
+                process::check_interrupts();
+                Ok(())
+            };
         }
         let socket = self.link.line().connection.socket();
         if process::wait(Some(Ready::Readable(socket)), settings::idle_time().min(settings::timeout() / 4)) {
