@@ -1,4 +1,5 @@
 # Sourced by the other scripts. Each function installs what is missing, and does nothing otherwise.
+shopt -s inherit_errexit
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 export PATH="$HOME/.cargo/bin:$PATH"
 TARGET=${CARGO_TARGET_DIR:-$PWD/target}

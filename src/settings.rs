@@ -28,17 +28,17 @@ static MAX_RETRY_INTERVAL: GucSetting<i32> = GucSetting::<i32>::new(10_000);
 
 pub fn define() {
     let plain = GucFlags::empty();
-    let text = |name: &'static CStr, about: &'static CStr, setting: &'static Text, flags: GucFlags| {
-        GucRegistry::define_string_guc(name, about, c"", setting, GucContext::Sighup, flags)
+    let text = |name: &'static CStr, about: &'static CStr, setting: &'static Text| {
+        GucRegistry::define_string_guc(name, about, c"", setting, GucContext::Sighup, GucFlags::empty())
     };
     let time = |name: &'static CStr, about: &'static CStr, setting: &'static GucSetting<i32>, least: i32| {
         GucRegistry::define_int_guc(name, about, c"", setting, least, 86_400_000, GucContext::Sighup, GucFlags::UNIT_MS)
     };
     let about = c"Publisher of the subscription named default.";
-    text(c"pg_receiver.conn_string", about, &CONN_STRING, GucFlags::SUPERUSER_ONLY);
-    text(c"pg_receiver.database", c"Local database of the subscription named default.", &DATABASE, plain);
-    text(c"pg_receiver.slot_name", c"Slot of the subscription named default.", &SLOT_NAME, plain);
-    text(c"pg_receiver.publications", c"Publications of the subscription named default.", &PUBLICATIONS, plain);
+    crate::pg::secret::define(c"pg_receiver.conn_string", about, &CONN_STRING);
+    text(c"pg_receiver.database", c"Local database of the subscription named default.", &DATABASE);
+    text(c"pg_receiver.slot_name", c"Slot of the subscription named default.", &SLOT_NAME);
+    text(c"pg_receiver.publications", c"Publications of the subscription named default.", &PUBLICATIONS);
     let about = c"Stream format of the subscription named default.";
     GucRegistry::define_enum_guc(c"pg_receiver.format", about, c"", &FORMAT, GucContext::Sighup, plain);
     let about = c"Flush and acknowledge each batch at once, to serve as a synchronous standby.";

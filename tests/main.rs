@@ -1,1 +1,80 @@
+//! pg_receiver on real servers: a file a feature. `make test` sets PG_BIN and NEWEST_PG_BIN.
+mod capture;
+mod conflicts;
+mod copy;
+mod crashes;
+mod differential;
+mod faults;
+mod following;
+mod manual;
+mod migration;
+mod parallel;
+mod parking;
+mod raw;
+mod rows;
+mod scripted;
+mod security;
+mod stream;
+mod topologies;
+mod verify;
+mod versions;
+mod watching;
 
+use rig::{Install, Link};
+
+const TABLE: &str = "CREATE TABLE x(id int PRIMARY KEY, v text)";
+/// Too large to compress into a row, so it is stored as TOAST.
+const BIG: &str = "(SELECT string_agg(md5(i::text), '') FROM generate_series(1, 400) i)";
+
+fn link() -> Link {
+    link_with(&[])
+}
+
+fn link_with(settings: &[(&str, &str)]) -> Link {
+    Link::new(Install::ours(), settings)
+}
+
+/// Table `x` on both sides, streaming.
+fn streaming(options: &str) -> Link {
+    let t = link();
+    t.both(TABLE);
+    t.subscribe(options);
+    t
+}
+
+/// A transaction for each `g` from 1 to `count`.
+fn each(count: usize, body: &str) -> String {
+    format!(
+        "DO $$ BEGIN FOR g IN 1..{count} LOOP PERFORM set_config('synchronous_commit', 'off', true); {body}; COMMIT; END LOOP; END $$"
+    )
+}
+
+fn major(db: &rig::Db) -> u32 {
+    db.one("SELECT current_setting('server_version_num')::int / 10000").parse().unwrap()
+}
+
+/// Arms a failpoint on the subscriber, and waits until `provoke` has reached it.
+fn trip(t: &Link, name: &str, action: &str, provoke: impl FnOnce()) {
+    let (draft, armed) = (t.subscriber.path("data/draft"), t.subscriber.path(&format!("data/failpoint.{name}")));
+    std::fs::write(&draft, action).unwrap();
+    let restarts = || t.subscriber.log().matches("ready to accept connections").count();
+    let before = restarts();
+    std::fs::rename(draft, &armed).unwrap();
+    provoke();
+    rig::until(name, || !armed.exists() && (action != "crash" || restarts() > before && t.subscriber.is_up()));
+}
+
+/// Asserts that `pg_dump --schema-only` agrees on a schema.
+#[track_caller]
+fn same_schema(t: &Link, schema: &str) {
+    let dump = |db: &rig::Db| {
+        let text = t.subscriber.run("pg_dump", &["-s", "-x", "-n", schema, "-d", &db.conninfo]);
+        text.lines()
+            .filter(|line| !line.starts_with("--") && !line.contains("restrict "))
+            .map(str::to_owned)
+            .collect::<Vec<_>>()
+    };
+    let (there, here) = (dump(&t.source), dump(&t.copy));
+    let only = |a: &[String], b: &[String]| a.iter().filter(|line| !b.contains(line)).cloned().collect::<Vec<_>>();
+    assert!(there == here, "only on the publisher: {:#?}\nonly here: {:#?}", only(&there, &here), only(&here, &there));
+}

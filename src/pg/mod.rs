@@ -21,6 +21,7 @@ pub mod process;
 pub mod report;
 pub mod role;
 pub mod router;
+pub mod secret;
 pub mod shared;
 pub mod spi;
 pub mod table;

@@ -1,0 +1,220 @@
+use crate::{Db, until};
+use std::io::Write;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Output, Stdio};
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::sync::{Mutex, OnceLock};
+use tempfile::TempDir;
+
+/// A PostgreSQL `bin` directory, from the environment.
+#[derive(Clone, Debug)]
+pub struct Install(pub PathBuf);
+
+impl Install {
+    /// The one that has the extension.
+    pub fn ours() -> Install {
+        Install::named("PG_BIN")
+    }
+
+    pub fn named(variable: &str) -> Install {
+        Install(
+            std::env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set: run this through make")).into(),
+        )
+    }
+}
+
+/// PostgreSQL refuses to run as root, so root's servers run as `postgres`.
+fn server_user() -> Option<(u32, u32)> {
+    static USER: OnceLock<Option<(u32, u32)>> = OnceLock::new();
+    // SAFETY: called once, and the entry is read at once.
+    *USER.get_or_init(|| unsafe {
+        (libc::geteuid() == 0).then(|| {
+            libc::getpwnam(c"postgres".as_ptr())
+                .as_ref()
+                .map(|user| (user.pw_uid, user.pw_gid))
+                .expect("a postgres user")
+        })
+    })
+}
+
+/// Below the ports that the kernel hands to clients, so that none takes it while a server restarts.
+fn free_port() -> u16 {
+    static NEXT: AtomicU16 = AtomicU16::new(0);
+    let candidate = || 10_000 + (std::process::id() as u16 % 40 * 500 + NEXT.fetch_add(1, Ordering::Relaxed)) % 20_000;
+    std::iter::repeat_with(candidate)
+        .find(|&port| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok())
+        .expect("a free port")
+}
+
+pub struct Cluster {
+    pub install: Install,
+    pub port: u16,
+    directory: TempDir,
+    postmaster: Mutex<Option<Child>>,
+}
+
+impl Cluster {
+    pub fn new(install: Install, settings: &[(&str, &str)]) -> Cluster {
+        let cluster = Cluster::empty(install);
+        cluster.run("initdb", &["-N", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "data"]);
+        cluster.configure(&[
+            ("wal_level", "logical"),
+            ("max_worker_processes", "24"),
+            ("max_replication_slots", "20"),
+            ("listen_addresses", "127.0.0.1"),
+        ]);
+        if std::fs::read_to_string(cluster.path("data/postgresql.conf"))
+            .expect("a configuration")
+            .contains("output_plugin_libraries")
+        {
+            cluster.configure(&[("output_plugin_libraries", "pgoutput, pg_receiver, pglogical_output")]);
+        }
+        cluster.open(settings)
+    }
+
+    /// A physical standby of this server, made by `pg_basebackup` with these further arguments.
+    pub fn standby(&self, arguments: &[&str], settings: &[(&str, &str)]) -> Cluster {
+        let standby = Cluster::empty(self.install.clone());
+        standby.run(
+            "pg_basebackup",
+            &[&["-d", &self.conninfo("postgres"), "-D", "data", "-R", "-N", "-c", "fast"], arguments].concat(),
+        );
+        standby.open(settings)
+    }
+
+    fn empty(install: Install) -> Cluster {
+        let directory = tempfile::Builder::new().prefix("pg_receiver-").tempdir().expect("a scratch directory");
+        let cluster = Cluster { install, port: free_port(), directory, postmaster: Mutex::new(None) };
+        cluster.hand_over(cluster.directory.path());
+        cluster
+    }
+
+    fn open(self, settings: &[(&str, &str)]) -> Cluster {
+        self.configure(&[("port", &self.port.to_string()), ("unix_socket_directories", "")]);
+        self.configure(settings);
+        self.start();
+        self
+    }
+
+    /// Gives a file to the server's user.
+    pub fn hand_over(&self, path: &Path) {
+        server_user().inspect(|&(user, group)| std::os::unix::fs::chown(path, Some(user), Some(group)).expect("chown"));
+    }
+
+    pub fn path(&self, relative: &str) -> PathBuf {
+        self.directory.path().join(relative)
+    }
+
+    /// Appends to postgresql.conf.
+    pub fn configure(&self, settings: &[(&str, &str)]) {
+        let mut file =
+            std::fs::File::options().append(true).open(self.path("data/postgresql.conf")).expect("a configuration");
+        settings
+            .iter()
+            .for_each(|(name, value)| writeln!(file, "{name} = '{}'", value.replace('\'', "''")).expect("a write"));
+    }
+
+    pub fn reload(&self, settings: &[(&str, &str)]) {
+        self.configure(settings);
+        let loaded = || self.db("postgres").one("SELECT pg_conf_load_time()");
+        let before = loaded();
+        self.db("postgres").run("SELECT pg_reload_conf()");
+        until("the settings are reloaded", || loaded() != before);
+    }
+
+    pub fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(self.install.0.join(program));
+        command
+            .current_dir(self.directory.path())
+            .env("HOME", self.directory.path())
+            .env_remove("LD_LIBRARY_PATH")
+            .stdin(Stdio::null());
+        command.env("PGHOST", "127.0.0.1").env("PGPORT", self.port.to_string()).env("PGUSER", "postgres");
+        if let Some((user, group)) = server_user() {
+            command.uid(user).gid(group);
+        }
+        command
+    }
+
+    /// Runs one of the server's programs, and returns what it printed.
+    #[track_caller]
+    pub fn run(&self, program: &str, arguments: &[&str]) -> String {
+        let Output { status, stdout, stderr } =
+            self.command(program).args(arguments).output().expect("the program starts");
+        assert!(status.success(), "{program} failed: {}", String::from_utf8_lossy(&stderr));
+        String::from_utf8_lossy(&stdout).into_owned()
+    }
+
+    pub fn start(&self) {
+        let log = std::fs::File::options().create(true).append(true).open(self.path("log")).expect("a log");
+        let spawn = || {
+            self.command("postgres")
+                .args(["-D", "data"])
+                .stdout(Stdio::null())
+                .stderr(log.try_clone().expect("a log"))
+                .spawn()
+                .expect("postgres starts")
+        };
+        let mut postmaster = spawn();
+        until("the server is up", || {
+            // The children of a postmaster that was killed keep the next out until they have gone.
+            if postmaster.try_wait().expect("a child").is_some() {
+                assert!(
+                    self.log().lines().rev().take(4).any(|line| line.contains("still in use")),
+                    "the server did not start: {}",
+                    self.log()
+                );
+                postmaster = spawn();
+            }
+            self.is_up()
+        });
+        *self.postmaster.lock().unwrap() = Some(postmaster);
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.db("postgres").try_rows("SELECT").is_ok()
+    }
+
+    /// SIGINT is a fast shutdown, SIGQUIT an immediate one.
+    pub fn stop(&self, signal: i32) {
+        if let Some(mut postmaster) = self.postmaster.lock().unwrap_or_else(|poisoned| poisoned.into_inner()).take() {
+            crate::signal(postmaster.id() as i32, signal);
+            until("the server is down", || postmaster.try_wait().expect("a child").is_some());
+        }
+    }
+
+    pub fn restart(&self, signal: i32) {
+        self.stop(signal);
+        self.start();
+    }
+
+    pub fn conninfo(&self, database: &str) -> String {
+        format!("host=127.0.0.1 port={} dbname={database} user=postgres", self.port)
+    }
+
+    pub fn db(&self, name: &str) -> Db {
+        Db::new(self.conninfo(name))
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&std::fs::read(self.path("log")).unwrap_or_default()).into_owned()
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        let log = self.log();
+        self.stop(libc::SIGQUIT);
+        if std::thread::panicking() {
+            let lines: Vec<&str> = log.lines().collect();
+            eprintln!("--- the log of port {}:\n{}", self.port, lines[lines.len().saturating_sub(12)..].join("\n"));
+        } else {
+            let has_crashed =
+                ["signal 6", "signal 7", "signal 11", "PANIC", "internal error", "reference leak", "was not closed"]
+                    .iter()
+                    .any(|sign| log.contains(sign));
+            assert!(!has_crashed, "a server process crashed or leaked:\n{log}");
+        }
+    }
+}

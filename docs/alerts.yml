@@ -1,0 +1,23 @@
+# Prometheus rules over receiver.metrics(). Set the thresholds to suit the publisher's disk and your readers.
+groups:
+  - name: pg_receiver
+    rules:
+      - alert: SubscriptionNotStreaming
+        expr: sum without (state) (pg_receiver_state{state=~"streaming|copying"}) == 0
+        for: 5m
+        annotations:
+          summary: "{{ $labels.subscription }} is not streaming; see last_error in receiver.status"
+      - alert: SubscriptionLagging
+        expr: pg_receiver_lag_seconds > 300
+        for: 5m
+        annotations:
+          summary: "{{ $labels.subscription }} is more than five minutes behind"
+      - alert: PublisherRetainsWal
+        expr: pg_receiver_retained_wal_bytes > 20e9
+        for: 5m
+        annotations:
+          summary: "The slot of {{ $labels.subscription }} keeps more than 20 GB of WAL on the publisher"
+      - alert: TransactionsParked
+        expr: pg_receiver_parked_transactions > 0
+        annotations:
+          summary: "{{ $labels.subscription }} has parked transactions; see receiver.parked"

@@ -1,0 +1,48 @@
+#!/usr/bin/env bash
+# test.sh test|matrix|soak|fuzz [FILTER...]
+set -euo pipefail
+. "$(dirname "$0")/env.sh"
+what=$1
+shift
+
+lint() {
+    cargo fmt --all --check
+    # Clippy is the compiler's type check as well.
+    cargo_for "$(pg_config_of 15)" "" clippy -- -D warnings
+    cargo_for "$(pg_config_of 15)" failpoints clippy -- -D warnings
+    cargo clippy --locked --workspace --exclude pg_receiver --all-targets -- -D warnings
+}
+
+# on_servers MAJOR [ARGUMENT...]: the tests that drive real servers, with a subscriber of that version.
+on_servers() {
+    need_packages prometheus openssl python3-venv
+    export ALEMBIC_PYTHON=$CACHE/alembic/bin/python PG_BIN NEWEST_PG_BIN
+    "$ALEMBIC_PYTHON" -c 'import alembic, psycopg' 2>/dev/null ||
+        { python3 -m venv "$CACHE/alembic" && "$ALEMBIC_PYTHON" -m pip install -q 'alembic<2' 'psycopg<4'; }
+    NEWEST_PG_BIN=$(dirname "$(pg_config_of 18)")
+    PG_BIN=$(sandbox "$1" failpoints)
+    shift
+    # The tests mostly wait for servers, so more of them run than there are cores.
+    RUST_TEST_THREADS=${RUST_TEST_THREADS:-$(($(nproc) + 1))} cargo test --locked -p tests -- "$@"
+}
+
+need_toolchain
+case $what in
+test)
+    if [ $# = 0 ]; then
+        lint
+        cargo test --locked -p stream --test properties
+    fi
+    on_servers "${PG:-15}" "$@"
+    ;;
+matrix)
+    OLDEST_PG_BIN=$(dirname "$(pg_config_of 14)")
+    export OLDEST_PG_BIN
+    for major in 14 15 16 17 18; do
+        echo "PostgreSQL $major"
+        on_servers "$major" "$@"
+    done
+    ;;
+soak) MEGABYTES=2000 TRANSACTIONS=1000000 on_servers "${PG:-15}" --include-ignored --nocapture soak memory_is_bounded ;;
+fuzz) PROPTEST_CASES=${CASES:-1000000} PROPTEST_RNG_SEED=${SEED:-$RANDOM} cargo test --locked -p stream --test properties fuzz ;;
+esac

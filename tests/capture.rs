@@ -1,0 +1,131 @@
+//! Schema changes reported by `capture_ddl`.
+use crate::*;
+
+#[test]
+fn every_kind_of_command_lands_in_its_place() {
+    for via_root in [false, true] {
+        let t = link();
+        t.source.run(include_str!("fixtures/shop.sql"));
+        t.source.run(&format!("CREATE PUBLICATION p FOR ALL TABLES WITH (publish_via_partition_root = {via_root})"));
+        t.subscribe("");
+        t.call("capture_ddl", "");
+        t.source.run("SET search_path = shop, public; SET ROLE shopkeeper");
+        for (change, after) in [
+            (
+                "ALTER TABLE customer RENAME notes TO memo; ALTER TABLE customer ADD age int NOT NULL DEFAULT 3",
+                "UPDATE customer SET memo = 'm'",
+            ),
+            (
+                "ALTER TYPE mood ADD VALUE 'mid' AFTER 'low'; ALTER TYPE mood RENAME VALUE 'high' TO 'top'",
+                "UPDATE customer SET moods = '{mid,top}'",
+            ),
+            (
+                "DO $$ BEGIN EXECUTE 'CREATE TABLE tag(id serial PRIMARY KEY, c int REFERENCES customer)'; INSERT INTO tag(c) VALUES (1); END $$",
+                "ALTER TABLE tag RENAME TO label",
+            ),
+            (
+                "ALTER TABLE customer ALTER id TYPE bigint, ALTER age TYPE text USING age * 2 || 'y', ALTER age SET DEFAULT ''",
+                "ALTER TABLE customer DROP memo, ADD memo float8 DEFAULT random()",
+            ),
+            (
+                "ALTER INDEX by_domain RENAME TO by_host; ALTER TABLE label ADD UNIQUE (c); DROP INDEX by_customer",
+                "ALTER TABLE sale DROP CONSTRAINT sale_price_check",
+            ),
+            (
+                "CREATE TABLE sale_mid PARTITION OF sale FOR VALUES FROM ('2020-01-01') TO ('2021-01-01')",
+                "INSERT INTO sale(day) VALUES ('2020-05-05')",
+            ),
+            (
+                "ALTER TABLE sale ADD tax int DEFAULT 2; CREATE INDEX ON sale (tax)",
+                "ALTER TABLE sale ALTER tax TYPE numeric USING tax / 3.0",
+            ),
+            (
+                "ALTER TABLE sale DETACH PARTITION sale_old; DROP TABLE sale_old",
+                "ALTER TYPE place ADD ATTRIBUTE zip int; ALTER DOMAIN price SET DEFAULT 2",
+            ),
+            (
+                "BEGIN; SAVEPOINT a; DROP TABLE label; ROLLBACK TO a; CREATE TABLE copied AS SELECT 1 AS n; COMMIT",
+                "ALTER TABLE copied ADD m int DEFAULT 2",
+            ),
+            (
+                "CREATE TYPE spare AS ENUM ('a'); ALTER TYPE spare RENAME TO unused",
+                "DROP TYPE unused; DROP TABLE label",
+            ),
+        ] {
+            println!("{change}");
+            t.backlog(&[change, after]);
+            t.same(&copy::SHOP);
+        }
+        t.source.run("RESET ALL; RESET ROLE");
+        t.same(&["shop.copied"]);
+        same_schema(&t, "shop");
+    }
+}
+
+#[test]
+fn history_is_kept_and_strangers_and_unpublished_objects_are_ignored() {
+    let t = link();
+    t.source.run(&format!("{TABLE}; CREATE PUBLICATION p FOR TABLE x; CREATE ROLE stranger"));
+    let trace = "SELECT (SELECT count(*) FROM pg_event_trigger), (SELECT count(*) FROM pg_proc), (SELECT count(*) FROM pg_class), (SELECT count(*) FROM pg_namespace)";
+    t.subscribe("");
+    t.call("capture_ddl", "");
+    let (schema, before) = (
+        t.source.one("SELECT nspname FROM pg_namespace WHERE nspname LIKE 'receiver_ddl%'"),
+        t.source.one("SELECT pg_current_wal_lsn()"),
+    );
+    let forged = format!(
+        "SELECT pg_logical_emit_message(true, '{schema}', repeat('0', 64) || '{{\"dropped\": [[\"pg_class:' || 'x'::regclass::oid || '\", 0]]}}')"
+    );
+    t.source.refuses(&format!("SET ROLE stranger; TABLE {schema}.secret"), "permission denied");
+    t.backlog(&[
+        &forged,
+        "CREATE TABLE private(id serial); CREATE TYPE secret AS ENUM (); DROP TABLE private",
+        "ALTER TABLE x RENAME v TO w",
+    ]);
+    assert_eq!(
+        t.copy.one("SELECT to_regtype('secret'), count(*) FROM receiver.ddl_log WHERE outcome LIKE 'rejected%'"),
+        "|1"
+    );
+    assert_eq!(t.call("schema_at", &format!("'{before}'")), ["public.x|id|integer|1|t", "public.x|v|text|2|f"]);
+    assert_eq!(t.call("schema_at", "'FF/0'")[1], "public.x|w|text|2|f");
+    t.source.run(&format!("DROP MATERIALIZED VIEW {schema}.secret; CREATE TABLE still_works()"));
+    t.call("release_ddl", "");
+    let released = t.source.one(trace);
+    t.call("capture_ddl", "");
+    t.call("release_ddl", "");
+    assert!(t.source.one(trace) == released && released.starts_with("0|"));
+}
+
+#[test]
+fn ddl_runs_as_the_tables_owner() {
+    let t = link();
+    t.source.run(&format!("CREATE ROLE tenant; GRANT CREATE ON SCHEMA public TO tenant; SET ROLE tenant; {TABLE}; INSERT INTO x VALUES (1); RESET ROLE"));
+    t.subscribe("");
+    t.call("capture_ddl", "");
+    t.backlog(&["SET ROLE tenant; ALTER TABLE x ADD CONSTRAINT who CHECK (current_user = 'tenant'); RESET ROLE"]);
+    assert_eq!(t.copy.one("SELECT count(*), has_schema_privilege('tenant', 'public', 'CREATE') AND current_setting('server_version_num')::int >= 150000 FROM pg_constraint WHERE conname = 'who'"), "1|f");
+}
+
+#[test]
+fn alembic_migrates_a_database_that_is_being_written_to() {
+    let t = link();
+    t.publisher.run("pgbench", &["-i", "-q"]);
+    t.subscribe("");
+    t.call("capture_ddl", "");
+    let traffic = t.traffic(300);
+    t.copy.awaits("SELECT count(*) > 50 FROM pgbench_history", "t");
+    let url = format!("postgresql+psycopg://postgres@127.0.0.1:{}/postgres", t.publisher.port);
+    assert!(
+        std::process::Command::new(std::env::var("ALEMBIC_PYTHON").unwrap())
+            .args(["fixtures/migrate.py", &url])
+            .status()
+            .unwrap()
+            .success()
+    );
+    t.sync();
+    drop(traffic);
+    t.quiet();
+    t.sync();
+    t.same_pgbench();
+    same_schema(&t, "public");
+}

@@ -1,0 +1,83 @@
+//! Nothing is lost or doubled, whatever dies and whenever.
+use crate::*;
+use rig::{Cluster, signal, until};
+
+fn pgbench(options: &str) -> Link {
+    let t = link();
+    t.publisher.run("pgbench", &["-i", "-q"]);
+    t.subscribe(options);
+    t
+}
+
+fn kill(cluster: &Cluster, pid: i32) {
+    let restarts = || cluster.log().matches("ready to accept connections").count();
+    let before = restarts();
+    signal(pid, libc::SIGKILL);
+    until("the server has recovered", || restarts() > before && cluster.is_up());
+}
+
+fn endure(faults: usize, kinds: u8, options: &str) {
+    let (t, mut random) = (pgbench(options), fastrand::Rng::with_seed(faults as u64));
+    let (history, mut peak) = ("SELECT count(*) FROM pgbench_history", 0.0_f64);
+    for _ in 0..faults {
+        let traffic = t.traffic(2000);
+        let enough = t.source.one(history).parse::<usize>().unwrap() + random.usize(50..400);
+        t.copy.awaits(&format!("SELECT ({history}) >= {enough}"), "t");
+        peak = peak.max(rig::private_mb(t.worker()).unwrap_or(0.0));
+        let sender = || t.source.one("SELECT active_pid FROM pg_replication_slots WHERE slot_name = 's'").parse().ok();
+        match random.u8(..kinds) {
+            0 => kill(&t.subscriber, t.worker()),
+            1 => t.subscriber.restart(libc::SIGKILL),
+            2 => t.publisher.restart(libc::SIGKILL),
+            3 => sender().into_iter().for_each(|sender| kill(&t.publisher, sender)),
+            4 => t.publisher.restart(libc::SIGINT),
+            5 => t.source.run("SELECT pg_terminate_backend(pid) FROM pg_stat_replication"),
+            6 => t.copy.run(&format!("SELECT pg_terminate_backend({})", t.worker())),
+            7 => trip(&t, "before_commit", "53100", || ()),
+            _ => t.queue(&[]),
+        }
+        drop(traffic);
+    }
+    t.quiet();
+    t.sync();
+    t.same_pgbench();
+    println!("{faults} faults; the worker's private memory peaked at {peak:.0} MB");
+    assert!(peak < 64.0);
+}
+
+#[test]
+fn twenty_kills_of_the_worker_or_either_server() {
+    endure(20, 4, "");
+}
+
+#[test]
+fn faults_with_a_packed_stream() {
+    endure(8, 9, "plugin => 'pg_receiver'");
+}
+
+#[test]
+fn faults_with_four_apply_workers() {
+    endure(9, 9, "apply_workers => 4");
+}
+
+#[test]
+#[ignore = "make soak runs it"]
+fn soak() {
+    endure(200, 9, "");
+}
+
+#[test]
+fn a_crash_or_exit_on_each_side_of_commit_and_acknowledgement() {
+    let t = pgbench("");
+    let traffic = t.traffic(500);
+    for action in ["crash", "exit"] {
+        for name in ["before_commit", "after_commit", "before_acknowledge", "after_acknowledge"] {
+            t.sync();
+            trip(&t, name, action, || ());
+        }
+    }
+    drop(traffic);
+    t.quiet();
+    t.sync();
+    t.same_pgbench();
+}

@@ -1,0 +1,94 @@
+//! Many into one, cascades, rings and meshes.
+use crate::*;
+use rig::{Cluster, Db};
+
+#[test]
+fn each_source_of_a_shared_table_clears_only_its_own_rows() {
+    for table in [TABLE, "CREATE TABLE x(id int, v timestamptz DEFAULT now())"] {
+        let t = link();
+        t.source.run("CREATE DATABASE second");
+        let sources = [t.publisher.db("postgres"), t.publisher.db("second")];
+        for (at, db) in sources.iter().enumerate() {
+            db.run(&format!("{table}; INSERT INTO x VALUES ({at}1), ({at}2); CREATE PUBLICATION p FOR TABLE x"));
+            t.copy.run(&format!("SELECT receiver.subscribe('s{at}', '{}', '{{p}}'); SELECT receiver.map_table('s{at}', 'x', 'all_of.them')", db.conninfo));
+        }
+        let rows = || {
+            t.copy.one("SELECT receiver.wait('s0'); SELECT receiver.wait('s1'); SELECT string_agg(id::text, ' ' ORDER BY id) FROM all_of.them")
+        };
+        assert_eq!(rows(), "1 2 11 12");
+        sources[1].run("TRUNCATE x; INSERT INTO x VALUES (13)");
+        assert_eq!(rows(), "1 2 13");
+        sources[0].run("TRUNCATE x; INSERT INTO x VALUES (3)");
+        assert_eq!(rows(), "3 13");
+        t.copy.run("SELECT receiver.resync('s0', 'x'), receiver.resync('s1', 'x')");
+        assert_eq!(rows(), "3 13");
+        assert_eq!(
+            t.copy.rows("SELECT * FROM receiver.verify('s0') UNION SELECT * FROM receiver.verify('s1')"),
+            ["public.x|0|0|0"]
+        );
+    }
+}
+
+/// Each edge is (subscriber, publisher).
+fn network(count: usize, table: &str, edges: &[(usize, usize)], options: &str) -> (Vec<Db>, Vec<Cluster>) {
+    let settings = [
+        ("shared_preload_libraries", "pg_receiver"),
+        ("track_commit_timestamp", "on"),
+        ("pg_receiver.max_retry_interval", "200ms"),
+    ];
+    let nodes: Vec<Cluster> = (0..count).map(|_| Cluster::new(Install::ours(), &settings)).collect();
+    let dbs: Vec<Db> = nodes.iter().map(|node| node.db("postgres")).collect();
+    dbs.iter()
+        .for_each(|db| db.run(&format!("CREATE EXTENSION pg_receiver; {table}; CREATE PUBLICATION p FOR ALL TABLES")));
+    for (to, from) in edges {
+        dbs[*to].run(&format!(
+            "SELECT receiver.subscribe('s{from}{to}', '{}', '{{p}}', copy_data => false{options})",
+            dbs[*from].conninfo
+        ));
+    }
+    settle(&dbs);
+    (dbs, nodes)
+}
+
+/// Long enough for any change to go round twice.
+fn settle(dbs: &[Db]) {
+    dbs.iter()
+        .cycle()
+        .take(2 * dbs.len() * dbs.len())
+        .for_each(|db| db.run("SELECT receiver.wait(name) FROM receiver.status"));
+}
+
+const RING: [(usize, usize); 3] = [(1, 0), (2, 1), (0, 2)];
+const MESH: [(usize, usize); 6] = [(0, 1), (0, 2), (1, 0), (1, 2), (2, 0), (2, 1)];
+
+#[test]
+fn each_write_reaches_every_node_once() {
+    for (edges, options) in [(&RING[..], ""), (&[(0, 1), (1, 0), (1, 2), (2, 1)], ""), (&MESH, ", origin => 'none'")] {
+        let (dbs, _nodes) = network(3, "CREATE TABLE x(node int)", edges, options);
+        dbs.iter().enumerate().for_each(|(node, db)| db.run(&each(50, &format!("INSERT INTO x VALUES ({node})"))));
+        settle(&dbs);
+        dbs.iter().for_each(|db| assert_eq!(db.rows("SELECT count(*) FROM x GROUP BY node"), ["50"; 3], "{edges:?}"));
+    }
+}
+
+#[test]
+fn three_nodes_converge_under_latest_wins_with_crashes() {
+    for (edges, options) in
+        [(&RING[..], ", on_conflict => 'latest_wins'"), (&MESH, ", on_conflict => 'latest_wins', origin => 'none'")]
+    {
+        let ((dbs, nodes), mut random) = (network(3, TABLE, edges, options), fastrand::Rng::with_seed(5));
+        for step in 0..600 {
+            let (node, id) = (random.usize(..3), random.u32(..5 + step / 20));
+            dbs[node].run(&format!(
+                "INSERT INTO x VALUES ({id}, '{node}.{step}') ON CONFLICT (id) DO UPDATE SET v = excluded.v"
+            ));
+            if step % 150 == 75 {
+                nodes[node].restart(libc::SIGQUIT);
+            }
+        }
+        settle(&dbs);
+        dbs.iter()
+            .for_each(|db| assert_eq!(db.rows("TABLE x ORDER BY id"), dbs[0].rows("TABLE x ORDER BY id"), "{options}"));
+        assert_eq!(dbs[0].one("SELECT count(*) > 0 FROM receiver.conflicts"), "t");
+    }
+}
