@@ -64,7 +64,7 @@ put_files() {
     install -m 644 pg_receiver.control "$2"
     cat sql/install/*.sql > "$2/pg_receiver--$version.sql"
     chmod 644 "$2/pg_receiver--$version.sql"
-    find sql -maxdepth 1 -name 'pg_receiver--*--*.sql' -exec install -m 644 {} "$2" \;
+    find sql -maxdepth 1 -name 'pg_receiver--*.sql' -exec install -m 644 {} "$2" \;
 }
 
 # sandbox MAJOR FEATURES: builds the extension into a private copy of that PostgreSQL, and prints its bin directory.
@@ -76,8 +76,11 @@ sandbox() {
     cargo_for "$pg_config" "$2" build >&2
     if [ "$1" = 15 ]; then
         root=$CACHE/debian
-        mkdir -p "$root"
-        cp -auL --parents /usr/lib/postgresql/15 /usr/share/postgresql/15 "$root" 2>/dev/null || true
+        for directory in /usr/lib/postgresql /usr/share/postgresql; do
+            install -d -m 755 "$CACHE" "$root$directory"
+            # Dictionaries are links that may dangle, and no test needs them.
+            cp -auL "$directory/15" "$root$directory" 2>/dev/null || [ -d "$root$directory/15" ]
+        done
     fi
     put_files "$root$("$pg_config" --pkglibdir)" "$root$("$pg_config" --sharedir)/extension"
     echo "$root$("$pg_config" --bindir)"

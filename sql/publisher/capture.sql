@@ -12,7 +12,10 @@ CREATE MATERIALIZED VIEW @schema@.secret AS SELECT current_setting('receiver_ddl
 CREATE FUNCTION @schema@.send(report jsonb) RETURNS void LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $body$
     SELECT pg_logical_emit_message(true, '@schema@', convert_to(
         encode(sha256(convert_to(secret, 'UTF8') || sha256(convert_to(secret || pg_current_xact_id()::xid || report, 'UTF8'))), 'hex') || report, 'UTF8'))
-    FROM @schema@.secret
+    FROM @schema@.secret;
+    -- A message is ordered by where it ends and a change by where it starts, so the next change could tie with the
+    -- report and be sent before it. This empty message takes the tie.
+    SELECT pg_logical_emit_message(true, 'pg_receiver', '')
 $body$;
 
 CREATE FUNCTION @schema@.describe(text, text) RETURNS jsonb LANGUAGE sql

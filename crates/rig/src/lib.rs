@@ -44,8 +44,8 @@ pub fn private_mb(pid: i32) -> Option<f64> {
     )
 }
 
-/// The processor time that a process has used.
-pub fn cpu_seconds(pid: i32) -> f64 {
-    let figures = std::fs::read_to_string(format!("/proc/{pid}/schedstat")).expect("the process is alive");
-    figures.split(' ').next().and_then(|nanoseconds| nanoseconds.parse::<f64>().ok()).expect("a number") / 1e9
+/// The processor time that a process has used; `None` once it has gone.
+pub fn cpu_seconds(pid: i32) -> Option<f64> {
+    let figures = std::fs::read_to_string(format!("/proc/{pid}/schedstat")).ok()?;
+    Some(figures.split(' ').next()?.parse::<f64>().ok()? / 1e9)
 }
