@@ -40,7 +40,7 @@ fn every_kind_of_command_lands_in_its_place() {
                 "ALTER TABLE sale ALTER tax TYPE numeric USING tax / 3.0",
             ),
             (
-                "ALTER TABLE sale DETACH PARTITION sale_old; DROP TABLE sale_old",
+                "ALTER TABLE sale DETACH PARTITION sale_old",
                 "ALTER TYPE place ADD ATTRIBUTE zip int; ALTER DOMAIN price SET DEFAULT 2",
             ),
             (
@@ -49,7 +49,7 @@ fn every_kind_of_command_lands_in_its_place() {
             ),
             (
                 "CREATE TYPE spare AS ENUM ('a'); ALTER TYPE spare RENAME TO unused",
-                "DROP TYPE unused; DROP TABLE label",
+                "DROP TYPE unused; DROP TABLE label, sale_old",
             ),
         ] {
             println!("{change}");
@@ -128,4 +128,20 @@ fn alembic_migrates_a_database_that_is_being_written_to() {
     t.sync();
     t.same_pgbench();
     same_schema(&t, "public");
+}
+
+#[test]
+fn a_table_that_has_left_the_publication_is_not_dropped_and_an_unlogged_load_arrives() {
+    let t = link();
+    t.source.run(&format!("{TABLE}; CREATE TABLE old AS SELECT 1 AS id; CREATE PUBLICATION p FOR TABLE x, old"));
+    t.subscribe("");
+    t.call("capture_ddl", "");
+    t.backlog(&[
+        "ALTER PUBLICATION p DROP TABLE old, x",
+        "DROP TABLE old",
+        "ALTER TABLE x SET UNLOGGED; INSERT INTO x VALUES (1); ALTER TABLE x SET LOGGED",
+        "ALTER PUBLICATION p ADD TABLE x",
+    ]);
+    assert_eq!(t.copy.rows("TABLE old"), ["1"]);
+    t.same(&["x"]);
 }

@@ -49,8 +49,12 @@ fn compare(seed: u64, options: &str, settings: &[(&str, &str)]) {
             // Some break a constraint, and so never reach the stream.
             let _ = t.source.try_rows(&statements.join(";"));
         }
+        t.source.run("INSERT INTO keyed SELECT generate_series(100, 600) ON CONFLICT DO NOTHING");
+        t.source.run(&format!("DELETE FROM keyed WHERE id > 99 AND id % 50 = {round}"));
         t.call("start", "");
         t.sync();
+        t.backlog(&["UPDATE keyed SET n = id WHERE id > 99"]);
+        t.backlog(&["DELETE FROM keyed WHERE id BETWEEN 200 AND 400"]);
         t.same(&TABLES);
     }
     TABLES.iter().for_each(|table| {

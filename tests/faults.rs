@@ -151,7 +151,8 @@ fn a_failover_slot_carries_on_from_the_promoted_standby() {
     let promoted = standby.db("postgres");
     rig::until("the slot is on the standby", || {
         t.source.run("INSERT INTO x SELECT count(*) FROM x; SELECT pg_log_standby_snapshot()");
-        let _ = promoted.try_rows("SELECT pg_sync_replication_slots()");
+        t.sync();
+        promoted.run("SELECT pg_sync_replication_slots()");
         promoted.one("SELECT NOT temporary FROM pg_replication_slots") == "t"
     });
     t.stop();

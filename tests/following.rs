@@ -41,3 +41,33 @@ fn what_is_ambiguous_stops_and_nothing_is_dropped() {
     t.fails("failed", "table public.x");
     assert_eq!(t.copy.one("SELECT count(*) FROM x"), "4");
 }
+
+#[test]
+fn partitions_under_a_published_root_are_created_and_attached_rows_arrive() {
+    let t = link();
+    t.source.run(&format!(
+        "{TABLE} PARTITION BY LIST (id); CREATE PUBLICATION p FOR TABLE x WITH (publish_via_partition_root)"
+    ));
+    t.subscribe("");
+    t.backlog(&["CREATE TABLE one PARTITION OF x FOR VALUES IN (1)", "INSERT INTO x VALUES (1)"]);
+    assert_eq!(
+        t.copy.one("SELECT id, (SELECT count(*) FROM receiver.ddl_log WHERE statement ~ 'again') FROM one"),
+        "1|0"
+    );
+    t.backlog(&[
+        "CREATE TABLE two(LIKE x); INSERT INTO two VALUES (2)",
+        "ALTER TABLE x ATTACH PARTITION two FOR VALUES IN (2)",
+    ]);
+    t.same(&["x"]);
+}
+
+#[test]
+fn an_archive_is_not_copied_again_unasked() {
+    let t = link();
+    t.source
+        .run(&format!("{TABLE}; INSERT INTO x VALUES (1); CREATE PUBLICATION p FOR TABLE x WITH (publish = 'insert')"));
+    t.subscribe("");
+    t.queue(&["DELETE FROM x", "ALTER TABLE x ALTER id TYPE bigint", "INSERT INTO x VALUES (2)"]);
+    t.fails("failed", "receiver.resync");
+    assert_eq!(t.copy.rows("SELECT id FROM x"), ["1"]);
+}

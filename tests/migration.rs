@@ -57,6 +57,9 @@ fn sequences_follow_and_never_move_back() {
     t.source.run("INSERT INTO x DEFAULT VALUES");
     assert_eq!(t.call("sync_sequences", ""), ["1"]);
     assert_eq!(t.copy.one("INSERT INTO x DEFAULT VALUES RETURNING *"), "100|-11");
+    t.source.run("ALTER SEQUENCE x_id_seq RESTART 500");
+    assert_eq!(t.call("sync_sequences", ""), ["1"]);
+    assert_eq!(t.copy.one("SELECT nextval('x_id_seq')"), "500");
 }
 
 #[test]

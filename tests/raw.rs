@@ -47,6 +47,19 @@ fn its_sql_is_right_both_when_run_and_when_applied() {
 }
 
 #[test]
+fn a_delayed_raw_transaction_survives_a_reconnection() {
+    let t = link();
+    t.both(TABLE);
+    t.call("subscribe", &format!("'{}', format => 'raw', apply_delay => '1 hour'", t.source.conninfo));
+    t.sync();
+    t.source.run("INSERT INTO x VALUES (1)");
+    t.copy.awaits("SELECT queue_depth, lag > '2 s' FROM receiver.status", "1|t");
+    t.call("alter", "apply_delay => '0'");
+    t.sync();
+    t.same(&["x"]);
+}
+
+#[test]
 fn only_single_changes_of_constants_are_accepted() {
     let t = link();
     let mut store = Store::default();

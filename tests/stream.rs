@@ -117,7 +117,7 @@ fn large_transactions_stream_with_savepoints_aborts_and_company() {
     t.both(TABLE);
     t.subscribe("");
     let fill = |from: u32| format!("INSERT INTO x SELECT generate_series({from}, {from} + 9999)");
-    t.backlog(&[&fill(0)]);
+    t.backlog(&["INSERT INTO x VALUES (-5)", &fill(0)]);
     t.backlog(&[&format!(
         "BEGIN; {}; SAVEPOINT a; DELETE FROM x; ROLLBACK TO a; UPDATE x SET v = 'a'; COMMIT",
         fill(10_000)
@@ -136,9 +136,9 @@ fn large_transactions_stream_with_savepoints_aborts_and_company() {
     t.same(&["x"]);
     assert_eq!(t.source.one("SELECT stream_txns > 0 FROM pg_stat_replication_slots"), "t");
     t.copy.run("ALTER TABLE x ADD CHECK (id <> 49000)");
-    t.queue(&["INSERT INTO x VALUES (-2)", &fill(40_000)]);
+    t.queue(&["INSERT INTO x VALUES (-6)", &fill(40_000)]);
     t.fails("failed", "(id)=(49000)");
-    assert_eq!(t.copy.one("SELECT min(id), max(id) FROM x"), "-2|39999");
+    assert_eq!(t.copy.one("SELECT min(id), max(id) FROM x"), "-6|39999");
 }
 
 /// `make soak` sets MEGABYTES to 2,000 and TRANSACTIONS to a million.

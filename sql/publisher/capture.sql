@@ -30,12 +30,16 @@ DECLARE
     found jsonb;
 BEGIN
     IF tg_event = 'table_rewrite' THEN
-        -- 2: a default that has to be computed; 4: a change of type.
-        IF pg_event_trigger_table_rewrite_reason() & 6 <> 0 THEN
+        -- 1: a spell of being unlogged; 2: a default that has to be computed; 4: a change of type.
+        IF pg_event_trigger_table_rewrite_reason() & 7 <> 0 THEN
             PERFORM @schema@.send(jsonb_build_object('rewritten',
                 ARRAY(SELECT relid::oid::bigint FROM pg_partition_ancestors(pg_event_trigger_table_rewrite_oid()))
                 || pg_event_trigger_table_rewrite_oid()::bigint));
         END IF;
+    ELSIF tg_tag = 'ALTER PUBLICATION' THEN
+        PERFORM @schema@.send(jsonb_build_object('published', ARRAY(
+            SELECT format('%I.%I', schemaname, tablename)::regclass::oid::bigint FROM pg_publication_tables
+            WHERE pubname = ANY (@publications@::text[])))) WHERE tg_event = 'ddl_command_end';
     ELSIF tg_event = 'sql_drop' THEN
         SELECT jsonb_agg(jsonb_build_array(format('%s:%s', classid::regclass, objid), objsubid)) INTO found
         FROM pg_event_trigger_dropped_objects() WHERE NOT is_temporary;

@@ -29,7 +29,7 @@ SELECT 'error', name, 'the publication does not exist', format('CREATE PUBLICATI
 FROM unnest(CASE cardinality($1::text[]) WHEN 0 THEN '{shop}' ELSE $1::text[] END) name WHERE name NOT IN (SELECT pubname::text FROM pg_publication)
 UNION ALL
 SELECT 'error', tab.name, 'the role may not read the table, so it cannot be copied',
-       format('GRANT USAGE ON SCHEMA %s TO %3$s; GRANT SELECT ON %s TO %3$s;', relnamespace::regnamespace, tab.name, me.name)
+       format('GRANT USAGE ON SCHEMA %1$s TO %3$s; GRANT SELECT ON %2$s TO %3$s;', relnamespace::regnamespace, tab.name, me.name)
 FROM tab, me WHERE NOT (has_any_column_privilege(tab.oid, 'SELECT') AND has_schema_privilege(relnamespace, 'USAGE'))
 UNION ALL
 SELECT 'error', tab.name, 'row security would hide rows from the copy', format('ALTER ROLE %s BYPASSRLS;', me.name)

@@ -11,7 +11,8 @@ WITH RECURSIVE listed AS MATERIALIZED (
            CASE WHEN bool_and(entry->>'rowfilter' IS NOT NULL)
                 THEN string_agg(DISTINCT '(' || (entry->>'rowfilter') || ')', ' OR ') END AS filter,
            max(entry->>'attnames')::jsonb AS names,
-           jsonb_object_agg(l.pubname, coalesce(r.oid::bigint, 0)) AS entries
+           jsonb_object_agg(l.pubname, coalesce(r.oid::bigint, 0)) AS entries,
+           NOT bool_or(p.pubdelete) AS keeps_deleted
     FROM listed l
     JOIN pg_class c USING (oid)
     JOIN pg_publication p USING (pubname)
@@ -25,7 +26,11 @@ WITH RECURSIVE listed AS MATERIALIZED (
         'name', jsonb_build_object('schema', n.nspname, 'name', c.relname),
         'partitioned', c.relkind = 'p',
         'identity', c.relreplident,
-        'membership', jsonb_build_object('filter', p.filter, 'entries', p.entries),
+        'membership', jsonb_build_object('filter', p.filter, 'entries', p.entries, 'keeps_deleted', p.keeps_deleted,
+            'partitions', CASE WHEN c.relkind <> 'p' THEN '{}' ELSE (
+                SELECT coalesce(jsonb_object_agg(inhrelid, NOT i.xmin = y.xmin), '{}')
+                FROM pg_partition_tree(c.oid) t JOIN pg_inherits i ON inhrelid = t.relid JOIN pg_type y ON typrelid = t.relid
+                WHERE t.level > 0) END),
         'storage', CASE WHEN c.relkind <> 'p' THEN c.relfilenode::text
                         ELSE (SELECT coalesce(string_agg(leaf.relfilenode::text, ',' ORDER BY leaf.oid), '')
                               FROM pg_partition_tree(c.oid) t JOIN pg_class leaf ON leaf.oid = t.relid WHERE t.isleaf) END,

@@ -277,6 +277,9 @@ impl Applier {
             }
             (Fate::Stash(binding), None) => {
                 super::target::require_readable(&binding.announced, change)?;
+                if binding.table.has_parked {
+                    park::require_turn(binding, Some(change))?;
+                }
                 self.stash.push(binding, lsn, bytes)
             }
             (Fate::Ignore, _) => Ok(()),
@@ -290,7 +293,11 @@ impl Applier {
         let is_parking = self.source()?.parking.is_some();
         let mut bindings = Vec::new();
         for &relation in relations {
-            match self.relations.fate(relation, lsn, &self.subscription, &mut self.batch)? {
+            let fate = self.relations.fate(relation, lsn, &self.subscription, &mut self.batch)?;
+            if let (Fate::Apply(binding) | Fate::Stash(binding), false) = (&fate, is_parking) {
+                park::require_turn(binding, None)?;
+            }
+            match fate {
                 Fate::Stash(binding) if !is_parking => self.stash.push(
                     binding,
                     lsn,
@@ -307,7 +314,6 @@ impl Applier {
         if let Some(parking) = &mut source.parking {
             return parking.truncate(&tables, restart_identity);
         }
-        bindings.iter().try_for_each(|binding| park::require_turn(binding, None))?;
         truncate(&self.subscription, &tables, restart_identity)
     }
 

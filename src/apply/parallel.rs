@@ -79,6 +79,9 @@ impl Helpers {
         let count = self.helpers.len();
         let mut sent = 0;
         for (turn, run) in runs.iter().enumerate() {
+            if key.with(|entry| entry.turns.failed) {
+                break;
+            }
             let helper = &mut self.helpers[turn % count];
             let is_news = |binding: &&Rc<Binding>| {
                 helper
@@ -97,7 +100,7 @@ impl Helpers {
             frame::pack(&mut mail, &serde_json::to_vec(&Assignment { turn, after: run.after, bindings })?);
             let start = run.transactions.start.checked_sub(1).map_or(0, |before| round.ends[before]);
             mail.extend_from_slice(&messages[start..round.ends[run.transactions.end - 1]]);
-            if key.with(|entry| entry.turns.failed) || !helper.mailbox.send(&mail) {
+            if !helper.mailbox.send(&mail) {
                 break;
             }
             sent += 1;

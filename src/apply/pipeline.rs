@@ -7,7 +7,7 @@ use super::parallel::Helpers;
 use super::spool::Spool;
 use super::{Applier, IN_PROGRESS};
 use crate::catalog::history;
-use crate::catalog::subscription::{OnConflict, OnError};
+use crate::catalog::subscription::{Format, OnConflict, OnError};
 use crate::error::{Error, Kind, Result};
 use crate::pg::{process, xact};
 use crate::{retry, settings};
@@ -111,18 +111,14 @@ impl Pipeline {
         self.log.memory.len() - self.fed
     }
 
-    fn may_speculate(&self) -> bool {
+    /// Whether a transaction still in progress may be applied, in the hope that it is the next to commit.
+    pub fn may_speculate(&self) -> bool {
         let subscription = &self.applier.subscription;
         subscription.on_conflict != OnConflict::LatestWins
             && subscription.delay_micros == 0
             && subscription.skip_lsn < self.applier.position()
             && !settings::sync_mode()
             && self.hold().is_none()
-    }
-
-    /// Empties the log, if a transaction still in progress may be applied in the hope that it is the next to commit.
-    pub fn prepare_to_speculate(&mut self) -> Result<bool> {
-        Ok(self.may_speculate() && self.drain().map(|()| self.is_empty())?)
     }
 
     /// The transaction in progress has committed. False if it has to be retracted all the same.
@@ -173,7 +169,11 @@ impl Pipeline {
         while let Err(error) = xact::attempt(|| self.run(&mut at_fault)) {
             self.recover(error, &at_fault)?;
         }
-        self.applier.acks.passed(self.paused_at.map_or(self.idle_at, |begin| begin.commit_lsn));
+        // A raw stream does not say where a commit record starts, so nothing is known to be passed while it is paused.
+        let is_raw = self.applier.subscription.format == Format::Raw;
+        self.applier
+            .acks
+            .passed(self.paused_at.map_or(self.idle_at, |begin| if is_raw { Lsn::NONE } else { begin.commit_lsn }));
         self.expects_collisions = ![0, collisions].contains(&self.applier.batch.conflicts.collisions);
         if self.applier.in_transaction() || self.applier.feeding().is_some() {
             if self.log.memory.len() >= settings::batch_memory() / 2

@@ -28,6 +28,10 @@ pub struct Membership {
     pub filter: Option<String>,
     /// By publication, the OID of the catalog row that lists the table; 0 if it is included in some other way.
     pub entries: BTreeMap<String, u32>,
+    /// No publication sends its deletes, so this side has rows that the publisher no longer does.
+    pub keeps_deleted: bool,
+    /// By OID, whether each partition was attached later than it was created, and so perhaps with rows.
+    pub partitions: BTreeMap<u32, bool>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -116,7 +120,7 @@ pub fn register(subscription: &Subscription, remote: &Name, oid: u32, phase: Pha
         VALUES ($1::integer, $2, $3, $4::bigint, $5, $6, $7::jsonb #>> '{}', (
             SELECT '{}'::text[] FROM receiver.table_state o
             WHERE local_schema = $5 AND local_name = $6 AND $8::boolean AND o.subscription IN (SELECT id FROM receiver.subscription)
-            HAVING count(*) > 0))
+            HAVING bool_or(o.source_key IS NULL)))
         RETURNING id";
     let phase = serde_json::to_value(phase)?;
     let id: i32 = spi::one(
@@ -170,11 +174,14 @@ impl TableState {
     /// As `start_over`, for a reason that we found ourselves. Where this side is written to as well, a person decides.
     pub fn copy_again(&mut self, subscription: &Subscription, reason: &str, lsn: Lsn) -> Result {
         subscription.require_catalog(&format!("copy table {} again, although {reason}", self.remote))?;
-        if subscription.origin == Origin::None
+        if self.membership.keeps_deleted
+            || subscription.origin == Origin::None
             || matches!(subscription.on_conflict, OnConflict::LocalWins | OnConflict::LatestWins)
         {
-            let hint =
-                format!("That would replace rows written here. If it may, run {}.", self.resync_call(subscription));
+            let hint = format!(
+                "That would replace rows that only this side has. If it may, run {}.",
+                self.resync_call(subscription)
+            );
             return Err(Error::setup(format!("table {} has to be copied again: {reason}", self.remote), hint));
         }
         super::history::record_statement(subscription.id, lsn, &format!("-- copy {} again", self.remote), reason)?;

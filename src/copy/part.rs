@@ -61,6 +61,8 @@ pub fn work(subscription: &Rc<Subscription>, reader: &mut Connection, snapshot: 
             failpoint::reach("before_part_commit")?;
             // Under latest_wins a copied row has to lose to any write, so it is dated as early as can be.
             commit_at(Lsn::NONE, i64::from(subscription.on_conflict == OnConflict::LatestWins))?;
+            // A crash should not cost a part of a large table. Small tables share a flush.
+            part.get(3).inspect(|_| xact::flush());
             Ok(Some(state.id))
         });
         show(Copier::default());

@@ -154,6 +154,14 @@ impl Connection {
         unsafe { pq::PQsocket(self.raw) }
     }
 
+    /// Bytes that wait on the socket.
+    pub fn unread(&self) -> usize {
+        let mut bytes: c_int = 0;
+        // SAFETY: FIONREAD writes one integer, or fails and leaves it.
+        unsafe { libc::ioctl(self.socket(), libc::FIONREAD, &mut bytes) };
+        bytes as usize
+    }
+
     pub fn server_major(&self) -> i32 {
         // SAFETY: the connection is alive.
         unsafe { pq::PQserverVersion(self.raw) / 10000 }

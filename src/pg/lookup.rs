@@ -31,7 +31,20 @@ pub(super) struct Lookup {
     /// A match in the index is the row, unless the key holds a NULL.
     conclusive: bool,
     snapshot: Box<sys::SnapshotData>,
+    walk: Option<Walk>,
 }
+
+/// For a unique integer key: when keys come one after another, the next row is the index's next entry, with no descent
+/// from its root. Only a hit counts, so it does not matter what the scan has missed meanwhile.
+struct Walk {
+    scan: sys::IndexScanDesc,
+    from: sys::ScanKeyData,
+    last: i64,
+    /// How many keys in a row have followed the one before.
+    streak: u32,
+}
+
+const STREAK_TO_WALK: u32 = 4;
 
 /// The index that best finds a row by these columns, how many of its columns they fill, and whether that is unique.
 pub fn best_index(table: &Table, is_key: impl Fn(usize) -> bool) -> Option<(&Index, usize, bool)> {
@@ -57,6 +70,7 @@ impl Lookup {
             compared: key.to_vec(),
             conclusive: false,
             snapshot: Box::new(snapshot),
+            walk: None,
         };
         lookup.compared.sort_by_key(|column| !table.attributes[column.here].by_value);
         let find = |attribute: usize| key.iter().copied().find(|column| column.here == attribute);
@@ -88,6 +102,22 @@ impl Lookup {
                     );
                 }
                 lookup.index = index;
+                let (family, input) = (*(*index).rd_opfamily, *(*index).rd_opcintype);
+                if lookup.conclusive && filled == 1 && [sys::INT4OID, sys::INT8OID].contains(&input) {
+                    let (mut from, onward) = (Default::default(), sys::BTGreaterEqualStrategyNumber as u16);
+                    let function = sys::get_opcode(sys::get_opfamily_member(family, input, input, onward as i16));
+                    sys::ScanKeyEntryInitialize(
+                        &mut from,
+                        0,
+                        1,
+                        onward,
+                        sys::Oid::INVALID,
+                        sys::Oid::INVALID,
+                        function,
+                        0.into(),
+                    );
+                    lookup.walk = Some(Walk { scan: null_mut(), from, last: 0, streak: 0 });
+                }
             });
         }
         lookup
@@ -98,7 +128,7 @@ impl Lookup {
         // A search can miss a row that a concurrent update moves behind it, so a miss is confirmed.
         let mut misses = 0;
         while misses < 2 {
-            if !self.search(table, key, slot) {
+            if !self.step(table, key, slot) && !self.search(table, key, slot) {
                 misses += 1;
                 continue;
             }
@@ -111,6 +141,41 @@ impl Lookup {
     }
 
     #[inline]
+    fn step(&mut self, table: &Table, key: &Values, slot: *mut sys::TupleTableSlot) -> bool {
+        let (Some(walk), [column]) = (&mut self.walk, &self.indexed[..]) else { return false };
+        let Some(datum) = key.get(column.given) else { return false };
+        let number = |datum: Datum| {
+            if table.attributes[column.here].length == 4 { datum.value() as i32 as i64 } else { datum.value() as i64 }
+        };
+        let wanted = number(datum);
+        walk.streak = if walk.last.checked_add(1) == Some(wanted) { walk.streak.saturating_add(1) } else { 0 };
+        walk.last = wanted;
+        // SAFETY: as in `search`; the slot is deformed as far as the column that is read.
+        walk.streak >= STREAK_TO_WALK
+            && table.memory().run(|| unsafe {
+                if walk.scan.is_null() {
+                    walk.scan = version::begin_index_scan(table.relation, self.index, &mut *self.snapshot, 1);
+                }
+                if walk.streak == STREAK_TO_WALK {
+                    walk.from.sk_argument = datum;
+                    sys::index_rescan(walk.scan, &mut walk.from, 1, null_mut(), 0);
+                }
+                // The first may be the version that we have just written of the last key.
+                for _ in 0..2 {
+                    if !sys::index_getnext_slot(walk.scan, FORWARD, slot) {
+                        break;
+                    }
+                    sys::slot_getsomeattrs_int(slot, column.here as i32 + 1);
+                    if !*(*slot).tts_isnull.add(column.here) && number(*(*slot).tts_values.add(column.here)) == wanted {
+                        return true;
+                    }
+                }
+                walk.streak = 0;
+                false
+            })
+    }
+
+    #[inline]
     fn search(&mut self, table: &Table, key: &Values, slot: *mut sys::TupleTableSlot) -> bool {
         // SAFETY: the scans use the boxed snapshot, and end before it or the table goes.
         unsafe {
@@ -119,6 +184,10 @@ impl Lookup {
                 let mut found = false;
                 while !found && sys::table_scan_getnextslot(scan, FORWARD, slot) {
                     found = self.matches(table, key, slot);
+                }
+                if found {
+                    // The slot points into the scan.
+                    sys::ExecMaterializeSlot(slot);
                 }
                 sys::table_endscan(scan);
                 return found;
@@ -169,9 +238,13 @@ impl Lookup {
 
     /// Releases the pages that the scan holds.
     pub fn rest(&mut self) {
-        if !self.scan.is_null() {
+        let walking = self.walk.as_mut().map(|walk| {
+            walk.streak = 0;
+            &mut walk.scan
+        });
+        for scan in walking.into_iter().chain([&mut self.scan]).filter(|scan| !scan.is_null()) {
             // SAFETY: the scan is open.
-            unsafe { sys::index_endscan(std::mem::replace(&mut self.scan, null_mut())) }
+            unsafe { sys::index_endscan(std::mem::replace(scan, null_mut())) }
         }
     }
 

@@ -3,6 +3,7 @@ use super::columns::{self, Editor};
 use super::create;
 use super::ddl::{Ddl, reference, relation_owner};
 use super::object::{Awaits, Kind, Object, table_key};
+use crate::catalog::tables;
 use crate::error::Result;
 use crate::pg::text::{Name, ident, literal};
 use crate::pg::{Oid, spi};
@@ -162,6 +163,10 @@ pub fn table(ddl: Ddl<'_>, old: &Object, new: &Object, is_empty: bool, is_shared
             && is_attached(&child.name)?
         {
             editor.alter(&format!("DETACH PARTITION {}", child.name))?;
+            // It may now be published in its own right, and then the rows that it has are ours to replace.
+            if tables::by_name(ddl.subscription.id, &child.name)?.is_none() {
+                tables::register(ddl.subscription, &child.name, child.oid, tables::Phase::Unpublished)?;
+            }
             ddl.store().put(&Object { bound: None, parents: Vec::new(), ..child }, ddl.lsn, None)?;
         }
     }
@@ -194,7 +199,14 @@ pub fn realign(ddl: Ddl<'_>, objects: &[Object], is_shared: bool) -> Result {
                 for part in
                     ddl.store().parts_of(new.oid)?.iter().filter(|part| objects.iter().all(|kept| kept.key != part.key))
                 {
-                    super::drop::object(ddl, part)?;
+                    // A change of type gives an index or constraint a new OID, under which it may be known already.
+                    let namesake = objects.iter().find(|kept| {
+                        (kept.kind, &kept.name, kept.table_oid) == (part.kind, &part.name, part.table_oid)
+                    });
+                    match namesake.map(|kept| ddl.store().get(&kept.key)).transpose()?.flatten() {
+                        Some(_) => ddl.store().forget(&part.key)?,
+                        None => super::drop::object(ddl, part)?,
+                    }
                 }
                 table(ddl, old, new, true, is_shared)?
             }

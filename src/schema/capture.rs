@@ -51,11 +51,9 @@ pub fn install(publisher: &mut Connection, subscription: &Subscription, secret: 
 
 pub fn remove(publisher: &mut Connection, subscription: &Subscription) -> Result {
     let schema = schema(subscription);
-    if publisher.one("SELECT to_regnamespace($1) IS NOT NULL", &[&schema])?.flag(0) {
-        publisher
-            .query(&format!("SELECT {schema}.send('{{\"released\": true}}'); DROP SCHEMA {schema} CASCADE"), &[])?;
-    }
-    Ok(())
+    // The farewell only lets the worker forget the secret, so triggers that are broken or gone need not send it.
+    let _ = publisher.query(&format!("SELECT {schema}.send('{{\"released\": true}}')"), &[]);
+    publisher.query(&format!("DROP SCHEMA IF EXISTS {schema} CASCADE"), &[]).map(|_| ())
 }
 
 pub fn is_for(subscription: &Subscription, prefix: &[u8]) -> bool {
@@ -74,6 +72,8 @@ struct Report {
     /// The objects as they were when capture began.
     baseline: bool,
     released: bool,
+    /// All the published tables, after a change to a publication.
+    published: Option<std::collections::HashSet<u32>>,
 }
 
 /// `rewritten` carries over from one report of a source transaction to the next.
@@ -98,6 +98,9 @@ pub fn apply(subscription: &Subscription, lsn: Lsn, xid: u32, message: &[u8], re
     }
     if report.baseline || !subscription.follow_ddl {
         return report.objects.iter().try_for_each(|object| ddl.store().put(object, lsn, None));
+    }
+    if let Some(published) = &report.published {
+        return super::look::unpublish(ddl, |state| !published.contains(&state.remote_oid));
     }
     rewritten.extend(&report.rewritten);
     drop::all(ddl, &report.dropped)?;

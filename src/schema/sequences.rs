@@ -25,12 +25,13 @@ const REMOTE: &str = ", used AS (
         ORDER BY c.oid, used.col DESC) s";
 
 /// A column's own sequence here is preferred to one of the same name, so that `map_table` is honoured.
-const LOCAL: &str = "SELECT s.seqrelid::regclass, value, seqincrement > 0, value BETWEEN seqmin AND seqmax
-    FROM jsonb_to_recordset($2::jsonb) r (name text, tab bigint, col text, value bigint)
+const LOCAL: &str = "SELECT s.seqrelid::regclass, value, seqincrement > 0,
+        value BETWEEN seqmin AND seqmax AND has_table_privilege($3::oid, s.seqrelid, 'UPDATE'), coalesce(called, true)
+    FROM jsonb_to_recordset($2::jsonb) r (name text, tab bigint, col text, value bigint, called boolean)
     LEFT JOIN receiver.table_state t ON t.subscription = $1::integer AND t.remote_oid = r.tab
     LEFT JOIN pg_attribute a ON a.attrelid = to_regclass(quote_ident(local_schema) || '.' || quote_ident(local_name)) AND a.attname = r.col::name
     JOIN pg_sequence s ON s.seqrelid = coalesce(to_regclass(pg_get_serial_sequence(a.attrelid::regclass::text, a.attname)), to_regclass(r.name))
-    WHERE CASE WHEN value IS NULL OR NOT has_table_privilege($3::oid, s.seqrelid, 'UPDATE') THEN false
+    WHERE CASE WHEN value IS NULL THEN false
                ELSE coalesce(sign(seqincrement) * (value::numeric - pg_sequence_last_value(s.seqrelid)) > 0, true) END";
 
 /// Returns how many moved. With `strict`, one that cannot be read or set is an error.
@@ -42,20 +43,31 @@ pub fn sync(subscription: &Subscription, publisher: &mut Connection, strict: boo
             format!("GRANT SELECT ON SEQUENCE {name} there, to the role in the conninfo."),
         ));
     }
+    let mut sequences: Vec<serde_json::Value> = remote.json(0)?;
+    // One that has been set or restarted and not called since shows its value only when it is read as a table.
+    for sequence in sequences.iter_mut().filter(|sequence| strict && sequence["value"].is_null()) {
+        let state = publisher.one(
+            &format!("SELECT last_value, is_called FROM {}", sequence["name"].as_str().unwrap_or_default()),
+            &[],
+        )?;
+        (sequence["value"], sequence["called"]) = (state.parse::<i64>(0)?.into(), state.flag(1).into());
+    }
     let mut moved = 0;
-    for row in spi::query(LOCAL, &[&subscription.id, &remote.get(0), &subscription.owner().to_u32()])? {
+    for row in
+        spi::query(LOCAL, &[&subscription.id, &serde_json::Value::Array(sequences), &subscription.owner().to_u32()])?
+    {
         let (name, value) = (row.text(0), row.text(1));
         if row.flag(3) {
             // One that has been restarted and not yet called has no last value, but may be ahead all the same.
             let behind = if row.flag(2) { "<" } else { ">" };
             let sql = format!(
-                "SELECT setval($1::regclass, $2::bigint) FROM {name} WHERE last_value {behind} $2::bigint OR last_value = $2::bigint AND NOT is_called"
+                "SELECT setval($1::regclass, $2::bigint, $3::boolean) FROM {name} WHERE last_value {behind} $2::bigint OR last_value = $2::bigint AND NOT is_called AND $3::boolean"
             );
-            moved += spi::dynamic(&sql, &[&name, &value])?.len() as u64;
+            moved += spi::dynamic(&sql, &[&name, &value, &row.flag(4)])?.len() as u64;
         } else if strict {
             return Err(Error::setup(
-                format!("sequence {name} cannot hold the publisher's value, {value}"),
-                "Widen it with ALTER SEQUENCE.",
+                format!("sequence {name} cannot be set to the publisher's value, {value}"),
+                "Widen it with ALTER SEQUENCE, or grant the subscription's owner UPDATE on it.",
             ));
         }
     }

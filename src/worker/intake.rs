@@ -43,7 +43,7 @@ pub struct Intake {
     hope: Option<(u32, Instant)>,
     discouraged_at: Option<Instant>,
     replay: Option<Replay>,
-    /// The rest of a packed frame, which waits for the replay.
+    /// Messages that wait for the replay, or for the pipeline to be drained.
     deferred: Vec<u8>,
     scratch: Vec<u8>,
 }
@@ -72,13 +72,10 @@ impl Intake {
     }
 
     fn packed(&mut self, messages: &[u8], pipeline: &mut Pipeline) -> Result {
-        frame::unpack(messages).try_for_each(|message| match self.replay {
-            Some(_) => {
-                frame::pack(&mut self.deferred, message?);
-                Ok(())
-            }
-            None => self.message(message?, pipeline),
-        })
+        for message in frame::unpack(messages) {
+            if self.is_busy() { frame::pack(&mut self.deferred, message?) } else { self.message(message?, pipeline)? }
+        }
+        Ok(())
     }
 
     #[inline]
@@ -120,13 +117,19 @@ impl Intake {
         let unknown = || Error::protocol("a streamed transaction that never began");
         match (message, self.block) {
             (Message::StreamStart { xid, first }, None) if hoped.is_some() || pipeline.arriving().is_none() => {
-                self.block = Some(xid);
                 if hoped != Some(xid) {
                     self.give_up_hope(pipeline);
                 }
                 let is_hopeful = self.in_progress.is_empty()
                     && self.discouraged_at.is_none_or(|then| then.elapsed() > DISCOURAGED_FOR);
-                if first && hoped.is_none() && is_hopeful && pipeline.prepare_to_speculate()? {
+                let is_hopeful = first && hoped.is_none() && is_hopeful && pipeline.may_speculate();
+                if is_hopeful && !pipeline.is_empty() {
+                    // It needs a local transaction of its own, so it waits until the session has drained the others.
+                    frame::pack(&mut self.deferred, &Message::StreamStart { xid, first }.to_bytes());
+                    return Ok(());
+                }
+                self.block = Some(xid);
+                if is_hopeful {
                     self.hope = Some((xid, Instant::now()));
                     pipeline.push(
                         &Message::Begin(Begin { commit_lsn: IN_PROGRESS, commit_time: crate::pg::xact::now(), xid })

@@ -43,7 +43,9 @@ pub fn run(key: Key) -> Result<Outcome> {
         });
         ended
             .unwrap_or_else(|second| report::log(format!("could not record the end of a session: {}", second.message)));
-        if error.kind == Kind::NeedsText && !std::mem::replace(&mut memory.needs_text, true) {
+        // A publisher that has no binary form for a value says so with "undefined function".
+        let needs_text = error.kind == Kind::NeedsText || error.kind == Kind::Publisher && error.code == "42883";
+        if needs_text && !std::mem::replace(&mut memory.needs_text, true) {
             continue;
         }
         show(&subscription, &error, nudges, &mut backoff);

@@ -23,11 +23,13 @@ use stream::Lsn;
 use stream::ack::Urgency;
 use stream::frame::{Feedback, Frame};
 
-const NAP: Duration = Duration::from_millis(1);
+/// Long enough for the sender's kernel to start joining its messages into large segments.
+const NAP: Duration = Duration::from_millis(8);
 /// A commit that the publisher sends this many microseconds after making it shows a backlog.
 const BACKLOG_AGE: i64 = 20_000;
 /// Under backlog this much is gathered before applying: enough to fold, and less than the socket holds meanwhile.
-const SLICE: usize = 1 << 20;
+const SLICE: usize = 512 << 10;
+const TRICKLE: usize = 32 << 10;
 const HOPE_PATIENCE: Duration = Duration::from_secs(5);
 const KNOCK_EVERY: Duration = Duration::from_secs(5);
 
@@ -138,10 +140,18 @@ impl Session {
         let (mut buffer, mut is_fresh, mut taken, mut last_sent) = (Buffer::default(), false, 0, None);
         let limit = settings::batch_memory() / 4;
         let mut line = self.link.line();
+        // Under backlog, only what is there already: chasing the sender would make it send each message on its own.
+        let mut allowance = if self.in_backlog { line.connection.unread().max(1) } else { usize::MAX };
         while taken < limit && !self.intake.is_busy() {
             let bytes = match line.connection.copy_data(&mut buffer)? {
                 Received::Data(bytes) => bytes,
                 Received::Dry if is_fresh => break,
+                Received::Dry if allowance == 0 => {
+                    // What the sender had queued flows in as we read, and is worth taking; a trickle is not.
+                    allowance = line.connection.unread();
+                    is_fresh = allowance < TRICKLE;
+                    continue;
+                }
                 Received::Dry => {
                     is_fresh = line.connection.consume().map(|()| true)?;
                     continue;
@@ -155,7 +165,7 @@ impl Session {
                     return Err(Error::new(Kind::Ended, "the publisher has ended the stream"));
                 }
             };
-            (is_fresh, taken) = (false, taken + bytes.len());
+            (is_fresh, taken, allowance) = (false, taken + bytes.len(), allowance.saturating_sub(bytes.len() + 5));
             match Frame::parse(bytes)? {
                 Frame::Data { lsn, sent_at, payload } => {
                     (self.heard_of, last_sent) = (self.heard_of.max(lsn), Some(sent_at));
@@ -179,7 +189,7 @@ impl Session {
         if let Some(sent_at) = last_sent {
             let is_mid_flow = !self.intake.is_between_transactions() || self.pipeline.arriving().is_some();
             self.in_backlog = sent_at.saturating_sub(self.pipeline.newest) > BACKLOG_AGE
-                || taken > 16 << 10 && (is_mid_flow || self.is_raw);
+                || taken > TRICKLE && (self.is_raw || is_mid_flow && taken > SLICE);
         }
         if taken > 0 {
             (self.heard_at, self.pinged) = (Instant::now(), false);

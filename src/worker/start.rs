@@ -60,9 +60,11 @@ pub fn start(subscription: &Rc<Subscription>, binary: bool) -> Result<Started> {
         }
         store(Stage::Streaming, position)?;
     }
-    let position = open_stream(subscription, &mut walsender, position, binary)?;
-    store(Stage::Streaming, position)?;
-    Ok(Started { walsender, publisher: hop, position })
+    let start = open_stream(subscription, &mut walsender, position, binary)?;
+    if start != position {
+        store(Stage::Streaming, start)?;
+    }
+    Ok(Started { walsender, publisher: hop, position: start })
 }
 
 fn require_usable(subscription: &Subscription) -> Result {
@@ -153,7 +155,9 @@ fn take_requests(subscription: &Subscription) -> Result<bool> {
         if local != state.local || requested.contains(&state.id) || is_all {
             control::dismiss(subscription.key(), |entry| entry.copiers.iter().map(|copier| copier.pid).collect())?;
         }
-        if local != state.local && state.is_live() && table::find(&state.local).is_none() {
+        let has_rows =
+            || crate::catalog::sources::has_own_rows(&tables::TableState { local: local.clone(), ..state.clone() });
+        if local != state.local && state.is_live() && table::find(&state.local).is_none() && has_rows()? {
             // The table has been renamed here, rows and all.
             state.local = local;
             state.save()?;

@@ -106,7 +106,9 @@ impl<'a> Upkeep<'a> {
         xact::transaction(|| {
             catalog::require_publications(&mut publisher, &subscription.publications)?;
             if subscription.follow_ddl && subscription.capture_secret.is_none() {
-                look::add_enum_labels(Ddl { subscription, lsn: position }, &mut publisher)?;
+                let ddl = Ddl { subscription, lsn: position };
+                look::add_enum_labels(ddl, &mut publisher)?;
+                look::add_partitions(ddl, &mut publisher, &tables)?;
             }
             // A database that others subscribe to may be written to, and then its sequences are its own.
             let publishes = spi::one(
