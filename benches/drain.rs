@@ -51,7 +51,11 @@ pub fn round(workload: &Workload, contenders: &[Contender], on_copy: &str) -> (f
             .map(|table| db.one(&format!("SELECT count(*), sum(hashtextextended(r::text, 0)) FROM {table} r")))
             .collect::<Vec<_>>()
     };
-    let (expected, sink) = (digests(&source), sink::seconds(publisher.port));
+    let read = |nap: u64| {
+        source.awaits("SELECT count(*) FROM pg_replication_slots WHERE active", "0");
+        sink::seconds(publisher.port, Duration::from_millis(nap))
+    };
+    let (expected, sink) = (digests(&source), read(1).min(read(10)));
     let measure = |(contender, cluster): (&Contender, Cluster)| {
         let copy = cluster.db("postgres");
         contender.switch(&copy, true);

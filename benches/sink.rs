@@ -3,7 +3,7 @@ use std::io::{Read, Write};
 use std::time::{Duration, Instant};
 
 /// Seconds until the table `marker` is announced, napping so that the sender is seldom woken.
-pub fn seconds(port: u16) -> f64 {
+pub fn seconds(port: u16, nap: Duration) -> f64 {
     let counted = |body: &[u8]| [&(body.len() as u32 + 4).to_be_bytes(), body].concat();
     let mut socket = std::net::TcpStream::connect(("127.0.0.1", port)).expect("a connection");
     let start = b"START_REPLICATION SLOT sink LOGICAL 0/0 (proto_version '1', publication_names 'p', binary 'true')\0";
@@ -16,7 +16,7 @@ pub fn seconds(port: u16) -> f64 {
     let (mut buffer, mut tail) = (vec![0; 8 << 20], Vec::new());
     // The marker's transaction is the last, so only the end of each read need be searched.
     while !tail.windows(8).any(|window| window == b"\0marker\0") {
-        std::thread::sleep(Duration::from_millis(1));
+        std::thread::sleep(nap);
         let read = socket.read(&mut buffer).expect("a read");
         assert!(read > 0, "the publisher hung up");
         tail = [&tail[tail.len().saturating_sub(8)..], &buffer[read.saturating_sub(1024)..read]].concat();

@@ -148,9 +148,10 @@ fn a_failover_slot_carries_on_from_the_promoted_standby() {
         format!("host=127.0.0.1,127.0.0.1 port={},{} dbname=postgres user=postgres", t.publisher.port, standby.port);
     t.call("subscribe", &format!("'{conninfo}', '{{p}}', failover => true"));
     t.sync();
+    t.backlog(&["INSERT INTO x VALUES (1)"]);
     let promoted = standby.db("postgres");
     rig::until("the slot is on the standby", || {
-        t.source.run("INSERT INTO x SELECT count(*) FROM x; SELECT pg_log_standby_snapshot()");
+        t.source.run("SELECT pg_log_standby_snapshot()");
         t.sync();
         promoted.run("SELECT pg_sync_replication_slots()");
         promoted.one("SELECT NOT temporary FROM pg_replication_slots") == "t"

@@ -129,7 +129,7 @@ pub fn is_retiring() -> bool {
 
 /// Exits as a FATAL error would.
 #[cfg(feature = "failpoints")]
-pub fn exit_for_restart() -> ! {
+pub fn exit_for_restart() {
     // SAFETY: the server's ordinary exit.
     unsafe { sys::proc_exit(1) }
 }

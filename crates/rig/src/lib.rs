@@ -10,7 +10,7 @@ pub use link::Link;
 use std::time::{Duration, Instant};
 
 /// Long enough for a loaded machine: it only bounds how long a failing test takes.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Polls until `condition` holds.
 #[track_caller]

@@ -53,7 +53,7 @@ impl Link {
 
     #[track_caller]
     pub fn sync(&self) {
-        assert_eq!(self.call("wait", "timeout => '30 s'"), ["t"], "{}", self.status("state, last_error"));
+        assert_eq!(self.call("wait", "timeout => '120 s'"), ["t"], "{}", self.status("state, last_error"));
     }
 
     pub fn stop(&self) {
