@@ -152,7 +152,6 @@ fn a_failover_slot_carries_on_from_the_promoted_standby() {
     let promoted = standby.db("postgres");
     rig::until("the slot is on the standby", || {
         t.source.run("SELECT pg_log_standby_snapshot()");
-        t.sync();
         promoted.run("SELECT pg_sync_replication_slots()");
         promoted.one("SELECT NOT temporary FROM pg_replication_slots") == "t"
     });

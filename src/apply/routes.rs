@@ -8,8 +8,6 @@ pub struct Routes {
     publisher: Hop,
     here: u64,
     own_hops: Vec<Hop>,
-    /// Hops that have this node's number but are a clone's.
-    strangers: Vec<Hop>,
     /// Whether anything reads our origins, as of a count of catalog changes.
     are_read: Option<(u64, bool)>,
 }
@@ -17,34 +15,22 @@ pub struct Routes {
 impl Routes {
     /// Needs a transaction.
     pub fn new(publisher: Hop) -> Result<Routes> {
-        Ok(Routes {
-            publisher,
-            here: origins::here("").node,
-            own_hops: origins::own_hops()?,
-            strangers: Vec::new(),
-            are_read: None,
-        })
+        Ok(Routes { publisher, here: origins::here("").node, own_hops: origins::own_hops()?, are_read: None })
     }
 
     pub fn direct(&self) -> Route {
         Route(vec![self.publisher])
     }
 
-    /// `None` if that cannot be said without [`Routes::learn`].
+    /// `None` if that cannot be said without [`Routes::learn`]: the route names this node, but by an unknown slot.
     pub fn has_been_here(&self, upstream: &Route) -> Option<bool> {
-        let mut suspects =
-            upstream.0.iter().filter(|hop| hop.node == self.here && !self.strangers.contains(hop)).peekable();
-        if suspects.peek().is_none() {
-            Some(false)
-        } else {
-            suspects.any(|hop| self.own_hops.contains(hop)).then_some(true)
-        }
+        let is_back = upstream.0.iter().any(|hop| self.own_hops.contains(hop));
+        (is_back || upstream.0.iter().all(|hop| hop.node != self.here)).then_some(is_back)
     }
 
-    /// Needs a transaction.
+    /// Needs a transaction. A "no" is not remembered: the hop may be a clone's, or its slot may be about to be made.
     pub fn learn(&mut self, upstream: &Route) -> Result<bool> {
         self.own_hops = origins::own_hops()?;
-        self.strangers.extend(upstream.0.iter().filter(|hop| hop.node == self.here && !self.own_hops.contains(hop)));
         Ok(self.has_been_here(upstream) == Some(true))
     }
 

@@ -43,17 +43,11 @@ pub fn subscription(key: Key) -> Result {
     spi::dynamic(&sql, &[&key.id]).map(drop)
 }
 
-/// The subscriptions of this database that have left something behind, and so need a worker to sweep.
+/// The subscriptions of this database that have origins. Rows in our tables are no sign of one that is gone: a restore
+/// loads them before the subscription itself.
 pub fn leftovers() -> Result<Vec<i32>> {
     let with_origins = "SELECT DISTINCT split_part(roname, '_', 4) FROM pg_replication_origin WHERE roname ~ ('^pg_receiver_' || $1 || '_[0-9]{1,9}_')";
-    let mut rows = spi::query(with_origins, &[&shared::database()])?;
-    if subscription::is_installed()? {
-        rows.extend(spi::dynamic(
-            "SELECT subscription FROM receiver.progress UNION SELECT subscription FROM receiver.session_log",
-            &[],
-        )?);
-    }
-    rows.iter().map(|row| row.parse(0)).collect()
+    spi::query(with_origins, &[&shared::database()])?.iter().map(|row| row.parse(0)).collect()
 }
 
 pub fn dropped_databases() -> Result {

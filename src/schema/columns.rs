@@ -45,6 +45,9 @@ pub fn definition(table: &Object, column: &Attribute, is_mapped: bool) -> String
         (_, _, Some(identity)) if table.bound.is_none() => text += &format!(" {identity}"),
         _ => {}
     }
+    if let Some(name) = column.not_null_name.as_ref().filter(|_| column.not_null) {
+        text += &format!(" CONSTRAINT {}", ident(name));
+    }
     text + if column.not_null { " NOT NULL" } else { "" }
 }
 

@@ -62,6 +62,8 @@ pub struct Attribute {
     #[serde(rename = "type")]
     pub type_name: String,
     pub not_null: bool,
+    /// From version 18, NOT NULL is a constraint with a name.
+    pub not_null_name: Option<String>,
     pub inherited: bool,
     pub default: Option<String>,
     pub generated: Option<String>,
