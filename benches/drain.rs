@@ -102,22 +102,15 @@ pub fn compare(workloads: &[Workload]) {
             figures.get(at).map_or("none".into(), |f| format!("{:.2} / {:.2} / {:.0}", f.wall, f.cpu, f.megabytes))
         };
         println!("| {} | {sink:.2} | {} |", workload.name, [0, 1, 2, 3, 4].map(cell).join(" | "));
-        bars.push((
-            workload.name,
-            [1, 2].map(|at| figures[0].wall / figures[at].wall),
-            figures[0].cpu / figures[1].cpu,
-        ));
+        let (theirs, stock, packed) = (figures[0], figures[1], figures[2]);
+        bars.push((workload.name, [theirs.wall / stock.wall, theirs.wall / packed.wall, theirs.cpu / stock.cpu]));
     }
-    let mean = |figure: &dyn Fn(&(&str, [f64; 2], f64)) -> f64| {
-        bars.iter().map(figure).product::<f64>().powf(1.0 / bars.len() as f64)
-    };
+    let mean = |at: usize| bars.iter().map(|(_, ratios)| ratios[at]).product::<f64>().powf(1.0 / bars.len() as f64);
+    let [stock, packed, cpu] = [0, 1, 2].map(mean);
     println!(
-        "\nGeometric means against built_in: {:.2}x as fast, {:.2}x packed, on 1/{:.1} of its CPU\n",
-        mean(&|bar| bar.1[0]),
-        mean(&|bar| bar.1[1]),
-        mean(&|bar| bar.2)
+        "\nGeometric means against built_in: {stock:.2}x as fast, {packed:.2}x packed, on 1/{cpu:.1} of its CPU\n"
     );
     let path = std::env::var("CHART").unwrap_or("target/speed.svg".into());
-    std::fs::write(&path, chart::svg(bars.iter().map(|(name, ratios, _)| (*name, *ratios))))
+    std::fs::write(&path, chart::svg(bars.iter().map(|(name, [stock, packed, _])| (*name, [*stock, *packed]))))
         .expect("the chart is written");
 }

@@ -7,6 +7,7 @@ pg_config=${PG_CONFIG:-$(command -v pg_config)}
 if [ -z "${PG_CONFIG:-}" ] && [ ! -x "$("$pg_config" --bindir)/postgres" ]; then pg_config=$(pg_config_of 15); fi
 [ -e "$("$pg_config" --includedir-server)/postgres.h" ] || need_packages "postgresql-server-dev-$(major_of "$pg_config")"
 cargo_for "$pg_config" "" build
+rm -rf "$TARGET/stage"
 put_files "$TARGET/stage/lib" "$TARGET/stage/extension"
 library_dir=${DESTDIR:-}$("$pg_config" --pkglibdir) extension_dir=${DESTDIR:-}$("$pg_config" --sharedir)/extension
 run=as_root

@@ -24,7 +24,7 @@ use stream::ack::Urgency;
 use stream::frame::{Feedback, Frame};
 
 /// Long enough for the sender's kernel to start joining its messages into large segments.
-const NAP: Duration = Duration::from_millis(8);
+const NAP: Duration = Duration::from_millis(10);
 /// A commit that the publisher sends this many microseconds after making it shows a backlog.
 const BACKLOG_AGE: i64 = 20_000;
 /// Under backlog this much is gathered before applying: enough to fold, and less than the socket holds meanwhile.
@@ -111,7 +111,7 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
             && session.pipeline.backlog() < SLICE.min(settings::batch_memory() / 4)
             && !session.intake.is_busy()
         {
-            process::wait(None, NAP);
+            session.nap();
             continue;
         }
         gathering_since = None;
@@ -262,11 +262,20 @@ impl Session {
         });
     }
 
+    /// Time spent applying since the last read counts towards it.
+    fn nap(&self) {
+        process::wait(None, NAP.saturating_sub(self.heard_at.elapsed()));
+    }
+
     fn wait(&mut self, has_read: bool) -> Result {
         if let Some(begin) = self.pipeline.paused_at {
             return self.stand_by(begin.commit_time);
         }
-        if self.intake.is_busy() || !self.is_dry || has_read && self.in_backlog {
+        if has_read && self.in_backlog && self.is_dry && !self.intake.is_busy() {
+            self.nap();
+            return Ok(());
+        }
+        if self.intake.is_busy() || !self.is_dry {
             return {
                 process::check_interrupts();
                 Ok(())
