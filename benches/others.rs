@@ -99,9 +99,12 @@ pub fn raw() {
     db.run(SALES);
     db.run("SELECT pg_create_logical_replication_slot('r', 'pg_receiver')");
     db.run(&fill(count));
+    // Only what is on disk can be decoded.
+    db.run("CHECKPOINT");
     db.run("CREATE TEMP TABLE script AS SELECT data FROM pg_logical_slot_get_changes('r', NULL, NULL); TRUNCATE sales");
     let baseline =
         timed(|| db.run("DO $$ DECLARE s text; BEGIN FOR s IN TABLE script LOOP EXECUTE s; COMMIT; END LOOP; END $$"));
+    assert_eq!(db.one("SELECT count(*) FROM sales"), count.to_string());
     println!("raw format: {ours:.2} s, a statement a commit {baseline:.2} s, {:.1}x", baseline / ours);
 }
 
