@@ -1,9 +1,10 @@
--- What receiver.check finds on this server, given the published tables ($1) and the publisher's extensions ($2).
+-- What receiver.check finds on this server, given the published tables ($1), the publisher's extensions ($2) and its
+-- columns that are NOT NULL ($3, by the table's OID).
 WITH tab AS (
-    SELECT name, to_regclass(name) AS oid, t->'columns' AS columns
+    SELECT name, to_regclass(name) AS oid, t->'columns' AS columns, (SELECT $3::jsonb)->(t->>'oid') AS required
     FROM jsonb_array_elements($1::jsonb) t, format('%I.%I', t #>> '{name,schema}', t #>> '{name,name}') name
 ), col AS (
-    SELECT tab.name AS tab, c.name, c.type, c.type_oid, c.typmod, a.*
+    SELECT tab.name AS tab, required, c.name, c.type, c.type_oid, c.typmod, a.*
     FROM tab
     CROSS JOIN jsonb_to_recordset(columns) c (name text, type text, type_oid oid, typmod integer)
     LEFT JOIN pg_attribute a ON attrelid = tab.oid AND attname = c.name AND NOT attisdropped
@@ -36,9 +37,15 @@ FROM col
 WHERE format_type(atttypid, atttypmod) <> type AND atttypid <> 'text'::regtype AND NOT (atttypid = type_oid AND atttypmod = -1)
   AND (type, format_type(atttypid, atttypmod)) NOT IN (('smallint', 'integer'), ('smallint', 'bigint'), ('integer', 'bigint'))
 UNION ALL
+SELECT 'warning', tab, format('column %I takes NULL on the publisher, but not here', name), format('ALTER TABLE %s ALTER COLUMN %I DROP NOT NULL;', tab, name)
+FROM col WHERE attnotnull AND NOT coalesce(required ? name, false)
+UNION ALL
+SELECT 'error', name, 'what has this name here is not a table', format('ALTER TABLE %s RENAME TO %I;  -- or use receiver.map_table', name, relname || '_old')
+FROM tab JOIN pg_class USING (oid) WHERE relkind NOT IN ('r', 'p')
+UNION ALL
 SELECT 'error', name, format('column %I is only here, and takes no NULL', attname), format('ALTER TABLE %s ALTER COLUMN %I DROP NOT NULL;', name, attname)
 FROM tab JOIN pg_attribute ON attrelid = tab.oid
 WHERE attnum > 0 AND attnotnull AND NOT atthasdef AND attidentity = '' AND NOT columns @> jsonb_build_array(jsonb_build_object('name', attname))
 UNION ALL
 SELECT 'warning', name, 'the table here may have rows already, and is then not copied into', format('TRUNCATE %s;  -- or subscribe with copy_data => false', name)
-FROM tab WHERE pg_relation_size(oid) > 0
+FROM tab WHERE EXISTS (SELECT FROM unnest(ARRAY(SELECT relid FROM pg_partition_tree(oid)) || oid) part WHERE pg_relation_size(part) > 0)

@@ -4,7 +4,7 @@ use stream::Lsn;
 
 pub type Result<T = ()> = std::result::Result<T, Error>;
 
-/// Where an error came from. `worker::retry` decides what follows from it.
+/// Where an error came from. `retry` decides what follows from it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     /// Raised by this server, or by us about what it holds.

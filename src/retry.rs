@@ -30,6 +30,12 @@ pub fn is_about_data(error: &Error) -> bool {
     code_starts_with(error, &["21", "22", "23", "27", "44", "42601", "54000", "P0"])
 }
 
+/// Whether the stream should start again at once, with its values in text.
+pub fn needs_text(error: &Error) -> bool {
+    // A publisher that has no binary form for a value says so with "undefined function".
+    error.kind == Kind::NeedsText || error.kind == Kind::Publisher && error.code == "42883"
+}
+
 /// As `receiver.sessions` shows it.
 pub fn end_reason(error: &Error) -> &'static str {
     match error.kind {
@@ -53,7 +59,10 @@ pub fn advise(error: Error) -> Error {
         (Kind::Local, "53100") => {
             error.hint("Free disk space on this server. Nothing is lost, and the subscription goes on by itself.")
         }
-        (Kind::Local, "40P01") => {
+        (Kind::Publisher, "42704") if error.message.contains("publication") => error.hint(
+"The stream is at a point where it did not exist. Name the earlier publications until the stream has caught up, or copy all again with receiver.resync.",
+),
+(Kind::Local, "40P01") => {
             error.hint("The batch is tried again. To avoid this, keep local sessions from locking replicated rows.")
         }
         (Kind::Local, _) if is_about_data(&error) => error.hint(

@@ -79,8 +79,8 @@ CREATE TABLE receiver.table_state (
     rows_expected bigint,
     UNIQUE (subscription, remote_schema, remote_name)
 );
-CREATE INDEX ON receiver.table_state (local_name);
-CREATE INDEX ON receiver.table_state (remote_oid);
+CREATE INDEX ON receiver.table_state (local_schema, local_name);
+CREATE INDEX ON receiver.table_state (subscription, remote_oid);
 COMMENT ON TABLE receiver.table_state IS 'Internal: each published table, and how far its copy is';
 
 CREATE TABLE receiver.resync_request (subscription integer, table_id integer, PRIMARY KEY (subscription, table_id));
@@ -122,7 +122,7 @@ CREATE TABLE receiver.remote_object (
     pending_for bigint,  -- not created yet: waits for the rows of this remote table, of all (0) or none (-1)
     PRIMARY KEY (subscription, key)
 );
-CREATE INDEX ON receiver.remote_object (pending_for) WHERE pending_for IS NOT NULL;
+CREATE INDEX ON receiver.remote_object (subscription, pending_for) WHERE pending_for IS NOT NULL;
 COMMENT ON TABLE receiver.remote_object IS 'Internal: the last known definition of each object on the publisher';
 
 CREATE TABLE receiver.parked_transaction (

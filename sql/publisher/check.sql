@@ -1,11 +1,13 @@
 -- Follows published.sql. What receiver.check finds on the publisher: severity, object, problem and fix.
 , tab AS (
-    SELECT c.*, c.oid::regclass::text AS name FROM published JOIN pg_class c USING (oid)
+    SELECT c.*, names, c.oid::regclass::text AS name FROM published JOIN pg_class c USING (oid)
 ), leaf AS (
     SELECT c.*, c.oid::regclass::text AS name FROM pg_class c
     WHERE relkind = 'r' AND oid IN (SELECT oid FROM published UNION SELECT t.relid FROM published, pg_partition_tree(oid) t)
 ), me AS (
     SELECT *, quote_ident(rolname) AS name FROM pg_roles WHERE rolname = current_user
+), sends_keys AS (
+    SELECT oid FROM pg_publication WHERE (pubupdate OR pubdelete) AND pubname = ANY ($1::text[])
 ), takes_all AS (
     SELECT FROM pg_publication WHERE puballtables AND pubname = ANY ($1::text[])
 )
@@ -30,7 +32,10 @@ FROM unnest(CASE cardinality($1::text[]) WHEN 0 THEN '{shop}' ELSE $1::text[] EN
 UNION ALL
 SELECT 'error', tab.name, 'the role may not read the table, so it cannot be copied',
        format('GRANT USAGE ON SCHEMA %1$s TO %3$s; GRANT SELECT ON %2$s TO %3$s;', relnamespace::regnamespace, tab.name, me.name)
-FROM tab, me WHERE NOT (has_any_column_privilege(tab.oid, 'SELECT') AND has_schema_privilege(relnamespace, 'USAGE'))
+FROM tab, me
+WHERE NOT has_schema_privilege(relnamespace, 'USAGE') OR EXISTS (
+    SELECT FROM pg_attribute WHERE attrelid = tab.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
+       AND coalesce(names ? attname, true) AND NOT has_column_privilege(tab.oid, attnum, 'SELECT'))
 UNION ALL
 SELECT 'error', tab.name, 'row security would hide rows from the copy', format('ALTER ROLE %s BYPASSRLS;', me.name)
 FROM tab, me WHERE row_security_active(tab.oid)
@@ -38,8 +43,21 @@ UNION ALL
 SELECT 'error', name, 'the table has no primary key or other replica identity, so UPDATE and DELETE fail on it while it is published',
        format('ALTER TABLE %s REPLICA IDENTITY FULL;  -- or, better, add a primary key', name)
 FROM leaf
-WHERE relreplident <> 'f' AND NOT EXISTS (
+WHERE EXISTS (TABLE sends_keys) AND relreplident <> 'f' AND NOT EXISTS (
     SELECT FROM pg_index WHERE indrelid = leaf.oid AND indimmediate AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)
+UNION ALL
+SELECT 'error', tab.name, problem || ', so UPDATE and DELETE fail on the table', fix
+FROM pg_publication_rel r JOIN tab ON tab.oid = prrelid JOIN pg_publication p ON p.oid = prpubid AND p.oid IN (TABLE sends_keys)
+LEFT JOIN pg_index ON indrelid = tab.oid AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END
+CROSS JOIN LATERAL to_jsonb((indkey::int2[])[0:indnkeyatts - 1]) key
+CROSS JOIN LATERAL (
+    SELECT 'the row filter uses a column outside the replica identity', format('ALTER TABLE %s REPLICA IDENTITY FULL;', tab.name)
+    WHERE relreplident <> 'f' AND EXISTS (SELECT FROM regexp_matches(to_jsonb(r)->>'prqual', ':varattno (\d+)', 'g') used WHERE NOT key @> used[1]::jsonb)
+    UNION ALL
+    SELECT 'the column list leaves out part of the replica identity',
+           format('ALTER PUBLICATION %1$I DROP TABLE %2$s; ALTER PUBLICATION %1$I ADD TABLE %2$s;  -- or list the key too', pubname, tab.name)
+    WHERE to_jsonb(r)->'prattrs' <> 'null' AND (relreplident = 'f' OR NOT to_jsonb(r)->'prattrs' @> key)
+) finding (problem, fix)
 UNION ALL
 SELECT 'warning', pubname, 'the publication leaves out some kinds of change, so the copy will drift',
        format('ALTER PUBLICATION %I SET (publish = ''insert, update, delete, truncate'');', pubname)

@@ -1,5 +1,6 @@
 -- Follows published.sql. Describes the objects in $2 (each 'catalog:oid') and all that they need, in the form that
 -- src/schema/object.rs reads. Tables that have nothing to do with the publications are left out.
+-- A WITH query has no index and no statistics, so one that is searched for each object is made a JSON object first.
 , family AS MATERIALIZED (
     -- Published tables, the partitions under them, and the partitioned tables over them.
     SELECT oid, max(under) AS under FROM (
@@ -72,9 +73,12 @@
               AND o.refobjid = a.attrelid AND o.refobjsubid = a.attnum AND o.deptype = 'i') END,
         'storage', CASE WHEN a.attstorage <> t.typstorage
                         THEN CASE a.attstorage WHEN 'p' THEN 'PLAIN' WHEN 'e' THEN 'EXTERNAL' WHEN 'm' THEN 'MAIN' ELSE 'EXTENDED' END END,
-        'missing', (SELECT max(m.attmissingval::text) FROM pg_attribute m
-                    WHERE m.attname = a.attname AND m.atthasmissing
-                      AND m.attrelid = ANY (ARRAY(SELECT relid::oid FROM pg_partition_tree(a.attrelid)) || a.attrelid))
+        'missing', (
+            WITH RECURSIVE tree (oid) AS (
+                SELECT a.attrelid
+                UNION ALL SELECT unnest(ARRAY(SELECT inhrelid FROM pg_inherits WHERE inhparent = tree.oid)) FROM tree
+                WHERE (SELECT relkind FROM pg_class WHERE oid = tree.oid) = 'p')
+            SELECT max((SELECT attmissingval::text FROM pg_attribute WHERE attrelid = tree.oid AND attname = a.attname AND atthasmissing)) FROM tree)
     ) AS description
     FROM pg_attribute a
     JOIN pg_type t ON t.oid = a.atttypid
@@ -124,7 +128,7 @@
     WHERE class = 'pg_class'::regclass AND d.deptype IS DISTINCT FROM 'i'
     UNION ALL
     SELECT class, c.oid, 'table', relnamespace, relname, relowner, c.oid, jsonb_build_object(
-        'published', (SELECT description FROM announced WHERE announced.oid = c.oid),
+        'published', (SELECT jsonb_object_agg(oid, description) FROM announced WHERE oid IN (SELECT oid FROM own))->c.oid::text,
         'columns', (SELECT coalesce(jsonb_agg(description ORDER BY attnum), '[]') FROM attribute WHERE attrelid = c.oid),
         'partition_key', pg_get_partkeydef(c.oid),
         'bound', pg_get_expr(relpartbound, c.oid),
@@ -164,13 +168,12 @@
         'asked', (class, d.oid) IN (SELECT class, oid FROM asked),
         'table', t.name,
         'table_oid', coalesce(t.oid::bigint, 0),
-        'under', coalesce(family.under, 0),
+        'under', coalesce((SELECT jsonb_object_agg(oid, under) FROM family)->d.parent::text, '0'),
         'depth', CASE WHEN t.relispartition THEN (SELECT count(*) - 1 FROM pg_partition_ancestors(t.oid)) ELSE 0 END,
         'comment', obj_description(d.oid, class::regclass::name)
     ) ORDER BY d.oid), '[]') AS list
     FROM described d
     JOIN pg_namespace n ON n.oid = d.namespace
     LEFT JOIN relation t ON t.oid = d.parent
-    LEFT JOIN family ON family.oid = d.parent
     WHERE n.nspname NOT IN ('receiver', 'information_schema') AND (kind = 'extension' OR n.nspname NOT LIKE 'pg\_%')
 )

@@ -27,13 +27,8 @@ WITH RECURSIVE listed AS MATERIALIZED (
         'partitioned', c.relkind = 'p',
         'identity', c.relreplident,
         'membership', jsonb_build_object('filter', p.filter, 'entries', p.entries, 'keeps_deleted', p.keeps_deleted,
-            'partitions', CASE WHEN c.relkind <> 'p' THEN '{}' ELSE (
-                SELECT coalesce(jsonb_object_agg(inhrelid, NOT i.xmin = y.xmin), '{}')
-                FROM pg_partition_tree(c.oid) t JOIN pg_inherits i ON inhrelid = t.relid JOIN pg_type y ON typrelid = t.relid
-                WHERE t.level > 0) END),
-        'storage', CASE WHEN c.relkind <> 'p' THEN c.relfilenode::text
-                        ELSE (SELECT coalesce(string_agg(leaf.relfilenode::text, ',' ORDER BY leaf.oid), '')
-                              FROM pg_partition_tree(c.oid) t JOIN pg_class leaf ON leaf.oid = t.relid WHERE t.isleaf) END,
+            'partitions', below.attached_later),
+        'storage', CASE c.relkind WHEN 'p' THEN below.storage ELSE c.relfilenode::text END,
         'columns', (
             SELECT coalesce(jsonb_agg(jsonb_build_object(
                 'name', a.attname,
@@ -56,7 +51,13 @@ WITH RECURSIVE listed AS MATERIALIZED (
               AND coalesce(p.names ? a.attname, current_setting('server_version_num')::integer < 150000)
               AND (a.attgenerated = '' OR current_setting('server_version_num')::integer >= 180000))
     ) AS description
-    FROM published p
-    JOIN pg_class c USING (oid)
-    JOIN pg_namespace n ON n.oid = c.relnamespace
+    FROM published p JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = c.relnamespace
+    -- Not pg_partition_tree: being volatile, it would have every table described when only one is wanted.
+    CROSS JOIN LATERAL (
+        WITH RECURSIVE tree AS (
+            SELECT inhrelid, xmin FROM pg_inherits WHERE inhparent = c.oid AND c.relkind = 'p' AND NOT inhdetachpending
+            UNION ALL SELECT i.inhrelid, i.xmin FROM tree JOIN pg_inherits i ON i.inhparent = tree.inhrelid AND NOT inhdetachpending)
+        SELECT coalesce(jsonb_object_agg(part.oid, NOT tree.xmin = (SELECT xmin FROM pg_type WHERE oid = part.reltype)), '{}') AS attached_later,
+               coalesce(string_agg(part.relfilenode::text, ',' ORDER BY part.oid) FILTER (WHERE part.relkind <> 'p'), '') AS storage
+        FROM tree, LATERAL (SELECT * FROM pg_class WHERE oid = inhrelid OFFSET 0) part) below
 )

@@ -25,8 +25,10 @@ pub fn run(call: &Call) -> Result<Vec<Row>> {
     }
     let names: Vec<String> = spi::one("SELECT to_jsonb(array_remove($1::text[], NULL))", &[&publications])?.json(0)?;
     let tables = serde_json::to_value(catalog::published(&mut connection, &names)?)?;
-    let extensions = connection.one("SELECT array_agg(extname) FROM pg_extension", &[])?;
-    findings.extend(spi::dynamic(include_str!("../../sql/check.sql"), &[&tables, &extensions.get(0)])?);
+    let sql = "SELECT (SELECT array_agg(extname) FROM pg_extension), jsonb_object_agg(attrelid, names)
+        FROM (SELECT attrelid, jsonb_agg(attname) FROM pg_attribute WHERE attnotnull AND attnum > 0 GROUP BY 1) required (attrelid, names)";
+    let facts = connection.one(sql, &[])?;
+    findings.extend(spi::dynamic(include_str!("../../sql/check.sql"), &[&tables, &facts.get(0), &facts.get(1)])?);
     findings.sort_by_key(|row| row.text(0) != "error");
     Ok(findings)
 }

@@ -25,7 +25,7 @@ pub fn run(subscription: &Subscription, deadline: Option<Instant>) -> Result<Lsn
             "Retry or discard them first.",
         ));
     }
-    let mut publisher = Publisher::of(subscription)?.sql()?;
+    let mut publisher = Publisher::of(subscription)?.until(deadline).sql()?;
     let writers = format!(
         "{PUBLISHED} SELECT string_agg(DISTINCT coalesce('process ' || pid, 'a prepared transaction'), ', ') FROM pg_locks l
          WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND mode IN ('RowExclusiveLock', 'AccessExclusiveLock')

@@ -1,15 +1,17 @@
 //! Making, changing, starting and removing subscriptions.
 use super::{options, required};
+use crate::catalog::progress::{self, Stage};
 use crate::catalog::registry::{self, Key};
 use crate::catalog::subscription::Subscription;
-use crate::catalog::{control, progress};
+use crate::catalog::{control, origins};
 use crate::error::{Error, Kind, Result};
 use crate::pg::call::Call;
 use crate::pg::text::literal;
-use crate::pg::{hooks, process, report, role, shared, spi};
+use crate::pg::{hooks, process, report, role, shared, spi, xact};
 use crate::publisher::{Publisher, replication};
 use crate::schema::capture;
 use serde_json::{Map, Value, json};
+use stream::Lsn;
 
 pub fn subscribe(call: &Call) -> Result {
     let (name, mut given) = (required(call, "name")?, options::given(call)?);
@@ -27,7 +29,7 @@ pub fn subscribe(call: &Call) -> Result {
     subscription.set_started(call.get("start") != Some("f"))
 }
 
-fn insert(name: &str, given: Map<String, Value>) -> Result<Subscription> {
+pub(super) fn insert(name: &str, given: Map<String, Value>) -> Result<Subscription> {
     if name.is_empty() || name.len() > 63 {
         return Err(Error::argument("the name of a subscription must be 1 to 63 bytes long", "Choose another name."));
     }
@@ -71,7 +73,9 @@ pub fn alter(call: &Call) -> Result {
         return Err(Error::setup("slot_name cannot change while DDL is captured", "Run receiver.release_ddl first."));
     }
     // A role must not get a superuser's trust for a publisher or tables of its own choosing.
-    if !role::is_superuser(role::caller()) && changes(&["conninfo", "publications"]).is_some() {
+    let takes_ownership = !role::is_superuser(role::caller()) && changes(&["conninfo", "publications"]).is_some();
+    let is_orphan = spi::query("SELECT FROM pg_roles WHERE oid = $1::oid", &[&old.owner().to_u32()])?.is_empty();
+    if takes_ownership || is_orphan {
         given.insert("owner".into(), role::caller().to_u32().to_string().into());
     }
     let columns = "owner, conninfo, publications, slot_name, create_slot, create_tables, copy_data, start_lsn, format, plugin, plugin_options, follow_ddl,
@@ -82,7 +86,7 @@ pub fn alter(call: &Call) -> Result {
     spi::dynamic(&sql, &[&old.id, &Value::Object(given)])?;
     let new = Subscription::named(&old.name)?;
     options::check_here(&new)?;
-    if changes(&["conninfo", "publications", "slot_name", "failover", "plugin"]).is_some() {
+    if changes(&["conninfo", "publications", "slot_name", "failover", "plugin", "start_lsn"]).is_some() {
         options::check_there(&new, !is_begun && !new.declared)?;
     }
     if new.capturing && new.publications != old.publications {
@@ -118,8 +122,6 @@ pub fn unsubscribe(subscription: &Subscription, drop_slot: bool) -> Result {
             format!("Drop slot {} on the publisher, then unsubscribe with drop_slot => false.", subscription.slot_name);
         return Err(Error::setup("the publisher of subscription \"default\" is no longer known", hint));
     }
-    // One that has never run has made no slot, and one of that name would be somebody else's.
-    let has_slot = subscription.started || !subscription.create_slot || progress::load(subscription.id)?.is_some();
     subscription.set_started(false)?;
     spi::execute("DELETE FROM receiver.subscription WHERE id = $1::integer", &[&subscription.id])?;
     let subscription = subscription.clone();
@@ -127,15 +129,29 @@ pub fn unsubscribe(subscription: &Subscription, drop_slot: bool) -> Result {
     hooks::before_commit(move || {
         control::suspend(subscription.key());
         let advice = "To remove the subscription all the same, use drop_slot => false, and drop the slot on the publisher yourself.";
-        if drop_slot && has_slot { clean_publisher(&subscription).map_err(|error| error.hint(advice)) } else { Ok(()) }
+        if drop_slot { clean_publisher(&subscription).map_err(|error| error.hint(advice)) } else { Ok(()) }
     });
     Ok(())
 }
 
 fn clean_publisher(subscription: &Subscription) -> Result {
+    process::poll(None, || Ok(subscription.key().with(|entry| entry.process == 0).then_some(())))?;
+    match xact::with_fresh_snapshot(|| progress::load(subscription.id))? {
+        // It has made no slot, so one of that name is somebody else's.
+        None if subscription.create_slot => return Ok(()),
+        Some(progress)
+            if progress.stage != Stage::CreatingSlot
+                && progress.resting_lsn.max(origins::position(subscription.key())?) == Lsn::NONE =>
+        {
+            return Err(Error::new(
+                Kind::Setup,
+                "the subscription was running when this database was dumped, so the original may still need its slot",
+            ));
+        }
+        _ => {}
+    }
     let publisher = Publisher::of(subscription)?;
     let mut walsender = publisher.replication()?;
-    process::poll(None, || Ok(subscription.key().with(|entry| entry.process == 0).then_some(())))?;
     if subscription.speaks_sql() {
         // A walsender that is still creating the slot does not notice that its client has gone.
         let sql = "SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots WHERE slot_name = $1::name AND confirmed_flush_lsn IS NULL";
@@ -146,53 +162,6 @@ fn clean_publisher(subscription: &Subscription) -> Result {
         }
     }
     replication::drop_slot(&mut walsender, &subscription.slot_name)
-}
-
-/// The built-in subscription is left disabled and without its slot, so that dropping it is harmless.
-pub fn take_over(name: &str) -> Result {
-    if !role::is_superuser(role::caller()) {
-        return Err(Error::coded(Kind::Setup, "42501", "only a superuser may take over a built-in subscription")
-            .hint("Its conninfo is secret."));
-    }
-    let sql = "SELECT jsonb_build_object('conninfo', subconninfo, 'publications', subpublications, 'slot_name', subslotname, 'create_slot', false,
-            'copy_data', false, 'origin', coalesce(to_jsonb(s)->>'suborigin', 'any')),
-            subenabled OR EXISTS (SELECT FROM pg_stat_subscription WHERE subid = s.oid AND pid IS NOT NULL),
-            subslotname IS NULL OR EXISTS (SELECT FROM pg_subscription_rel WHERE srsubid = s.oid AND srsubstate <> 'r')
-                OR coalesce(to_jsonb(s)->>'subtwophasestate', 'd') <> 'd',
-            pg_replication_origin_progress('pg_' || s.oid, true)
-        FROM pg_subscription s WHERE subname = $1::name AND subdbid = $2::oid";
-    let (built_in, quoted) = (spi::one(sql, &[&name, &shared::database()])?, crate::pg::text::ident(name));
-    let given = built_in.json::<Option<Map<String, Value>>>(0)?;
-    let given = given.ok_or_else(|| {
-        Error::argument(
-            format!("there is no built-in subscription \"{name}\" in this database"),
-            "pg_subscription lists them.",
-        )
-    })?;
-    if built_in.flag(1) {
-        return Err(Error::setup(
-            format!("built-in subscription \"{name}\" is still running"),
-            format!("Run ALTER SUBSCRIPTION {quoted} DISABLE, let its worker exit, and try again."),
-        ));
-    }
-    if built_in.flag(2) {
-        return Err(Error::setup(
-            format!("built-in subscription \"{name}\" has no slot, is still copying or uses two_phase"),
-            "Let it finish its copy, with two_phase off.",
-        ));
-    }
-    let subscription = insert(name, given)?;
-    options::check_there(&subscription, true)?;
-    // It acknowledges idle positions without storing them, so the slot may rightly be ahead of its origin.
-    let slot = crate::publisher::catalog::slot(&mut Publisher::of(&subscription)?.sql()?, &subscription.slot_name)?;
-    let start = built_in.lsn(3)?.max(slot.map(|slot| slot.confirmed).unwrap_or_default());
-    spi::execute(
-        "UPDATE receiver.subscription SET start_lsn = $2::pg_lsn WHERE id = $1::integer",
-        &[&subscription.id, &start],
-    )?;
-    spi::dynamic(&format!("ALTER SUBSCRIPTION {quoted} SET (slot_name = NONE)"), &[])?;
-    report::notice(format!("took over at {start}; DROP SUBSCRIPTION {quoted} now leaves the slot alone"));
-    subscription.set_started(true)
 }
 
 /// Its workers would make DROP DATABASE fail. If it fails all the same, they come back.

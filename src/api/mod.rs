@@ -5,6 +5,7 @@ mod cutover;
 mod lifecycle;
 mod options;
 mod steer;
+mod take_over;
 mod wait;
 
 pub use lifecycle::{dropping_database, dropping_extension};
@@ -43,7 +44,7 @@ pub fn dispatch(function: &str, call: &Call) -> Result<Reply> {
         "copy_activity" => activity::copies().map(Reply::Rows),
         "subscribe" => lifecycle::subscribe(call).map(void),
         "alter" => lifecycle::alter(call).map(void),
-        "take_over" => lifecycle::take_over(required(call, "subscription")?).map(void),
+        "take_over" => take_over::run(required(call, "subscription")?).map(void),
         "start" | "stop" => lifecycle::set_started(call.get("name"), function == "start").map(void),
         "check" => check::run(call).map(Reply::Rows),
         _ => on_subscription(function, &Rc::new(Subscription::named(required(call, "name")?)?), call),

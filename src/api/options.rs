@@ -68,6 +68,12 @@ pub fn check_here(subscription: &Subscription) -> Result {
             "Give a slot_name of up to 63 lower-case letters, digits and underscores.",
         ));
     }
+    let is_twin = |other: &Subscription| {
+        other.id != subscription.id && (&other.slot_name, &other.conninfo) == (slot, &subscription.conninfo)
+    };
+    if let Some(twin) = Subscription::all()?.into_iter().find(is_twin) {
+        return Err(subscription::slot_exists(slot).detail(format!("It belongs to subscription \"{}\".", twin.name)));
+    }
     match (subscription.format, subscription.publications.is_empty()) {
         (Format::Pgoutput, true) => Err(Error::argument(
             "no publication is named",
@@ -108,6 +114,15 @@ pub fn check_there(subscription: &Subscription, is_new: bool) -> Result {
             format!("failover needs a publisher of version 17 or later, not {major}"),
             "Leave failover out.",
         ));
+    }
+    if subscription.start_lsn.known().is_some() {
+        let end = super::wait::position(subscription, None)?;
+        if subscription.start_lsn > end {
+            return Err(Error::argument(
+                format!("start_lsn {} is past the end of the publisher's log, {end}", subscription.start_lsn),
+                "Every change until then would be dropped. Give a position that the publisher has reached.",
+            ));
+        }
     }
     if !subscription.speaks_sql() {
         return Ok(());

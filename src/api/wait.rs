@@ -67,7 +67,8 @@ pub fn wait(subscription: &Subscription, lsn: Option<Lsn>, deadline: Option<Inst
     Ok(outcome.is_some())
 }
 
-fn position(subscription: &Subscription, deadline: Option<Instant>) -> Result<Lsn> {
+/// A position after every commit that the publisher has made.
+pub fn position(subscription: &Subscription, deadline: Option<Instant>) -> Result<Lsn> {
     let publisher = Publisher::of(subscription)?.until(deadline);
     if subscription.speaks_sql() {
         catalog::current_position(&mut publisher.sql()?)
@@ -86,6 +87,6 @@ fn tell_progress(subscription: &Subscription, target: Option<Lsn>) -> Result {
              FROM receiver.tables t WHERE subscription = name AND t.state IN ('copying', 'indexing')),
             CASE WHEN $2::pg_lsn > applied_lsn THEN pg_size_pretty($2::pg_lsn - applied_lsn) || ' of log to go' END)
         FROM receiver.status WHERE name = $1";
-    let _: () = report::notice(spi::one(sql, &[&subscription.name, &target])?.text(0));
+    report::notice(spi::one(sql, &[&subscription.name, &target])?.text(0));
     Ok(())
 }

@@ -46,8 +46,14 @@ fn use_origin(id: origin::Id) -> Result {
 
 /// Whether anything reads the origins of what is written here. If not, routes and copies need none of their own.
 pub fn are_read() -> Result<bool> {
-    let sql = "SELECT EXISTS (SELECT FROM pg_publication) OR EXISTS (SELECT FROM pg_replication_slots WHERE datoid = $1::oid)";
-    Ok(origin::tracks_commit_times() || spi::one(sql, &[&shared::database()])?.flag(0))
+    let publishes = || spi::one("SELECT EXISTS (SELECT FROM pg_publication)", &[]).map(|row| row.flag(0));
+    Ok(origin::tracks_commit_times() || publishes()? || has_subscribers()?)
+}
+
+/// Whether this database has a replication slot.
+pub fn has_subscribers() -> Result<bool> {
+    let sql = "SELECT EXISTS (SELECT FROM pg_replication_slots WHERE datoid = $1::oid)";
+    Ok(spi::one(sql, &[&shared::database()])?.flag(0))
 }
 
 /// Made by the worker ahead of time, since a user's transaction may roll back.

@@ -122,6 +122,8 @@ pub struct Entry {
     pub key: Option<Key>,
     pub name: Text<64>,
     pub slot_name: Text<64>,
+    /// The worker's, which decides what a time with no zone becomes.
+    pub time_zone: Text<64>,
 
     /// The launcher should see that a worker runs.
     pub wanted: bool,

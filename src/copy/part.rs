@@ -53,7 +53,7 @@ pub fn work(subscription: &Rc<Subscription>, reader: &mut Connection, snapshot: 
             process::show_activity(&doing, true);
             let progress = |rows: u64| show(Copier { pid: 0, table: state.id, rows, since });
             let copy = || copy_part(subscription, reader, snapshot, &state, &part.json(2)?, part.get(3), &progress);
-            let rows = report::catch(copy).map_err(|error| with_rights_hint(error).during(doing))?;
+            let rows = report::catch(copy).map_err(|error| with_hint(error).during(doing))?;
             spi::execute(
                 "UPDATE receiver.copy_part SET copied_at = $2::pg_lsn, rows = $3::bigint WHERE id = $1::bigint",
                 &[&after, &snapshot.lsn, &rows],
@@ -146,10 +146,13 @@ fn copy_part(
     Ok(rows)
 }
 
-fn with_rights_hint(error: Error) -> Error {
+fn with_hint(error: Error) -> Error {
     match (error.kind, error.code.as_str()) {
         (crate::error::Kind::Publisher, "42501") => {
             error.hint("The role in the conninfo needs SELECT on the table and, if it has row security, BYPASSRLS.")
+        }
+        _ if error.hint.is_none() && crate::retry::is_about_data(&error) => {
+            error.hint("Change the table here, or the row on the publisher, and the copy goes on by itself.")
         }
         _ => error,
     }

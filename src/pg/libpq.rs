@@ -167,6 +167,17 @@ impl Connection {
         unsafe { pq::PQserverVersion(self.raw) / 10000 }
     }
 
+    pub fn server_pid(&self) -> i32 {
+        // SAFETY: the connection is alive.
+        unsafe { pq::PQbackendPID(self.raw) }
+    }
+
+    /// Whether the answer to the command that was sent has begun to come.
+    pub fn has_answer(&mut self) -> Result<bool> {
+        // SAFETY: the connection is alive.
+        self.consume().map(|()| unsafe { pq::PQisBusy(self.raw) } == 0)
+    }
+
     pub fn used_password(&self) -> bool {
         // SAFETY: the connection is alive.
         unsafe { pq::PQconnectionUsedPassword(self.raw) != 0 }

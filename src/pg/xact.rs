@@ -121,8 +121,8 @@ pub fn flush_to(position: Lsn) {
 
 /// Puts this process's commits on disk.
 pub fn flush() {
-    // SAFETY: the position is one that was written.
-    unsafe { sys::XLogFlush(sys::XactLastCommitEnd) }
+    // SAFETY: reads a process variable.
+    flush_to(Lsn(unsafe { sys::XactLastCommitEnd }))
 }
 
 /// Microseconds since 2000, as the replication protocol counts.

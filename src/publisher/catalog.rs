@@ -117,6 +117,11 @@ pub fn slot(connection: &mut Connection, name: &str) -> Result<Option<Slot>> {
     }))
 }
 
+/// Whether the publisher's server is itself a subscriber.
+pub fn subscribes(connection: &mut Connection) -> Result<bool> {
+    Ok(connection.one("SELECT EXISTS (SELECT FROM pg_replication_origin)", &[])?.flag(0))
+}
+
 /// How far the publisher's log is on disk, and so can be sent.
 pub fn flushed_position(connection: &mut Connection) -> Result<Lsn> {
     connection
@@ -135,9 +140,7 @@ pub fn current_position(connection: &mut Connection) -> Result<Lsn> {
         return Ok(lsn);
     }
     // An asynchronous commit may be unflushed, and nothing need flush it soon. Committing an empty message does.
-    match connection
-        .one("SET LOCAL synchronous_commit = local; SELECT pg_logical_emit_message(true, 'pg_receiver', '')", &[])
-    {
+    match connection.one("SELECT pg_logical_emit_message(true, 'pg_receiver', '')", &[]) {
         Err(error) if error.code == "42501" => flushed_position(connection),
         answer => answer?.lsn(0),
     }

@@ -15,6 +15,8 @@ pub struct Publisher {
     deadline: Option<Instant>,
 }
 
+/// The synchronous standby that our commits there would wait for may be ourselves.
+const NO_STANDBY_WAIT: [(&str, &str); 1] = [("synchronous_commit", "local")];
 const PER_HOST: [&str; 3] = ["host", "hostaddr", "port"];
 
 impl Publisher {
@@ -28,7 +30,7 @@ impl Publisher {
         if publisher.needs_password && publisher.get("password").is_none_or(str::is_empty) {
             return Err(password_required());
         }
-        let fixed = settings::VALUE_FORMATS.iter().chain(&settings::UNATTENDED);
+        let fixed = settings::VALUE_FORMATS.iter().chain(&settings::UNATTENDED).chain(&NO_STANDBY_WAIT);
         let fixed: String = fixed.map(|(name, value)| format!(" -c {name}={}", value.replace(' ', "\\ "))).collect();
         publisher.set("options", &format!("{}{fixed}", publisher.get("options").unwrap_or_default()));
         publisher.set("client_encoding", &text::encoding_name());

@@ -6,7 +6,11 @@ use crate::pg::text::{literal, quoted};
 use crate::pg::{process, xact};
 use crate::row::list;
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 use stream::Lsn;
+
+/// How long the walsender of a worker that has gone may take to let go of its slot.
+const SLOT_RELEASE: Duration = Duration::from_secs(10);
 
 pub struct System {
     pub identifier: String,
@@ -66,19 +70,22 @@ pub fn create_slot(walsender: &mut Connection, subscription: &Subscription) -> R
         quoted(&subscription.plugin)
     );
     walsender.expects_long_commands = true;
-    let snapshot = await_snapshot(walsender, &command).map_err(|error| plugin_hint(error, &subscription.plugin));
+    let snapshot = walsender
+        .send(&command, &[])
+        .and_then(|()| await_snapshot(walsender))
+        .map_err(|error| plugin_hint(error, &subscription.plugin));
     walsender.expects_long_commands = false;
     snapshot
 }
 
-/// Waits for every transaction that is writing on the publisher to end.
-pub fn take_snapshot(walsender: &mut Connection) -> Result<Snapshot> {
+/// The answer comes once every transaction that is writing on the publisher has ended.
+pub fn ask_for_snapshot(walsender: &mut Connection) -> Result {
     let name = format!("pg_receiver_{}_{}", process::pid(), xact::now());
-    await_snapshot(walsender, &format!("CREATE_REPLICATION_SLOT {name} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT"))
+    walsender.send(&format!("CREATE_REPLICATION_SLOT {name} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT"), &[])
 }
 
-fn await_snapshot(walsender: &mut Connection, command: &str) -> Result<Snapshot> {
-    let row = walsender.one(command, &[])?;
+pub fn await_snapshot(walsender: &mut Connection) -> Result<Snapshot> {
+    let row = crate::row::first(walsender.rows()?);
     Ok(Snapshot { lsn: row.parse(1)?, name: row.text(2).into() })
 }
 
@@ -95,12 +102,16 @@ pub fn plugin_advice(plugin: &str) -> String {
     )
 }
 
-/// A slot that is not there counts as dropped.
+/// A slot that is not there counts as dropped. It does not use WAIT: that would outlast our connection, and take the
+/// slot from whoever is using it at their next reconnection.
 pub fn drop_slot(walsender: &mut Connection, slot: &str) -> Result {
-    match walsender.query(&format!("DROP_REPLICATION_SLOT {} WAIT", quoted(slot)), &[]) {
+    let (command, deadline) = (format!("DROP_REPLICATION_SLOT {}", quoted(slot)), Instant::now() + SLOT_RELEASE);
+    let attempt = || match walsender.query(&command, &[]) {
+        Err(error) if error.code == "55006" && Instant::now() < deadline => Ok(None),
         Err(error) if error.code != "42704" => Err(error),
-        _ => Ok(()),
-    }
+        _ => Ok(Some(())),
+    };
+    process::poll(None, attempt).map(drop)
 }
 
 pub fn set_failover(walsender: &mut Connection, slot: &str, failover: bool) -> Result {

@@ -12,18 +12,14 @@ pub fn all(ddl: Ddl<'_>, dropped: &[(String, i32)]) -> Result {
     let mut known = Vec::new();
     for (key, column) in dropped {
         // A later description is from a copy, which had the change already.
-        known.extend(ddl.store().get(key)?.filter(|(lsn, _)| *lsn <= ddl.lsn).map(|(_, object)| (object, *column)));
-    }
-    // What has left the publications is this side's own.
-    let mut kept = Vec::new();
-    for (object, column) in known {
+        let Some((_, object)) = ddl.store().get(key)?.filter(|(lsn, _)| *lsn <= ddl.lsn) else { continue };
+        // What has left the publications is this side's own.
         let state = tables::by_oid(ddl.subscription.id, object.under)?
             .filter(|_| object.kind >= Kind::Table || object.kind == Kind::Sequence);
         if state.is_none_or(|state| state.state != tables::Phase::Unpublished) {
-            kept.push((object, column));
+            known.push((object, *column));
         }
     }
-    let mut known = kept;
     known.sort_by_key(|(object, column)| {
         (Reverse(object.kind), *column == 0, object.depth, Reverse((object.oid, *column)))
     });

@@ -1,4 +1,7 @@
 //! Brings sequences up to the publisher's. None ever moves backward.
+use super::create::{self, Within};
+use super::ddl::Ddl;
+use super::object;
 use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Result};
 use crate::pg::libpq::Connection;
@@ -15,6 +18,8 @@ const REMOTE: &str = ", used AS (
     ), family AS (SELECT oid FROM published UNION SELECT a.relid FROM published p, pg_partition_ancestors(p.oid) a)
     SELECT coalesce(jsonb_agg(s), '[]'), min(name) FILTER (WHERE NOT readable) FROM (
         SELECT DISTINCT ON (c.oid) c.oid::regclass::text AS name, used.tab::bigint AS tab, attname AS col, readable,
+               CASE WHEN used.tab IS NULL AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype <> 'n')
+                    THEN c.oid::bigint END AS standalone,
                CASE WHEN readable THEN pg_sequence_last_value(c.oid) END AS value
         FROM pg_class c
         CROSS JOIN LATERAL has_table_privilege(c.oid, 'SELECT') readable
@@ -52,10 +57,12 @@ pub fn sync(subscription: &Subscription, publisher: &mut Connection, strict: boo
         )?;
         (sequence["value"], sequence["called"]) = (state.parse::<i64>(0)?.into(), state.flag(1).into());
     }
+    let sequences = serde_json::Value::Array(sequences);
+    if strict && subscription.create_tables {
+        create_standalone(subscription, publisher, &sequences)?;
+    }
     let mut moved = 0;
-    for row in
-        spi::query(LOCAL, &[&subscription.id, &serde_json::Value::Array(sequences), &subscription.owner().to_u32()])?
-    {
+    for row in spi::query(LOCAL, &[&subscription.id, &sequences, &subscription.owner().to_u32()])? {
         let (name, value) = (row.text(0), row.text(1));
         if row.flag(3) {
             // One that has been restarted and not yet called has no last value, but may be ahead all the same.
@@ -72,4 +79,20 @@ pub fn sync(subscription: &Subscription, publisher: &mut Connection, strict: boo
         }
     }
     Ok(moved)
+}
+
+/// No table needs these, so none has brought them here, but the application will.
+fn create_standalone(subscription: &Subscription, publisher: &mut Connection, sequences: &serde_json::Value) -> Result {
+    let sql = "SELECT standalone FROM jsonb_to_recordset($1::jsonb) r (name text, standalone bigint)
+        WHERE standalone IS NOT NULL AND to_regclass(name) IS NULL";
+    let keys = spi::query(sql, &[sequences])?
+        .iter()
+        .map(|row| row.parse(0).map(object::table_key))
+        .collect::<Result<Vec<String>>>()?;
+    if keys.is_empty() {
+        return Ok(());
+    }
+    let ddl = Ddl { subscription, lsn: subscription.key().with(|entry| entry.applied_lsn) };
+    create::plan(ddl, &object::describe(publisher, subscription, &keys)?)?;
+    create::tables_and_types(ddl, Within::ThisTransaction)
 }

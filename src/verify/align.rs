@@ -1,19 +1,21 @@
 //! Takes a snapshot on each side, of the same source commit.
 //!
 //! The stream is held, a slot gives the publisher's snapshot and its LSN, the stream runs up to exactly there, and the
-//! local snapshot is taken. A slot waits for open transactions; if that takes long, the stream is let go meanwhile.
+//! local snapshot is taken. A slot waits for open transactions, which may in turn wait for us as their synchronous
+//! standby. Its LSN is later than any at which it was seen waiting, so meanwhile the stream is let run that far.
 use crate::catalog::registry::{Hold, Key, State};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::TableState;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::{hooks, process, report, spi, xact};
+use crate::publisher::Publisher;
 use crate::publisher::catalog::{self, Published};
-use crate::publisher::{Publisher, replication};
-use std::time::Duration;
+use crate::publisher::replication::{self, Snapshot};
+use std::time::{Duration, Instant};
 use stream::Lsn;
 
-const FIRST_PATIENCE: Duration = Duration::from_secs(2);
+const NOTICE_AFTER: Duration = Duration::from_secs(2);
 
 pub struct Aligned {
     /// In a transaction under the publisher's snapshot.
@@ -61,31 +63,26 @@ pub fn with_both_sides<T>(
     keep_holding: bool,
     work: impl FnOnce(&mut Aligned) -> Result<T>,
 ) -> Result<T> {
-    let (publisher, key, mut patience) = (Publisher::of(subscription)?, subscription.key(), FIRST_PATIENCE);
+    let (publisher, key) = (Publisher::of(subscription)?, subscription.key());
+    let mut reader = publisher.sql()?;
     let (holding, _walsender, snapshot) = loop {
-        let mut walsender = publisher.replication()?;
-        let holding = Holding::take(key)?;
-        walsender.patience = patience;
-        match replication::take_snapshot(&mut walsender) {
-            Err(error) if error.kind == Kind::Timeout => {
-                drop(holding);
-                report::notice("waiting for the publisher's open transactions to end");
-                (walsender.expects_long_commands, patience) = (true, patience * 2);
-                walsender.rows()?;
-            }
-            snapshot => break (holding, walsender, snapshot?),
+        let (mut walsender, holding) = (publisher.replication()?, Holding::take(key)?);
+        let taken = report::catch(|| take_snapshot(&mut walsender, &mut reader, &holding));
+        if taken.is_err() {
+            // A walsender that waits does not notice that its client has gone, and would keep its slot.
+            let _ = publisher.clone().until(Some(Instant::now())).sql().and_then(|mut other| {
+                other.query("SELECT pg_terminate_backend($1::integer)", &[&walsender.server_pid()])
+            });
+        }
+        if let Some(snapshot) = taken? {
+            break (holding, walsender, snapshot);
         }
     };
-    let mut reader = publisher.sql()?;
     reader.expects_long_commands = true;
     Publisher::begin_at(&mut reader, &snapshot.name)?;
     reader.query("SET TimeZone = 'UTC'", &[])?;
     holding.set(Hold { by: process::pid(), at: snapshot.lsn });
-    let has_arrived = || key.with(|entry| entry.applied_lsn >= snapshot.lsn);
-    let is_started = || Ok::<_, Error>(Subscription::named(&subscription.name)?.started && is_streaming(subscription));
-    if process::poll(None, || Ok(if has_arrived() { Some(true) } else { (!is_started()?).then_some(false) }))?
-        == Some(false)
-    {
+    if !arrives(subscription, snapshot.lsn)? {
         if keep_holding && key.with(|entry| entry.suspended_by != process::pid()) {
             return Err(Error::setup(
                 "the subscription stopped or failed during the repair",
@@ -103,4 +100,43 @@ pub fn with_both_sides<T>(
         let published = catalog::published(&mut reader, &subscription.publications)?;
         work(&mut Aligned { reader, published, lsn: snapshot.lsn })
     })
+}
+
+/// `None` if the stream has been let past it after all.
+fn take_snapshot(walsender: &mut Connection, reader: &mut Connection, holding: &Holding) -> Result<Option<Snapshot>> {
+    let (mut allowed, mut notice_at) = (Lsn::NONE, Some(Instant::now() + NOTICE_AFTER));
+    replication::ask_for_snapshot(walsender)?;
+    process::poll(None, || {
+        let position = catalog::flushed_position(reader)?;
+        if reader.one("SELECT pg_blocking_pids($1::integer) <> '{}'", &[&walsender.server_pid()])?.flag(0) {
+            allowed = position;
+            holding.set(Hold { by: process::pid(), at: allowed });
+        }
+        if notice_at.take_if(|at| Instant::now() >= *at).is_some() {
+            report::notice("waiting for the publisher's open transactions to end");
+        }
+        Ok(walsender.has_answer()?.then_some(()))
+    })?;
+    Ok(Some(replication::await_snapshot(walsender)?).filter(|snapshot| snapshot.lsn >= allowed))
+}
+
+/// Waits for the stream to reach `lsn`. False if it is not streaming.
+fn arrives(subscription: &Subscription, lsn: Lsn) -> Result<bool> {
+    if subscription.delay_micros > 0 {
+        report::notice("waiting for the stream to reach the publisher's snapshot, which takes as long as apply_delay");
+    }
+    let outcome = process::poll(None, || {
+        let (applied, worker) = subscription.key().with(|entry| (entry.applied_lsn, entry.process));
+        if applied >= lsn {
+            return Ok(Some(true));
+        }
+        if spi::one("SELECT pg_backend_pid() = ANY (pg_blocking_pids($1::integer))", &[&worker])?.flag(0) {
+            return Err(Error::setup(
+                "the stream is waiting for a lock that this transaction holds",
+                "Commit first. One call of receiver.repair with no table repairs them all.",
+            ));
+        }
+        Ok((!(Subscription::named(&subscription.name)?.started && is_streaming(subscription))).then_some(false))
+    })?;
+    Ok(outcome == Some(true))
 }

@@ -1,10 +1,11 @@
 //! Compares one table under aligned snapshots.
 use super::align::Aligned;
+use crate::catalog::registry::Key;
 use crate::catalog::sources;
 use crate::catalog::tables::TableState;
 use crate::error::{Error, Result};
 use crate::pg::text::{self, ident, quoted};
-use crate::pg::{report, spi};
+use crate::pg::{report, shared, spi};
 use crate::publisher::catalog::Published;
 use crate::row::{Param, Row, list};
 use std::cmp::Ordering;
@@ -36,6 +37,7 @@ pub struct Difference {
 struct Side {
     rows: String,
     key: String,
+    ranged_by: String,
     row: String,
 }
 
@@ -43,6 +45,8 @@ pub struct Comparison {
     pub table: Published,
     /// Empty if the table has no key.
     pub key: Vec<String>,
+    /// The select list that reads the publisher's rows for a repair.
+    pub fetched: String,
     here: Side,
     there: Side,
     /// Both servers hash a text to the same number.
@@ -55,8 +59,11 @@ impl Comparison {
             || Error::setup(format!("table {} is no longer published", state.remote), "Call receiver.wait first.");
         let table = aligned.published.iter().find(|table| table.name == state.remote).ok_or_else(gone)?.clone();
         table.pin(&mut aligned.reader)?;
-        let sql = "SELECT attname, CASE WHEN atttypid < 10000 THEN format_type(atttypid, atttypmod) END, attnum = ANY (conkey)
-            FROM pg_attribute LEFT JOIN pg_constraint ON conrelid = attrelid AND contype = 'p' WHERE attrelid = $1::regclass AND attnum > 0 AND NOT attisdropped";
+        let sql = "SELECT attname, CASE WHEN atttypid < 10000 THEN format_type(atttypid, atttypmod)
+                    WHEN typbasetype BETWEEN 1 AND 9999 THEN format_type(typbasetype, typtypmod) END,
+                attnum = ANY (conkey), format_type(atttypid, atttypmod)
+            FROM pg_attribute JOIN pg_type t ON t.oid = atttypid LEFT JOIN pg_constraint ON conrelid = attrelid AND contype = 'p'
+            WHERE attrelid = $1::regclass AND attnum > 0 AND NOT attisdropped";
         let local = spi::query(sql, &[&state.local.quoted()])?;
         let primary: Vec<String> =
             local.iter().filter(|column| column.flag(2)).map(|column| column.text(0).into()).collect();
@@ -68,7 +75,7 @@ impl Comparison {
             }
             key => key.iter().map(|column| column.name.clone()).collect(),
         };
-        let mut columns = Vec::new();
+        let (mut columns, mut fetched) = (Vec::new(), Vec::new());
         for column in &table.columns {
             let missing = || {
                 Error::setup(
@@ -78,24 +85,41 @@ impl Comparison {
             };
             let (name, here) =
                 (quoted(&column.name), local.iter().find(|here| here.text(0) == column.name).ok_or_else(missing)?);
+            let local_type = here.get(1).filter(|_| here.text(3) != column.type_name);
+            let value = local_type
+                .and_then(|local_type| across_time_zones(state, &name, &column.type_name, local_type))
+                .unwrap_or(name.clone());
             // Where the types differ, the publisher's value is read as applying it would read it.
-            let converts = here
-                .get(1)
-                .filter(|local_type| *local_type != column.type_name)
-                .map(|local_type| if local_type.contains("character varying") { "text" } else { local_type });
-            let there = converts.map_or(name.clone(), |local_type| {
-                format!("CASE WHEN num_nulls({name}) = 0 THEN format('%s', {name})::{local_type} END")
+            let there = local_type.map_or(name.clone(), |local_type| {
+                let read = |local_type: &str| format!("format('%s', {value})::{local_type}");
+                // A cast cuts any value short, where input cuts only spaces.
+                let read = match local_type.starts_with("character varying") {
+                    true if local_type.ends_with(')') => {
+                        format!("{} || rtrim(substr({text}, length({0}) + 1))", read(local_type), text = read("text"))
+                    }
+                    true => read("text"),
+                    false => read(local_type),
+                };
+                format!("CASE WHEN num_nulls({name}) = 0 THEN {read} END")
             });
+            fetched.push(value);
             columns.push((key.is_empty() || key.contains(&column.name), [name, there]));
         }
         let side = |rows: String, at: usize| {
-            let record = |all: bool| {
-                format!(
-                    "(ROW({})::text COLLATE \"C\")",
-                    list(columns.iter().filter(|(is_key, _)| all || *is_key), |(_, sql)| sql[at].clone())
-                )
-            };
-            Side { rows, key: record(false), row: record(true) }
+            let values =
+                |all: bool| list(columns.iter().filter(|(is_key, _)| all || *is_key), |(_, sql)| sql[at].clone());
+            let row = format!("(ROW({})::text COLLATE \"C\")", values(true));
+            // Keys that run together may share a range, so the quicker concat will do.
+            Side {
+                rows,
+                key: if key.is_empty() { row.clone() } else { format!("(ROW({})::text COLLATE \"C\")", values(false)) },
+                ranged_by: if key.is_empty() {
+                    row.clone()
+                } else {
+                    format!("(concat({}) COLLATE \"C\")", values(false))
+                },
+                row,
+            }
         };
         let own = if sources::is_shared(state)? {
             format!("(tableoid, ctid) IN ({})", sources::own_rows(state)?)
@@ -108,6 +132,7 @@ impl Comparison {
             same_hash: aligned.reader.one(probe, &[])?.0 == spi::one(probe, &[])?.0,
             here: side(format!("{} WHERE {own}", sources::everything(state)), 0),
             there: side(table.rows(), 1),
+            fetched: fetched.join(", "),
             key,
             table,
         })
@@ -130,13 +155,14 @@ impl Comparison {
     }
 
     fn range(&self, side: &Side) -> String {
-        format!("({} & {})", self.hash(&side.key), RANGES - 1)
+        format!("({} & {})", self.hash(&side.ranged_by), RANGES - 1)
     }
 
     pub fn run(&self, aligned: &mut Aligned, found: &mut dyn FnMut(Difference) -> Result) -> Result<Tally> {
+        // OFFSET keeps the planner from expecting as many ranges as keys.
         let summary = |side: &Side| {
             format!(
-                "SELECT {}, count(*), sum({}) FROM {} GROUP BY 1",
+                "SELECT range, count(*), sum(hash) FROM (SELECT {}, {} FROM {} OFFSET 0) hashed (range, hash) GROUP BY 1",
                 self.range(side),
                 self.hash(&side.row),
                 side.rows
@@ -192,6 +218,18 @@ impl Comparison {
         cursor.close();
         aligned.reader.query("CLOSE digests", &[]).map(|_| tally)
     }
+}
+
+/// Where only one side's type has a time zone, the worker's own has decided the value. Comparing is done in UTC.
+fn across_time_zones(state: &TableState, column: &str, there: &str, here: &str) -> Option<String> {
+    let has_zone = |name: &str| {
+        (name == "date" || name.starts_with("timestamp") && !name.ends_with(']'))
+            .then(|| name.ends_with(" with time zone"))
+    };
+    let (theirs, ours) = (has_zone(there)?, has_zone(here)?);
+    let zone = Key { database: shared::database(), id: state.subscription }.with(|entry| entry.time_zone).get()?;
+    (theirs != ours)
+        .then(|| format!("({column}{} AT TIME ZONE {})", if theirs { "" } else { "::timestamp" }, text::literal(&zone)))
 }
 
 /// A cursor's rows, a fetch at a time.

@@ -13,9 +13,11 @@ use crate::catalog::{control, origins};
 use crate::error::{Error, Kind, Result};
 use crate::pg::text::Name;
 use crate::pg::{report, role, xact};
+use crate::publisher::{Publisher, catalog};
 use crate::row::{Param, Row};
 use align::Aligned;
 use compare::{Comparison, Tally};
+use std::collections::HashSet;
 use std::rc::Rc;
 
 /// Each holds a lock on both servers while it waits its turn.
@@ -27,14 +29,19 @@ fn chosen(subscription: &Subscription, table: Option<Name>) -> Result<Vec<TableS
     if xact::keeps_one_snapshot() {
         return Err(Error::setup("comparing takes snapshots of its own", "Call it in a READ COMMITTED transaction."));
     }
-    let mut states =
-        table.map_or_else(|| tables::all(subscription.id), |name| Ok(vec![tables::named(subscription, &name)?]))?;
+    let (mut states, published) = match table {
+        Some(name) => (vec![tables::named(subscription, &name)?], Vec::new()),
+        None => (
+            tables::all(subscription.id)?,
+            catalog::published(&mut Publisher::of(subscription)?.sql()?, &subscription.publications)?,
+        ),
+    };
     states.retain(|state| state.state != Phase::Unpublished);
     states.sort_by_key(|state| state.remote.to_string());
-    match states.iter().find(|state| !state.is_live()) {
-        Some(state) => {
-            Err(Error::setup(format!("table {} is still being copied", state.remote), "Call receiver.wait first."))
-        }
+    let live: HashSet<&Name> = states.iter().filter(|state| state.is_live()).map(|state| &state.remote).collect();
+    let mut wanted = states.iter().map(|state| &state.remote).chain(published.iter().map(|table| &table.name));
+    match wanted.find(|name| !live.contains(name)) {
+        Some(name) => Err(Error::setup(format!("table {name} has not been copied yet"), "Call receiver.wait first.")),
         None => Ok(states),
     }
 }
@@ -80,8 +87,14 @@ pub fn repair(subscription: &Rc<Subscription>, table: Option<Name>) -> Result<u6
     let states = chosen(subscription, table)?;
     role::with_settings(&[SAME_TEXT[0], SAME_TEXT[1], ("session_replication_role", "replica")], || {
         let tallies = tallies(subscription, &states)?;
-        let differing: Vec<TableState> =
-            states.into_iter().zip(tallies).filter(|(_, tally)| tally.total() > 0).map(|(state, _)| state).collect();
+        // A stream may have failed on a change that is here already, and gets past it only if its table is repaired.
+        let has_failed = subscription.started && !align::is_streaming(subscription);
+        let differing: Vec<TableState> = states
+            .into_iter()
+            .zip(tallies)
+            .filter(|(_, tally)| has_failed || tally.total() > 0)
+            .map(|(state, _)| state)
+            .collect();
         if differing.is_empty() {
             return Ok(0);
         }

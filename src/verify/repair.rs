@@ -49,7 +49,7 @@ pub fn table(subscription: &Rc<Subscription>, aligned: &mut Aligned, state: &Tab
     batch.conflicts.overrules = true;
     let fetch = format!(
         "SELECT {} FROM {} AND ctid = ANY ($2::tid[]) AND (tableoid, ctid) IN (SELECT * FROM unnest($1::oid[], $2::tid[]))",
-        table.column_list(),
+        comparison.fetched,
         table.rows()
     );
     for (mut places, is_update) in wanted.into_iter().zip([true, false]) {

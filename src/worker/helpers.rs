@@ -39,7 +39,8 @@ pub fn with_snapshot(subscription: &Subscription, work: impl FnOnce(&Snapshot) -
     process::show_activity("taking a snapshot, once the publisher's open transactions have ended", true);
     let mut walsender = Publisher::of(subscription)?.replication()?;
     walsender.expects_long_commands = true;
-    work(&replication::take_snapshot(&mut walsender)?)
+    replication::ask_for_snapshot(&mut walsender)?;
+    work(&replication::await_snapshot(&mut walsender)?)
 }
 
 pub fn copy_late(key: Key, leader: i32) -> Result {

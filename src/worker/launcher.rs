@@ -1,7 +1,7 @@
 //! Sees that every entry that wants a process has one. It is connected to no database, so it blocks no DROP DATABASE.
 use crate::catalog::control;
 use crate::catalog::registry::{self, Failure, Key, State};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::orders::{self, Task};
 use crate::pg::process::{self, Child};
 use crate::pg::{report, xact};
@@ -30,6 +30,7 @@ pub fn run() -> Result {
     let databases = || xact::transaction(|| Ok(process::databases()));
     let mut unscouted: Vec<u32> = databases()?.into_iter().map(|(oid, _)| oid).collect();
     let (mut started, mut declared) = (HashMap::<Key, Started>::new(), settings::declared());
+    warn_of_missing_database(&databases()?);
     loop {
         process::reload_settings();
         if declared != settings::declared() {
@@ -37,6 +38,7 @@ pub fn run() -> Result {
             let is_named =
                 |name: &String| [&before, &declared].into_iter().flatten().any(|declared| declared.database == *name);
             unscouted.extend(databases()?.into_iter().filter(|(_, name)| is_named(name)).map(|(oid, _)| oid));
+            warn_of_missing_database(&databases()?);
         }
         while registry::entries(|key| key.id == 0).len() < SCOUTS_AT_ONCE
             && unscouted.last().is_some_and(|&database| control::scout(database))
@@ -71,6 +73,17 @@ pub fn run() -> Result {
         let has_orphans =
             entries.iter().any(|entry| entry.process != 0 && entry.key.is_some_and(|key| !started.contains_key(&key)));
         process::wait(None, if has_orphans { nap.min(Duration::from_millis(100)) } else { nap });
+    }
+}
+
+fn warn_of_missing_database(databases: &[(u32, String)]) {
+    if let Some(declared) =
+        settings::declared().filter(|declared| databases.iter().all(|(_, name)| *name != declared.database))
+    {
+        report::warning(&Error::setup(
+            format!("pg_receiver.database names \"{}\", which does not exist", declared.database),
+            "Subscription \"default\" starts once that database has been created, and CREATE EXTENSION pg_receiver has run in it.",
+        ));
     }
 }
 

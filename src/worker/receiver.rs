@@ -4,8 +4,9 @@ use super::session::{self, Memory};
 use crate::catalog::registry::{Failure, Key, State};
 use crate::catalog::subscription::{self, Subscription};
 use crate::catalog::{control, history, origins, progress, sweep};
-use crate::error::{Error, Kind, Result};
-use crate::pg::{origin, process, report, xact};
+use crate::error::{Error, Result};
+use crate::pg::shared::Text;
+use crate::pg::{origin, process, report, spi, xact};
 use crate::retry::{self, Backoff};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -43,9 +44,7 @@ pub fn run(key: Key) -> Result<Outcome> {
         });
         ended
             .unwrap_or_else(|second| report::log(format!("could not record the end of a session: {}", second.message)));
-        // A publisher that has no binary form for a value says so with "undefined function".
-        let needs_text = error.kind == Kind::NeedsText || error.kind == Kind::Publisher && error.code == "42883";
-        if needs_text && !std::mem::replace(&mut memory.needs_text, true) {
+        if retry::needs_text(&error) && !std::mem::replace(&mut memory.needs_text, true) {
             continue;
         }
         show(&subscription, &error, nudges, &mut backoff);
@@ -65,7 +64,9 @@ fn settle_predecessor(subscription: &Subscription) -> Result {
         .or(progress::load(key.id)?.map(|progress| progress.resting_lsn))
         .filter(|&lsn| lsn != progress::UNKNOWN)
         .unwrap_or_default();
+    let time_zone = Text::new(spi::one("SELECT current_setting('TimeZone')", &[])?.text(0));
     let reason = key.with(|entry| {
+        entry.time_zone = time_zone;
         entry.set_applied(position);
         (entry.flushed_lsn, entry.queue_depth) = (position, 0);
         entry.exit_reason

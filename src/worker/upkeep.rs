@@ -2,21 +2,23 @@
 //! them into the stream, and keeps sequences up.
 use super::helpers;
 use crate::apply::{Applier, stash};
+use crate::catalog::origins;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Phase, TableState};
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::orders::{self, Task};
 use crate::pg::process::Child;
-use crate::pg::{shared, spi, xact};
+use crate::pg::xact;
 use crate::publisher::Publisher;
 use crate::publisher::catalog::{self, Published};
-use crate::retry::Backoff;
+use crate::retry::{self, Backoff};
 use crate::schema::object::Awaits;
 use crate::schema::{Ddl, create, look, sequences};
 use std::time::{Duration, Instant};
 use stream::Lsn;
 
 const LOOK_EVERY: Duration = Duration::from_secs(10);
+const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(1);
 
 /// The process that copies beside the stream. It outlasts a session, since the stash does.
 #[derive(Default)]
@@ -39,6 +41,7 @@ pub struct Upkeep<'a> {
     copier: &'a mut Copier,
     look: Option<Look>,
     next_look: Instant,
+    was_turned_away: bool,
     /// The tables as the last look that was acted on found them, and the count of changes after it.
     last_look: Option<(Vec<Published>, u64)>,
     /// The count of table changes as of which the tables were last reviewed, and the position that is waited for.
@@ -48,7 +51,15 @@ pub struct Upkeep<'a> {
 
 impl<'a> Upkeep<'a> {
     pub fn new(copier: &'a mut Copier) -> Upkeep<'a> {
-        Upkeep { copier, look: None, next_look: Instant::now(), last_look: None, reviewed: None, wants_copier: false }
+        Upkeep {
+            copier,
+            look: None,
+            next_look: Instant::now(),
+            was_turned_away: false,
+            last_look: None,
+            reviewed: None,
+            wants_copier: false,
+        }
     }
 
     /// No local transaction is open.
@@ -59,12 +70,18 @@ impl<'a> Upkeep<'a> {
         if self.look.as_ref().is_some_and(|look| look.table_changes != applier.table_changes()) {
             (self.look, self.next_look) = (None, Instant::now());
         }
-        if subscription.reads_catalog()
-            && self.look.is_none()
-            && (nudges > looked_for || Instant::now() >= self.next_look)
-        {
-            self.take_look(&subscription, applier.table_changes(), nudges)?;
-            answered = self.look.is_none().then_some(nudges);
+        let is_asked = nudges > looked_for && !self.was_turned_away;
+        if subscription.reads_catalog() && self.look.is_none() && (is_asked || Instant::now() >= self.next_look) {
+            match self.take_look(&subscription, applier.table_changes(), nudges) {
+                // A lock or a lack of connections there is no reason to hold up the stream.
+                Err(error) if error.kind == Kind::Publisher && retry::passes_by_itself(&error) => {
+                    (self.was_turned_away, self.next_look) = (true, Instant::now() + LOOK_AGAIN_AFTER)
+                }
+                looked => {
+                    (self.was_turned_away, answered) =
+                        looked.map(|()| (false, self.look.is_none().then_some(nudges)))?
+                }
+            }
         }
         if self.copier.child.take_if(|child| child.has_ended()).is_some() {
             self.reviewed = None;
@@ -96,6 +113,7 @@ impl<'a> Upkeep<'a> {
     fn take_look(&mut self, subscription: &Subscription, table_changes: u64, nudges: u64) -> Result {
         let began = Instant::now();
         let mut publisher = Publisher::of(subscription)?.sql()?;
+        publisher.query("SET lock_timeout = '50ms'", &[])?;
         let tables = catalog::published(&mut publisher, &subscription.publications)?;
         let restart =
             catalog::slot(&mut publisher, &subscription.slot_name)?.map(|slot| slot.restart).unwrap_or_default();
@@ -110,13 +128,8 @@ impl<'a> Upkeep<'a> {
                 look::add_enum_labels(ddl, &mut publisher)?;
                 look::add_partitions(ddl, &mut publisher, &tables)?;
             }
-            // A database that others subscribe to may be written to, and then its sequences are its own.
-            let publishes = spi::one(
-                "SELECT EXISTS (SELECT FROM pg_replication_slots WHERE datoid = $1::oid)",
-                &[&shared::database()],
-            )?
-            .flag(0);
-            if publishes {
+            // In a loop of subscriptions every node is written to, and its sequences are its own.
+            if origins::has_subscribers()? && catalog::subscribes(&mut publisher)? {
                 Ok(())
             } else {
                 xact::subtransaction(|| sequences::sync(subscription, &mut publisher, false)).map(drop).or(Ok(()))

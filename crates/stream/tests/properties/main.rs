@@ -2,6 +2,7 @@ mod acks;
 mod batching;
 mod parser;
 mod routes;
+mod schedule;
 
 use proptest::test_runner::{Config, RngSeed};
 

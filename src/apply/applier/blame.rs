@@ -1,0 +1,33 @@
+//! Gives an error its table, key and LSN.
+use super::Applier;
+use crate::apply::render;
+use crate::error::Error;
+use crate::pg::{text, xact};
+use stream::message::Message;
+
+impl Applier {
+    /// Says where in `message` an error arose. Comes after the abort and before `roll_back`.
+    pub fn locate(&self, mut error: Error, message: &[u8]) -> Error {
+        error.lsn = self.feeding().unwrap_or_default();
+        let name =
+            |id: &u32| self.relations.announced(*id).map_or_else(|| id.to_string(), |table| table.name.to_string());
+        let (doing, key) = match Message::parse(message) {
+            Ok(Message::Change { relation, change }) => {
+                let key = |table| xact::transaction(|| Ok(render::key_text(table, change.identity()))).ok();
+                (
+                    format!("{} on table {}", change.verb(), name(&relation)),
+                    self.relations.announced(relation).and_then(key),
+                )
+            }
+            Ok(Message::Truncate { relations, .. }) => {
+                (format!("TRUNCATE of {}", crate::row::list(&relations, name)), None)
+            }
+            Ok(Message::Sql(sql)) => ("a statement".into(), Some(text::decode(text::clip(sql, 300)))),
+            Ok(Message::Logical { .. }) => ("a schema change".into(), None),
+            _ => ("changes".into(), None),
+        };
+        error.key = key;
+        let lsn = error.lsn;
+        error.during(format!("applying {doing}, in the source transaction that commits at {lsn}"))
+    }
+}
