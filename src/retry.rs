@@ -26,8 +26,11 @@ pub fn passes_by_itself(error: &Error) -> bool {
 
 /// Whether the fault lies in what a source transaction holds, so that the next one may well succeed.
 pub fn is_about_data(error: &Error) -> bool {
-    // Cardinality, bad values, constraints, triggers' refusals, syntax, rows too large, and RAISE.
-    code_starts_with(error, &["21", "22", "23", "27", "44", "42601", "54000", "P0"])
+    // Cardinality, bad values, constraints, triggers' refusals, syntax, rows too large, and RAISE with a code of
+    // PL/pgSQL's or the user's own.
+    code_starts_with(error, &["21", "22", "23", "27", "44", "42601", "54000"])
+        || error.code.starts_with(|class: char| matches!(class, '6' | '8' | '9' | 'I'..='Z'))
+            && !error.code.starts_with("XX")
 }
 
 /// Whether the stream should start again at once, with its values in text.

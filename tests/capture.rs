@@ -108,7 +108,10 @@ fn ddl_runs_as_the_tables_owner() {
 
 #[test]
 fn alembic_migrates_a_database_that_is_being_written_to() {
-    let t = link();
+    let t = Link::new(
+        Install::named(if std::env::var_os("OLDEST_PG_BIN").is_some() { "OLDEST_PG_BIN" } else { "PG_BIN" }),
+        &[],
+    );
     t.publisher.run("pgbench", &["-i", "-q"]);
     t.subscribe("");
     t.call("capture_ddl", "");
@@ -144,4 +147,67 @@ fn a_table_that_has_left_the_publication_is_not_dropped_and_an_unlogged_load_arr
     ]);
     assert_eq!(t.copy.rows("TABLE old"), ["1"]);
     t.same(&["x"]);
+}
+
+#[test]
+fn names_that_are_handed_on_while_a_table_waits_for_its_copy_end_up_in_the_right_place() {
+    let t = link();
+    t.source.run("CREATE TYPE m AS ENUM ('a'); CREATE TABLE x(id int PRIMARY KEY, a text, b int, m m); INSERT INTO x VALUES (1, '5', 6, 'a')");
+    t.subscribe("");
+    t.call("capture_ddl", "");
+    for change in [
+        "ALTER TABLE x ALTER b TYPE text; ALTER TABLE x RENAME a TO t; ALTER TABLE x RENAME b TO a; ALTER TABLE x RENAME t TO b",
+        "CREATE TYPE n AS ENUM ('a', 'c'); ALTER TABLE x ALTER m TYPE n USING m::text::n; ALTER TYPE m RENAME TO was; ALTER TYPE n RENAME TO m; UPDATE x SET m = 'c'",
+        "ALTER TABLE x ADD CHECK (id > 1) NOT VALID, ADD n serial",
+        "ALTER TABLE x ALTER id TYPE bigint; ALTER TABLE x RENAME TO old; CREATE TABLE x(k int); INSERT INTO x VALUES (9)",
+    ] {
+        t.backlog(&[change]);
+        t.same(&["x"]);
+    }
+    t.same(&["old"]);
+    same_schema(&t, "public");
+}
+
+#[test]
+fn indexes_parents_options_and_owners_are_followed() {
+    let t = link();
+    t.source.run(&format!("{TABLE}; CREATE TABLE child() INHERITS (x); INSERT INTO child VALUES (1, 'a'); CREATE UNIQUE INDEX i ON x (v); CREATE ROLE heir"));
+    t.subscribe("");
+    t.call("capture_ddl", "");
+    t.backlog(&[
+        "REINDEX INDEX CONCURRENTLY i",
+        "DROP INDEX i; INSERT INTO x VALUES (2, 'b'), (3, 'b')",
+        "CREATE UNIQUE INDEX u ON x (id); ALTER TABLE x ADD CONSTRAINT u UNIQUE USING INDEX u",
+        "ALTER TABLE child NO INHERIT x; ALTER TABLE x DROP v",
+        "ALTER TABLE x SET (fillfactor = 50); ALTER TABLE x RESET (fillfactor); ALTER TABLE x OWNER TO heir",
+    ]);
+    t.same(&["x", "child"]);
+    same_schema(&t, "public");
+}
+
+#[test]
+fn a_command_under_an_old_snapshot_does_not_undo_a_later_one() {
+    let t = streaming("");
+    t.call("capture_ddl", "");
+    let old = t.source.another();
+    old.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1");
+    t.backlog(&["ALTER TABLE x ADD c int DEFAULT 1; INSERT INTO x VALUES (1, 'a', 10)"]);
+    old.run("CREATE INDEX ON x (v); COMMIT");
+    t.sync();
+    t.same(&["x"]);
+    same_schema(&t, "public");
+}
+
+#[test]
+fn a_time_zone_is_added_without_shifting_rows_and_capture_waits_for_the_commit() {
+    let t = link();
+    t.copy.run("ALTER DATABASE postgres SET TimeZone = 'Asia/Tokyo'");
+    t.source.run("CREATE TABLE x(at timestamp); INSERT INTO x VALUES ('2020-01-01')");
+    t.subscribe("");
+    t.copy.run("BEGIN; SELECT receiver.capture_ddl('s'); ROLLBACK");
+    assert_eq!(t.source.one("SELECT count(*) FROM pg_event_trigger"), "0");
+    t.call("capture_ddl", "");
+    t.copy.run("BEGIN; SELECT receiver.release_ddl('s'); ROLLBACK");
+    t.backlog(&["SET TimeZone = 'UTC'; ALTER TABLE x ALTER at TYPE timestamptz"]);
+    t.same(&["(SELECT extract(epoch FROM at) FROM x)"]);
 }

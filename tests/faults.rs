@@ -201,3 +201,27 @@ fn a_restored_dump_is_stopped_and_goes_on_only_from_a_known_position() {
     t.call("start", "");
     then_it_goes_on(&t);
 }
+
+#[test]
+fn a_slot_that_is_anothers_is_left_alone_and_a_start_in_the_future_is_refused() {
+    let t = streaming("");
+    t.copy.refuses("SELECT receiver.alter('s', start_lsn => 'FF/0')", "past the end");
+    let subscribe = |conninfo: &str| {
+        format!(
+            "SELECT receiver.subscribe('twin', '{conninfo}', '{{p}}', slot_name => 's', create_slot => false, start => false)"
+        )
+    };
+    t.copy.refuses(&subscribe(&t.source.conninfo), "belongs to subscription");
+    t.copy.run(&subscribe(&format!("{} application_name=twin", t.source.conninfo)));
+    t.copy.refuses("SELECT receiver.unsubscribe('twin')", "is active");
+    t.backlog(&["INSERT INTO x VALUES (1)"]);
+
+    t.subscriber.run("pg_dump", &["-f", "dump.sql"]);
+    t.copy.run("CREATE DATABASE restored");
+    t.subscriber.run("psql", &["-Xq", "-f", "dump.sql", "restored"]);
+    t.stop();
+    t.subscriber.db("restored").refuses("SELECT receiver.unsubscribe('s')", "may still need its slot");
+    t.call("start", "");
+    t.backlog(&["INSERT INTO x VALUES (2)"]);
+    t.same(&["x"]);
+}

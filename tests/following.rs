@@ -71,3 +71,65 @@ fn an_archive_is_not_copied_again_unasked() {
     t.fails("failed", "receiver.resync");
     assert_eq!(t.copy.rows("SELECT id FROM x"), ["1"]);
 }
+
+#[test]
+fn old_rows_end_up_right_where_the_stream_alone_would_leave_them_wrong() {
+    let t = link();
+    t.source.run("CREATE TABLE x(id int PRIMARY KEY, a int); CREATE TABLE child(PRIMARY KEY (id)) INHERITS (x); INSERT INTO x VALUES (1, 1); INSERT INTO child VALUES (2, 2)");
+    t.subscribe("");
+    for change in [
+        "ALTER TABLE x ADD next int; UPDATE x SET next = a * 100; ALTER TABLE x DROP a; ALTER TABLE x RENAME next TO a",
+        "ALTER TABLE x RENAME a TO old; ALTER TABLE x ADD a int",
+        "ALTER TABLE x ADD c varchar(3) DEFAULT 'a'; INSERT INTO x VALUES (3); ALTER TABLE x ALTER c TYPE text",
+        "ALTER TABLE x ADD n serial",
+        "CREATE DOMAIN five AS int NOT NULL DEFAULT 5; ALTER TABLE x ADD f five",
+        "ALTER TABLE x ADD g box DEFAULT '(1,1),(0,0)'",
+    ] {
+        t.backlog(&[change]);
+        let columns = t.source.one("SELECT string_agg(attname, ', ') FROM pg_attribute WHERE attrelid = 'x'::regclass AND attnum > 0 AND NOT attisdropped");
+        t.same(&[&format!("(SELECT {columns} FROM x)")]);
+    }
+}
+
+#[test]
+fn what_a_partition_took_while_it_was_no_partition_arrives() {
+    for (via_root, captured) in [(true, false), (true, true), (false, true)] {
+        let t = link();
+        t.source.run(&format!(
+            "{TABLE} PARTITION BY LIST (id); CREATE TABLE rest PARTITION OF x DEFAULT; INSERT INTO x VALUES (1), (2);
+             CREATE PUBLICATION p FOR TABLE x WITH (publish_via_partition_root = {via_root})"
+        ));
+        t.subscribe("");
+        let mut changes = vec![
+            "ALTER TABLE x DETACH PARTITION rest; INSERT INTO rest VALUES (3); ALTER TABLE x ATTACH PARTITION rest DEFAULT",
+        ];
+        if captured {
+            t.call("capture_ddl", "");
+            changes.push(
+                "ALTER TABLE x DETACH PARTITION rest; CREATE TABLE one PARTITION OF x FOR VALUES IN (1);
+                INSERT INTO one VALUES (1); DELETE FROM rest WHERE id = 1; ALTER TABLE x ATTACH PARTITION rest DEFAULT",
+            );
+        } else {
+            changes.push("CREATE TABLE four(LIKE x); INSERT INTO four VALUES (4); ALTER TABLE x ATTACH PARTITION four FOR VALUES IN (4)");
+            changes.push(
+                "CREATE TABLE five PARTITION OF x FOR VALUES IN (5); ALTER TABLE x ADD c int; INSERT INTO x VALUES (5)",
+            );
+        }
+        for change in changes {
+            t.backlog(&[change]);
+            t.same(&["x"]);
+        }
+    }
+}
+
+#[test]
+fn a_lock_on_the_publisher_does_not_hold_up_the_stream() {
+    let t = link();
+    t.source.run(&format!("{TABLE}; CREATE TABLE y(id serial) PARTITION BY HASH (id); CREATE PUBLICATION p FOR ALL TABLES WITH (publish_via_partition_root)"));
+    t.subscribe("");
+    t.call("capture_ddl", "");
+    let holder = t.source.another();
+    holder.run("BEGIN; TRUNCATE y RESTART IDENTITY");
+    t.backlog(&["SET statement_timeout = '60 s'; ALTER TABLE x RENAME v TO w; INSERT INTO x VALUES (1, 'a')"]);
+    assert_eq!(t.copy.rows("SELECT w FROM x"), ["a"]);
+}

@@ -4,7 +4,7 @@ use crate::*;
 pub fn migrate(t: &Link) {
     t.publisher.run("pgbench", &["-i", "-q"]);
     t.source.run(include_str!("fixtures/shop.sql"));
-    t.source.run("CREATE PUBLICATION p FOR ALL TABLES");
+    t.source.run("CREATE SEQUENCE invoice; SELECT setval('invoice', 500); CREATE PUBLICATION p FOR ALL TABLES");
     let fixes = t
         .copy
         .rows(&format!("SELECT fix FROM receiver.check('{}', '{{p}}') WHERE severity = 'error'", t.source.conninfo));
@@ -19,7 +19,7 @@ pub fn migrate(t: &Link) {
     let began = std::time::Instant::now();
     t.call("cutover", "");
     println!("cutover took {:?}", began.elapsed());
-    assert_eq!(t.status("state"), "stopped");
+    assert_eq!(t.status("state, nextval('invoice')"), "stopped|501");
     t.same_pgbench();
     t.same(&copy::SHOP);
 }
@@ -47,6 +47,7 @@ fn sequences_follow_and_never_move_back() {
     let t = link();
     t.source.run("CREATE TABLE x(id serial, n bigint GENERATED ALWAYS AS IDENTITY (INCREMENT -1)); CREATE PUBLICATION p FOR TABLE x");
     t.subscribe("");
+    t.copy.run("SELECT pg_create_logical_replication_slot('onward', 'pgoutput')");
     t.source.run("INSERT INTO x SELECT FROM generate_series(1, 9)");
     t.copy.awaits(
         "SELECT string_agg(last_value::text, ' ' ORDER BY last_value) FROM pg_sequences WHERE schemaname = 'public'",
@@ -76,7 +77,9 @@ fn a_built_in_subscription_is_taken_over_without_a_copy() {
     t.copy.refuses("SELECT receiver.take_over('s')", "DISABLE");
     t.copy.run("ALTER SUBSCRIPTION s DISABLE");
     t.copy.awaits("SELECT count(pid) FROM pg_stat_subscription", "0");
-    t.source.run("INSERT INTO x VALUES (2)");
+    t.source.run("INSERT INTO x VALUES (2); CREATE TABLE late(); ALTER PUBLICATION p ADD TABLE late");
+    t.copy.refuses("SELECT receiver.take_over('s')", "never copied table public.late");
+    t.source.run("DROP TABLE late");
     t.call("take_over", "");
     t.copy.run("DROP SUBSCRIPTION s");
     t.sync();

@@ -51,3 +51,76 @@ fn a_transaction_larger_than_memory_is_parked_whole() {
     assert_eq!(t.call("retry_parked", ""), ["1"]);
     t.same(&["x"]);
 }
+
+#[test]
+fn a_row_keeps_its_turn_when_its_key_is_spelled_differently_or_its_unique_value_moves() {
+    for (options, setup, later) in [
+        ("", "", "ALTER TABLE x REPLICA IDENTITY FULL; UPDATE x SET v = 'newer'"),
+        ("", "ALTER TABLE x REPLICA IDENTITY FULL", "ALTER TABLE x ADD w int; UPDATE x SET v = 'newer'"),
+        (
+            ", on_conflict => 'remote_wins'",
+            "ALTER TABLE x ADD UNIQUE (v)",
+            "DELETE FROM x; COMMIT; INSERT INTO x VALUES (2, 'a')",
+        ),
+        (", format => 'raw'", "", "UPDATE x SET v = 'newer'"),
+    ] {
+        let t = link();
+        t.both(&format!("{TABLE}; {setup}"));
+        t.copy.run("ALTER TABLE x ADD CONSTRAINT small CHECK (id < 10)");
+        t.source.run("CREATE PUBLICATION p FOR ALL TABLES");
+        let publications = if options.contains("raw") { "NULL" } else { "'{p}'" };
+        t.call("subscribe", &format!("'{}', {publications}, on_error => 'park'{options}", t.source.conninfo));
+        t.sync();
+        t.backlog(&["INSERT INTO x VALUES (50, 'a')", later]);
+        t.copy.run("ALTER TABLE x DROP CONSTRAINT small");
+        t.call("retry_parked", "");
+        t.same(&["x"]);
+    }
+}
+
+#[test]
+fn a_retry_goes_through_after_a_column_is_widened_or_a_transaction_between_is_discarded() {
+    let t = link();
+    t.source.run("CREATE TABLE x(id int PRIMARY KEY, n numeric(12, 2)); INSERT INTO x VALUES (1, 1.5)");
+    t.copy.run("CREATE TABLE x(id int PRIMARY KEY, n numeric(3, 1))");
+    t.subscribe("on_error => 'park'");
+    t.backlog(&["UPDATE x SET n = 1000", "UPDATE x SET n = 2", "UPDATE x SET n = 3"]);
+    t.copy.run("ALTER TABLE x ALTER n TYPE numeric(12, 2)");
+    let ids = t.copy.rows("SELECT id FROM receiver.parked");
+    let steps = [("retry_parked", &ids[0]), ("discard_parked", &ids[1]), ("retry_parked", &ids[2])];
+    assert_eq!(steps.map(|(function, id)| t.call(function, id).remove(0)), ["1"; 3]);
+    t.same(&["x"]);
+}
+
+#[test]
+fn neither_a_truncate_nor_an_older_local_transaction_gets_past_the_guard() {
+    for (parked, local) in
+        [("TRUNCATE x", "INSERT INTO x VALUES (7, 'mine')"), ("UPDATE x SET v = 'parked'", "UPDATE x SET v = 'mine'")]
+    {
+        let t = guarded();
+        let writer = t.copy.another();
+        writer.run(if parked.contains("UPDATE") { "BEGIN; SELECT pg_current_xact_id()" } else { "BEGIN" });
+        t.backlog(&[&format!("{parked}; INSERT INTO x VALUES (50)")]);
+        writer.run(&format!("{local}; ALTER TABLE x DROP CONSTRAINT small; COMMIT"));
+        assert_eq!(t.call("retry_parked", ""), ["0"]);
+        assert_eq!(t.copy.one("SELECT count(*) FROM x WHERE v = 'mine'"), "1");
+        t.call("alter", "on_conflict => 'remote_wins'");
+        assert_eq!(t.call("retry_parked", ""), ["1"]);
+        assert_eq!(t.copy.one("SELECT kind ~ 'origin_differs' FROM receiver.conflicts"), "t");
+        t.same(&["x"]);
+    }
+}
+
+#[test]
+fn parked_rows_follow_their_columns() {
+    let t = guarded();
+    t.call("capture_ddl", "");
+    t.backlog(&[
+        "ALTER TABLE x ADD spare int",
+        "INSERT INTO x VALUES (50, 'kept', 1)",
+        "ALTER TABLE x RENAME v TO w; ALTER TABLE x DROP spare, ADD z int DEFAULT 7; ALTER TABLE x ALTER z SET DEFAULT 8",
+    ]);
+    t.copy.run("ALTER TABLE x DROP CONSTRAINT small");
+    assert_eq!(t.call("retry_parked", ""), ["1"]);
+    assert_eq!(t.copy.one("SELECT * FROM x WHERE id = 50"), "50|kept|7");
+}

@@ -18,6 +18,11 @@ fn each_source_of_a_shared_table_clears_only_its_own_rows() {
         assert_eq!(rows(), "1 2 11 12");
         sources[1].run("TRUNCATE x; INSERT INTO x VALUES (13)");
         assert_eq!(rows(), "1 2 13");
+        t.copy.run("SELECT receiver.capture_ddl('s1')");
+        sources[1].run(
+            "ALTER TABLE x RENAME id TO key; TRUNCATE x; ALTER TABLE x RENAME key TO id; INSERT INTO x VALUES (13)",
+        );
+        assert_eq!(rows(), "1 2 13");
         sources[0].run("TRUNCATE x; INSERT INTO x VALUES (3)");
         assert_eq!(rows(), "3 13");
         t.copy.run("SELECT receiver.resync('s0', 'x'), receiver.resync('s1', 'x')");
@@ -83,6 +88,32 @@ fn a_route_that_is_seen_before_its_slot_exists_is_still_known_later() {
     dbs[0].run("INSERT INTO x VALUES (0)");
     settle(&dbs);
     dbs.iter().for_each(|db| assert_eq!(db.rows("TABLE x"), ["0"]));
+}
+
+#[test]
+fn a_retried_transaction_does_not_go_back_round_the_ring() {
+    let (dbs, _nodes) = network(3, "CREATE TABLE x(node int)", &RING, ", on_error => 'park', follow_ddl => false");
+    dbs[2].run("ALTER TABLE x ADD CONSTRAINT never CHECK (false)");
+    dbs[0].run("INSERT INTO x VALUES (0)");
+    dbs[1].run("INSERT INTO x VALUES (1)");
+    settle(&dbs);
+    dbs[2].run("ALTER TABLE x DROP CONSTRAINT never");
+    assert_eq!([0; 2].map(|_| dbs[2].one("SELECT receiver.retry_parked('s12')")), ["1"; 2]);
+    settle(&dbs);
+    dbs.iter().for_each(|db| assert_eq!(db.rows("TABLE x ORDER BY 1"), ["0", "1"]));
+}
+
+#[test]
+fn a_retry_under_latest_wins_goes_by_the_time_of_the_source_commit() {
+    let (dbs, _nodes) = network(2, TABLE, &[(0, 1), (1, 0)], ", on_error => 'park', on_conflict => 'latest_wins'");
+    dbs.iter().for_each(|db| db.run("SELECT receiver.stop()"));
+    dbs[1].run("INSERT INTO x VALUES (1, 'early'); ALTER TABLE x ADD CONSTRAINT prompt CHECK (v <> 'late')");
+    dbs[0].run("INSERT INTO x VALUES (1, 'late')");
+    dbs.iter().for_each(|db| db.run("SELECT receiver.start()"));
+    settle(&dbs);
+    assert_eq!(dbs[1].one("ALTER TABLE x DROP CONSTRAINT prompt; SELECT receiver.retry_parked('s01')"), "1");
+    settle(&dbs);
+    dbs.iter().for_each(|db| assert_eq!(db.rows("TABLE x"), ["1|late"]));
 }
 
 #[test]

@@ -130,10 +130,11 @@ CREATE TABLE receiver.parked_transaction (
     subscription integer NOT NULL,
     at timestamptz NOT NULL DEFAULT clock_timestamp(),
     lsn pg_lsn NOT NULL,
+    source_time bigint NOT NULL,  -- of its commit, in microseconds since 2000
+    route text NOT NULL,  -- the nodes that it came by, as in the name of an origin
     error text NOT NULL,
     public_error text NOT NULL,
-    parked_by xid8 NOT NULL DEFAULT pg_current_xact_id(),
-    retries xid8[] NOT NULL DEFAULT '{}'  -- what these wrote is older on the publisher, though newer here
+    parked_by xid8 NOT NULL DEFAULT pg_current_xact_id()
 );
 COMMENT ON TABLE receiver.parked_transaction IS 'Internal: source transactions that were set aside';
 
@@ -142,13 +143,23 @@ CREATE TABLE receiver.parked_change (
     position bigint,
     tables integer[] NOT NULL,
     change jsonb NOT NULL,
+    found jsonb,  -- the row that it is about, as it was here then
     PRIMARY KEY (parked, position)
 );
 COMMENT ON TABLE receiver.parked_change IS 'Internal: the changes of parked transactions';
 
-CREATE TABLE receiver.parked_key (table_id integer, key text, parked bigint, PRIMARY KEY (table_id, key, parked));
+CREATE TABLE receiver.parked_retry (subscription integer, xid xid8, PRIMARY KEY (subscription, xid));
+COMMENT ON TABLE receiver.parked_retry IS 'Internal: the local transactions of retries, while any transaction is parked';
+
+CREATE TABLE receiver.parked_key (
+    table_id integer,
+    scheme bytea,  -- which columns make the key
+    key bytea,
+    parked bigint,
+    PRIMARY KEY (table_id, scheme, key, parked)
+);
 CREATE INDEX ON receiver.parked_key (parked);
-COMMENT ON TABLE receiver.parked_key IS 'Internal: digests of the keys that parked transactions change; * is all';
+COMMENT ON TABLE receiver.parked_key IS 'Internal: digests of the keys that parked transactions change';
 
 CREATE TABLE receiver.session_log (
     subscription integer,
@@ -195,7 +206,7 @@ DECLARE
 BEGIN
     FOR relation IN
         SELECT oid FROM pg_class
-        WHERE relnamespace = 'receiver'::regnamespace AND relkind IN ('r', 'S') AND relname NOT IN ('started', 'own_slot')
+        WHERE relnamespace = 'receiver'::regnamespace AND relkind IN ('r', 'S') AND relname NOT IN ('started', 'own_slot', 'parked_retry')
     LOOP
         PERFORM pg_extension_config_dump(relation, '');
     END LOOP;

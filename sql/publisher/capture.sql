@@ -41,9 +41,11 @@ BEGIN
             SELECT format('%I.%I', schemaname, tablename)::regclass::oid::bigint FROM pg_publication_tables
             WHERE pubname = ANY (@publications@::text[])))) WHERE tg_event = 'ddl_command_end';
     ELSIF tg_event = 'sql_drop' THEN
-        SELECT jsonb_agg(jsonb_build_array(format('%s:%s', classid::regclass, objid), objsubid)) INTO found
-        FROM pg_event_trigger_dropped_objects() WHERE NOT is_temporary;
-        PERFORM @schema@.send(jsonb_build_object('dropped', found)) WHERE found IS NOT NULL;
+        SELECT jsonb_build_object('dropped', jsonb_agg(jsonb_build_array(format('%s:%s', classid::regclass, objid), objsubid)),
+                   'dropped_indexes', coalesce(jsonb_agg(jsonb_build_object('schema', schema_name, 'name', object_name))
+                                               FILTER (WHERE object_type = 'index' AND original), '[]')) INTO found
+        FROM pg_event_trigger_dropped_objects() WHERE NOT is_temporary HAVING count(*) > 0;
+        PERFORM @schema@.send(found) WHERE found IS NOT NULL;
     ELSE
         SELECT array_agg(DISTINCT coalesce(
                    (SELECT 'pg_class:' || indrelid FROM pg_index WHERE classid = 'pg_class'::regclass AND indexrelid = objid),
@@ -56,7 +58,14 @@ BEGIN
           AND classid = ANY ('{pg_class,pg_type,pg_constraint,pg_proc,pg_namespace}'::regclass[]);
         IF keys IS NOT NULL THEN
             found := @schema@.describe(@publications@, keys::text);
-            PERFORM @schema@.send(jsonb_build_object('tag', tg_tag, 'objects', found, 'all_tables',
+            PERFORM @schema@.send(jsonb_build_object('tag', tg_tag, 'objects', found,
+                -- Under an old snapshot a description may lack another session's change, so the table is copied again.
+                'rewritten', ARRAY(
+                    SELECT DISTINCT oid::bigint FROM jsonb_to_recordset(found) o (oid oid, kind text)
+                    WHERE kind = 'table' AND current_setting('transaction_isolation') IN ('repeatable read', 'serializable') AND EXISTS (
+                        SELECT FROM (SELECT xmax FROM pg_class WHERE oid = o.oid UNION ALL SELECT xmax FROM pg_attribute WHERE attrelid = o.oid) version (ended)
+                        WHERE NOT ended = '0' AND age(ended) <= age(pg_snapshot_xmin(pg_current_snapshot())::xid))),
+                'all_tables',
                 EXISTS (SELECT FROM pg_publication WHERE puballtables AND pubname = ANY (@publications@::text[]))))
             WHERE found <> '[]';
         END IF;

@@ -1,6 +1,6 @@
 -- Follows published.sql. What receiver.check finds on the publisher: severity, object, problem and fix.
 , tab AS (
-    SELECT c.*, names, c.oid::regclass::text AS name FROM published JOIN pg_class c USING (oid)
+    SELECT c.*, description #> '{membership,numbers}' AS sent, c.oid::regclass::text AS name FROM announced JOIN pg_class c USING (oid)
 ), leaf AS (
     SELECT c.*, c.oid::regclass::text AS name FROM pg_class c
     WHERE relkind = 'r' AND oid IN (SELECT oid FROM published UNION SELECT t.relid FROM published, pg_partition_tree(oid) t)
@@ -34,8 +34,7 @@ SELECT 'error', tab.name, 'the role may not read the table, so it cannot be copi
        format('GRANT USAGE ON SCHEMA %1$s TO %3$s; GRANT SELECT ON %2$s TO %3$s;', relnamespace::regnamespace, tab.name, me.name)
 FROM tab, me
 WHERE NOT has_schema_privilege(relnamespace, 'USAGE') OR EXISTS (
-    SELECT FROM pg_attribute WHERE attrelid = tab.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
-       AND coalesce(names ? attname, true) AND NOT has_column_privilege(tab.oid, attnum, 'SELECT'))
+    SELECT FROM pg_attribute WHERE attrelid = tab.oid AND sent ? attname AND NOT has_column_privilege(tab.oid, attnum, 'SELECT'))
 UNION ALL
 SELECT 'error', tab.name, 'row security would hide rows from the copy', format('ALTER ROLE %s BYPASSRLS;', me.name)
 FROM tab, me WHERE row_security_active(tab.oid)

@@ -1,11 +1,15 @@
 -- Follows published.sql. Describes the objects in $2 (each 'catalog:oid') and all that they need, in the form that
 -- src/schema/object.rs reads. Tables that have nothing to do with the publications are left out.
 -- A WITH query has no index and no statistics, so one that is searched for each object is made a JSON object first.
-, family AS MATERIALIZED (
+, descent (oid, under) AS (
+    SELECT oid, oid::bigint FROM published
+    UNION ALL SELECT unnest(ARRAY(SELECT inhrelid FROM pg_inherits WHERE inhparent = d.oid AND NOT inhdetachpending)), under
+    FROM descent d WHERE (SELECT relkind FROM pg_class WHERE oid = d.oid) = 'p'
+), family AS MATERIALIZED (
     -- Published tables, the partitions under them, and the partitioned tables over them.
     SELECT oid, max(under) AS under FROM (
-        SELECT oid, oid::bigint AS under FROM published
-        UNION ALL SELECT t.relid, p.oid::bigint FROM published p JOIN pg_class c USING (oid), pg_partition_tree(p.oid) t WHERE c.relkind = 'p'
+        TABLE descent
+        UNION ALL SELECT oid, 0 FROM reached r WHERE (SELECT relkind FROM pg_class WHERE oid = r.oid) = 'p'
         UNION ALL SELECT a.relid, 0 FROM published p JOIN pg_class c USING (oid), pg_partition_ancestors(p.oid) a WHERE c.relispartition
     ) member GROUP BY oid
 ), asked AS (
@@ -40,7 +44,7 @@
                OR part.relkind IN ('i', 'I', 'S', 'c'))
         UNION ALL  -- the server does not track what a function's text calls, so look for the names
         SELECT 'pg_proc'::regclass, callee.oid
-        FROM pg_proc caller JOIN pg_proc callee ON callee.oid >= 16384 AND strpos(lower(caller.prosrc), lower(callee.proname) || '(') > 0
+        FROM pg_proc caller JOIN pg_proc callee ON callee.oid >= 16384 AND strpos(translate(lower(caller.prosrc), E'" \n', ''), translate(lower(callee.proname), '" ', '') || '(') > 0
         WHERE x.class = 'pg_proc'::regclass AND caller.oid = x.oid AND member.extension IS NULL
     ) next (class, oid)
     WHERE next.oid >= 16384
@@ -60,6 +64,7 @@
         'number', a.attnum,
         'name', a.attname,
         'type', format_type(a.atttypid, a.atttypmod) || CASE WHEN a.attcollation <> t.typcollation THEN ' COLLATE ' || a.attcollation::regcollation ELSE '' END,
+        'type_oid', a.atttypid::bigint,
         'not_null', a.attnotnull,
         'not_null_name', (SELECT conname FROM pg_constraint WHERE conrelid = a.attrelid AND contype = 'n' AND conkey[1] = a.attnum),
         'inherited', NOT a.attislocal,

@@ -1,6 +1,6 @@
 //! Making, changing, starting and removing subscriptions.
 use super::{options, required};
-use crate::catalog::progress::{self, Stage};
+use crate::catalog::progress::{self, Progress, Stage};
 use crate::catalog::registry::{self, Key};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::{control, origins};
@@ -12,6 +12,9 @@ use crate::publisher::{Publisher, replication};
 use crate::schema::capture;
 use serde_json::{Map, Value, json};
 use stream::Lsn;
+
+const KEEP_SLOT: &str =
+    "To remove the subscription all the same, use drop_slot => false, and drop the slot on the publisher yourself.";
 
 pub fn subscribe(call: &Call) -> Result {
     let (name, mut given) = (required(call, "name")?, options::given(call)?);
@@ -122,33 +125,37 @@ pub fn unsubscribe(subscription: &Subscription, drop_slot: bool) -> Result {
             format!("Drop slot {} on the publisher, then unsubscribe with drop_slot => false.", subscription.slot_name);
         return Err(Error::setup("the publisher of subscription \"default\" is no longer known", hint));
     }
+    let is_lost = |progress: Progress| progress.stage != Stage::CreatingSlot && progress.resting_lsn == Lsn::NONE;
+    if drop_slot
+        && progress::load(subscription.id)?.is_some_and(is_lost)
+        && origins::position(subscription.key())? == Lsn::NONE
+    {
+        return Err(Error::setup(
+            "the subscription was running when this database was dumped, so the original may still need its slot",
+            KEEP_SLOT,
+        ));
+    }
     subscription.set_started(false)?;
     spi::execute("DELETE FROM receiver.subscription WHERE id = $1::integer", &[&subscription.id])?;
-    let subscription = subscription.clone();
+    let (subscription, definer) = (subscription.clone(), role::current());
     // Dropping a slot cannot be rolled back, so it is the last thing before the commit.
     hooks::before_commit(move || {
         control::suspend(subscription.key());
-        let advice = "To remove the subscription all the same, use drop_slot => false, and drop the slot on the publisher yourself.";
-        if drop_slot { clean_publisher(&subscription).map_err(|error| error.hint(advice)) } else { Ok(()) }
+
+        if drop_slot {
+            role::run_as(definer, || clean_publisher(&subscription)).map_err(|error| error.hint(KEEP_SLOT))
+        } else {
+            Ok(())
+        }
     });
     Ok(())
 }
 
 fn clean_publisher(subscription: &Subscription) -> Result {
     process::poll(None, || Ok(subscription.key().with(|entry| entry.process == 0).then_some(())))?;
-    match xact::with_fresh_snapshot(|| progress::load(subscription.id))? {
-        // It has made no slot, so one of that name is somebody else's.
-        None if subscription.create_slot => return Ok(()),
-        Some(progress)
-            if progress.stage != Stage::CreatingSlot
-                && progress.resting_lsn.max(origins::position(subscription.key())?) == Lsn::NONE =>
-        {
-            return Err(Error::new(
-                Kind::Setup,
-                "the subscription was running when this database was dumped, so the original may still need its slot",
-            ));
-        }
-        _ => {}
+    // One that has made no slot leaves that name's slot to whoever has.
+    if subscription.create_slot && xact::with_fresh_snapshot(|| progress::load(subscription.id))?.is_none() {
+        return Ok(());
     }
     let publisher = Publisher::of(subscription)?;
     let mut walsender = publisher.replication()?;

@@ -1,6 +1,6 @@
 //! Checks and stores the arguments of `subscribe` and `alter`.
 use crate::catalog::registry::MAX_WORKERS;
-use crate::catalog::subscription::{self, Format, OnConflict, Subscription};
+use crate::catalog::subscription::{self, Format, OnConflict, Origin, Subscription};
 use crate::error::{Error, Result};
 use crate::pg::call::Call;
 use crate::pg::{origin, spi};
@@ -83,6 +83,14 @@ pub fn check_here(subscription: &Subscription) -> Result {
             "a raw stream has no publications",
             "Leave publications out, or use format => 'pgoutput'.",
         )),
+        (Format::Raw, _)
+            if subscription.on_conflict == OnConflict::LatestWins || subscription.origin == Origin::None =>
+        {
+            Err(Error::argument(
+                "a raw stream has no commit times and no origins",
+                "For latest_wins or origin => 'none', use format => 'pgoutput'.",
+            ))
+        }
         _ if subscription.on_conflict == OnConflict::LatestWins && !origin::tracks_commit_times() => {
             Err(subscription::needs_commit_times())
         }

@@ -2,13 +2,14 @@
 use crate::apply::park;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::{control, origins, progress, shapes, tables};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::pg::text::Name;
 use crate::pg::{hooks, report, role, spi};
-use crate::publisher::Publisher;
+use crate::publisher::{Publisher, catalog};
 use crate::row::Row;
 use crate::schema::{capture, sequences};
 use std::rc::Rc;
+use std::time::Instant;
 use stream::Lsn;
 
 pub fn refresh(subscription: &Subscription) -> Result {
@@ -45,11 +46,25 @@ pub fn map_table(subscription: &Subscription, remote: &Name, local: &Name) -> Re
             "Create it and get the right to write to it, or ask the subscription's owner.",
         ));
     }
+    if subscription.reads_catalog()
+        && is_unpublished(subscription, remote)
+            .or_else(|error| if error.kind == Kind::Local { Err(error) } else { Ok(false) })?
+    {
+        report::warning(&Error::setup(
+            format!("no table {remote} is published at present"),
+            "Check its name. A partitioned table goes by its partitions' names, unless the publication has publish_via_partition_root.",
+        ));
+    }
     let sql = "INSERT INTO receiver.table_map VALUES ($1::integer, $2, $3, $4, $5)
         ON CONFLICT (subscription, remote_schema, remote_name) DO UPDATE SET local_schema = $4, local_name = $5";
     spi::execute(sql, &[&subscription.id, &remote.schema, &remote.name, &local.schema, &local.name])?;
     subscription.restart_at_commit();
     Ok(())
+}
+
+fn is_unpublished(subscription: &Subscription, table: &Name) -> Result<bool> {
+    let mut publisher = Publisher::of(subscription)?.until(Some(Instant::now())).sql()?;
+    Ok(catalog::published(&mut publisher, &subscription.publications)?.iter().all(|published| published.name != *table))
 }
 
 pub fn skip(subscription: &Subscription, lsn: Lsn) -> Result {
@@ -68,7 +83,7 @@ pub fn skip(subscription: &Subscription, lsn: Lsn) -> Result {
     Ok(())
 }
 
-fn parked(subscription: &Subscription, id: Option<&str>) -> Result<Vec<i64>> {
+fn parked(subscription: &Subscription, id: Option<&str>) -> Result<Vec<(i64, String)>> {
     match (park::select(subscription.id, id)?, id) {
         (none, Some(id)) if none.is_empty() => Err(Error::argument(
             format!("subscription \"{}\" has no parked transaction {id}", subscription.name),
@@ -79,8 +94,18 @@ fn parked(subscription: &Subscription, id: Option<&str>) -> Result<Vec<i64>> {
 }
 
 pub fn retry_parked(subscription: &Rc<Subscription>, id: Option<&str>) -> Result<usize> {
-    let ids = parked(subscription, id)?;
-    origins::borrow_for_transaction(subscription.key())?;
+    let all = parked(subscription, id)?;
+    // A transaction has one origin, which is all that tells the next node of a ring what it has had already.
+    let route = all.first().map(|(_, route)| route.as_str());
+    let is_relayed = origins::has_subscribers()?;
+    let ids: Vec<i64> =
+        all.iter().filter(|(_, other)| !is_relayed || route == Some(other)).map(|(id, _)| *id).collect();
+    if ids.len() < all.len() {
+        report::notice(format!("{} that came by another route are left for the next call", all.len() - ids.len()));
+    }
+    if route.is_some() {
+        origins::borrow_for_transaction(subscription.key(), route)?;
+    }
     let failed = role::with_settings(&[("session_replication_role", "replica")], || park::retry(subscription, &ids))?;
     if let Some((id, error)) = failed.first() {
         report::warning(
@@ -94,7 +119,7 @@ pub fn retry_parked(subscription: &Rc<Subscription>, id: Option<&str>) -> Result
 
 pub fn discard_parked(subscription: &Subscription, id: Option<&str>) -> Result<usize> {
     let ids = parked(subscription, id)?;
-    ids.iter().try_for_each(|&id| park::discard(id)).map(|()| ids.len())
+    ids.iter().try_for_each(|(id, _)| park::discard(*id)).map(|()| ids.len())
 }
 
 pub fn set_capture(subscription: &Subscription, capturing: bool) -> Result {
@@ -103,14 +128,20 @@ pub fn set_capture(subscription: &Subscription, capturing: bool) -> Result {
         SET capturing = $2::boolean, capture_secret = coalesce(capture_secret, CASE WHEN $2::boolean THEN gen_random_uuid()::text || gen_random_uuid() END)
         WHERE id = $1::integer RETURNING capture_secret";
     let secret = spi::one(sql, &[&subscription.id, &capturing])?;
-    let mut publisher = Publisher::of(subscription)?.sql()?;
-    if !capturing {
-        return capture::remove(&mut publisher, subscription);
+    let subscription = subscription.clone();
+    if capturing {
+        subscription.restart_at_commit();
     }
-    // A worker that does not know the secret yet would pass over the first reports.
-    control::suspend(subscription.key());
-    capture::install(&mut publisher, subscription, secret.text(0))?;
-    subscription.restart_at_commit();
+    // What is done on the publisher cannot be rolled back.
+    hooks::before_commit(move || {
+        let mut publisher = Publisher::of(&subscription)?.sql()?;
+        if !capturing {
+            return capture::remove(&mut publisher, &subscription);
+        }
+        // A worker that does not know the secret yet would pass over the first reports.
+        control::suspend(subscription.key());
+        capture::install(&mut publisher, &subscription, secret.text(0))
+    });
     Ok(())
 }
 

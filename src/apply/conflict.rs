@@ -8,10 +8,11 @@ use super::target::Target;
 use super::write::At;
 use crate::catalog::history::{self, Conflict};
 use crate::catalog::origins;
+use crate::catalog::sources::ONE_TIME_ZONE;
 use crate::catalog::subscription::{Format, OnConflict, Subscription};
 use crate::error::{Error, Kind, Result};
-use crate::pg::{Oid, origin, table, xact};
-use std::collections::HashMap;
+use crate::pg::{Oid, origin, role, table, xact};
+use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use stream::route::Route;
 use stream::tuple::Change;
@@ -31,10 +32,17 @@ pub struct Stamp {
     pub node: u64,
 }
 
-/// For the retry of a parked transaction: what has been written since.
+/// For the retry of a parked change: how to know a row that has been written since.
 pub struct Since {
-    pub parked_by: u32,
-    pub retries: Vec<u32>,
+    /// The row when the change was parked. Its transaction ID would not do: a rewrite of the table changes that.
+    pub found: Option<serde_json::Map<String, serde_json::Value>>,
+    /// What these wrote is older on the publisher, though newer here.
+    pub retries: Rc<HashSet<u32>>,
+}
+
+pub fn written_since() -> Error {
+    Error::coded(Kind::Local, "23000", "the row has been written here since the transaction was parked")
+        .hint("Discard the transaction, or retry it under on_conflict => 'remote_wins' to overwrite the row.")
 }
 
 pub struct Conflicts {
@@ -107,26 +115,17 @@ impl Conflicts {
     pub(super) fn remote_wins_row(&mut self, target: &mut Target, heap: usize, at: At<'_>) -> Result<bool> {
         let (policy, writer) = (self.subscription.on_conflict, target.storage.with(heap, |heap| heap.found_writer()));
         let kind = if at.change.new_row().is_some() { "update_origin_differs" } else { "delete_origin_differs" };
-        if xact::is_current(writer) {
+        if xact::is_current(writer) || self.since.as_ref().is_some_and(|since| since.retries.contains(&writer)) {
             return Ok(true);
         }
-        let wins = if let Some(since) = &self.since {
-            let is_newer =
-                writer > 2 && (writer.wrapping_sub(since.parked_by) as i32) > 0 && !since.retries.contains(&writer);
+        let wins = if let Some(since) = self.since.as_ref().filter(|_| policy != OnConflict::LatestWins) {
+            let now = role::with_settings(&ONE_TIME_ZONE, || target.describe_found(heap).row);
+            let is_as_found =
+                |(name, then): (&String, &serde_json::Value)| now.get(name).is_none_or(|now| is_same(then, now));
             match policy {
-                _ if !is_newer => return Ok(true),
-                OnConflict::RemoteWins => true,
-                OnConflict::LocalWins | OnConflict::LatestWins => false,
-                OnConflict::Stop => {
-                    return Err(Error::coded(
-                        Kind::Local,
-                        "23000",
-                        "the row has been written here since the transaction was parked",
-                    )
-                    .hint(
-                        "Discard the transaction, or retry it under on_conflict => 'remote_wins' to overwrite the row.",
-                    ));
-                }
+                _ if since.found.as_ref().is_some_and(|found| found.iter().all(is_as_found)) => return Ok(true),
+                OnConflict::Stop => return Err(written_since()),
+                policy => policy == OnConflict::RemoteWins,
             }
         } else {
             match (self.stamp_of(writer), policy) {
@@ -198,4 +197,16 @@ impl Conflicts {
 
 fn resolution(remote_wins: bool) -> &'static str {
     if remote_wins { "remote_wins" } else { "local_wins" }
+}
+
+/// A column that has been widened since may show the same value as text, or with more zeros after the point.
+fn is_same(then: &serde_json::Value, now: &serde_json::Value) -> bool {
+    let text = |value: &serde_json::Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let (before, after) = (text(then), text(now));
+    let is_padding = |rest: &str| {
+        let zeros = if before.contains('.') { Some(rest) } else { rest.strip_prefix('.') };
+        before.parse::<f64>().is_ok() && zeros.is_some_and(|zeros| zeros.bytes().all(|digit| digit == b'0'))
+    };
+    then.is_null() == now.is_null()
+        && after.strip_prefix(&before).is_some_and(|rest| rest.is_empty() || is_padding(rest))
 }

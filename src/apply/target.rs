@@ -2,7 +2,7 @@
 use super::binding::{Announced, Binding, remote_type};
 use super::storage::{self, Storage};
 use crate::catalog::sources::Tracker;
-use crate::catalog::subscription::Subscription;
+use crate::catalog::subscription::{Format, Subscription};
 use crate::error::{Error, Kind, Result};
 use crate::pg::codec::{self, Decoder, RemoteType};
 use crate::pg::memory::Context;
@@ -79,7 +79,7 @@ pub fn locate(subscription: &Subscription, name: &Name) -> Result<Oid> {
 impl Target {
     pub fn open(subscription: &Subscription, binding: Rc<Binding>) -> Result<Target> {
         let table = Table::open(locate(subscription, &binding.table.local)?);
-        let columns = table.memory().run(|| Columns::match_up(&binding, &table))?;
+        let columns = table.memory().run(|| Columns::match_up(&binding, &table, subscription.format))?;
         let is_mapped = |attribute: usize| columns.mapped.iter().any(|column| column.attribute == attribute);
         let stored = table
             .attributes
@@ -149,7 +149,7 @@ impl Target {
 }
 
 impl Columns {
-    fn match_up(binding: &Binding, table: &Table) -> Result<Columns> {
+    fn match_up(binding: &Binding, table: &Table, format: Format) -> Result<Columns> {
         let (name, mut mapped) = (&binding.table.local, Vec::<Mapped>::new());
         for (at, column) in binding.announced.columns.iter().enumerate() {
             let (remote, column_name) = (remote_type(column), ident(&column.name));
@@ -167,7 +167,13 @@ impl Columns {
                 .hint(hint));
             };
             let local = &table.attributes[attribute];
-            if local.generated {
+            // decoder_raw writes generated values too. They are computed again here, so they cannot be all that finds a row.
+            let is_key = |name: &String| {
+                name.is_empty() || binding.announced.columns.iter().any(|other| other.key && other.name == *name)
+            };
+            let is_spare =
+                || format == Format::Raw && (!column.key || table.attributes.iter().all(|other| is_key(&other.name)));
+            if local.generated && !is_spare() {
                 let hint = format!("ALTER TABLE {name} ALTER COLUMN {column_name} DROP EXPRESSION.");
                 return Err(Error::setup(
                     format!("column {column_name} of {name} is generated here, but the publisher sends its values"),

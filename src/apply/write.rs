@@ -257,6 +257,15 @@ impl Target {
         }
     }
 
+    /// The row that has this identity. The caller acts as the table's owner.
+    pub(super) fn peek(&mut self, identity: Tuple<'_>) -> Result<Option<serde_json::Value>> {
+        self.step(|target| {
+            let row = target.find(identity, false)?.map(|heap| target.describe_found(heap).row);
+            target.storage.rest();
+            Ok(row)
+        })
+    }
+
     pub(super) fn describe_found(&mut self, heap: usize) -> Found {
         let mut row = self.storage.root().nulls();
         let writer = self.storage.with(heap, |heap| {

@@ -64,17 +64,19 @@ pub fn provide_for_sessions(key: Key, route: &Route) -> Result {
     Ok(())
 }
 
-/// Marks the rest of a user's transaction as coming from the publisher, so that it is not sent back there.
-pub fn borrow_for_transaction(key: Key) -> Result {
-    let row = spi::one(
-        "SELECT roident FROM pg_replication_origin WHERE starts_with(roname, $1)",
-        &[&(prefix(key) + SESSION)],
-    )?;
-    if row.get(0).is_some() && origin::active().is_none() {
-        use_origin(row.parse(0)?)?;
-        hooks::at_end(origin::deactivate);
+/// Marks the rest of a user's transaction as having come by `route`, so that it is not sent back along it. With no
+/// route, it comes from the publisher itself.
+pub fn borrow_for_transaction(key: Key, route: Option<&str>) -> Result {
+    let sql = "SELECT roident FROM pg_replication_origin WHERE starts_with(roname, $1) ORDER BY roname = $1 || $2 DESC, length(roname), roident DESC LIMIT 1";
+    let row = spi::one(sql, &[&(prefix(key) + SESSION), &route])?;
+    match (row.get(0).map(|_| row.parse(0)).transpose()?, origin::active()) {
+        (Some(id), None) => use_origin(id).map(|()| hooks::at_end(origin::deactivate)),
+        (Some(id), Some(active)) if id != active && has_subscribers()? => Err(Error::setup(
+            "this transaction has already written changes that came by another route",
+            "Commit, and call again.",
+        )),
+        _ => Ok(()),
     }
-    Ok(())
 }
 
 pub fn drop_all(key: Key) -> Result {

@@ -167,6 +167,10 @@ pub struct Entry {
 }
 
 impl Entry {
+    pub fn copier_pids(&self) -> Vec<i32> {
+        self.copiers.iter().map(|copier| copier.pid).collect()
+    }
+
     pub fn shown_state(&self) -> State {
         if self.copy_failed && self.state == State::Streaming { State::Failed } else { self.state }
     }

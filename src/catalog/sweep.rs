@@ -26,6 +26,7 @@ pub fn subscription(key: Key) -> Result {
         "shape",
         "remote_object",
         "parked_transaction",
+        "parked_retry",
         "session_log",
         "conflict_log",
         "statement_log",

@@ -26,12 +26,22 @@ pub enum Phase {
 #[serde(default)]
 pub struct Membership {
     pub filter: Option<String>,
-    /// By publication, the OID of the catalog row that lists the table; 0 if it is included in some other way.
-    pub entries: BTreeMap<String, u32>,
+    /// By publication, a number that changes if the table leaves it and comes back; 0 under FOR ALL TABLES.
+    pub entries: BTreeMap<String, u64>,
     /// No publication sends its deletes, so this side has rows that the publisher no longer does.
     pub keeps_deleted: bool,
-    /// By OID, whether each partition was attached later than it was created, and so perhaps with rows.
-    pub partitions: BTreeMap<u32, bool>,
+    /// By OID.
+    pub partitions: BTreeMap<u32, Attachment>,
+    /// The published columns' numbers, which the stream does not show.
+    pub numbers: BTreeMap<String, i16>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attachment {
+    /// The transaction that made it a partition.
+    pub by: u32,
+    /// It was a table of its own before.
+    pub with_rows: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -115,7 +125,11 @@ pub fn register(subscription: &Subscription, remote: &Name, oid: u32, phase: Pha
     lock_out_others()?;
     let local = local_name(subscription.id, remote)?;
     // In a mesh every node holds every row, so its subscriptions do not divide a table among themselves.
-    let divides = subscription.origin == Origin::Any || local != *remote;
+    let is_published = "SELECT EXISTS (SELECT FROM pg_publication WHERE puballtables)
+        OR EXISTS (SELECT FROM pg_publication_tables WHERE schemaname = $1::name AND tablename = $2::name)";
+    let divides = subscription.origin == Origin::Any
+        || local != *remote
+        || !spi::one(is_published, &[&local.schema, &local.name])?.flag(0);
     let sql = "INSERT INTO receiver.table_state (subscription, remote_schema, remote_name, remote_oid, local_schema, local_name, state, source_key)
         VALUES ($1::integer, $2, $3, $4::bigint, $5, $6, $7::jsonb #>> '{}', (
             SELECT '{}'::text[] FROM receiver.table_state o

@@ -17,7 +17,7 @@ use crate::publisher::replication::Snapshot;
 use crate::schema::create::{self, Within};
 use crate::schema::object::{self, Awaits, Kind, Object};
 use crate::schema::{Ddl, follow};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use stream::Lsn;
 
@@ -64,19 +64,25 @@ pub fn prepare(
     let mut by_table = HashMap::<u32, Vec<Object>>::new();
     xact::transaction(|| {
         create::plan(ddl, &missing)?;
+        let states: HashMap<u32, &TableState> = jobs.iter().map(|job| (job.table.oid, &job.state)).collect();
+        let mut known = HashSet::new();
+        for table in present.iter().filter(|object| object.kind == Kind::Table) {
+            known.extend(ddl.store().get(&table.key)?.map(|_| table.oid));
+        }
         for object in present {
-            let replaces = |job: &Job| job.table.oid == object.under && job.state.replace_rows;
-            if object.kind >= Kind::Table
-                && jobs.iter().any(replaces)
-                && ddl.store().get(&object::table_key(object.under))?.is_some()
-            {
+            let state = states.get(&object.under).filter(|_| known.contains(&object.under));
+            let is_replaced = state.is_some_and(|state| state.replace_rows) && object.kind >= Kind::Table;
+            if !is_replaced && ddl.store().get(&object.key)?.is_none() {
+                let awaits = match object.kind {
+                    // Made since an earlier attempt, so its report will be passed over as older than this description.
+                    Kind::Table => state.map(|_| Awaits::Nothing),
+                    kind if kind.is_part_of_table() => state.map(|_| create::awaited_by(&object)),
+                    _ => (!is_first || !known.is_empty()).then_some(Awaits::Nothing),
+                };
+                ddl.store().put(&object, ddl.lsn, awaits)?;
+            }
+            if state.is_some() {
                 by_table.entry(object.under).or_default().push(object);
-            } else if ddl.store().get(&object.key)?.is_none() {
-                ddl.store().put(
-                    &object,
-                    ddl.lsn,
-                    (!is_first && object.kind < Kind::Table).then_some(Awaits::Nothing),
-                )?;
             }
         }
         Ok(())

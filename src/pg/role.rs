@@ -8,6 +8,11 @@ pub fn caller() -> Oid {
     unsafe { sys::GetOuterUserId() }
 }
 
+pub fn current() -> Oid {
+    // SAFETY: reads a process variable.
+    unsafe { sys::GetUserId() }
+}
+
 pub fn by_name(name: &str) -> Option<Oid> {
     // SAFETY: a catalog look-up inside a transaction.
     Some(unsafe { sys::get_role_oid(text::to_c(name).as_ptr(), true) }).filter(|&role| role != Oid::INVALID)

@@ -6,7 +6,8 @@ use super::object::{Awaits, Kind, Object, table_key};
 use crate::catalog::tables;
 use crate::error::Result;
 use crate::pg::text::{Name, ident, literal};
-use crate::pg::{Oid, spi};
+use crate::pg::{Oid, role, spi};
+use crate::row::list;
 
 /// For anything but a table. Does nothing if the object is not here.
 pub fn object(ddl: Ddl<'_>, old: &Object, new: &Object) -> Result {
@@ -142,6 +143,17 @@ pub fn add_labels(ddl: Ddl<'_>, owner: Oid, name: &Name, labels: &[String]) -> R
     Ok(())
 }
 
+/// Ties a sequence to the column that owns it on the publisher.
+pub fn own(ddl: Ddl<'_>, sequence: &Object) -> Result {
+    let (Some(column), Some(owner)) = (&sequence.owned_by, ddl.local_owner(sequence)?) else { return Ok(()) };
+    let (name, table) = (&sequence.name, ddl.table_of(sequence)?);
+    let owned = "SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = to_regclass($1) AND refobjid = to_regclass($2)";
+    if spi::query(owned, &[&name.quoted(), &table.quoted()])?.is_empty() {
+        ddl.attempt(|| ddl.run_in(owner, "", &format!("ALTER SEQUENCE {name} OWNED BY {table}.{}", ident(column))))?;
+    }
+    Ok(())
+}
+
 fn is_attached(table: &Name) -> Result<bool> {
     Ok(spi::one("SELECT relispartition FROM pg_class WHERE oid = to_regclass($1)", &[&table.quoted()])?.flag(0))
 }
@@ -152,6 +164,15 @@ pub fn table(ddl: Ddl<'_>, old: &Object, new: &Object, is_empty: bool, is_shared
         super::follow::rename_table(ddl, &old.name, &new.name)?;
     }
     let name = ddl.table_of(new)?;
+    if old.owner != new.owner && !is_shared {
+        let change = || {
+            ddl.run(
+                ddl.subscription.owner(),
+                &format!("ALTER TABLE {name} OWNER TO {}", ident(&role::name(ddl.new_owner(new)?))),
+            )
+        };
+        ddl.best_effort("handed over", new, change)?;
+    }
     let Some(owner) = relation_owner(&name)? else { return Ok(()) };
     let editor = Editor { ddl, table: name.clone(), owner };
     editor.follow(old, new, is_empty, !is_shared)?;
@@ -170,10 +191,27 @@ pub fn table(ddl: Ddl<'_>, old: &Object, new: &Object, is_empty: bool, is_shared
             ddl.store().put(&Object { bound: None, parents: Vec::new(), ..child }, ddl.lsn, None)?;
         }
     }
-    if let Some(attach) = create::attach(new).filter(|_| old.bound.is_none())
+    if let Some(attach) = create::attach(new).filter(|_| old.bound.is_none() || is_empty)
         && !is_attached(&name)?
     {
+        if is_empty && !is_shared {
+            // Emptying its root has not reached it.
+            ddl.run(owner, &format!("DELETE FROM {name}"))?;
+        }
         ddl.best_effort("attached", new, || ddl.run_in(owner, &name.schema, &attach))?;
+    }
+    for (verb, these, those) in [("NO INHERIT", old, new), ("INHERIT", new, old)]
+        .into_iter()
+        .filter(|_| old.bound.is_none() && new.bound.is_none())
+    {
+        for parent in these.parents.iter().filter(|parent| !those.parents.contains(parent)) {
+            // It fails, harmlessly, if the parent has only been renamed.
+            ddl.attempt(|| editor.alter(&format!("{verb} {parent}")))?;
+        }
+    }
+    if old.definition != new.definition && !old.definition.is_empty() {
+        let names = list(old.definition.split(", "), |option| option.split(" = ").next().unwrap_or_default().into());
+        ddl.best_effort("tuned", new, || editor.alter(&format!("RESET ({names})")))?;
     }
     if old.definition != new.definition && !new.definition.is_empty() {
         ddl.best_effort("tuned", new, || editor.alter(&format!("SET ({})", new.definition)))?;
@@ -188,9 +226,10 @@ pub fn table(ddl: Ddl<'_>, old: &Object, new: &Object, is_empty: bool, is_shared
 }
 
 /// Brings a table that has been emptied for a new copy up to that copy's snapshot, across all captured DDL that was
-/// left out meanwhile. `objects` describes the table, its partitions and their parts.
+/// left out meanwhile. `objects` describes the table, its partitions, their parts and their sequences.
 pub fn realign(ddl: Ddl<'_>, objects: &[Object], is_shared: bool) -> Result {
-    let mut objects: Vec<&Object> = objects.iter().collect();
+    let (sequences, mut objects): (Vec<&Object>, Vec<&Object>) =
+        objects.iter().partition(|object| object.kind == Kind::Sequence);
     objects.sort_by_key(|object| (object.kind, object.depth));
     for &new in &objects {
         let old = ddl.store().get(&new.key)?.map(|(_, old)| old);
@@ -221,5 +260,6 @@ pub fn realign(ddl: Ddl<'_>, objects: &[Object], is_shared: bool) -> Result {
         };
         ddl.store().put(new, ddl.lsn, awaits)?;
     }
-    create::tables_and_types(ddl, create::Within::ThisTransaction)
+    create::tables_and_types(ddl, create::Within::ThisTransaction)?;
+    sequences.into_iter().try_for_each(|sequence| own(ddl, sequence))
 }

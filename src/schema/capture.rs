@@ -3,12 +3,14 @@ use super::create::{self, Within};
 use super::ddl::Ddl;
 use super::object::{self, Awaits, Kind, Object};
 use super::{alter, drop, follow};
+use crate::catalog::registry::Entry;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Phase, TableState};
-use crate::catalog::{origins, shapes, sources};
+use crate::catalog::{control, origins, shapes, sources};
 use crate::error::{Error, Result};
 use crate::pg::libpq::Connection;
-use crate::pg::{spi, text};
+use crate::pg::spi;
+use crate::pg::text::{self, Name};
 use crate::publisher::catalog::PUBLISHED;
 use crate::row::{Param, bytea};
 use serde::Deserialize;
@@ -66,6 +68,7 @@ struct Report {
     /// Tables whose rows the command is about to compute anew.
     rewritten: Vec<u32>,
     dropped: Vec<(String, i32)>,
+    dropped_indexes: Vec<Name>,
     tag: String,
     objects: Vec<Object>,
     all_tables: bool,
@@ -89,7 +92,7 @@ pub fn apply(subscription: &Subscription, lsn: Lsn, xid: u32, message: &[u8], re
             "rejected: it is not signed by the capture triggers",
         );
     }
-    let report: Report = verified.json(0)?;
+    let mut report: Report = verified.json(0)?;
     if report.released {
         return spi::execute(
             "UPDATE receiver.subscription SET capture_secret = NULL WHERE id = $1::integer AND NOT capturing",
@@ -103,6 +106,9 @@ pub fn apply(subscription: &Subscription, lsn: Lsn, xid: u32, message: &[u8], re
         return super::look::unpublish(ddl, |state| !published.contains(&state.remote_oid));
     }
     rewritten.extend(&report.rewritten);
+    for name in &report.dropped_indexes {
+        report.dropped.extend(ddl.store().index_keys(name)?.into_iter().map(|key| (key, 0)));
+    }
     drop::all(ddl, &report.dropped)?;
     if report.objects.is_empty() { Ok(()) } else { changed(ddl, report, &std::mem::take(rewritten)) }
 }
@@ -142,6 +148,8 @@ fn changed(ddl: Ddl<'_>, mut report: Report, rewritten: &[u32]) -> Result {
 
     for new in of_kind(|kind| kind < Kind::Table) {
         match known.get(&new.key) {
+            // The command took no lock on a type that it only uses, so another's change to that may have come between.
+            Some(old) if !new.asked && matches!(new.kind, Kind::Enum | Kind::Domain) => alter::object(ddl, old, old)?,
             Some(old) => alter::object(ddl, old, new).and_then(|()| store.put(new, ddl.lsn, None))?,
             None => store.put(new, ddl.lsn, Some(Awaits::Nothing))?,
         }
@@ -149,6 +157,9 @@ fn changed(ddl: Ddl<'_>, mut report: Report, rewritten: &[u32]) -> Result {
     let mut courses = HashMap::<u32, Course>::new();
     for table in of_kind(|kind| kind == Kind::Table) {
         let course = choose(ddl, &report, table, known.contains_key(&table.key), rewritten, &courses)?;
+        if course == Course::Leave {
+            rename_before_copy(ddl, table)?;
+        }
         courses.insert(table.oid, course);
     }
     let course_of = |object: &Object| courses.get(&object.table_oid).copied().unwrap_or(Course::Leave);
@@ -163,11 +174,21 @@ fn changed(ddl: Ddl<'_>, mut report: Report, rewritten: &[u32]) -> Result {
     for sequence in of_kind(|kind| kind == Kind::Sequence)
         .filter(|sequence| matches!(course_of(sequence), Course::Alter | Course::AlterEmpty))
     {
-        own(ddl, known.get(&sequence.key), sequence)?;
+        alter::own(ddl, sequence)?;
     }
     let mut parts: Vec<Object> =
         of_kind(Kind::is_part_of_table).filter(|part| course_of(part) != Course::Leave).cloned().collect();
     create::sort_parts(&mut parts);
+    // ADD CONSTRAINT … USING INDEX uses up an index without dropping it.
+    for key in parts
+        .iter()
+        .filter(|part| part.kind == Kind::Key && course_of(part) == Course::Alter && !known.contains_key(&part.key))
+    {
+        let is_used_up = |index: &&Object| {
+            index.kind == Kind::Index && index.unique && report.objects.iter().all(|kept| kept.key != index.key)
+        };
+        store.parts_of(key.table_oid)?.iter().filter(is_used_up).try_for_each(|index| drop::object(ddl, index))?;
+    }
     let all_ready = tables::unready(subscription.id)?.is_empty();
     for part in &parts {
         let must_wait = part.kind == Kind::ForeignKey && !all_ready && !known.contains_key(&part.key);
@@ -177,6 +198,17 @@ fn changed(ddl: Ddl<'_>, mut report: Report, rewritten: &[u32]) -> Result {
             None if must_wait => {}
             None => create::part(ddl, part)?,
         }
+    }
+    Ok(())
+}
+
+/// A table that waits for its copy has to give up its old name now, since the next command may take it.
+fn rename_before_copy(ddl: Ddl<'_>, table: &Object) -> Result {
+    let load = || tables::by_oid(ddl.subscription.id, table.oid);
+    if load()?.is_some_and(|state| state.remote != table.name && !state.is_live() && state.state != Phase::Unpublished)
+    {
+        control::dismiss(ddl.subscription.key(), Entry::copier_pids)?;
+        load()?.iter_mut().try_for_each(|state| follow::rename(ddl, state, &table.name))?;
     }
     Ok(())
 }
@@ -220,8 +252,11 @@ fn choose(
         return Ok(if is_rewritten && exists { Course::AlterEmpty } else { made_or_kept });
     }
     let Some(mut state) = tables::by_oid(subscription.id, table.under)? else {
-        // A table that has become published may have rows, so it is left to be found and copied.
-        return Ok(if is_new { made_or_kept } else { Course::Leave });
+        // A table that has become published may have rows, so it is left to be found and copied. So is one whose name
+        // was another's, which has left its rows here.
+        let has_predecessor =
+            tables::by_name(subscription.id, &table.name)?.map_or(Ok(false), |state| sources::has_own_rows(&state))?;
+        return Ok(if is_new && !has_predecessor { made_or_kept } else { Course::Leave });
     };
     if table.under != table.oid {
         let is_partitioned =
@@ -247,7 +282,11 @@ fn rewrite_course(ddl: Ddl<'_>, state: &mut TableState, table: &Object, is_rewri
         state.mark_stale(ddl.lsn)?;
     } else if !is_rewritten {
         return Ok(Course::Alter);
-    } else if !sources::has_own_rows(state)? && state.membership.filter.is_none() && !sources::is_shared(state)? {
+    } else if !state.has_parked
+        && !sources::has_own_rows(state)?
+        && state.membership.filter.is_none()
+        && !sources::is_shared(state)?
+    {
         return Ok(Course::AlterEmpty);
     } else {
         state.copy_again(ddl.subscription, "the publisher has computed new values for its rows", ddl.lsn)?;
@@ -260,14 +299,4 @@ fn rewrite_course(ddl: Ddl<'_>, state: &mut TableState, table: &Object, is_rewri
     // Until the copy replaces them, its rows and columns stay as the publisher last had them.
     table.published.iter().try_for_each(|published| shapes::record(state, ddl.lsn, &published.columns))?;
     Ok(Course::Leave)
-}
-
-fn own(ddl: Ddl<'_>, old: Option<&Object>, sequence: &Object) -> Result {
-    let (Some(column), Some(owner)) = (&sequence.owned_by, ddl.local_owner(sequence)?) else { return Ok(()) };
-    if old.is_none_or(|old| old.table_oid != sequence.table_oid) {
-        let sql =
-            format!("ALTER SEQUENCE {} OWNED BY {}.{}", sequence.name, ddl.table_of(sequence)?, text::ident(column));
-        ddl.attempt(|| ddl.run_in(owner, "", &sql))?;
-    }
-    Ok(())
 }

@@ -1,9 +1,10 @@
 //! The columns of a local table or composite type, and the statements that change them.
 use super::ddl::Ddl;
 use super::object::{Attribute, Awaits, Kind, Object};
+use crate::catalog::{self, sources::ONE_TIME_ZONE};
 use crate::error::Result;
 use crate::pg::text::{Name, ident, literal};
-use crate::pg::{Oid, spi};
+use crate::pg::{Oid, role, spi};
 
 pub struct LocalColumn {
     pub name: String,
@@ -57,6 +58,16 @@ fn identity(column: &Attribute, is_mapped: bool) -> Option<String> {
     column.identity.as_ref().map(|when| format!("GENERATED {when} AS IDENTITY{options}"))
 }
 
+fn missing_value(column: &Attribute) -> Result<Option<String>> {
+    match column.missing.as_deref().and_then(|array| array.strip_prefix('{')?.strip_suffix('}')) {
+        // Only a quoted element is parsed as an array: that of `box` has bare commas in it.
+        Some(element) if element.starts_with('"') => {
+            Ok(spi::one("SELECT ($1::text[])[1]", &[&column.missing])?.get(0).map(str::to_owned))
+        }
+        element => Ok(element.filter(|element| *element != "NULL").map(str::to_owned)),
+    }
+}
+
 /// A table whose columns are being changed.
 pub struct Editor<'a> {
     pub ddl: Ddl<'a>,
@@ -67,6 +78,11 @@ pub struct Editor<'a> {
 impl Editor<'_> {
     pub fn alter(&self, action: &str) -> Result {
         self.ddl.run_in(self.owner, &self.table.schema, &format!("ALTER TABLE {} {action}", self.table))
+    }
+
+    pub fn remove(&self, column: &str) -> Result {
+        self.alter(&format!("DROP COLUMN {}", ident(column)))?;
+        catalog::columns::dropped(&self.table, column)
     }
 
     /// For a column that the publisher no longer sends, so that inserts can go on without it.
@@ -80,14 +96,17 @@ impl Editor<'_> {
         if column.generated.is_some() && !table.sends(column) {
             return self.alter(&format!("ADD COLUMN {}", definition(table, column, false)));
         }
-        let missing = column.missing.as_ref().map(|array| spi::one("SELECT ($1::text[])[1]", &[array])).transpose()?;
-        let value = missing.as_ref().and_then(|row| row.get(0));
-        // An explicit NULL keeps a domain's own default from filling the column.
-        self.alter(&format!(
-            "ADD COLUMN {name} {} DEFAULT {}",
-            column.type_name,
-            value.map_or("NULL".into(), literal)
-        ))?;
+        let (value, add) = (missing_value(column)?, format!("ADD COLUMN {name} {}", column.type_name));
+        // An explicit NULL keeps a domain's own default from filling the column. One that refuses NULL has had the
+        // publisher rewrite the table, which is then copied again.
+        if self
+            .ddl
+            .attempt(|| self.alter(&format!("{add} DEFAULT {}", value.as_deref().map_or("NULL".into(), literal))))?
+            .is_some()
+        {
+            self.alter(&value.as_deref().map_or(add.clone(), |value| format!("{add} DEFAULT {}", literal(value))))?;
+        }
+        catalog::columns::added(&self.table, &column.name, value.as_deref())?;
         self.set_default(column)?;
         if constrain && column.not_null {
             self.alter(&format!("ALTER COLUMN {name} SET NOT NULL"))?;
@@ -107,37 +126,13 @@ impl Editor<'_> {
         let name = ident(column);
         let change = format!("ALTER COLUMN {name} TYPE {type_name}");
         if !is_empty {
-            return self.alter(&change);
+            // The publisher adds or removes a time zone without a rewrite only under UTC.
+            return role::with_settings(&ONE_TIME_ZONE, || self.alter(&change));
         }
-        self.lift_foreign_keys()?;
+        // The server would check its foreign keys against a table whose rows are yet to come.
+        lift(self.ddl, &self.table, Kind::ForeignKey, Awaits::AllTables)?;
         if self.ddl.attempt(|| self.alter(&change))?.is_some() {
             self.alter(&format!("ALTER COLUMN {name} DROP DEFAULT, {change} USING NULL"))?;
-        }
-        Ok(())
-    }
-
-    /// The server would check the foreign keys of a retyped column against a table whose rows are yet to come. They
-    /// are dropped, and made again once all tables have caught up.
-    fn lift_foreign_keys(&self) -> Result {
-        let sql = "SELECT c.oid, conname, nspname, relname, relowner, pg_get_constraintdef(c.oid)
-            FROM pg_constraint c JOIN pg_class t ON t.oid = conrelid JOIN pg_namespace n ON n.oid = relnamespace
-            WHERE contype = 'f' AND conparentid = 0 AND to_regclass($1) IN (conrelid, confrelid)";
-        for row in spi::query(sql, &[&self.table.quoted()])? {
-            let (name, table) = (Name::new(row.text(2), row.text(1)), Name::new(row.text(2), row.text(3)));
-            self.ddl.run(
-                row.parse::<u32>(4)?.into(),
-                &format!("ALTER TABLE {table} DROP CONSTRAINT {}", ident(&name.name)),
-            )?;
-            let key = format!("lifted:{}", row.text(0));
-            let lifted = Object {
-                key,
-                kind: Kind::ForeignKey,
-                name,
-                table: Some(table),
-                definition: row.text(5).into(),
-                ..Object::default()
-            };
-            self.ddl.store().put(&lifted, self.ddl.lsn, Some(Awaits::AllTables))?;
         }
         Ok(())
     }
@@ -150,21 +145,41 @@ impl Editor<'_> {
             old.columns.iter().filter(|column| may_drop && new.columns.iter().all(|kept| kept.number != column.number))
         {
             if let Some(at) = present.iter().position(|here| here.name == gone.name && !here.inherited) {
-                self.alter(&format!("DROP COLUMN {}", ident(&present.remove(at).name)))?;
+                self.remove(&present.remove(at).name)?;
             }
         }
+        self.rename(old, new, &mut present)?;
         for column in new.replicated_columns() {
             let was = old.columns.iter().find(|known| known.number == column.number);
-            if present.iter().all(|here| here.name != column.name)
-                && let Some(here) = was.and_then(|was| present.iter_mut().find(|here| here.name == was.name))
-            {
-                self.alter(&format!("RENAME COLUMN {} TO {}", ident(&here.name), ident(&column.name)))?;
-                here.name = column.name.clone();
-            }
             match (present.iter().find(|here| here.name == column.name), was) {
                 (None, _) => self.add(new, column, true)?,
                 (Some(here), Some(was)) => self.change(here, was, column, is_empty)?,
                 (Some(_), None) => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn rename(&self, old: &Object, new: &Object, present: &mut [LocalColumn]) -> Result {
+        let source = |column: &Attribute| {
+            let was = old.columns.iter().find(|was| was.number == column.number && was.name != column.name)?;
+            present.iter().position(|here| here.name == was.name && !here.inherited)
+        };
+        let renames: Vec<(usize, &str)> =
+            new.replicated_columns().filter_map(|column| Some((source(column)?, column.name.as_str()))).collect();
+        let set = |here: &mut LocalColumn, name: String| {
+            self.alter(&format!("RENAME COLUMN {} TO {}", ident(&here.name), ident(&name)))?;
+            catalog::columns::renamed(&self.table, &here.name, &name).map(|()| here.name = name)
+        };
+        // Across several commands, columns may have taken each other's names.
+        for &(at, _) in &renames {
+            if renames.iter().any(|(_, name)| *name == present[at].name) {
+                set(&mut present[at], format!("pg_receiver_renaming_{at}"))?;
+            }
+        }
+        for &(at, name) in &renames {
+            if present.iter().all(|here| here.name != name) {
+                set(&mut present[at], name.into())?;
             }
         }
         Ok(())
@@ -179,7 +194,9 @@ impl Editor<'_> {
             set("DROP IDENTITY")?;
         }
         // A renamed type has its new name here already.
-        let is_retyped = was.type_name != column.type_name && here.type_name != column.type_name && !here.inherited;
+        let is_retyped = (&was.type_name, was.type_oid) != (&column.type_name, column.type_oid)
+            && here.type_name != column.type_name
+            && !here.inherited;
         if is_retyped {
             self.retype(&column.name, &column.type_name, is_empty)?;
         }
@@ -207,4 +224,21 @@ impl Editor<'_> {
             .filter(|_| was.storage != column.storage)
             .try_for_each(|storage| set(&format!("SET STORAGE {storage}")))
     }
+}
+
+/// Drops a table's foreign keys, or its checks that were never validated, to be made again once `until` has come.
+pub fn lift(ddl: Ddl<'_>, table: &Name, kind: Kind, until: Awaits) -> Result {
+    let sql = "SELECT c.oid, conname, nspname, relname, relowner, pg_get_constraintdef(c.oid)
+        FROM pg_constraint c JOIN pg_class t ON t.oid = conrelid JOIN pg_namespace n ON n.oid = relnamespace
+        WHERE to_regclass($1) IN (conrelid, confrelid) AND conparentid = 0
+          AND CASE WHEN $2::boolean THEN contype = 'f' ELSE contype = 'c' AND NOT convalidated AND coninhcount = 0 END";
+    for row in spi::query(sql, &[&table.quoted(), &(kind == Kind::ForeignKey)])? {
+        let (name, table) = (Name::new(row.text(2), row.text(1)), Name::new(row.text(2), row.text(3)));
+        ddl.run(row.parse::<u32>(4)?.into(), &format!("ALTER TABLE {table} DROP CONSTRAINT {}", ident(&name.name)))?;
+        let key = format!("lifted:{}", row.text(0));
+        let lifted =
+            Object { key, kind, name, table: Some(table), definition: row.text(5).into(), ..Object::default() };
+        ddl.store().put(&lifted, ddl.lsn, Some(until))?;
+    }
+    Ok(())
 }

@@ -4,7 +4,7 @@
 //! cannot leave a table that looks like the user's own but lacks its indexes.
 use super::columns;
 use super::ddl::{Ddl, reference, relation_owner};
-use super::object::{Awaits, Kind, Object, table_key};
+use super::object::{Attribute, Awaits, Kind, Object, table_key};
 use crate::catalog::tables;
 use crate::error::{Error, Result};
 use crate::pg::text::{ident, literal};
@@ -48,7 +48,7 @@ pub fn plan(ddl: Ddl<'_>, objects: &[Object]) -> Result {
 }
 
 /// Indexes are quicker to build after the rows, and a constraint that was never validated may not hold for them.
-fn awaited_by(part: &Object) -> Awaits {
+pub fn awaited_by(part: &Object) -> Awaits {
     match part.kind {
         Kind::Check if !part.not_valid => Awaits::Nothing,
         Kind::ForeignKey => Awaits::AllTables,
@@ -186,6 +186,22 @@ fn comment(ddl: Ddl<'_>, object: &Object) -> Result<Option<String>> {
 fn table(ddl: Ddl<'_>, table: &Object, attached: &[&Object]) -> Result<Vec<String>> {
     let name = ddl.table_of(table)?;
     let is_mapped = name != table.name;
+    let above =
+        table.parents.first().filter(|_| !is_mapped).map(columns::local_columns).transpose()?.unwrap_or_default();
+    let partition_by = table
+        .partition_key
+        .as_ref()
+        .filter(|_| !is_mapped)
+        .map(|key| format!(" PARTITION BY {key}"))
+        .unwrap_or_default();
+    let is_above =
+        |column: &Attribute| above.iter().any(|here| here.name == column.name && here.type_name == column.plain_type());
+    // The parent here may have columns of its own, or lack one that the stream has yet to bring.
+    if let (Some(bound), false) =
+        (&table.bound, above.is_empty() || above.len() == table.columns.len() && table.columns.iter().all(is_above))
+    {
+        return Ok(vec![format!("CREATE TABLE {name} PARTITION OF {} {bound}{partition_by}", table.parents[0])]);
+    }
     let inherits = !is_mapped && table.bound.is_none() && !table.parents.is_empty();
     let columns = table.replicated_columns().filter(|column| !(inherits && column.inherited));
     let checks = attached.iter().filter(|part| part.kind == Kind::Check && !table.has_column_list());
@@ -197,17 +213,25 @@ fn table(ddl: Ddl<'_>, table: &Object, attached: &[&Object]) -> Result<Vec<Strin
     if inherits {
         create += &format!(" INHERITS ({})", list(&table.parents, |parent| parent.to_string()));
     }
-    if let Some(key) = table.partition_key.as_ref().filter(|_| !is_mapped) {
-        create += &format!(" PARTITION BY {key}");
-    }
+    create += &partition_by;
     if !table.definition.is_empty() {
         create += &format!(" WITH ({})", table.definition);
     }
     let mut statements = vec![create];
     for column in table.replicated_columns() {
-        statements.extend(column.storage.iter().map(|storage| {
-            format!("ALTER TABLE ONLY {name} ALTER COLUMN {} SET STORAGE {storage}", ident(&column.name))
-        }));
+        let mut actions: Vec<String> = column.storage.iter().map(|storage| format!("SET STORAGE {storage}")).collect();
+        if let Some(inherited) = above.iter().find(|here| here.name == column.name && inherits && column.inherited) {
+            actions.extend(column.default.iter().map(|default| format!("SET DEFAULT {default}")));
+            actions.extend(
+                (inherited.not_null != column.not_null)
+                    .then(|| format!("{} NOT NULL", if column.not_null { "SET" } else { "DROP" })),
+            );
+        }
+        statements.extend(
+            actions
+                .iter()
+                .map(|action| format!("ALTER TABLE ONLY {name} ALTER COLUMN {} {action}", ident(&column.name))),
+        );
     }
     let identity = table.identity.iter().filter(|identity| ["FULL", "NOTHING"].contains(&identity.as_str()));
     statements.extend(identity.map(|identity| format!("ALTER TABLE ONLY {name} REPLICA IDENTITY {identity}")));

@@ -12,7 +12,13 @@ pub fn all(ddl: Ddl<'_>, dropped: &[(String, i32)]) -> Result {
     let mut known = Vec::new();
     for (key, column) in dropped {
         // A later description is from a copy, which had the change already.
-        let Some((_, object)) = ddl.store().get(key)?.filter(|(lsn, _)| *lsn <= ddl.lsn) else { continue };
+        let Some((_, object)) = ddl.store().get(key)?.filter(|(lsn, _)| *lsn <= ddl.lsn) else {
+            // A table that came and went before it could be copied still ends in the history.
+            let table = key.strip_prefix("pg_class:").and_then(|oid| oid.parse().ok()).filter(|_| *column == 0);
+            let state = table.map(|oid| tables::by_oid(ddl.subscription.id, oid)).transpose()?.flatten();
+            state.iter().try_for_each(|state| shapes::record(state, ddl.lsn, &[]))?;
+            continue;
+        };
         // What has left the publications is this side's own.
         let state = tables::by_oid(ddl.subscription.id, object.under)?
             .filter(|_| object.kind >= Kind::Table || object.kind == Kind::Sequence);
@@ -37,11 +43,7 @@ fn one_column(ddl: Ddl<'_>, table: &Object, number: i32) -> Result {
     let (Kind::Table, Some(column), Some(owner)) = (table.kind, column, ddl.local_owner(table)?) else { return Ok(()) };
     if local_columns(&name)?.iter().any(|here| here.name == column.name && !here.inherited) {
         let editor = Editor { ddl, table: name, owner };
-        if is_shared(ddl, table)? {
-            editor.relax(&column.name)?
-        } else {
-            editor.alter(&format!("DROP COLUMN {}", ident(&column.name)))?
-        }
+        if is_shared(ddl, table)? { editor.relax(&column.name)? } else { editor.remove(&column.name)? }
     }
     // A column of the same name may be added by the same command.
     let Some((lsn, mut stored)) = ddl.store().get(&table.key)? else { return Ok(()) };

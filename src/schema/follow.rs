@@ -170,24 +170,34 @@ fn follow_columns(ddl: Ddl<'_>, state: &mut TableState, before: Option<&[Column]
         require_wider(state, old, new)?;
         editor.retype(&new.name, &new.type_name, false)?;
     }
-    // A partition gets a new column through its parent, for whichever partition announces it first.
-    let (mut reason, is_partition) = (None, editor.table != state.local);
+    // A partition or child gets a new column through its parent, for whichever table announces it first.
+    let mut reason = None;
     let arrived =
         || now.iter().filter(|column| before.is_some() && earlier(column).is_none() && local(column).is_some());
+    let vanished: Vec<&Column> =
+        known.iter().filter(|old| local(old).is_none() && now.iter().all(|kept| kept.name != old.name)).collect();
+    if let ([old], [new]) = (&vanished[..], &arrived().collect::<Vec<_>>()[..]) {
+        // A person has answered the question above with a rename, which keeps the column's place.
+        if known.iter().position(|column| column == *old) == now.iter().position(|column| column == *new) {
+            crate::catalog::columns::renamed(&state.local, &old.name, &new.name)?;
+        }
+    }
     for column in arrived() {
         reason = reason.or(shapes::ever_had(state.id, &column.name)?.then_some("a column that it once had is back"));
     }
-    if !added.is_empty() || !retyped.is_empty() || is_partition && arrived().next().is_some() {
+    if !added.is_empty() || !retyped.is_empty() || arrived().filter_map(local).any(|column| column.inherited) {
         let (table, objects) = describe(subscription, seen.oid)?;
         add_columns(&editor, &table, &objects, &added)?;
-        let is_unknown = added.iter().any(|column| table.columns.iter().all(|current| current.name != column.name));
+        let is_unknown = added.iter().any(|column| as_it_is_now(&table, column).is_none());
         if table.published.is_some_and(|published| is_unknown || published.storage != state.storage) {
             reason = Some("the publisher has computed new values for its rows");
         }
     }
     shapes::record(state, ddl.lsn, &now)?;
     match reason {
-        Some(reason) if sources::has_own_rows(state)? => state.copy_again(subscription, reason, ddl.lsn),
+        Some(reason) if state.has_parked || sources::has_own_rows(state)? => {
+            state.copy_again(subscription, reason, ddl.lsn)
+        }
         _ => Ok(()),
     }
 }
@@ -202,9 +212,14 @@ fn describe(subscription: &Subscription, oid: u32) -> Result<(Object, Vec<Object
     ))
 }
 
+/// `None` if the column has since been dropped, renamed or given another type.
+fn as_it_is_now<'a>(table: &'a Object, column: &Column) -> Option<&'a Attribute> {
+    table.columns.iter().find(|current| current.name == column.name && current.plain_type() == column.type_name)
+}
+
 fn add_columns(editor: &Editor<'_>, table: &Object, objects: &[Object], added: &[&Column]) -> Result {
     let ddl = editor.ddl;
-    let current = |column: &Column| table.columns.iter().find(|current| current.name == column.name);
+    let current = |column: &Column| as_it_is_now(table, column);
     if added
         .iter()
         .any(|column| column.base.is_some() || current(column).is_some_and(|current| current.default.is_some()))
@@ -218,8 +233,7 @@ fn add_columns(editor: &Editor<'_>, table: &Object, objects: &[Object], added: &
     for &column in added {
         let plain =
             Attribute { name: column.name.clone(), type_name: column.type_name.clone(), ..Attribute::default() };
-        let attribute =
-            current(column).filter(|current| current.type_name.starts_with(&column.type_name)).unwrap_or(&plain);
+        let attribute = current(column).unwrap_or(&plain);
         // NOT NULL may have come later than this point of the stream, unless every older row has a value.
         editor.add(table, attribute, attribute.missing.is_some())?;
     }
@@ -270,6 +284,8 @@ fn name_types(subscription: &Subscription, columns: &[Column], known: &[Column])
 
 /// Gives a table that has been emptied for a new copy the columns of that copy's snapshot.
 pub fn align_empty(ddl: Ddl<'_>, state: &TableState, published: &Published) -> Result {
+    // The publisher's older rows need not pass these.
+    ddl.attempt(|| columns::lift(ddl, &state.local, Kind::Check, Awaits::Rows(published.oid)))?;
     let (Some(known), Some(owner)) = (shapes::latest(state.id)?, relation_owner(&state.local)?) else { return Ok(()) };
     let editor = Editor { ddl, table: columns::root_of(&state.local)?, owner };
     let here = columns::local_columns(&state.local)?;

@@ -6,7 +6,7 @@ use super::object::{self, Kind, Object};
 use super::{alter, create};
 use crate::catalog::shapes;
 use crate::catalog::subscription::Subscription;
-use crate::catalog::tables::{self, Phase, TableState};
+use crate::catalog::tables::{self, Attachment, Membership, Phase, TableState};
 use crate::error::Result;
 use crate::pg::libpq::Connection;
 use crate::pg::text::Name;
@@ -25,24 +25,30 @@ pub fn reconcile(subscription: &Subscription, published: &[Published], lsn: Lsn)
         {
             continue;
         }
-        let (old, new) = (std::mem::replace(&mut state.membership, table.membership.clone()), &table.membership);
-        let was_relisted =
-            old.entries.iter().all(|(name, old)| *old != 0 && new.entries.get(name).is_some_and(|new| new != old));
+        let old = std::mem::replace(&mut state.membership, table.membership.clone());
         state.storage = table.storage.clone();
-        if !old.entries.is_empty() && old.filter != new.filter {
-            follow::missed_changes(ddl, &mut state, "its row filter has changed")?;
-        } else if !old.entries.is_empty()
-            && !subscription.capturing
-            && new.partitions.iter().any(|(oid, was_attached)| *was_attached && !old.partitions.contains_key(oid))
-        {
-            follow::missed_changes(ddl, &mut state, "a partition was attached with its rows")?;
-        } else if !old.entries.is_empty() && was_relisted {
-            follow::missed_changes(ddl, &mut state, "it was taken out of its publication and put back")?;
+        if let Some(reason) = gap_between(&old, &table.membership, subscription.capture_secret.is_some()) {
+            follow::missed_changes(ddl, &mut state, reason)?;
         }
         state.save()?;
     }
     let names: std::collections::HashSet<&Name> = published.iter().map(|table| &table.name).collect();
     unpublish(ddl, |state| !names.contains(&state.remote))
+}
+
+/// Why the stream alone cannot have kept a table right, if it has gone from one way of being published to the other.
+fn gap_between(old: &Membership, new: &Membership, is_captured: bool) -> Option<&'static str> {
+    let is_attached =
+        |(oid, now): (&u32, &Attachment)| now.with_rows && old.partitions.get(oid).is_none_or(|then| then.by != now.by);
+    let is_replaced = |(name, number): (&String, &i16)| old.numbers.get(name).is_some_and(|old| old != number);
+    let is_relisted = |(name, old): (&String, &u64)| *old != 0 && new.entries.get(name).is_some_and(|new| new != old);
+    let reasons = [
+        (old.filter != new.filter, "its row filter has changed"),
+        (new.partitions.iter().any(is_attached), "a partition was attached with its rows"),
+        (!is_captured && new.numbers.iter().any(is_replaced), "another column has taken the name of one that it had"),
+        (old.entries.iter().all(is_relisted), "it was taken out of its publication and put back"),
+    ];
+    reasons.into_iter().find(|(holds, _)| *holds && !old.entries.is_empty()).map(|(_, reason)| reason)
 }
 
 /// Their rows stay.
@@ -61,10 +67,17 @@ pub fn unpublish(ddl: Ddl<'_>, has_left: impl Fn(&TableState) -> bool) -> Result
 /// harm ahead of the stream, whose rows need them.
 pub fn add_partitions(ddl: Ddl<'_>, publisher: &mut Connection, published: &[Published]) -> Result {
     for table in published.iter().filter(|table| table.partitioned) {
-        let state =
-            tables::by_oid(ddl.subscription.id, table.oid)?.filter(|state| state.is_live() && !state.is_mapped());
-        let is_changed = state.is_some_and(|state| state.membership.partitions != table.membership.partitions);
-        if !is_changed || ddl.store().get(&object::table_key(table.oid))?.is_none() {
+        let may_lack = |state: TableState| {
+            !state.is_mapped()
+                && if state.is_live() {
+                    state.membership.partitions != table.membership.partitions
+                } else {
+                    state.replace_rows
+                }
+        };
+        if !tables::by_oid(ddl.subscription.id, table.oid)?.is_some_and(may_lack)
+            || ddl.store().get(&object::table_key(table.oid))?.is_none()
+        {
             continue;
         }
         for new in object::describe(publisher, ddl.subscription, &vec![object::table_key(table.oid)])? {

@@ -61,6 +61,7 @@ pub struct Attribute {
     /// With its collation.
     #[serde(rename = "type")]
     pub type_name: String,
+    pub type_oid: u32,
     pub not_null: bool,
     /// From version 18, NOT NULL is a constraint with a name.
     pub not_null_name: Option<String>,
@@ -73,6 +74,13 @@ pub struct Attribute {
     pub storage: Option<String>,
     /// What rows older than the column read as: an array of that one value.
     pub missing: Option<String>,
+}
+
+impl Attribute {
+    /// Without its collation.
+    pub fn plain_type(&self) -> &str {
+        self.type_name.split(" COLLATE ").next().unwrap_or_default()
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -202,6 +210,12 @@ impl Store {
         let sql = "SELECT definition FROM receiver.remote_object WHERE subscription = $1::integer AND definition->'table_oid' = $2::jsonb";
         let all: Result<Vec<Object>> = spi::query(sql, &[&self.0, &table])?.iter().map(|row| row.json(0)).collect();
         Ok(all?.into_iter().filter(|object| object.kind.is_part_of_table()).collect())
+    }
+
+    /// REINDEX CONCURRENTLY gives an index another OID without a word, and then only its name finds it.
+    pub fn index_keys(&self, name: &Name) -> Result<Vec<String>> {
+        let sql = "SELECT key FROM receiver.remote_object WHERE subscription = $1::integer AND definition->>'kind' = 'index' AND definition->'name' = $2::jsonb";
+        Ok(spi::query(sql, &[&self.0, &serde_json::to_value(name)?])?.iter().map(|row| row.text(0).into()).collect())
     }
 
     pub fn set_pending(&self, key: &str, awaits: Option<Awaits>) -> Result {

@@ -102,7 +102,7 @@ pub fn repair(subscription: &Rc<Subscription>, table: Option<Name>) -> Result<u6
             control::suspend(subscription.key());
         }
         align::with_both_sides(subscription, &differing, true, |aligned| {
-            origins::borrow_for_transaction(subscription.key())?;
+            origins::borrow_for_transaction(subscription.key(), None)?;
             differing.iter().map(|state| repair::table(subscription, aligned, state)).sum()
         })
     })

@@ -85,7 +85,7 @@ fn serve(key: Key, work: fn(Key) -> Result<Outcome>) -> Result {
                 (entry.state, entry.failure) = (State::Retrying, Failure { at: xact::now(), ..exited });
             }
             (entry.process, entry.running) = (0, false);
-            entry.copiers.iter().map(|copier| copier.pid).chain(entry.turns.pids).for_each(process::terminate);
+            entry.copier_pids().into_iter().chain(entry.turns.pids).for_each(process::terminate);
         })
     });
     let outcome = work(key).inspect_err(|error| {

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 const STEADY: Duration = Duration::from_secs(30);
 
 pub fn run(key: Key) -> Result<Outcome> {
-    control::dismiss(key, |entry| entry.copiers.iter().map(|copier| copier.pid).chain(entry.turns.pids).collect())?;
+    control::dismiss(key, |entry| entry.copier_pids().into_iter().chain(entry.turns.pids).collect())?;
     let Some(subscription) =
         xact::transaction(|| if subscription::is_installed()? { Subscription::by_id(key.id) } else { Ok(None) })?
     else {

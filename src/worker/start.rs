@@ -1,7 +1,7 @@
 //! Everything before the stream: the slot, the first copy, and the proof that no change has been missed.
 use crate::apply::commit_at;
 use crate::catalog::progress::{self, Progress, Stage};
-use crate::catalog::registry::State;
+use crate::catalog::registry::{Entry, State};
 use crate::catalog::subscription::{Format, OnConflict, Subscription};
 use crate::catalog::tables::{self, Phase};
 use crate::catalog::{control, origins};
@@ -153,7 +153,7 @@ fn take_requests(subscription: &Subscription) -> Result<bool> {
     for mut state in tables::all(subscription.id)? {
         let local = tables::local_name(subscription.id, &state.remote)?;
         if local != state.local || requested.contains(&state.id) || is_all {
-            control::dismiss(subscription.key(), |entry| entry.copiers.iter().map(|copier| copier.pid).collect())?;
+            control::dismiss(subscription.key(), Entry::copier_pids)?;
         }
         let has_rows =
             || crate::catalog::sources::has_own_rows(&tables::TableState { local: local.clone(), ..state.clone() });

@@ -34,12 +34,16 @@ pub struct Route(pub Vec<Hop>);
 impl Route {
     /// The route in the name of one of our origins; empty for anyone else's.
     pub fn of_origin(name: &str) -> Route {
+        name.strip_prefix("pg_receiver_").map(Route::parse).unwrap_or_default()
+    }
+
+    /// Reads what `Display` wrote, after whatever comes before the first slash.
+    pub fn parse(text: &str) -> Route {
         let hop = |text: &str| {
             let (node, slot) = text.split_once('.')?;
             Some(Hop { node: u64::from_str_radix(node, 16).ok()?, slot: u32::from_str_radix(slot, 16).ok()? })
         };
-        let hops = name.strip_prefix("pg_receiver_").and_then(|rest| rest.split('/').skip(1).map(hop).collect());
-        Route(hops.unwrap_or_default())
+        Route(text.split('/').skip(1).map(hop).collect::<Option<_>>().unwrap_or_default())
     }
 
     pub fn first_writer(&self) -> Option<u64> {

@@ -132,13 +132,14 @@ impl Applier {
                 self.open();
             }
         }
+        let stamp = Stamp { time: self.source()?.begin.commit_time, node: self.route.first_writer().unwrap_or(0) };
         let reason = self.precautions.park.as_ref().filter(|_| lsn == self.precautions.isolate);
-        let parking = reason.map(|error| Parking::begin(self.subscription.id, lsn, error)).transpose()?;
+        let parking =
+            reason.map(|error| Parking::begin(&self.subscription, lsn, stamp, &self.route, error)).transpose()?;
         let source = self.source()?;
         source.ends_batch |= parking.is_some();
         (source.entered, source.parking) = (true, parking);
-        self.batch.conflicts.remote =
-            Stamp { time: self.source()?.begin.commit_time, node: self.route.first_writer().unwrap_or(0) };
+        self.batch.conflicts.remote = stamp;
         Ok(())
     }
 

@@ -1,0 +1,183 @@
+//! Applies parked transactions, from a user's session.
+use super::{Stored, discard, turn};
+use crate::apply::batch::Batch;
+use crate::apply::binding::{Announced, Binding};
+use crate::apply::conflict::{Since, Stamp, written_since};
+use crate::apply::raw::Translator;
+use crate::apply::relations::{Fate, Relations};
+use crate::apply::truncate::truncate;
+use crate::catalog::history::{self, Conflict};
+use crate::catalog::sources;
+use crate::catalog::subscription::{OnConflict, Subscription};
+use crate::catalog::tables::{self, TableState};
+use crate::error::{Error, Result};
+use crate::pg::{role, spi, text, xact};
+use serde_json::{Map, Value as Json};
+use std::collections::HashSet;
+use std::rc::Rc;
+use stream::Lsn;
+use stream::message::Message;
+use stream::route::Route;
+use stream::tuple::{Change, Tuple, Value};
+
+/// Applies these, each whole or not at all. Returns the errors of those that stay parked.
+pub fn retry(subscription: &Rc<Subscription>, ids: &[i64]) -> Result<Vec<(i64, Error)>> {
+    let sql = "SELECT xid::xid FROM receiver.parked_retry WHERE subscription = $1::integer";
+    let retries = Rc::new(
+        spi::query(sql, &[&subscription.id])?.iter().map(|row| row.parse(0)).collect::<Result<HashSet<u32>>>()?,
+    );
+    let mut failed = Vec::new();
+    for &id in ids {
+        match xact::subtransaction(|| apply(subscription, id, &retries).and_then(|()| discard(id))) {
+            Ok(()) => {}
+            Err(error) if error.code == "57014" => return Err(error),
+            Err(error) => {
+                let sql = "UPDATE receiver.parked_transaction SET error = $2, public_error = $3 WHERE id = $1::bigint";
+                spi::execute(sql, &[&id, &error.to_string(), &error.without_rows()])?;
+                failed.push((id, error));
+            }
+        }
+    }
+    let forget = "DELETE FROM receiver.parked_retry
+        WHERE subscription = $1::integer AND NOT EXISTS (SELECT FROM receiver.parked_transaction WHERE subscription = $1::integer)";
+    spi::execute(forget, &[&subscription.id]).map(|()| failed)
+}
+
+fn apply(subscription: &Rc<Subscription>, id: i64, retries: &Rc<HashSet<u32>>) -> Result {
+    turn::require_first(id)?;
+    spi::execute(
+        "INSERT INTO receiver.parked_retry VALUES ($1::integer, $2::xid8)",
+        &[&subscription.id, &xact::current_id()],
+    )?;
+    let row =
+        spi::one("SELECT lsn, source_time, route FROM receiver.parked_transaction WHERE id = $1::bigint", &[&id])?;
+    let mut retry = Retry { subscription, id, lsn: row.lsn(0)?, batch: Batch::new(subscription, true), binding: None };
+    retry.batch.conflicts.remote =
+        Stamp { time: row.parse(1)?, node: Route::parse(row.text(2)).first_writer().unwrap_or(0) };
+    let sql = "SELECT to_jsonb(tables), change, found FROM receiver.parked_change WHERE parked = $1::bigint AND position = $2::bigint";
+    for position in 1i64.. {
+        let Some(row) = spi::query(sql, &[&id, &position])?.pop() else { break };
+        retry.batch.conflicts.since = Some(Since { found: row.json(2)?, retries: Rc::clone(retries) });
+        retry.one(&row.json::<Vec<i32>>(0)?, &row.json(1)?)?;
+    }
+    retry.batch.end_source_transaction()?;
+    retry.batch.close()
+}
+
+struct Retry<'a> {
+    subscription: &'a Rc<Subscription>,
+    id: i64,
+    lsn: Lsn,
+    batch: Batch,
+    binding: Option<Rc<Binding>>,
+}
+
+impl Retry<'_> {
+    fn one(&mut self, table_ids: &[i32], stored: &Stored) -> Result {
+        if let Some(sql) = &stored.sql {
+            return self.statement(sql);
+        }
+        let mut tables = Vec::new();
+        for table in table_ids.iter().filter_map(|&id| tables::by_id(id).transpose()) {
+            match table? {
+                table if !table.is_live() => {
+                    return Err(Error::setup(
+                        format!("table {} is being copied", table.remote),
+                        "Retry once receiver.wait returns.",
+                    ));
+                }
+                // A later copy holds the change already.
+                table if self.lsn < table.from_lsn => {}
+                table => tables.push(table),
+            }
+        }
+        if stored.op == "TRUNCATE" {
+            self.batch.close()?;
+            tables.iter().try_for_each(|table| self.guard_newer_rows(table))?;
+            return truncate(self.subscription, &tables.iter().collect::<Vec<_>>(), stored.restart_identity);
+        }
+        let Some(table) = tables.pop() else { return Ok(()) };
+        let empty = Map::new();
+        let [key, new] = [&stored.key, &stored.new].map(|row| row.as_ref().and_then(Json::as_object));
+        let (in_key, in_new) = (key.unwrap_or(&empty), new.unwrap_or(&empty));
+        let names = in_key.keys().chain(in_new.keys().filter(|name| !in_key.contains_key(*name)));
+        let columns = names.map(|name| (name.clone(), in_key.contains_key(name)));
+        let announced = Announced::untyped(table.id as u32, table.remote.clone(), stored.identity_full, columns);
+        let binding = match self.binding.take() {
+            Some(binding) if binding.announced == announced => binding,
+            _ => Rc::new(Binding { announced, table }),
+        };
+        let (mut old_bytes, mut new_bytes) = (Vec::new(), Vec::new());
+        let change = match (
+            key.map(|key| tuple(&binding.announced, key, &mut old_bytes)),
+            new.map(|new| tuple(&binding.announced, new, &mut new_bytes)),
+        ) {
+            (None, Some(new)) => Change::Insert { new },
+            (old, Some(new)) => Change::Update { old, new },
+            (Some(old), None) => Change::Delete { old },
+            (None, None) => return Ok(()),
+        };
+        self.batch.push(self.binding.insert(binding), self.lsn, change)
+    }
+
+    /// Before a TRUNCATE.
+    fn guard_newer_rows(&self, table: &TableState) -> Result {
+        let own = if sources::is_shared(table)? {
+            format!("(tableoid, ctid) IN ({})", sources::own_rows(table)?)
+        } else {
+            "true".into()
+        };
+        let sql = format!(
+        "SELECT FROM {} WHERE age(xmin) < (SELECT age(parked_by::xid) FROM receiver.parked_transaction WHERE id = $1::bigint)
+            AND xmin NOT IN (SELECT xid::xid FROM receiver.parked_retry) AND {own} LIMIT 1",
+        sources::everything(table)
+    );
+        if role::with_settings(&sources::ONE_TIME_ZONE, || spi::dynamic(&sql, &[&self.id]))?.is_empty() {
+            return Ok(());
+        }
+        if self.subscription.on_conflict != OnConflict::RemoteWins {
+            return Err(written_since());
+        }
+        let (lsn, table) = (self.lsn, Some(table.local.to_string()));
+        let conflict = Conflict {
+            lsn,
+            table,
+            kind: "delete_origin_differs",
+            resolution: "remote_wins",
+            local_row: None,
+            remote_row: None,
+        };
+        history::record_conflict(self.subscription.id, &conflict)
+    }
+
+    fn statement(&mut self, sql: &str) -> Result {
+        let translation = Translator::default().translate(self.subscription, &text::encode(sql))?;
+        let mut relations = Relations::default();
+        translation.announcements.into_iter().for_each(|announced| relations.announce(announced));
+        for message in &translation.messages {
+            if let Message::Change { relation, change } = Message::parse(message)?
+                && let Fate::Apply(binding) = relations.fate(relation, self.lsn, self.subscription, &mut self.batch)?
+            {
+                self.batch.push(binding, self.lsn, change)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn tuple<'a>(table: &Announced, row: &Map<String, Json>, buffer: &'a mut Vec<u8>) -> Tuple<'a> {
+    let text = |value: &Json| match value {
+        Json::Null => None,
+        Json::String(value) => Some(text::encode(value).into_owned()),
+        Json::Bool(value) => Some(if *value { b"t".to_vec() } else { b"f".to_vec() }),
+        number => Some(number.to_string().into_bytes()),
+    };
+    let texts: Vec<Option<Option<Vec<u8>>>> =
+        table.columns.iter().map(|column| row.get(&column.name).map(text)).collect();
+    Tuple::build(
+        buffer,
+        texts.iter().map(|text| {
+            text.as_ref().map_or(Value::Unchanged, |text| text.as_deref().map_or(Value::Null, Value::Text))
+        }),
+    )
+}

@@ -1,0 +1,100 @@
+//! Keeps each row's changes in source order, by the keys that parked transactions hold.
+//!
+//! A key can be compared only with one of the same scheme: the same identity columns, of the same types. A change under
+//! any other scheme may be to the same row, so it waits its turn too. TRUNCATE has a scheme of its own.
+use crate::apply::binding::Binding;
+use crate::apply::render;
+use crate::catalog::sources::ONE_TIME_ZONE;
+use crate::error::{Error, Kind, Result};
+use crate::pg::{role, spi};
+use serde_json::{Value as Json, json};
+use stream::tuple::{Change, Tuple};
+
+pub struct Keys {
+    scheme: String,
+    keys: Vec<String>,
+}
+
+impl Keys {
+    pub fn of_truncate() -> Keys {
+        Keys { scheme: "*".into(), keys: vec!["*".into()] }
+    }
+
+    /// The identities that a change leaves and takes, and the unique values that it takes.
+    pub fn of(binding: &Binding, change: Change<'_>) -> Result<Keys> {
+        let sql = "SELECT to_jsonb(ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = indrelid
+                                    AND attnum = ANY ((indkey::int2[])[0:indnkeyatts - 1]) ORDER BY attname))
+            FROM pg_index WHERE indrelid = to_regclass($1) AND indisunique AND indexprs IS NULL ORDER BY indisprimary DESC, indexrelid";
+        let unique = spi::query(sql, &[&binding.table.local.quoted()])?;
+        let unique = unique.iter().map(|row| row.json(0)).collect::<Result<Vec<Vec<String>>>>()?;
+        let table = &binding.announced;
+        // A raw stream does not say what the key is until it updates or deletes.
+        let has_key = table.columns.iter().any(|column| column.key);
+        let is_first_unique = |name: &String| unique.first().is_some_and(|first| first.contains(name));
+        let mut identity: Vec<_> = table
+            .columns
+            .iter()
+            .filter(|column| if has_key { column.key } else { is_first_unique(&column.name) })
+            .collect();
+        identity.sort_by_key(|column| &column.name);
+        let names: Vec<String> = identity.iter().map(|column| column.name.clone()).collect();
+
+        let rendered =
+            |row: Option<Tuple<'_>>| row.map(|row| role::with_settings(&ONE_TIME_ZONE, || render::row(table, row)));
+        let (old, new) = (rendered(change.old_row()), rendered(change.new_row()));
+        let key = |row: &Json, names: &[String]| {
+            names.iter().map(|name| (name.clone(), row[name].clone())).collect::<Json>().to_string()
+        };
+        let mut keys: Vec<String> =
+            old.iter().chain(&new).filter(|_| !names.is_empty()).map(|row| key(row, &names)).collect();
+        if let Some(new) = &new {
+            keys.extend(
+                unique
+                    .iter()
+                    .filter(|names| names.iter().all(|name| !new[name].is_null()))
+                    .map(|names| key(new, names)),
+            );
+        }
+        Ok(Keys {
+            scheme: identity.iter().map(|column| json!([column.name, column.type_oid]).to_string()).collect(),
+            keys,
+        })
+    }
+
+    /// A change with no key is stored under NULL's digest, which only another scheme meets.
+    pub fn hold(&self, parked: i64, table: i32) -> Result {
+        let sql = "INSERT INTO receiver.parked_key SELECT $2::integer, sha256(textsend($3)), coalesce(sha256(textsend(key)), ''), $1::bigint
+            FROM (SELECT) one LEFT JOIN unnest($4::text[]) key ON true ON CONFLICT DO NOTHING";
+        spi::execute(sql, &[&parked, &table, &self.scheme, &self.keys])
+    }
+}
+
+/// Refuses a change, or with `None` a truncate, that has to come after a transaction that is parked.
+pub fn require_turn(binding: &Binding, change: Option<Change<'_>>) -> Result {
+    let Keys { scheme, keys } = change.map_or_else(|| Ok(Keys::of_truncate()), |change| Keys::of(binding, change))?;
+    // The lock waits for a retry that is under way. What a later copy holds already is in nobody's way.
+    let sql = "SELECT id FROM receiver.parked_transaction WHERE lsn >= $4::pg_lsn AND id = ANY (ARRAY(
+            SELECT (SELECT max(parked) FROM receiver.parked_key k WHERE (table_id, k.scheme, k.key) = ($1::integer, sha256(textsend($2)), sha256(textsend(wanted))))
+            FROM unnest($3::text[]) wanted
+            UNION ALL SELECT max(parked) FROM receiver.parked_key
+            WHERE table_id = $1::integer AND (scheme < sha256(textsend($2)) OR scheme > sha256(textsend($2)))))
+        LIMIT 1 FOR KEY SHARE";
+    refuse_behind(spi::one(sql, &[&binding.table.id, &scheme, &keys, &binding.table.from_lsn])?.get(0))
+}
+
+/// Refuses the retry of a parked transaction that has to come after another.
+pub fn require_first(parked: i64) -> Result {
+    let sql = "SELECT other FROM (
+            SELECT (SELECT min(parked) FROM receiver.parked_key o WHERE (o.table_id, o.scheme, o.key) = (k.table_id, k.scheme, k.key))
+            FROM receiver.parked_key k WHERE k.parked = $1::bigint AND k.key <> ''
+            UNION ALL SELECT (SELECT min(parked) FROM receiver.parked_key o WHERE o.table_id = k.table_id AND (o.scheme < k.scheme OR o.scheme > k.scheme))
+            FROM (SELECT DISTINCT table_id, scheme FROM receiver.parked_key WHERE parked = $1::bigint) k
+        ) others (other) WHERE other < $1::bigint LIMIT 1";
+    refuse_behind(spi::one(sql, &[&parked])?.get(0))
+}
+
+fn refuse_behind(earlier: Option<&str>) -> Result {
+    let Some(id) = earlier else { return Ok(()) };
+    Err(Error::coded(Kind::Local, "23000", format!("it changes a row that parked transaction {id} changes first"))
+        .hint("Retry or discard that one, with receiver.retry_parked or receiver.discard_parked."))
+}
