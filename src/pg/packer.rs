@@ -4,9 +4,14 @@
 //! is held only while there is more log to decode at once. Two hooks see to that. Before the walsender reads a page
 //! that it may have to wait for, the frame goes out. And before any other message goes to the client, it goes out too,
 //! so that a keepalive can never announce a position whose changes are still held.
+//!
+//! A walsender also polls its socket before every log record, which costs it a third of its time. So under backlog,
+//! each turn of its loop decodes a run of records. Its own idea of how far it has come lags by that run, which is safe,
+//! and it always reads the log's last records itself.
 use super::{guarded, version};
 use pgrx::pg_sys as sys;
-use std::ffi::{c_char, c_int};
+use std::ffi::{c_char, c_int, c_void};
+use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 use stream::Lsn;
 use stream::frame::{self, Frame};
@@ -14,13 +19,19 @@ use stream::frame::{self, Frame};
 const FRAME_SIZE: usize = 48 << 10;
 const LONGEST_HOLD: Duration = Duration::from_millis(5);
 
+const RECORDS_A_TURN: usize = 64;
+/// How much log is left for the walsender itself to read.
+const TAIL: u64 = 64 << 10;
+
 type Put<T> = unsafe extern "C-unwind" fn(c_char, *const c_char, usize) -> T;
 
 /// The server's `PQcommMethods`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 struct Methods {
-    others: [*const (); 4],
+    others: [*const (); 2],
+    flush_if_writable: unsafe extern "C-unwind" fn() -> c_int,
+    is_send_pending: unsafe extern "C-unwind" fn() -> bool,
     put: Put<c_int>,
     put_without_blocking: Put<()>,
 }
@@ -29,7 +40,17 @@ unsafe extern "C" {
     static mut PqCommMethods: *const Methods;
 }
 
+// Unguarded, so that an error goes straight to the walsender's handler.
+unsafe extern "C-unwind" {
+    fn XLogReadRecord(reader: *mut sys::XLogReaderState, complaint: *mut *mut c_char) -> *mut sys::XLogRecord;
+    fn XLogBeginRead(reader: *mut sys::XLogReaderState, position: u64);
+    fn LogicalDecodingProcessRecord(decoding: *mut sys::LogicalDecodingContext, reader: *mut sys::XLogReaderState);
+}
+
 struct Packer {
+    /// Null once the stream has ended.
+    decoding: *mut sys::LogicalDecodingContext,
+    is_reading: bool,
     /// A CopyData body: the frame's header, then the held messages.
     held: Vec<u8>,
     last: Lsn,
@@ -41,7 +62,7 @@ struct Packer {
 }
 
 /// A walsender decodes one slot at a time, on one thread.
-static mut PACKER: *mut Packer = std::ptr::null_mut();
+static mut PACKER: *mut Packer = null_mut();
 
 /// The header of a frame, and the mark of a packed one.
 const HEADER: usize = 26;
@@ -55,12 +76,8 @@ pub(super) unsafe fn start(
     creating: bool,
 ) {
     unsafe {
-        let init = sys::load_external_function(
-            c"pgoutput".as_ptr(),
-            c"_PG_output_plugin_init".as_ptr(),
-            true,
-            std::ptr::null_mut(),
-        );
+        let init =
+            sys::load_external_function(c"pgoutput".as_ptr(), c"_PG_output_plugin_init".as_ptr(), true, null_mut());
         let init: unsafe extern "C-unwind" fn(*mut sys::OutputPluginCallbacks) = std::mem::transmute(init);
         guarded!(init(&mut (*decoding).callbacks));
         // Streaming is offered to a plugin that has the callbacks for it, which ours did not when the server looked.
@@ -77,15 +94,38 @@ pub(super) unsafe fn start(
         };
         if PACKER.is_null() {
             let (theirs, last, since) = (*PqCommMethods, Lsn::NONE, Instant::now());
-            let ours =
-                Methods { put: put_after_frame, put_without_blocking: put_after_frame_without_blocking, ..theirs };
-            PACKER = Box::into_raw(Box::new(Packer { held: Vec::new(), last, since, write, read_page, theirs, ours }));
+            let ours = Methods {
+                put: put_after_frame,
+                put_without_blocking: put_after_frame_without_blocking,
+                flush_if_writable: decode_and_flush,
+                ..theirs
+            };
+            PACKER = Box::into_raw(Box::new(Packer {
+                decoding,
+                is_reading: false,
+                held: Vec::new(),
+                last,
+                since,
+                write,
+                read_page,
+                theirs,
+                ours,
+            }));
             PqCommMethods = &raw const (*PACKER).ours;
         }
+        ((*PACKER).decoding, (*PACKER).is_reading) = (decoding, false);
+        let farewell = sys::MemoryContextAllocZero((*decoding).context, size_of::<sys::MemoryContextCallback>())
+            .cast::<sys::MemoryContextCallback>();
+        (*farewell).func = Some(forget_decoding);
+        sys::MemoryContextRegisterResetCallback((*decoding).context, farewell);
         (*decoding).prepare_write = Some(prepare);
         (*decoding).write = Some(hold);
         (*(*decoding).reader).routine.page_read = Some(read_page_after_frame);
     }
+}
+
+unsafe extern "C-unwind" fn forget_decoding(_: *mut c_void) {
+    unsafe { (*PACKER).decoding = null_mut() }
 }
 
 unsafe extern "C-unwind" fn prepare(
@@ -154,6 +194,10 @@ unsafe extern "C-unwind" fn put_after_frame(kind: c_char, data: *const c_char, l
 unsafe extern "C-unwind" fn put_after_frame_without_blocking(kind: c_char, data: *const c_char, length: usize) {
     unsafe {
         send_frame();
+        // CopyDone.
+        if kind == b'c' as c_char {
+            (*PACKER).decoding = null_mut();
+        }
         ((*PACKER).theirs.put_without_blocking)(kind, data, length)
     }
 }
@@ -173,6 +217,42 @@ unsafe extern "C-unwind" fn read_page_after_frame(
                 send_frame();
             }
         }
-        ((*PACKER).read_page)(reader, page, wanted, record, into)
+        (*PACKER).is_reading = true;
+        let length = ((*PACKER).read_page)(reader, page, wanted, record, into);
+        (*PACKER).is_reading = false;
+        length
+    }
+}
+
+/// The walsender flushes between records, but also while it reads a page, and inside pgoutput's callbacks, each of
+/// which has an error context.
+unsafe extern "C-unwind" fn decode_and_flush() -> c_int {
+    unsafe {
+        if !(*PACKER).decoding.is_null()
+            && !(*PACKER).is_reading
+            && sys::error_context_stack.is_null()
+            && !sys::RecoveryInProgress()
+        {
+            decode_run(version::flush_pointer().saturating_sub(TAIL));
+        }
+        ((*PACKER).theirs.flush_if_writable)()
+    }
+}
+
+/// Decodes records that end before `limit`.
+unsafe fn decode_run(limit: u64) {
+    unsafe {
+        for _ in 0..RECORDS_A_TURN {
+            let decoding = (*PACKER).decoding;
+            if decoding.is_null() || ((*PACKER).theirs.is_send_pending)() || (*(*decoding).reader).EndRecPtr >= limit {
+                return;
+            }
+            let (reader, start) = ((*decoding).reader, (*(*decoding).reader).EndRecPtr);
+            if XLogReadRecord(reader, &mut null_mut()).is_null() || (*reader).EndRecPtr >= limit {
+                // The walsender reads it again, and reports whatever is wrong with it.
+                return XLogBeginRead(reader, start);
+            }
+            LogicalDecodingProcessRecord(decoding, reader);
+        }
     }
 }

@@ -14,10 +14,12 @@ pub struct LocalColumn {
     pub not_null: bool,
     pub is_identity: bool,
     pub is_generated: bool,
+    /// Rows older than the column read as something other than NULL.
+    pub has_missing: bool,
 }
 
 pub fn local_columns(table: &Name) -> Result<Vec<LocalColumn>> {
-    let sql = "SELECT attname, format_type(atttypid, atttypmod), attinhcount > 0, attnotnull, attidentity <> '', attgenerated <> ''
+    let sql = "SELECT attname, format_type(atttypid, atttypmod), attinhcount > 0, attnotnull, attidentity <> '', attgenerated <> '', atthasmissing
         FROM pg_attribute WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped";
     let column = |row: crate::row::Row| LocalColumn {
         name: row.text(0).into(),
@@ -26,6 +28,7 @@ pub fn local_columns(table: &Name) -> Result<Vec<LocalColumn>> {
         not_null: row.flag(3),
         is_identity: row.flag(4),
         is_generated: row.flag(5),
+        has_missing: row.flag(6),
     };
     Ok(spi::query(sql, &[&table.quoted()])?.into_iter().map(column).collect())
 }

@@ -23,8 +23,11 @@ use stream::Lsn;
 use stream::ack::Urgency;
 use stream::frame::{Feedback, Frame};
 
-/// Long enough for the sender's kernel to start joining its messages into large segments.
-const NAP: Duration = Duration::from_millis(10);
+/// A nap is as long as the publisher takes to send this much. The longer it is, the more of its messages its kernel joins
+/// into large segments, which cost it far less.
+const GULP: usize = 1 << 20;
+const SHORTEST_NAP: Duration = Duration::from_millis(2);
+const LONGEST_NAP: Duration = Duration::from_millis(40);
 /// A commit that the publisher sends this many microseconds after making it shows a backlog.
 const BACKLOG_AGE: i64 = 20_000;
 /// Under backlog this much is gathered before applying: enough to fold, and less than the socket holds meanwhile.
@@ -49,6 +52,7 @@ struct Session {
     intake: Intake,
     is_raw: bool,
     in_backlog: bool,
+    nap: Duration,
     /// libpq holds no whole message, so the socket will show when there is one.
     is_dry: bool,
     urgency: Urgency,
@@ -68,6 +72,7 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
     let position = if started.position == progress::UNKNOWN { Lsn::NONE } else { started.position };
     xact::transaction(|| history::set_session_start(key.id, position))?;
     let applier = Applier::new(Rc::clone(subscription), started.publisher, position)?;
+    started.walsender.reserve(4 * GULP);
     let now = Instant::now();
     let mut session = Session {
         link: KeptAlive::start(started.walsender, applier.acks.positions())?,
@@ -75,6 +80,7 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
         intake: Intake::default(),
         is_raw: subscription.format == Format::Raw,
         in_backlog: false,
+        nap: SHORTEST_NAP,
         is_dry: false,
         urgency: Urgency::None,
         heard_of: position,
@@ -184,6 +190,7 @@ impl Session {
                 }
             }
         }
+
         drop(line);
         self.is_dry = is_fresh;
         if let Some(sent_at) = last_sent {
@@ -192,6 +199,13 @@ impl Session {
                 || taken > TRICKLE && (self.is_raw || is_mid_flow && taken > SLICE);
         }
         if taken > 0 {
+            // It starts short and no more than doubles, so that a small backlog is not kept waiting.
+            let for_a_gulp = self.heard_at.elapsed().min(LONGEST_NAP).mul_f64(GULP as f64 / taken as f64);
+            self.nap = if self.in_backlog {
+                for_a_gulp.min(2 * self.nap).clamp(SHORTEST_NAP, LONGEST_NAP)
+            } else {
+                SHORTEST_NAP
+            };
             (self.heard_at, self.pinged) = (Instant::now(), false);
             self.pipeline.applier.subscription.key().with(|entry| entry.last_message_at = xact::now());
         }
@@ -264,7 +278,7 @@ impl Session {
 
     /// Time spent applying since the last read counts towards it.
     fn nap(&self) {
-        process::wait(None, NAP.saturating_sub(self.heard_at.elapsed()));
+        process::wait(None, self.nap.saturating_sub(self.heard_at.elapsed()));
     }
 
     fn wait(&mut self, has_read: bool) -> Result {
