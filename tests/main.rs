@@ -67,11 +67,18 @@ fn trip(t: &Link, name: &str, action: &str, provoke: impl FnOnce()) {
 /// Asserts that `pg_dump --schema-only` agrees on a schema.
 #[track_caller]
 fn same_schema(t: &Link, schema: &str) {
+    // Version 14 gives `public` another owner, and only 18 names NOT NULL constraints, which shows after a rename.
+    let is_across = major(&t.source) != major(&t.copy);
+    let neutral = |line: &str| match line.split_once(" CONSTRAINT ").zip(line.split_once("_not_null NOT NULL")) {
+        Some(((column, _), (_, rest))) if is_across => format!("{column} NOT NULL{rest}"),
+        _ if is_across && line.starts_with("ALTER SCHEMA public OWNER") => String::new(),
+        _ => line.to_owned(),
+    };
     let dump = |db: &rig::Db| {
         let text = t.subscriber.run("pg_dump", &["-s", "-x", "-n", schema, "-d", &db.conninfo]);
         text.lines()
             .filter(|line| !line.starts_with("--") && !line.contains("restrict "))
-            .map(str::to_owned)
+            .map(neutral)
             .collect::<Vec<_>>()
     };
     let (there, here) = (dump(&t.source), dump(&t.copy));
