@@ -211,3 +211,20 @@ fn a_time_zone_is_added_without_shifting_rows_and_capture_waits_for_the_commit()
     t.backlog(&["SET TimeZone = 'UTC'; ALTER TABLE x ALTER at TYPE timestamptz"]);
     t.same(&["(SELECT extract(epoch FROM at) FROM x)"]);
 }
+
+#[test]
+fn a_root_that_is_a_plain_table_here_is_copied_again_without_its_partitions() {
+    let t = link();
+    t.source.run(&format!(
+        "{TABLE} PARTITION BY LIST (id); CREATE TABLE one PARTITION OF x FOR VALUES IN (1);
+         CREATE PUBLICATION p FOR TABLE x WITH (publish_via_partition_root)"
+    ));
+    t.copy.run(&format!("{TABLE}; CREATE TABLE one AS SELECT 'mine'"));
+    t.subscribe("");
+    t.call("capture_ddl", "");
+    t.backlog(&["CREATE TABLE two PARTITION OF x FOR VALUES IN (2); INSERT INTO x VALUES (1), (2)"]);
+    t.call("resync", "'x'");
+    t.sync();
+    t.same(&["x"]);
+    assert_eq!(t.copy.rows("SELECT *, to_regclass('two') FROM one"), ["mine|"]);
+}

@@ -123,6 +123,22 @@ fn what_a_partition_took_while_it_was_no_partition_arrives() {
 }
 
 #[test]
+fn a_partitioned_table_is_copied_again_if_it_was_out_of_the_publication_and_not_otherwise() {
+    for via_root in [false, true] {
+        let t = link();
+        t.source.run(&format!(
+            "{TABLE} PARTITION BY LIST (id); CREATE TABLE one PARTITION OF x FOR VALUES IN (1, 2); INSERT INTO x VALUES (1); CREATE ROLE heir;
+             CREATE SCHEMA archive; CREATE PUBLICATION p FOR TABLE x WITH (publish_via_partition_root = {via_root})"
+        ));
+        t.subscribe("");
+        t.backlog(&["ALTER TABLE one SET SCHEMA archive; CREATE TABLE three PARTITION OF x FOR VALUES IN (3); ALTER TABLE three OWNER TO heir"]);
+        assert_eq!(t.copy.one("SELECT count(*) FROM receiver.ddl_log WHERE statement ~ 'again'"), "0");
+        t.backlog(&["ALTER PUBLICATION p DROP TABLE x", "INSERT INTO x VALUES (2)", "ALTER PUBLICATION p ADD TABLE x"]);
+        t.same(&["x"]);
+    }
+}
+
+#[test]
 fn a_lock_on_the_publisher_does_not_hold_up_the_stream() {
     let t = link();
     t.source.run(&format!("{TABLE}; CREATE TABLE y(id serial) PARTITION BY HASH (id); CREATE PUBLICATION p FOR ALL TABLES WITH (publish_via_partition_root)"));

@@ -124,3 +124,13 @@ fn parked_rows_follow_their_columns() {
     assert_eq!(t.call("retry_parked", ""), ["1"]);
     assert_eq!(t.copy.one("SELECT * FROM x WHERE id = 50"), "50|kept|7");
 }
+
+#[test]
+fn a_delete_waits_for_an_update_that_left_a_large_value_of_its_identity_alone() {
+    let t = guarded();
+    t.backlog(&[&format!("ALTER TABLE x REPLICA IDENTITY FULL; UPDATE x SET v = {BIG}")]);
+    t.backlog(&["UPDATE x SET id = 50", "DELETE FROM x"]);
+    t.copy.run("ALTER TABLE x DROP CONSTRAINT small");
+    assert_eq!(t.call("retry_parked", ""), ["2"]);
+    t.same(&["x"]);
+}

@@ -79,8 +79,9 @@ CREATE TABLE receiver.table_state (
     rows_expected bigint,
     UNIQUE (subscription, remote_schema, remote_name)
 );
-CREATE INDEX ON receiver.table_state (local_schema, local_name);
-CREATE INDEX ON receiver.table_state (subscription, remote_oid);
+-- Neither starts with a column that many rows share, or a plan made while the table is empty might search by that alone.
+CREATE INDEX ON receiver.table_state (local_name);
+CREATE INDEX ON receiver.table_state (remote_oid);
 COMMENT ON TABLE receiver.table_state IS 'Internal: each published table, and how far its copy is';
 
 CREATE TABLE receiver.resync_request (subscription integer, table_id integer, PRIMARY KEY (subscription, table_id));

@@ -2,32 +2,34 @@
 -- runs on every version from 14, which is why newer catalog columns are read in roundabout ways. It uses neither
 -- pg_publication_tables nor pg_partition_tree: they ignore the snapshot, and wait for locks on tables not asked about.
 WITH RECURSIVE chosen AS MATERIALIZED (
-    SELECT *, to_jsonb(p)->>'pubgencols' = 's' AS sends_generated, ARRAY(
-        SELECT schema.refobjid FROM pg_depend owner JOIN pg_depend schema USING (classid, objid)
-        WHERE owner.refclassid = p.tableoid AND owner.refobjid = p.oid AND schema.refclassid = 'pg_namespace'::regclass) AS schemas
-    FROM pg_publication p WHERE pubname = ANY ($1::text[])
-), reached (publication, oid, listing) AS (
-    SELECT p.oid, c.oid, 0::oid FROM chosen p JOIN pg_class c ON puballtables OR relnamespace = ANY (schemas)
-    WHERE relkind IN ('r', 'p') AND relpersistence = 'p' AND c.oid >= 16384
-    UNION SELECT prpubid, prrelid, r.oid FROM chosen p JOIN pg_publication_rel r ON prpubid = p.oid
-    UNION SELECT publication, unnest(ARRAY(SELECT inhrelid FROM pg_inherits WHERE inhparent = r.oid AND NOT inhdetachpending)), 1
-    FROM reached r WHERE (SELECT relkind FROM pg_class WHERE oid = r.oid) = 'p'
+    SELECT *, to_jsonb(p)->>'pubgencols' = 's' AS sends_generated FROM pg_publication p WHERE pubname = ANY ($1::text[])
+), reached (publication, oid, listing, path, by_parent) AS (
+    -- A row for each way in which a publication has a table. `path` changes if that way is cut and made again.
+    SELECT p.oid, c.oid, 0::oid, 0::bigint, false FROM chosen p JOIN pg_class c ON puballtables AND relkind IN ('r', 'p') AND c.oid >= 16384
+    UNION ALL
+    SELECT p.oid, c.oid, 0, entry.objid::bigint + member.xmin::text::bigint, false
+    FROM chosen p
+    JOIN pg_depend entry ON entry.refclassid = 'pg_publication'::regclass AND entry.refobjid = p.oid
+    JOIN pg_depend schema ON (schema.classid, schema.objid, schema.refclassid) = (entry.classid, entry.objid, 'pg_namespace'::regclass)
+    JOIN pg_depend member ON (member.refclassid, member.refobjid, member.classid) = (schema.refclassid, schema.refobjid, 'pg_class'::regclass)
+    JOIN pg_class c ON c.oid = member.objid AND relkind IN ('r', 'p')
+    UNION ALL
+    SELECT prpubid, prrelid, r.oid, r.oid::bigint, false FROM chosen p JOIN pg_publication_rel r ON prpubid = p.oid
+    UNION ALL
+    SELECT publication, inhrelid, NULL, path + attached::text::bigint, true
+    FROM reached r, LATERAL (SELECT inhrelid, xmin FROM pg_inherits WHERE inhparent = r.oid AND NOT inhdetachpending OFFSET 0) i (inhrelid, attached)
+    WHERE (SELECT relkind FROM pg_class WHERE oid = r.oid) = 'p'
 ), listed AS MATERIALIZED (
-    -- The row of pg_publication_rel counts unless the table's whole schema is published; 1 stands for "through a parent".
-    SELECT r.oid, relispartition, pubname, puballtables, pubdelete, sends_generated,
-           CASE WHEN min(listing::bigint) > 0 THEN nullif(max(listing::bigint), 1)::oid END AS listing
+    -- A row of pg_publication_rel, with its filter and column list, counts unless the table's whole schema is published.
+    SELECT r.oid, pubname, pubdelete, sends_generated, min(listing::bigint)::oid AS listing, jsonb_agg(path ORDER BY path) AS paths,
+           bool_or(by_parent AND pubviaroot) AS goes_by_root
     FROM reached r JOIN chosen p ON p.oid = publication, LATERAL (SELECT * FROM pg_class WHERE oid = r.oid OFFSET 0) c
     WHERE (relkind = 'r' OR pubviaroot) AND relpersistence = 'p' AND relnamespace IS DISTINCT FROM to_regnamespace('receiver')
-    GROUP BY 1, 2, 3, 4, 5, 6
+    GROUP BY 1, 2, 3, 4
 ), published AS MATERIALIZED (
-    SELECT oid, array_agg(listing) AS listings, NOT bool_or(pubdelete) AS keeps_deleted, bool_or(sends_generated) AS sends_generated,
-           -- Each changes when the table leaves a publication and comes back, as by a move to another schema or parent.
-           jsonb_object_agg(pubname, CASE WHEN puballtables THEN 0 ELSE coalesce(listing::bigint,
-               (SELECT max(xmin::text::bigint) FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = l.oid AND refclassid = 'pg_namespace'::regclass)
-               + coalesce((SELECT max(xmin::text::bigint) FROM pg_inherits WHERE inhrelid = l.oid AND relispartition), 0), 0) END) AS entries
-    FROM listed l
-    WHERE NOT relispartition OR NOT EXISTS (SELECT FROM pg_partition_ancestors(oid) a WHERE a.relid <> l.oid AND (a.relid::oid IN (SELECT oid FROM listed)) IS TRUE)
-    GROUP BY oid
+    SELECT oid, array_agg(listing) AS listings, jsonb_object_agg(pubname, paths) AS entries,
+           NOT bool_or(pubdelete) AS keeps_deleted, bool_or(sends_generated) AS sends_generated
+    FROM listed GROUP BY oid HAVING NOT bool_or(goes_by_root)
 ), announced AS NOT MATERIALIZED (
     SELECT c.oid, jsonb_build_object(
         'oid', c.oid::bigint,
@@ -52,8 +54,9 @@ WITH RECURSIVE chosen AS MATERIALIZED (
             UNION ALL SELECT i.inhrelid, i.xmin FROM tree JOIN pg_inherits i ON i.inhparent = tree.inhrelid AND NOT inhdetachpending)
         -- ATTACH PARTITION updates every column, so none is then from the command that made the table's type.
         SELECT coalesce(jsonb_object_agg(part.oid, jsonb_build_object('by', tree.xmin::text::bigint, 'with_rows', NOT EXISTS (
-                   SELECT FROM pg_attribute a, pg_type t
-                   WHERE attrelid = part.oid AND attnum > 0 AND t.oid = part.reltype AND a.xmin = t.xmin AND a.cmin = t.cmin))), '{}') AS attachments,
+                   SELECT FROM pg_attribute a, pg_depend t
+                   WHERE attrelid = part.oid AND attnum > 0 AND (classid, objid, deptype) = ('pg_type'::regclass, part.reltype, 'i')
+                     AND a.xmin = t.xmin AND a.cmin = t.cmin))), '{}') AS attachments,
                coalesce(string_agg(part.relfilenode::text, ',' ORDER BY part.oid) FILTER (WHERE part.relkind <> 'p'), '') AS storage
         FROM tree, LATERAL (SELECT * FROM pg_class WHERE oid = inhrelid OFFSET 0) part) below
     CROSS JOIN LATERAL (

@@ -26,8 +26,8 @@ pub enum Phase {
 #[serde(default)]
 pub struct Membership {
     pub filter: Option<String>,
-    /// By publication, a number that changes if the table leaves it and comes back; 0 under FOR ALL TABLES.
-    pub entries: BTreeMap<String, u64>,
+    /// By publication, a number for each way in which it has the table, which changes if the table leaves and comes back.
+    pub entries: BTreeMap<String, Vec<u64>>,
     /// No publication sends its deletes, so this side has rows that the publisher no longer does.
     pub keeps_deleted: bool,
     /// By OID.
@@ -153,6 +153,12 @@ impl TableState {
 
     pub fn is_mapped(&self) -> bool {
         self.remote != self.local
+    }
+
+    /// Whether the publisher's partitions have their like here.
+    pub fn mirrors_partitions(&self) -> Result<bool> {
+        let sql = "SELECT relkind = 'p' FROM pg_class WHERE oid = to_regclass($1)";
+        Ok(!self.is_mapped() && spi::one(sql, &[&self.local.quoted()])?.flag(0))
     }
 
     /// Stores all but `stale_at`, which the worker may set while a copier holds the table.

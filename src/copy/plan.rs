@@ -70,7 +70,10 @@ pub fn prepare(
             known.extend(ddl.store().get(&table.key)?.map(|_| table.oid));
         }
         for object in present {
-            let state = states.get(&object.under).filter(|_| known.contains(&object.under));
+            let mut state = states.get(&object.under).filter(|_| known.contains(&object.under));
+            if object.table_oid != object.under && !state.map_or(Ok(true), |state| state.mirrors_partitions())? {
+                state = None;
+            }
             let is_replaced = state.is_some_and(|state| state.replace_rows) && object.kind >= Kind::Table;
             if !is_replaced && ddl.store().get(&object.key)?.is_none() {
                 let awaits = match object.kind {

@@ -248,6 +248,10 @@ unsafe fn decode_run(limit: u64) {
                 return;
             }
             let (reader, start) = ((*decoding).reader, (*(*decoding).reader).EndRecPtr);
+            // Version 14 cannot be set back to the very start of a page.
+            if start.is_multiple_of(sys::XLOG_BLCKSZ.into()) {
+                return;
+            }
             if XLogReadRecord(reader, &mut null_mut()).is_null() || (*reader).EndRecPtr >= limit {
                 // The walsender reads it again, and reports whatever is wrong with it.
                 return XLogBeginRead(reader, start);

@@ -6,7 +6,7 @@ use super::object::{Awaits, Kind, Object, table_key};
 use crate::catalog::tables;
 use crate::error::Result;
 use crate::pg::text::{Name, ident, literal};
-use crate::pg::{Oid, role, spi};
+use crate::pg::{Oid, spi};
 use crate::row::list;
 
 /// For anything but a table. Does nothing if the object is not here.
@@ -165,13 +165,7 @@ pub fn table(ddl: Ddl<'_>, old: &Object, new: &Object, is_empty: bool, is_shared
     }
     let name = ddl.table_of(new)?;
     if old.owner != new.owner && !is_shared {
-        let change = || {
-            ddl.run(
-                ddl.subscription.owner(),
-                &format!("ALTER TABLE {name} OWNER TO {}", ident(&role::name(ddl.new_owner(new)?))),
-            )
-        };
-        ddl.best_effort("handed over", new, change)?;
+        ddl.best_effort("handed over", new, || ddl.hand_over(&name, ddl.new_owner(new)?))?;
     }
     let Some(owner) = relation_owner(&name)? else { return Ok(()) };
     let editor = Editor { ddl, table: name.clone(), owner };
@@ -194,11 +188,11 @@ pub fn table(ddl: Ddl<'_>, old: &Object, new: &Object, is_empty: bool, is_shared
     if let Some(attach) = create::attach(new).filter(|_| old.bound.is_none() || is_empty)
         && !is_attached(&name)?
     {
-        if is_empty && !is_shared {
-            // Emptying its root has not reached it.
-            ddl.run(owner, &format!("DELETE FROM {name}"))?;
-        }
-        ddl.best_effort("attached", new, || ddl.run_in(owner, &name.schema, &attach))?;
+        // Emptying its root has not reached it.
+        let empty = (is_empty && !is_shared).then(|| format!("DELETE FROM {name}"));
+        ddl.best_effort("attached", new, || {
+            empty.iter().chain([&attach]).try_for_each(|sql| ddl.run_in(owner, &name.schema, sql))
+        })?;
     }
     for (verb, these, those) in [("NO INHERIT", old, new), ("INHERIT", new, old)]
         .into_iter()

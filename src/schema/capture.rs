@@ -259,14 +259,11 @@ fn choose(
         return Ok(if is_new && !has_predecessor { made_or_kept } else { Course::Leave });
     };
     if table.under != table.oid {
-        let is_partitioned =
-            spi::one("SELECT relkind = 'p' FROM pg_class WHERE oid = to_regclass($1)", &[&state.local.quoted()])?
-                .flag(0);
         if !is_known && !is_new && table.asked && state.is_live() {
             state.copy_again(subscription, "a partition was attached with its rows", ddl.lsn)?;
         }
         return Ok(match earlier.get(&table.under) {
-            _ if !state.is_live() || !is_partitioned || state.is_mapped() => Course::Leave,
+            _ if !state.is_live() || !state.mirrors_partitions()? => Course::Leave,
             Some(Course::AlterEmpty) => Course::AlterEmpty,
             _ => made_or_kept,
         });

@@ -116,7 +116,7 @@ pub fn tables_and_types(ddl: Ddl<'_>, within: Within) -> Result {
 
 fn create(ddl: Ddl<'_>, object: &Object, attached: &[&Object]) -> Result {
     let is_missing = ddl.local_owner(object)?.is_none();
-    if is_missing {
+    if is_missing && !partition_like_parent(ddl, object)? {
         let owner = ddl.new_owner(object)?;
         let (name, definition) = (&object.name, &object.definition);
         let statements = match object.kind {
@@ -173,6 +173,38 @@ fn create(ddl: Ddl<'_>, object: &Object, attached: &[&Object]) -> Result {
     ddl.store().set_pending(&object.key, None)
 }
 
+/// Makes a partition from its parent here, if it could not be made by itself and attached: the parent may have another
+/// owner, or columns of its own, or lack one that the stream has yet to bring. False if there is no such need.
+fn partition_like_parent(ddl: Ddl<'_>, table: &Object) -> Result<bool> {
+    let (Kind::Table, Some(bound), Some(parent)) = (table.kind, &table.bound, table.parents.first()) else {
+        return Ok(false);
+    };
+    let (name, owner, above) = (ddl.table_of(table)?, ddl.new_owner(table)?, columns::local_columns(parent)?);
+    let Some(parents_owner) = relation_owner(parent)?.filter(|_| name == table.name) else { return Ok(false) };
+    let is_above =
+        |column: &Attribute| above.iter().any(|here| here.name == column.name && here.type_name == column.plain_type());
+    if role::can_become(owner, parents_owner)
+        && above.len() == table.columns.len()
+        && table.columns.iter().all(is_above)
+    {
+        return Ok(false);
+    }
+    ddl.ensure_schema(&name.schema)?;
+    ddl.run_in(
+        parents_owner,
+        &name.schema,
+        &format!("CREATE TABLE {name} PARTITION OF {parent} {bound}{}", partition_by(table)),
+    )?;
+    if owner != parents_owner {
+        ddl.hand_over(&name, owner)?;
+    }
+    Ok(true)
+}
+
+fn partition_by(table: &Object) -> String {
+    table.partition_key.as_ref().map(|key| format!(" PARTITION BY {key}")).unwrap_or_default()
+}
+
 fn comment(ddl: Ddl<'_>, object: &Object) -> Result<Option<String>> {
     let target = match object.kind {
         Kind::Extension | Kind::DomainCheck => return Ok(None),
@@ -188,20 +220,7 @@ fn table(ddl: Ddl<'_>, table: &Object, attached: &[&Object]) -> Result<Vec<Strin
     let is_mapped = name != table.name;
     let above =
         table.parents.first().filter(|_| !is_mapped).map(columns::local_columns).transpose()?.unwrap_or_default();
-    let partition_by = table
-        .partition_key
-        .as_ref()
-        .filter(|_| !is_mapped)
-        .map(|key| format!(" PARTITION BY {key}"))
-        .unwrap_or_default();
-    let is_above =
-        |column: &Attribute| above.iter().any(|here| here.name == column.name && here.type_name == column.plain_type());
-    // The parent here may have columns of its own, or lack one that the stream has yet to bring.
-    if let (Some(bound), false) =
-        (&table.bound, above.is_empty() || above.len() == table.columns.len() && table.columns.iter().all(is_above))
-    {
-        return Ok(vec![format!("CREATE TABLE {name} PARTITION OF {} {bound}{partition_by}", table.parents[0])]);
-    }
+
     let inherits = !is_mapped && table.bound.is_none() && !table.parents.is_empty();
     let columns = table.replicated_columns().filter(|column| !(inherits && column.inherited));
     let checks = attached.iter().filter(|part| part.kind == Kind::Check && !table.has_column_list());
@@ -213,7 +232,9 @@ fn table(ddl: Ddl<'_>, table: &Object, attached: &[&Object]) -> Result<Vec<Strin
     if inherits {
         create += &format!(" INHERITS ({})", list(&table.parents, |parent| parent.to_string()));
     }
-    create += &partition_by;
+    if !is_mapped {
+        create += &partition_by(table);
+    }
     if !table.definition.is_empty() {
         create += &format!(" WITH ({})", table.definition);
     }

@@ -62,6 +62,10 @@ impl Ddl<'_> {
             .try_for_each(|right| spi::dynamic(&format!("REVOKE {} FROM {name}", right.text(0)), &[]).map(drop))
     }
 
+    pub fn hand_over(&self, table: &Name, owner: Oid) -> Result {
+        self.run(self.subscription.owner(), &format!("ALTER TABLE {table} OWNER TO {}", ident(&role::name(owner))))
+    }
+
     pub fn ensure_schema(&self, schema: &str) -> Result {
         if spi::one("SELECT to_regnamespace(quote_ident($1)) IS NULL", &[&schema])?.flag(0) {
             self.run(self.subscription.owner(), &format!("CREATE SCHEMA {}", ident(schema)))?;

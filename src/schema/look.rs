@@ -41,7 +41,9 @@ fn gap_between(old: &Membership, new: &Membership, is_captured: bool) -> Option<
     let is_attached =
         |(oid, now): (&u32, &Attachment)| now.with_rows && old.partitions.get(oid).is_none_or(|then| then.by != now.by);
     let is_replaced = |(name, number): (&String, &i16)| old.numbers.get(name).is_some_and(|old| old != number);
-    let is_relisted = |(name, old): (&String, &u64)| *old != 0 && new.entries.get(name).is_some_and(|new| new != old);
+    let is_relisted = |(name, old): (&String, &Vec<u64>)| {
+        new.entries.get(name).is_some_and(|new| old.iter().all(|path| !new.contains(path)))
+    };
     let reasons = [
         (old.filter != new.filter, "its row filter has changed"),
         (new.partitions.iter().any(is_attached), "a partition was attached with its rows"),

@@ -41,7 +41,13 @@ impl Keys {
 
         let rendered =
             |row: Option<Tuple<'_>>| row.map(|row| role::with_settings(&ONE_TIME_ZONE, || render::row(table, row)));
-        let (old, new) = (rendered(change.old_row()), rendered(change.new_row()));
+        let (old, mut new) = (rendered(change.old_row()), rendered(change.new_row()));
+        if let (Some(Json::Object(old)), Some(Json::Object(new))) = (&old, &mut new) {
+            // A TOAST value that the update left alone.
+            old.iter().for_each(|(name, value)| {
+                new.entry(name).or_insert_with(|| value.clone());
+            });
+        }
         let key = |row: &Json, names: &[String]| {
             names.iter().map(|name| (name.clone(), row[name].clone())).collect::<Json>().to_string()
         };
@@ -72,14 +78,19 @@ impl Keys {
 /// Refuses a change, or with `None` a truncate, that has to come after a transaction that is parked.
 pub fn require_turn(binding: &Binding, change: Option<Change<'_>>) -> Result {
     let Keys { scheme, keys } = change.map_or_else(|| Ok(Keys::of_truncate()), |change| Keys::of(binding, change))?;
-    // The lock waits for a retry that is under way. What a later copy holds already is in nobody's way.
+    // What a later copy holds already is in nobody's way.
     let sql = "SELECT id FROM receiver.parked_transaction WHERE lsn >= $4::pg_lsn AND id = ANY (ARRAY(
             SELECT (SELECT max(parked) FROM receiver.parked_key k WHERE (table_id, k.scheme, k.key) = ($1::integer, sha256(textsend($2)), sha256(textsend(wanted))))
             FROM unnest($3::text[]) wanted
             UNION ALL SELECT max(parked) FROM receiver.parked_key
             WHERE table_id = $1::integer AND (scheme < sha256(textsend($2)) OR scheme > sha256(textsend($2)))))
-        LIMIT 1 FOR KEY SHARE";
-    refuse_behind(spi::one(sql, &[&binding.table.id, &scheme, &keys, &binding.table.from_lsn])?.get(0))
+        LIMIT 1";
+    // The lock waits for a retry that is under way. If that takes this one away, an earlier one may be left.
+    let lock = "SELECT id FROM receiver.parked_transaction WHERE id = $1::bigint FOR KEY SHARE";
+    while let Some(id) = spi::one(sql, &[&binding.table.id, &scheme, &keys, &binding.table.from_lsn])?.get(0) {
+        refuse_behind(spi::one(lock, &[&id])?.get(0))?;
+    }
+    Ok(())
 }
 
 /// Refuses the retry of a parked transaction that has to come after another.
