@@ -6,7 +6,7 @@ use super::conflict::{Conflicts, Found};
 use super::target::Target;
 use crate::error::{Error, Result};
 use crate::pg::heap::{Heap, Place};
-use crate::pg::{Oid, process};
+use crate::pg::{Oid, process, xact};
 use stream::Lsn;
 use stream::queue::{Net, Queue};
 use stream::tuple::{Change, Tuple};
@@ -45,6 +45,7 @@ impl Target {
     #[inline]
     fn step<T>(&mut self, work: impl FnOnce(&mut Target) -> Result<T>) -> Result<T> {
         process::check_interrupts();
+        xact::hand_off_log();
         let memory = self.memory;
         let value = memory.run(|| {
             self.storage.relieve();

@@ -2,6 +2,7 @@
 use super::report::catch;
 use crate::error::Result;
 use pgrx::pg_sys as sys;
+use std::sync::atomic::{AtomicU64, Ordering};
 use stream::Lsn;
 
 pub fn begin() {
@@ -117,6 +118,21 @@ pub fn flushed() -> Lsn {
 pub fn flush_to(position: Lsn) {
     // SAFETY: the position is the end of a commit record.
     unsafe { sys::XLogFlush(position.0) }
+}
+
+/// Has the WAL writer take what this transaction has logged so far, once that is a fair amount. It is otherwise woken
+/// only by a commit, and a large batch would write the log itself.
+#[inline]
+pub fn hand_off_log() {
+    const STEP: u64 = 1 << 20;
+    static HANDED_OFF: AtomicU64 = AtomicU64::new(0);
+    // SAFETY: reads a process variable, which is zero or the end of a record, as at an asynchronous commit.
+    unsafe {
+        if sys::XactLastRecEnd >= HANDED_OFF.load(Ordering::Relaxed) + STEP {
+            HANDED_OFF.store(sys::XactLastRecEnd, Ordering::Relaxed);
+            sys::XLogSetAsyncXactLSN(sys::XactLastRecEnd);
+        }
+    }
 }
 
 /// Puts this process's commits on disk.
