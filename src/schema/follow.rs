@@ -188,13 +188,12 @@ fn follow_columns(ddl: Ddl<'_>, state: &mut TableState, before: Option<&[Column]
     if !added.is_empty() || !retyped.is_empty() || arrived().filter_map(local).any(|column| column.inherited) {
         let (table, objects) = describe(subscription, seen.oid)?;
         add_columns(&editor, &table, &objects, &added)?;
-        let is_unknown = added.iter().any(|column| as_it_is_now(&table, column).is_none());
         let lacks_value = |column: &Column| {
             as_it_is_now(&table, column).is_none_or(|now| {
                 now.missing.is_some() && local(column).is_some_and(|here| here.inherited && !here.has_missing)
             })
         };
-        let is_unknown = is_unknown || arrived().any(lacks_value);
+        let is_unknown = added.iter().copied().chain(arrived()).any(lacks_value);
         if table.published.is_some_and(|published| is_unknown || published.storage != state.storage) {
             reason = Some("the publisher has computed new values for its rows");
         }
