@@ -67,7 +67,7 @@ put_files() {
     find sql -maxdepth 1 -name 'pg_receiver--*.sql' -exec install -m 644 {} "$2" \;
 }
 
-# sandbox MAJOR FEATURES: builds the extension into a private copy of that PostgreSQL, and prints its bin directory.
+# sandbox MAJOR FEATURES [NAME]: builds the extension into a private copy of that PostgreSQL, and prints its bin directory.
 # Tests and benchmarks thus never replace a library that a real server has loaded.
 sandbox() {
     local pg_config root=""
@@ -75,7 +75,7 @@ sandbox() {
     pg_config=$(pg_config_of "$1")
     cargo_for "$pg_config" "$2" build >&2
     if [ "$1" = 15 ]; then
-        root=$CACHE/debian
+        root=$CACHE/${3:-debian}
         for directory in /usr/lib/postgresql /usr/share/postgresql; do
             install -d -m 755 "$CACHE" "$root$directory"
             # Dictionaries are links that may dangle, and no test needs them.
@@ -84,4 +84,17 @@ sandbox() {
     fi
     put_files "$root$("$pg_config" --pkglibdir)" "$root$("$pg_config" --sharedir)/extension"
     echo "$root$("$pg_config" --bindir)"
+}
+
+# released COMMIT: as sandbox 15, for the extension as it was at that commit. It shares our build of the dependencies.
+released() {
+    local name=released-$1 source
+    if [ ! -e "$CACHE/$name/done" ]; then
+        source=$(mktemp -d)
+        git archive "$1" | tar -x -m -C "$source"
+        (cd "$source" && CARGO_TARGET_DIR=$TARGET sandbox 15 "" "$name" >/dev/null)
+        rm -rf "$source"
+        touch "$CACHE/$name/done"
+    fi
+    echo "$CACHE/$name$("$DEBIAN_PG_CONFIG" --bindir)"
 }

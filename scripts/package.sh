@@ -12,14 +12,14 @@ for major in ${MAJORS:-14 15 16 17 18}; do
     rm -rf "$stage"
 
     put_files "$stage/$name/lib" "$stage/$name/extension"
-    cp -r README.md LICENSE docs "$stage/$name"
+    cp -r README.md CHANGELOG.md LICENSE docs "$stage/$name"
     install -m 755 scripts/install-tarball.sh "$stage/$name/install.sh"
     tar -C "$stage" --owner=0 --group=0 -czf "dist/$name.tar.gz" "$name"
 
     package=postgresql-$major-pg-receiver
     put_files "$stage/deb/usr/lib/postgresql/$major/lib" "$stage/deb/usr/share/postgresql/$major/extension"
     install -D -m 644 LICENSE "$stage/deb/usr/share/doc/$package/copyright"
-    cp -r README.md docs "$stage/deb/usr/share/doc/$package"
+    cp -r README.md CHANGELOG.md docs "$stage/deb/usr/share/doc/$package"
     install -d -m 755 "$stage/deb/DEBIAN"
     cat > "$stage/deb/DEBIAN/control" <<CONTROL
 Package: $package

@@ -2,6 +2,7 @@
 # test.sh test|matrix|soak|fuzz [FILTER...]
 set -euo pipefail
 . "$(dirname "$0")/env.sh"
+FIRST_RELEASE=53247d1ac1f8cd212b953e8fb0c5765a907b1ba4
 what=$1
 shift
 
@@ -16,12 +17,19 @@ lint() {
 # on_servers MAJOR [ARGUMENT...]: the tests that drive real servers, with a subscriber of that version.
 on_servers() {
     need_packages prometheus openssl python3-venv
-    export ALEMBIC_PYTHON=$CACHE/alembic/bin/python PG_BIN NEWEST_PG_BIN
+    export ALEMBIC_PYTHON=$CACHE/alembic/bin/python PG_BIN OLDEST_PG_BIN NEWEST_PG_BIN RELEASED_PG_BIN
     "$ALEMBIC_PYTHON" -c 'import alembic, psycopg' 2>/dev/null ||
         { python3 -m venv "$CACHE/alembic" && "$ALEMBIC_PYTHON" -m pip install -q 'alembic<2' 'psycopg<4'; }
     NEWEST_PG_BIN=$(dirname "$(pg_config_of 18)")
-    PG_BIN=$(sandbox "$1" failpoints)
+    OLDEST_PG_BIN=$(dirname "$(pg_config_of 14)")
+    local major=$1
     shift
+    if [ "$major" = 15 ]; then
+        RELEASED_PG_BIN=$(released "$FIRST_RELEASE")
+    else
+        set -- --skip of_the_first_release "$@"
+    fi
+    PG_BIN=$(sandbox "$major" failpoints)
     # The tests mostly wait for servers, so more of them run than there are cores.
     RUST_TEST_THREADS=${RUST_TEST_THREADS:-$(($(nproc) + 1))} cargo test --locked -p tests -- "$@"
 }
@@ -36,8 +44,6 @@ test)
     on_servers "${PG:-15}" "$@"
     ;;
 matrix)
-    OLDEST_PG_BIN=$(dirname "$(pg_config_of 14)")
-    export OLDEST_PG_BIN
     for major in 14 15 16 17 18; do
         echo "PostgreSQL $major"
         on_servers "$major" "$@"

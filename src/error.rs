@@ -42,6 +42,8 @@ pub struct Report {
     pub key: Option<String>,
     /// The commit of the source transaction at fault.
     pub lsn: Lsn,
+    /// A trigger or function raised it in its own words, under a code of its own choosing.
+    pub is_users_own: bool,
 }
 
 impl Error {
@@ -56,6 +58,7 @@ impl Error {
             context: None,
             key: None,
             lsn: Lsn::NONE,
+            is_users_own: false,
         }))
     }
 
@@ -97,14 +100,20 @@ impl Error {
         self
     }
 
-    /// As `{self}`, less whatever may quote a row.
-    pub fn without_rows(&self) -> String {
+    /// The same error, less whatever may quote a row.
+    pub fn without_rows(&self) -> Error {
         let mut public = self.clone();
-        (public.detail, public.key) = (None, None);
-        if self.kind == Kind::Local && (self.code.starts_with("22") || self.code.starts_with("P0")) {
+        public.detail = None;
+        public.key = None;
+        // The parser and the input functions quote what they cannot read.
+        let quotes_value = ["22", "P0", "42601"].iter().any(|class| self.code.starts_with(class));
+        if self.is_users_own || quotes_value && matches!(self.kind, Kind::Local | Kind::Publisher) {
             public.message = format!("a value was refused (SQLSTATE {})", self.code);
         }
-        public.to_string()
+        if self.is_users_own {
+            public.hint = None;
+        }
+        public
     }
 }
 

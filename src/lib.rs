@@ -7,9 +7,11 @@ mod api; // SQL functions
 
 mod worker; // the launcher, the receive loop, the retry policy
 
-mod verify; // comparing and repairing
+mod verify; // verify and repair
 
 mod copy; // the first copy of a table
+
+mod compare; // finding and rewriting the rows that differ
 
 mod apply; // changes to rows
 

@@ -26,11 +26,18 @@ pub fn passes_by_itself(error: &Error) -> bool {
 
 /// Whether the fault lies in what a source transaction holds, so that the next one may well succeed.
 pub fn is_about_data(error: &Error) -> bool {
-    // Cardinality, bad values, constraints, triggers' refusals, syntax, rows too large, and RAISE with a code of
-    // PL/pgSQL's or the user's own.
+    // Cardinality, bad values, constraints, triggers' refusals, syntax, rows too large, and the codes of PL/pgSQL and
+    // of the classes that SQL leaves to users.
+    let is_users_class = error.code.starts_with(|class: char| matches!(class, '6' | '8' | '9' | 'I'..='W' | 'Y' | 'Z'));
     code_starts_with(error, &["21", "22", "23", "27", "44", "42601", "54000"])
-        || error.code.starts_with(|class: char| matches!(class, '6' | '8' | '9' | 'I'..='Z'))
-            && !error.code.starts_with("XX")
+        || is_users_class
+        || error.is_users_own && !passes_by_itself(error)
+}
+
+/// Whether the stream can go on after this has ended work on a second connection: a lock, a lack of connections or a
+/// right that has been taken away there does not concern the one that is open.
+pub fn spares_stream(error: &Error) -> bool {
+    matches!(error.kind, Kind::Publisher | Kind::Network)
 }
 
 /// Whether the stream should start again at once, with its values in text.

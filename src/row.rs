@@ -1,5 +1,6 @@
 //! A row of a query's result, from either server, and the parameters of a query. Both are text.
 use crate::error::{Error, Kind, Result};
+use pgrx::pg_sys::Oid;
 use serde::de::DeserializeOwned;
 use std::str::FromStr;
 use stream::Lsn;
@@ -24,6 +25,10 @@ impl Row {
     pub fn parse<T: FromStr>(&self, column: usize) -> Result<T> {
         let text = self.text(column);
         text.parse().map_err(|_| Error::new(Kind::Protocol, format!("unexpected value \"{text}\" in a query's result")))
+    }
+
+    pub fn oid(&self, column: usize) -> Result<Oid> {
+        self.parse::<u32>(column).map(Oid::from)
     }
 
     /// [`Lsn::NONE`] for NULL.
@@ -58,6 +63,12 @@ macro_rules! displayed {
 }
 displayed!(str, String, bool, i32, i64, u32, u64, usize, f64, Lsn, serde_json::Value);
 
+impl Param for Oid {
+    fn to_text(&self) -> Option<String> {
+        self.to_u32().to_text()
+    }
+}
+
 impl<T: Param + ?Sized> Param for &T {
     fn to_text(&self) -> Option<String> {
         (**self).to_text()
@@ -85,6 +96,5 @@ pub fn list<T>(items: impl IntoIterator<Item = T>, show: impl FnMut(T) -> String
 
 /// A `bytea` literal.
 pub fn bytea(bytes: &[u8]) -> String {
-    let digit = |nibble: u8| char::from(b"0123456789abcdef"[usize::from(nibble)]);
-    "\\x".chars().chain(bytes.iter().flat_map(|byte| [digit(byte >> 4), digit(byte & 15)])).collect()
+    format!("\\x{}", hex::encode(bytes))
 }

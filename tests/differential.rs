@@ -1,4 +1,4 @@
-//! One seeded random workload, fed to pg_receiver and to a built-in subscription.
+//! Seeded random tables and workloads, fed to pg_receiver and to a built-in subscription.
 use crate::*;
 
 const TABLES: [&str; 8] = ["keyed", "worded", "seated", "alike", "indexed", "parted", "computed", "deferring"];
@@ -13,12 +13,16 @@ const SCHEMA: &str = "
     CREATE TABLE computed(id int PRIMARY KEY, n int CHECK (n >= 0), body text, twice int GENERATED ALWAYS AS (n * 2) STORED);
     CREATE TABLE deferring(id int PRIMARY KEY, n int UNIQUE DEFERRABLE INITIALLY DEFERRED, body text)";
 
-fn statement(random: &mut fastrand::Rng, truncates: bool) -> String {
-    let (table, id, n) = (TABLES[random.usize(..TABLES.len())], random.u8(..12), random.u8(..16));
+/// `more` is a further column for an insert, with its value.
+fn statement(random: &mut fastrand::Rng, table: &str, more: Option<(&str, &str)>, truncates: bool) -> String {
+    let (id, n) = (random.u8(..12), random.u8(..16));
+    let (column, value) =
+        more.map(|(column, value)| (format!(", {column}"), format!(", '{value}'"))).unwrap_or_default();
     let body = [BIG, "NULL", "'short'"][random.usize(..3)];
     match random.u8(..100) {
         0 if truncates => format!("TRUNCATE {table}"),
-        0..35 => format!("INSERT INTO {table}(id, n, body) VALUES ({id}, {n}, {body})"),
+        1..6 if more.is_some() => format!("UPDATE {table} SET (n{column}) = (n{value}) WHERE id = {id}"),
+        0..35 => format!("INSERT INTO {table}(id, n, body{column}) VALUES ({id}, {n}, {body}{value})"),
         35..60 => format!("UPDATE {table} SET n = {n} WHERE id = {id}"),
         60..68 => format!("UPDATE {table} SET n = 15 - n WHERE id <= {id}"),
         68..78 => format!("UPDATE {table} SET body = {body} WHERE id = {id}"),
@@ -27,12 +31,14 @@ fn statement(random: &mut fastrand::Rng, truncates: bool) -> String {
     }
 }
 
-fn compare(seed: u64, options: &str, settings: &[(&str, &str)]) {
+/// Returns the database of the built-in subscription, too.
+fn subscribe_twice(there: &str, here: &str, options: &str, settings: &[(&str, &str)]) -> (Link, rig::Db) {
     let t = link_with(settings);
     t.copy.run("CREATE DATABASE built_in");
     let built_in = t.subscriber.db("built_in");
-    t.both(SCHEMA);
-    built_in.run(SCHEMA);
+    t.source.run(there);
+    t.copy.run(here);
+    built_in.run(here);
     t.source.run("CREATE PUBLICATION p FOR ALL TABLES WITH (publish_via_partition_root)");
     t.subscribe(options);
     built_in.run(&format!(
@@ -40,12 +46,20 @@ fn compare(seed: u64, options: &str, settings: &[(&str, &str)]) {
         t.source.conninfo
     ));
     t.source.run("SET synchronous_commit = off");
+    (t, built_in)
+}
+
+fn compare(seed: u64, options: &str, settings: &[(&str, &str)]) {
+    let (t, built_in) = subscribe_twice(SCHEMA, SCHEMA, options, settings);
     let mut random = fastrand::Rng::with_seed(seed);
     for round in 0..4 {
         t.stop();
         for _ in 0..600 {
-            let statements: Vec<String> =
-                (0..random.usize(1..4)).map(|_| statement(&mut random, round % 2 == 0)).collect();
+            let mut statements = Vec::new();
+            for _ in 0..random.usize(1..4) {
+                let table = TABLES[random.usize(..TABLES.len())];
+                statements.push(statement(&mut random, table, None, round % 2 == 0));
+            }
             // Some break a constraint, and so never reach the stream.
             let _ = t.source.try_rows(&statements.join(";"));
         }
@@ -81,4 +95,42 @@ fn with_a_packed_stream() {
 #[test]
 fn with_four_apply_workers() {
     compare(4, "apply_workers => 4", &[]);
+}
+
+/// SEED draws other tables.
+#[test]
+fn with_tables_of_drawn_shapes() {
+    let mut random = fastrand::Rng::with_seed(std::env::var("SEED").map_or(5, |seed| seed.parse().unwrap()));
+    let shapes: Vec<shapes::Shape> = (0..48).map(|at| shapes::draw(&mut random, format!("t{at}"))).collect();
+    let there = shapes.iter().fold(shapes::COLLATION.to_owned(), |all, shape| all + ";" + &shape.there);
+    let here = shapes.iter().fold([shapes::COLLATION, shapes::HELPERS].join(";"), |all, shape| all + ";" + &shape.here);
+    let (t, built_in) = subscribe_twice(&format!("{there}; {TABLE}"), &format!("{here}; {TABLE}"), "", &[]);
+    for round in 0..3 {
+        t.stop();
+        for _ in 0..1200 {
+            let mut statements = Vec::new();
+            for _ in 0..random.usize(1..4) {
+                let shape = &shapes[random.usize(..shapes.len())];
+                let word = shape.words[random.usize(..3)];
+                statements.push(statement(&mut random, &shape.name, Some(("word", word)), round == 1));
+            }
+            let _ = t.source.try_rows(&statements.join(";"));
+        }
+        t.call("start", "");
+        t.sync();
+    }
+    t.backlog(&["INSERT INTO x VALUES (1)"]);
+    built_in.awaits("SELECT count(*) FROM x", "1");
+    for shapes::Shape { name, here, .. } in &shapes {
+        t.same(&[&format!("(SELECT id, n, word, body FROM {name})")]);
+        let triggered = format!("(SELECT row_number() OVER (ORDER BY i), what FROM seen WHERE what ~ '^{name}[ _]')");
+        for rows in [format!("(SELECT tableoid::regclass, * FROM {name})"), triggered] {
+            assert_eq!(t.copy.digest(&rows), built_in.digest(&rows), "{rows} of {here}");
+        }
+    }
+    assert_eq!(t.copy.digest("seen"), built_in.digest("seen"));
+    assert_eq!(
+        t.status("(SELECT count(*) > 300 FROM seen), last_error, (SELECT count(*) FROM receiver.conflicts)"),
+        "t||0"
+    );
 }

@@ -225,3 +225,20 @@ fn a_slot_that_is_anothers_is_left_alone_and_a_start_in_the_future_is_refused() 
     t.backlog(&["INSERT INTO x VALUES (2)"]);
     t.same(&["x"]);
 }
+
+#[test]
+fn a_stream_outlives_its_roles_right_to_log_in() {
+    let t = link();
+    t.both(TABLE);
+    t.source.run("CREATE ROLE reader LOGIN REPLICATION; GRANT SELECT ON x TO reader; CREATE PUBLICATION p FOR TABLE x");
+    t.call("subscribe", &format!("'{} user=reader', '{{p}}'", t.source.conninfo));
+    t.sync();
+    t.source.run("ALTER ROLE reader NOLOGIN");
+    t.call("refresh", "");
+    t.fails("streaming", "not permitted to log in");
+    t.source.run("INSERT INTO x VALUES (1)");
+    t.copy.awaits("SELECT count(*) FROM x", "1");
+    t.source.run("ALTER ROLE reader LOGIN");
+    t.sync();
+    assert_eq!(t.copy.one("SELECT count(*) FROM receiver.sessions"), "1");
+}

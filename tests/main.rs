@@ -1,22 +1,29 @@
-//! pg_receiver on real servers: a file a feature. `make test` sets PG_BIN and NEWEST_PG_BIN.
+//! pg_receiver on real servers: a file a feature. `make test` sets PG_BIN and the other variables that name servers.
 mod capture;
 mod conflicts;
 mod copy;
 mod crashes;
+mod cutover;
 mod differential;
+mod executor;
 mod faults;
 mod following;
 mod indexes;
 mod manual;
 mod migration;
+mod ownership;
 mod parallel;
 mod parking;
 mod raw;
+mod replacing;
 mod rows;
 mod scripted;
 mod security;
+mod shapes;
 mod stream;
 mod topologies;
+mod types;
+mod upgrade;
 mod verify;
 mod versions;
 mod watching;

@@ -134,3 +134,21 @@ fn a_delete_waits_for_an_update_that_left_a_large_value_of_its_identity_alone() 
     assert_eq!(t.call("retry_parked", ""), ["2"]);
     t.same(&["x"]);
 }
+
+#[test]
+fn a_triggers_refusal_is_parked_under_any_code_but_one_that_passes() {
+    let t = streaming("on_error => 'park'");
+    t.copy.run(
+        "CREATE FUNCTION guard() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'refused %', NEW.id USING errcode = NEW.v; END $$;
+        CREATE TRIGGER guard BEFORE INSERT ON x FOR EACH ROW EXECUTE FUNCTION guard(); ALTER TABLE x ENABLE ALWAYS TRIGGER guard",
+    );
+    let codes = ["U0001", "45000", "42501", "XX000", "23999"];
+    for (id, code) in codes.iter().enumerate() {
+        t.backlog(&[&format!("INSERT INTO x VALUES ({id}, '{code}')")]);
+    }
+    let public =
+        t.copy.rows("SET ROLE pg_monitor; SELECT split_part(error, E'\\n', 1) FROM receiver.parked; RESET ROLE");
+    assert_eq!(public, codes.map(|code| format!("a value was refused (SQLSTATE {code})")));
+    t.source.run("INSERT INTO x VALUES (9, '40001')");
+    t.fails("retrying", "refused 9");
+}

@@ -85,3 +85,47 @@ fn only_single_changes_of_constants_are_accepted() {
     assert_eq!(t.copy.rows("SELECT changes->0->>'sql' FROM receiver.parked"), refused);
     assert_eq!(t.copy.rows("TABLE x"), ["1|a", "2|"]);
 }
+
+#[test]
+fn a_generated_column_in_the_key_is_in_the_where_clause() {
+    let t = link();
+    t.both("CREATE TABLE x(tenant int, email text, folded text GENERATED ALWAYS AS (lower(email)) STORED, PRIMARY KEY (tenant, folded))");
+    t.call("subscribe", &format!("'{}', format => 'raw'", t.source.conninfo));
+    t.sync();
+    t.backlog(&[
+        "INSERT INTO x VALUES (1, 'Ann'), (1, 'Bob'), (1, 'Cy')",
+        "DELETE FROM x WHERE email = 'Cy'",
+        "UPDATE x SET email = 'Di' WHERE email = 'Bob'",
+    ]);
+    t.same(&["x"]);
+}
+
+#[test]
+fn tables_with_no_replica_identity_are_warned_of() {
+    let t = link();
+    t.both(&format!("{TABLE}; CREATE TABLE keyless(id int)"));
+    t.call("subscribe", &format!("'{}', format => 'raw'", t.source.conninfo));
+    assert!(t.subscriber.log().contains("there are 1 on the publisher: public.keyless"));
+}
+
+#[test]
+fn the_rows_of_a_materialized_view_are_passed_over() {
+    let t = link();
+    let mut store = Store::default();
+    store.create_slot("s");
+    let messages =
+        ["BEGIN;", "INSERT INTO public.summary (id) VALUES (1);", "INSERT INTO public.x (id) VALUES (1);", "COMMIT;"];
+    store.commit_as_is(messages.map(|message| message.into()).into());
+    let primary = Primary::start(0, store).unwrap();
+    t.copy.run("CREATE TABLE x(id int); CREATE MATERIALIZED VIEW summary AS TABLE x");
+    t.call(
+        "subscribe",
+        &format!(
+            "'{}', format => 'raw', create_slot => false, copy_data => false, create_tables => false",
+            primary.conninfo()
+        ),
+    );
+    t.sync();
+    assert_eq!(t.copy.one("SELECT (TABLE x), (SELECT count(*) FROM summary)"), "1|0");
+    t.fails("streaming", "no replica identity");
+}

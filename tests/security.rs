@@ -77,7 +77,9 @@ fn a_role_granted_execute_needs_a_password_and_rights_on_the_tables() {
     }
     t.call("subscribe", &format!("'{} user=reader password=tangerine', '{{p}}'", t.source.conninfo));
     t.fails("failed", "may not write to table public.x");
-    admin.run("GRANT ALL ON x TO operator");
+    admin.run("ALTER TABLE x ENABLE ROW LEVEL SECURITY; GRANT ALL ON x TO operator");
+    t.fails("failed", "row security");
+    admin.run("ALTER TABLE x DISABLE ROW LEVEL SECURITY");
     t.sync();
     t.same(&["x"]);
 }
@@ -98,4 +100,103 @@ fn an_owners_code_runs_as_the_owner_and_leaves_nothing_behind() {
     t.subscribe("");
     t.backlog(&["INSERT INTO x VALUES (2)", "INSERT INTO x VALUES (3)"]);
     assert_eq!(t.copy.rows("SELECT DISTINCT v FROM x"), ["tenantISO, MDY"]);
+}
+
+#[test]
+fn an_owner_who_stops_being_a_superuser_loses_that_trust_at_once() {
+    let t = link();
+    t.both(TABLE);
+    t.copy.run("CREATE ROLE admin SUPERUSER; SET ROLE admin");
+    t.subscribe("");
+    t.copy.run("RESET ROLE; ALTER ROLE admin NOSUPERUSER");
+    t.source.run("INSERT INTO x VALUES (1)");
+    t.fails("failed", "by password");
+    assert_eq!(t.copy.one("SELECT count(*) FROM x"), "0");
+    t.copy.run("ALTER ROLE admin SUPERUSER");
+    t.copy.awaits("SELECT count(*) FROM x", "1");
+}
+
+#[test]
+fn a_role_that_may_not_change_subscriptions_reads_no_row_in_an_error() {
+    let t = streaming("");
+    t.copy.run("ALTER TABLE x ALTER v TYPE int USING 0; CREATE ROLE waiter; GRANT EXECUTE ON FUNCTION receiver.wait, receiver.cutover, receiver.repair TO waiter");
+    t.source.run("INSERT INTO x VALUES (77123, 'private')");
+    t.fails("failed", "private");
+    t.copy.run("SET ROLE waiter");
+    for function in ["wait", "cutover", "repair"] {
+        let error = t.copy.try_rows(&format!("SELECT receiver.{function}('s')")).unwrap_err();
+        assert!(error.contains("SQLSTATE 22P02") && !error.contains("77123") && !error.contains("private"), "{error}");
+    }
+}
+
+#[test]
+fn no_publication_of_this_database_carries_a_secret() {
+    let t = link();
+    t.copy.run("CREATE PUBLICATION everything FOR ALL TABLES");
+    t.copy.run("SELECT pg_create_logical_replication_slot('onward', 'pgoutput')");
+    t.source.run(&format!("{TABLE}; CREATE PUBLICATION p FOR ALL TABLES"));
+    t.call("subscribe", &format!("'{} password=tangerine', '{{p}}'", t.source.conninfo));
+    t.sync();
+    t.call("alter", &format!("conninfo => '{} password=tangerines'", t.source.conninfo));
+    t.call("capture_ddl", "");
+    t.sync();
+    let secret = t.source.one(&format!("TABLE {}.secret", t.source.one("SELECT schemaname FROM pg_matviews")));
+    let sent = t.copy.one(
+        "SELECT string_agg(encode(data, 'escape'), '') FROM pg_logical_slot_get_binary_changes('onward', NULL, NULL, 'proto_version', '1', 'publication_names', 'everything')",
+    );
+    assert!(sent.contains("conninfo") && !sent.contains("tangerine") && !sent.contains(&secret));
+}
+
+#[test]
+fn a_conninfo_outlasts_a_nudge_to_every_sequence_and_is_asked_for_if_its_key_is_lost() {
+    let t = streaming("");
+    t.copy.run("SELECT setval(oid, nextval(oid) + 100000) FROM pg_class WHERE relkind = 'S'");
+    t.backlog(&["INSERT INTO x VALUES (1)"]);
+    t.copy.run("SELECT setval(oid, 1) FROM pg_class WHERE relname = 'key_2'");
+    t.queue(&["INSERT INTO x VALUES (2)"]);
+    t.fails("failed", "conninfo cannot be decrypted");
+    t.call("alter", &format!("conninfo => '{}'", t.source.conninfo));
+    t.sync();
+    t.same(&["x"]);
+}
+
+#[test]
+fn the_extension_is_not_installed_into_a_plain_roles_schema() {
+    let t = link();
+    t.copy.run("DROP EXTENSION pg_receiver; CREATE ROLE tenant; ALTER SCHEMA receiver OWNER TO tenant");
+    t.copy.refuses("CREATE EXTENSION pg_receiver", "not a superuser");
+}
+
+#[test]
+fn an_owner_who_is_no_superuser_dumps_all_but_our_schema() {
+    let t = streaming("");
+    t.backlog(&["INSERT INTO x VALUES (1, 'kept')"]);
+    t.copy.run("CREATE ROLE app LOGIN; ALTER TABLE x OWNER TO app");
+    let dump = t.subscriber.run("pg_dump", &["-U", "app", "--exclude-schema=receiver", "postgres"]);
+    assert!(dump.contains("kept") && !dump.contains("sealed:"));
+}
+
+#[test]
+fn the_log_loses_our_passwords_and_nothing_else() {
+    let t = link_with(&[("log_statement", "all")]);
+    let others =
+        "no receiver.example at https://example.org/help; subscribe(postgresql://me:mine@host) password=theirs";
+    t.copy.refuses(&format!("DO $$ BEGIN RAISE '{others}'; END $$"), others);
+    let script = "\\set ON_ERROR_STOP off
+        SELECT \"receiver\" . CHECK ('host=127.0.0.1 port=1 PASSWORD = tangerine');
+        SELECT receiver.alter('none', 'postgres://me:tangerine@127.0.0.1/db');
+        SELECT receiver.alter('none' 'password=tangerine');
+        DO $$ BEGIN EXECUTE 'SELECT receiver.' || 'alter(''none'', ''pass' || 'word=tange' || 'rine'')'; END $$;
+        SET search_path = public, receiver; SELECT subscribe(NULL, 'password=tangerine');";
+    std::fs::write(t.subscriber.path("calls.sql"), script.replace("port=1", &format!("port={}", t.publisher.port)))
+        .unwrap();
+    t.subscriber.run("psql", &["-X", "-f", "calls.sql"]);
+    std::fs::write(t.subscriber.path("bound.sql"), "SELECT count(*) FROM receiver.check(:conninfo)").unwrap();
+    let conninfo = format!("conninfo={} password=tangerine", t.source.conninfo);
+    t.subscriber.run("pgbench", &["-n", "-t", "1", "-M", "extended", "-D", &conninfo, "-f", "bound.sql"]);
+    let log = t.subscriber.log();
+    assert!(
+        log.contains(&format!("ERROR:  {others}")) && log.contains("arameters: $1") && !log.contains("tangerine"),
+        "{log}"
+    );
 }

@@ -1,12 +1,9 @@
-//! Other major versions, and other versions of the extension.
+//! Publishers of other major versions.
 use crate::*;
 
-/// Only `make matrix` sets OLDEST_PG_BIN.
 #[test]
 fn a_migration_from_another_major_version() {
-    for variable in
-        ["NEWEST_PG_BIN", "OLDEST_PG_BIN"].into_iter().filter(|variable| std::env::var_os(variable).is_some())
-    {
+    for variable in ["NEWEST_PG_BIN", "OLDEST_PG_BIN"] {
         let t = Link::new(Install::named(variable), &[]);
         migration::migrate(&t);
         if major(&t.source) <= major(&t.copy) {
@@ -15,25 +12,54 @@ fn a_migration_from_another_major_version() {
     }
 }
 
-/// Every installable version, each with a subscription that has a parked transaction, is updated to the default one.
-/// A release keeps its install script, so it joins this test by itself.
 #[test]
-fn every_version_of_the_extension_updates_to_this_one() {
-    let members = "SELECT pg_describe_object(classid, objid, 0), (SELECT string_agg(attname || ' ' || atttypid::regtype, ',' ORDER BY attname)
-            FROM pg_attribute WHERE attrelid = objid AND attnum > 0 AND NOT attisdropped), pg_get_viewdef(objid), pg_get_functiondef(objid)
-        FROM pg_depend WHERE deptype = 'e' AND refobjid = (SELECT oid FROM pg_extension WHERE extname = 'pg_receiver') ORDER BY 1";
-    for version in link().copy.rows("SELECT version FROM pg_available_extension_versions WHERE name = 'pg_receiver'") {
-        let t = link();
-        let fresh = t.copy.rows(members);
-        t.copy.run(&format!("DROP EXTENSION pg_receiver; CREATE EXTENSION pg_receiver VERSION '{version}'"));
+fn a_publication_that_is_missing_for_a_while_is_never_a_silent_gap() {
+    for (variable, options) in
+        [("NEWEST_PG_BIN", ""), ("NEWEST_PG_BIN", "create_tables => false, copy_data => false"), ("OLDEST_PG_BIN", "")]
+    {
+        let t = Link::new(Install::named(variable), &[]);
         t.both(TABLE);
-        t.copy.run("INSERT INTO x VALUES (1)");
-        t.subscribe("on_error => 'park', copy_data => false");
-        t.backlog(&["INSERT INTO x VALUES (1, 'parked')"]);
-        t.copy.run("ALTER EXTENSION pg_receiver UPDATE; DELETE FROM x");
-        assert_eq!(t.copy.rows(members), fresh);
-        assert_eq!(t.call("retry_parked", ""), ["1"]);
-        t.backlog(&["INSERT INTO x VALUES (2)"]);
+        t.subscribe(options);
+        t.queue(&[
+            "INSERT INTO x VALUES (1)",
+            "DROP PUBLICATION p",
+            "INSERT INTO x VALUES (2)",
+            "CREATE PUBLICATION p FOR ALL TABLES",
+            "INSERT INTO x VALUES (3)",
+        ]);
+        t.fails("failed", "receiver.resync");
+        assert_eq!(t.copy.rows("SELECT id FROM x"), ["1"]);
+        t.copy.refuses("SELECT receiver.cutover('s')", "does not exist");
+        t.call("resync", "");
+        t.sync();
         t.same(&["x"]);
     }
+}
+
+#[test]
+fn the_partitions_of_an_unlogged_root_are_copied() {
+    let t = Link::new(Install::named("OLDEST_PG_BIN"), &[]);
+    t.source.run(
+        "CREATE UNLOGGED TABLE x(id int PRIMARY KEY) PARTITION BY RANGE (id); CREATE TABLE part PARTITION OF x DEFAULT; INSERT INTO x VALUES (1);
+        CREATE PUBLICATION p FOR ALL TABLES WITH (publish_via_partition_root)",
+    );
+    t.subscribe("");
+    t.backlog(&["INSERT INTO x VALUES (2)"]);
+    t.same(&["x"]);
+}
+
+#[test]
+fn generated_columns_that_18_publishes_serve_as_a_key() {
+    let t = Link::new(Install::named("NEWEST_PG_BIN"), &[]);
+    t.source.run(
+        "CREATE TABLE x(tenant int, email text, folded text GENERATED ALWAYS AS (lower(email)) STORED, PRIMARY KEY (tenant, folded));
+        INSERT INTO x VALUES (1, 'Ann'), (1, 'Cy'); CREATE PUBLICATION p FOR ALL TABLES",
+    );
+    t.source.run(
+        &t.copy
+            .one(&format!("SELECT fix FROM receiver.check('{}', '{{p}}') WHERE severity = 'error'", t.source.conninfo)),
+    );
+    t.subscribe("");
+    t.backlog(&["DELETE FROM x WHERE email = 'Cy'", "UPDATE x SET email = 'Bo'"]);
+    t.same(&["x"]);
 }

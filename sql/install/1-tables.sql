@@ -1,5 +1,15 @@
 \echo Use "CREATE EXTENSION pg_receiver" to load this file. \quit
 
+-- The schema's owner could put objects of its own in the place of ours, which run as a superuser.
+DO $$
+BEGIN
+    IF NOT (SELECT rolsuper FROM pg_namespace JOIN pg_roles r ON r.oid = nspowner WHERE nspname = 'receiver') THEN
+        RAISE 'schema receiver belongs to a role that is not a superuser'
+            USING ERRCODE = 'insufficient_privilege', HINT = 'Drop it, or check what it holds and give it to a superuser.';
+    END IF;
+END
+$$;
+
 -- There are no foreign keys: workers run as replicas, where those do nothing. Rows of a subscription that is gone are
 -- swept away after unsubscribe commits. Every table has a primary key, as it may fall under FOR ALL TABLES.
 
@@ -31,7 +41,7 @@ CREATE TABLE receiver.subscription (
     capturing boolean NOT NULL,  -- the publisher has the triggers of capture_ddl
     capture_secret text  -- kept until the stream has passed their removal
 );
-COMMENT ON TABLE receiver.subscription IS 'Internal: each subscription and its options. Holds passwords';
+COMMENT ON TABLE receiver.subscription IS 'Internal: each subscription and its options. Holds encrypted passwords';
 
 CREATE TABLE receiver.started (subscription integer PRIMARY KEY, database oid NOT NULL);
 COMMENT ON TABLE receiver.started IS
@@ -77,6 +87,7 @@ CREATE TABLE receiver.table_state (
     membership jsonb NOT NULL DEFAULT '{}',  -- how it is published
     rows_copied bigint NOT NULL DEFAULT 0,
     rows_expected bigint,
+    is_resync boolean NOT NULL DEFAULT false,  -- a person has asked for the copy that replaces its rows
     UNIQUE (subscription, remote_schema, remote_name)
 );
 -- Neither starts with a column that many rows share, or a plan made while the table is empty might search by that alone.
@@ -210,6 +221,18 @@ BEGIN
         WHERE relnamespace = 'receiver'::regnamespace AND relkind IN ('r', 'S') AND relname NOT IN ('started', 'own_slot', 'parked_retry')
     LOOP
         PERFORM pg_extension_config_dump(relation, '');
+    END LOOP;
+END
+$$;
+
+-- The key with which conninfos are encrypted. src/catalog/secrets.rs says why it is kept in sequences.
+DO $$
+BEGIN
+    FOR part IN 1..4 LOOP
+        EXECUTE format('CREATE SEQUENCE receiver.key_%s MINVALUE -9223372036854775808 START %s',
+                       part, ('x' || left(gen_random_uuid()::text, 8) || '80000000')::bit(64)::bigint);
+        EXECUTE format('COMMENT ON SEQUENCE receiver.key_%s IS %L', part, 'Internal: part of an encryption key. Never set it');
+        PERFORM pg_extension_config_dump(format('receiver.key_%s', part), '');
     END LOOP;
 END
 $$;

@@ -131,9 +131,3 @@ COMMENT ON FUNCTION receiver.take_over IS 'Goes on where a disabled built-in sub
 CREATE FUNCTION receiver.announce() RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.announce IS 'Internal: has the launcher look at this database once the transaction commits';
-
-REVOKE ALL ON ALL FUNCTIONS IN SCHEMA receiver FROM PUBLIC;
-GRANT EXECUTE ON FUNCTION receiver.schema_at TO pg_monitor;
-GRANT USAGE ON SCHEMA receiver TO PUBLIC;
-
-SELECT receiver.announce();

@@ -6,7 +6,6 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
 $$;
 COMMENT ON FUNCTION receiver.sees_rows IS 'Internal: whether the caller may change subscriptions, and so see rows';
 
--- Anyone may call these two, as a view's functions run with the reader's rights. They check those themselves.
 CREATE FUNCTION receiver.activity() RETURNS TABLE (
     id integer, state text, pid integer, publisher_lsn pg_lsn, received_lsn pg_lsn, applied_lsn pg_lsn,
     flushed_lsn pg_lsn, lag interval, queue_depth bigint, transactions bigint, batches bigint, inserts bigint,
@@ -88,6 +87,3 @@ SELECT s.name AS subscription, l.lsn, l.at, l.statement, l.outcome
 FROM receiver.statement_log l
 JOIN receiver.subscription s ON s.id = l.subscription
 ORDER BY l.id;
-
-GRANT SELECT ON receiver.status, receiver.tables, receiver.sessions, receiver.conflicts, receiver.parked, receiver.ddl_log
-TO pg_monitor;

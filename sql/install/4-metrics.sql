@@ -46,5 +46,3 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     ) family (metric, help)
 $$;
 COMMENT ON FUNCTION receiver.metrics IS 'The subscriptions of this database, in the Prometheus exposition format';
-REVOKE ALL ON FUNCTION receiver.metrics FROM PUBLIC;
-GRANT EXECUTE ON FUNCTION receiver.metrics TO pg_monitor;

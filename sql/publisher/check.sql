@@ -1,6 +1,11 @@
 -- Follows published.sql. What receiver.check finds on the publisher: severity, object, problem and fix.
 , tab AS (
     SELECT c.*, description #> '{membership,numbers}' AS sent, c.oid::regclass::text AS name FROM announced JOIN pg_class c USING (oid)
+), identity AS NOT MATERIALIZED (
+    SELECT c.oid, attname, attgenerated FROM pg_class c JOIN pg_attribute ON attrelid = c.oid AND attnum > 0 AND NOT attisdropped
+    WHERE relreplident = 'f' OR EXISTS (
+        SELECT FROM pg_index WHERE indrelid = c.oid AND attnum = ANY ((indkey::int2[])[0:indnkeyatts - 1])
+          AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)
 ), leaf AS (
     SELECT c.*, c.oid::regclass::text AS name FROM pg_class c
     WHERE relkind = 'r' AND oid IN (SELECT oid FROM published UNION SELECT t.relid FROM published, pg_partition_tree(oid) t)
@@ -57,6 +62,21 @@ CROSS JOIN LATERAL (
            format('ALTER PUBLICATION %1$I DROP TABLE %2$s; ALTER PUBLICATION %1$I ADD TABLE %2$s;  -- or list the key too', pubname, tab.name)
     WHERE to_jsonb(r)->'prattrs' <> 'null' AND (relreplident = 'f' OR NOT to_jsonb(r)->'prattrs' @> key)
 ) finding (problem, fix)
+UNION ALL
+SELECT 'error', tab.name, format('generated column %I is part of the replica identity but is not sent, so updates and deletes fail', min(attname::text)),
+       CASE WHEN version < 18 THEN format('ALTER TABLE %s REPLICA IDENTITY FULL;', tab.name)
+            WHEN bool_or(attgenerated = 'v') THEN format('ALTER TABLE %s DROP COLUMN %I;  -- or give it a key of stored columns', tab.name, min(attname::text) FILTER (WHERE attgenerated = 'v'))
+            ELSE (SELECT string_agg(format('ALTER PUBLICATION %I SET (publish_generated_columns = stored);', pubname), ' ')
+                  FROM pg_publication WHERE oid IN (TABLE sends_keys)) END
+FROM tab JOIN identity USING (oid), (SELECT current_setting('server_version_num')::integer / 10000) server (version)
+WHERE EXISTS (TABLE sends_keys) AND attgenerated <> '' AND NOT sent ? attname AND (relreplident <> 'f' OR version >= 18)
+GROUP BY tab.name, version
+UNION ALL
+SELECT DISTINCT 'error', leaf.name, format('the partition''s replica identity lacks a column of that of %s, through which it is published', tab.name),
+       format('ALTER TABLE %s REPLICA IDENTITY FULL;', leaf.name)
+FROM tab JOIN identity wanted USING (oid), pg_partition_tree(tab.oid) t JOIN leaf ON leaf.oid = t.relid
+WHERE EXISTS (TABLE sends_keys) AND tab.relkind = 'p' AND EXISTS (SELECT FROM identity WHERE oid = leaf.oid)
+  AND NOT EXISTS (SELECT FROM identity WHERE oid = leaf.oid AND attname = wanted.attname)
 UNION ALL
 SELECT 'warning', pubname, 'the publication leaves out some kinds of change, so the copy will drift',
        format('ALTER PUBLICATION %I SET (publish = ''insert, update, delete, truncate'');', pubname)

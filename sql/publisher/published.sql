@@ -21,14 +21,18 @@ WITH RECURSIVE chosen AS MATERIALIZED (
     WHERE (SELECT relkind FROM pg_class WHERE oid = r.oid) = 'p'
 ), listed AS MATERIALIZED (
     -- A row of pg_publication_rel, with its filter and column list, counts unless the table's whole schema is published.
-    SELECT r.oid, pubname, pubdelete, sends_generated, min(listing::bigint)::oid AS listing, jsonb_agg(path ORDER BY path) AS paths,
+    SELECT r.oid, pubname, pubinsert, pubupdate, pubdelete, pubtruncate, sends_generated,
+           min(listing::bigint)::oid AS listing, jsonb_agg(path ORDER BY path) AS paths,
            bool_or(by_parent AND pubviaroot) AS goes_by_root
     FROM reached r JOIN chosen p ON p.oid = publication, LATERAL (SELECT * FROM pg_class WHERE oid = r.oid OFFSET 0) c
-    WHERE (relkind = 'r' OR pubviaroot) AND relpersistence = 'p' AND relnamespace IS DISTINCT FROM to_regnamespace('receiver')
-    GROUP BY 1, 2, 3, 4
+    -- Before version 18 a root may be called unlogged, which says nothing of its partitions.
+    WHERE CASE relkind WHEN 'r' THEN relpersistence = 'p' ELSE pubviaroot AND relpersistence <> 't' END
+      AND relnamespace IS DISTINCT FROM to_regnamespace('receiver')
+    GROUP BY 1, 2, 3, 4, 5, 6, 7
 ), published AS MATERIALIZED (
     SELECT oid, array_agg(listing) AS listings, jsonb_object_agg(pubname, paths) AS entries,
-           NOT bool_or(pubdelete) AS keeps_deleted, bool_or(sends_generated) AS sends_generated
+           NOT bool_or(pubinsert) AS skips_inserts, NOT bool_or(pubupdate) AS skips_updates,
+           NOT (bool_or(pubdelete) AND bool_or(pubtruncate)) AS keeps_deleted, bool_or(sends_generated) AS sends_generated
     FROM listed GROUP BY oid HAVING NOT bool_or(goes_by_root)
 ), announced AS NOT MATERIALIZED (
     SELECT c.oid, jsonb_build_object(
@@ -37,7 +41,9 @@ WITH RECURSIVE chosen AS MATERIALIZED (
         'partitioned', c.relkind = 'p',
         'identity', c.relreplident,
         'membership', jsonb_build_object('filter', listing.filter, 'entries', p.entries, 'keeps_deleted', p.keeps_deleted,
-            'partitions', below.attachments, 'numbers', sent.numbers),
+            'skips_inserts', p.skips_inserts, 'skips_updates', p.skips_updates, 'partitions', below.attachments, 'numbers', sent.numbers,
+            'partial_key', (SELECT coalesce(jsonb_agg(attname) FILTER (WHERE sent.numbers ? attname), '[]') FROM pg_attribute
+                            WHERE attrelid = c.oid AND attnum = ANY (identity.attnums) HAVING NOT bool_and(sent.numbers ? attname))),
         'storage', CASE c.relkind WHEN 'p' THEN below.storage ELSE c.relfilenode::text END,
         'columns', sent.columns
     ) AS description
@@ -59,6 +65,10 @@ WITH RECURSIVE chosen AS MATERIALIZED (
                      AND a.xmin = t.xmin AND a.cmin = t.cmin))), '{}') AS attachments,
                coalesce(string_agg(part.relfilenode::text, ',' ORDER BY part.oid) FILTER (WHERE part.relkind <> 'p'), '') AS storage
         FROM tree, LATERAL (SELECT * FROM pg_class WHERE oid = inhrelid OFFSET 0) part) below
+    LEFT JOIN LATERAL (
+        SELECT (indkey::int2[])[0:indnkeyatts - 1] FROM pg_index
+        WHERE indrelid = c.oid AND indimmediate AND CASE c.relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END
+        LIMIT 1) identity (attnums) ON true
     CROSS JOIN LATERAL (
         SELECT coalesce(jsonb_agg(jsonb_build_object(
             'name', a.attname,
@@ -71,10 +81,7 @@ WITH RECURSIVE chosen AS MATERIALIZED (
                 JOIN pg_type b ON b.oid = coalesce(nullif(t.typbasetype, 0), t.oid)
                 JOIN pg_namespace s ON s.oid = b.typnamespace
                 WHERE t.oid = a.atttypid) END,
-            'key', c.relreplident = 'f' OR EXISTS (
-                SELECT FROM pg_index i
-                WHERE i.indrelid = c.oid AND i.indimmediate AND a.attnum = ANY ((i.indkey::int2[])[0:i.indnkeyatts - 1])
-                  AND CASE c.relreplident WHEN 'd' THEN i.indisprimary WHEN 'i' THEN i.indisreplident ELSE false END)
+            'key', c.relreplident = 'f' OR coalesce(a.attnum = ANY (identity.attnums), false)
         ) ORDER BY a.attnum), '[]') AS columns,
         coalesce(jsonb_object_agg(a.attname, a.attnum), '{}') AS numbers
         FROM pg_attribute a

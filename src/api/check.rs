@@ -1,5 +1,6 @@
 //! `receiver.check`: what would go wrong, before subscribing.
 use super::required;
+use crate::apply::locate;
 use crate::error::{Error, Kind, Result};
 use crate::pg::call::Call;
 use crate::pg::{role, spi};
@@ -24,7 +25,12 @@ pub fn run(call: &Call) -> Result<Vec<Row>> {
         findings.extend(publisher.replication().err().map(|error| finding("replication connection", &error)));
     }
     let names: Vec<String> = spi::one("SELECT to_jsonb(array_remove($1::text[], NULL))", &[&publications])?.json(0)?;
-    let tables = serde_json::to_value(catalog::published(&mut connection, &names)?)?;
+    let tables = catalog::published(&mut connection, &names)?;
+    for table in &tables {
+        findings
+            .extend(locate::require_own_heap(&table.name).err().map(|error| finding(&table.name.to_string(), &error)));
+    }
+    let tables = serde_json::to_value(tables)?;
     let sql = "SELECT (SELECT array_agg(extname) FROM pg_extension), jsonb_object_agg(attrelid, names)
         FROM (SELECT attrelid, jsonb_agg(attname) FROM pg_attribute WHERE attnotnull AND attnum > 0 GROUP BY 1) required (attrelid, names)";
     let facts = connection.one(sql, &[])?;

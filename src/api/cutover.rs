@@ -1,11 +1,12 @@
 //! `receiver.cutover`.
 use super::wait::wait;
+use crate::catalog::history;
 use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Kind, Result};
-use crate::pg::{process, spi};
+use crate::pg::{process, report, spi, xact};
 use crate::publisher::Publisher;
 use crate::publisher::catalog::{self, PUBLISHED};
-use crate::schema::sequences;
+use crate::schema::sequences::{self, Effort};
 use std::time::{Duration, Instant};
 use stream::Lsn;
 
@@ -14,17 +15,7 @@ const QUIET: Duration = Duration::from_millis(250);
 
 pub fn run(subscription: &Subscription, deadline: Option<Instant>) -> Result<Lsn> {
     subscription.require_catalog("cut over")?;
-    if spi::one(
-        "SELECT EXISTS (SELECT FROM receiver.parked_transaction WHERE subscription = $1::integer)",
-        &[&subscription.id],
-    )?
-    .flag(0)
-    {
-        return Err(Error::setup(
-            format!("subscription \"{}\" has parked transactions", subscription.name),
-            "Retry or discard them first.",
-        ));
-    }
+    require_nothing_parked(subscription)?;
     let mut publisher = Publisher::of(subscription)?.until(deadline).sql()?;
     let writers = format!(
         "{PUBLISHED} SELECT string_agg(DISTINCT coalesce('process ' || pid, 'a prepared transaction'), ', ') FROM pg_locks l
@@ -41,11 +32,13 @@ pub fn run(subscription: &Subscription, deadline: Option<Instant>) -> Result<Lsn
         if !wait(subscription, Some(end), deadline)? {
             break;
         }
+        require_nothing_parked(subscription)?;
         obstacle = match open.get(0) {
             _ if applied() != before => "writes are still arriving from the publisher".into(),
             Some(writers) => format!("published tables are still being written to, by {writers}"),
             None => {
-                sequences::sync(subscription, &mut publisher, true)?;
+                let synced = sequences::sync(subscription, &mut publisher, Effort::Thorough)?;
+                name_left_sequences(subscription, &synced.left, end)?;
                 subscription.set_started(false)?;
                 return Ok(end);
             }
@@ -53,4 +46,40 @@ pub fn run(subscription: &Subscription, deadline: Option<Instant>) -> Result<Lsn
     }
     Err(Error::coded(Kind::Setup, "55000", format!("cutover timed out: {obstacle}"))
         .hint("Nothing has been changed. Stop the writers on the publisher, and try again."))
+}
+
+fn require_nothing_parked(subscription: &Subscription) -> Result {
+    let sql = "SELECT FROM receiver.parked_transaction WHERE subscription = $1::integer LIMIT 1";
+    // The caller's own snapshot may be from before the drain.
+    if xact::with_fresh_snapshot(|| spi::read(sql, &[&subscription.id]))?.is_empty() {
+        return Ok(());
+    }
+    Err(Error::setup(
+        format!("subscription \"{}\" has parked transactions", subscription.name),
+        "Retry or discard them first.",
+    ))
+}
+
+fn name_left_sequences(subscription: &Subscription, left: &[String], lsn: Lsn) -> Result {
+    const NAMED: usize = 20;
+    if left.is_empty() {
+        return Ok(());
+    }
+    let reason = "nothing that is published is known to use them, or they cannot be read there, or do not exist here";
+    history::record_statement(
+        subscription.id,
+        lsn,
+        &format!("-- set sequences {}", left.join(", ")),
+        &format!("not set: {reason}"),
+    )?;
+    let more = if left.len() > NAMED { format!(", and {} more", left.len() - NAMED) } else { String::new() };
+    let warning = Error::setup(
+        format!(
+            "cutover has not set these sequences of the publisher: {}{more}",
+            left[..left.len().min(NAMED)].join(", ")
+        ),
+        "If the application uses one, set it with setval. receiver.ddl_log lists them all.",
+    );
+    report::warning(&warning.detail(format!("Either {reason}.")));
+    Ok(())
 }

@@ -2,13 +2,13 @@
 use super::{options, required};
 use crate::catalog::progress::{self, Progress, Stage};
 use crate::catalog::registry::{self, Key};
-use crate::catalog::subscription::Subscription;
-use crate::catalog::{control, origins};
+use crate::catalog::subscription::{Format, Subscription};
+use crate::catalog::{control, origins, secrets};
 use crate::error::{Error, Kind, Result};
 use crate::pg::call::Call;
 use crate::pg::text::literal;
 use crate::pg::{hooks, process, report, role, shared, spi, xact};
-use crate::publisher::{Publisher, replication};
+use crate::publisher::{Publisher, raw, replication};
 use crate::schema::capture;
 use serde_json::{Map, Value, json};
 use stream::Lsn;
@@ -29,6 +29,9 @@ pub fn subscribe(call: &Call) -> Result {
     given.entry("plugin").or_insert(plugin.into());
     let subscription = insert(name, given)?;
     options::check_there(&subscription, true)?;
+    if subscription.format == Format::Raw {
+        raw::keyless_tables(&subscription)?.inspect(|keyless| report::warning(&keyless.warning));
+    }
     subscription.set_started(call.get("start") != Some("f"))
 }
 
@@ -51,9 +54,17 @@ pub(super) fn insert(name: &str, given: Map<String, Value>) -> Result<Subscripti
     });
     let sql = "INSERT INTO receiver.subscription SELECT * FROM jsonb_populate_record(NULL::receiver.subscription,
         $1::jsonb || $2::jsonb || jsonb_build_object('id', nextval('receiver.subscription_id_seq'), 'created_at', now()))";
-    spi::execute(sql, &[&defaults, &Value::Object(given)])?;
+    spi::execute(sql, &[&defaults, &sealed(given)?])?;
     let subscription = Subscription::named(name)?;
     options::check_here(&subscription).map(|()| subscription)
+}
+
+/// Not even for a moment may the table hold a conninfo as it was given: logical decoding shows every version of a row.
+fn sealed(mut options: Map<String, Value>) -> Result<Value> {
+    if let Some(Value::String(conninfo)) = options.get_mut("conninfo").filter(|conninfo| *conninfo != "") {
+        *conninfo = secrets::seal(conninfo)?;
+    }
+    Ok(Value::Object(options))
 }
 
 pub fn alter(call: &Call) -> Result {
@@ -76,7 +87,8 @@ pub fn alter(call: &Call) -> Result {
         return Err(Error::setup("slot_name cannot change while DDL is captured", "Run receiver.release_ddl first."));
     }
     // A role must not get a superuser's trust for a publisher or tables of its own choosing.
-    let takes_ownership = !role::is_superuser(role::caller()) && changes(&["conninfo", "publications"]).is_some();
+    let chooses_source = changes(&["conninfo", "publications", "slot_name", "format", "plugin", "plugin_options"]);
+    let takes_ownership = !role::is_superuser(role::caller()) && chooses_source.is_some();
     let is_orphan = spi::query("SELECT FROM pg_roles WHERE oid = $1::oid", &[&old.owner().to_u32()])?.is_empty();
     if takes_ownership || is_orphan {
         given.insert("owner".into(), role::caller().to_u32().to_string().into());
@@ -86,7 +98,7 @@ pub fn alter(call: &Call) -> Result {
     let sql = format!(
         "UPDATE receiver.subscription s SET ({columns}) = (SELECT {columns} FROM jsonb_populate_record(s, $2::jsonb)) WHERE id = $1::integer"
     );
-    spi::dynamic(&sql, &[&old.id, &Value::Object(given)])?;
+    spi::dynamic(&sql, &[&old.id, &sealed(given)?])?;
     let new = Subscription::named(&old.name)?;
     options::check_here(&new)?;
     if changes(&["conninfo", "publications", "slot_name", "failover", "plugin", "start_lsn"]).is_some() {

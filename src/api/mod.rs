@@ -10,17 +10,20 @@ mod wait;
 
 pub use lifecycle::{dropping_database, dropping_extension};
 
-use crate::catalog::control;
 use crate::catalog::subscription::Subscription;
+use crate::catalog::{control, extension, secrets};
 use crate::error::{Error, Result};
 use crate::pg::call::{Call, Reply};
 use crate::pg::text::Name;
-use crate::pg::{hooks, report, role, spi};
+use crate::pg::{hooks, own_writes, report, role, spi};
 use crate::settings;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 pub fn dispatch(function: &str, call: &Call) -> Result<Reply> {
+    if function == "announce" {
+        secrets::seal_all()?;
+    }
     if !hooks::is_preloaded() {
         let error = Error::setup(
             "pg_receiver is not in shared_preload_libraries",
@@ -38,17 +41,38 @@ pub fn dispatch(function: &str, call: &Call) -> Result<Reply> {
     role::with_settings(&formats, || match function {
         "announce" => {
             control::scout_at_commit();
+            Subscription::all()?.iter().for_each(Subscription::restart_at_commit);
             Ok(Reply::VOID)
         }
+        // The views work on the tables of any version, so that they can say that an update is due.
         "activity" => activity::subscriptions().map(Reply::Rows),
         "copy_activity" => activity::copies().map(Reply::Rows),
+        _ => {
+            extension::mismatch()?.map_or(Ok(()), Err)?;
+            let sees_rows = caller_sees_rows()?;
+            own_writes::enter();
+            let reply = report::catch(|| act(function, call))
+                .map_err(|error| if sees_rows { error } else { error.without_rows() })?;
+            own_writes::leave();
+            Ok(reply)
+        }
+    })
+}
+
+/// Errors can quote rows, which are not for every role that may call one of our functions.
+fn caller_sees_rows() -> Result<bool> {
+    role::run_as(role::caller(), || Ok(spi::one("SELECT receiver.sees_rows()", &[])?.flag(0)))
+}
+
+fn act(function: &str, call: &Call) -> Result<Reply> {
+    match function {
         "subscribe" => lifecycle::subscribe(call).map(void),
         "alter" => lifecycle::alter(call).map(void),
         "take_over" => take_over::run(required(call, "subscription")?).map(void),
         "start" | "stop" => lifecycle::set_started(call.get("name"), function == "start").map(void),
         "check" => check::run(call).map(Reply::Rows),
         _ => on_subscription(function, &Rc::new(Subscription::named(required(call, "name")?)?), call),
-    })
+    }
 }
 
 fn on_subscription(function: &str, subscription: &Rc<Subscription>, call: &Call) -> Result<Reply> {

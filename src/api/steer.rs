@@ -1,7 +1,7 @@
 //! The functions that act on a subscription's tables and transactions.
-use crate::apply::park;
+use crate::apply::{locate, park};
 use crate::catalog::subscription::Subscription;
-use crate::catalog::{control, origins, progress, shapes, tables};
+use crate::catalog::{control, origins, progress, secrets, shapes, tables};
 use crate::error::{Error, Kind, Result};
 use crate::pg::text::Name;
 use crate::pg::{hooks, report, role, spi};
@@ -39,7 +39,7 @@ pub fn resync(subscription: &Subscription, table: Option<Name>) -> Result {
 
 pub fn map_table(subscription: &Subscription, remote: &Name, local: &Name) -> Result {
     let caller = role::caller();
-    let may_write = |oid| role::may_write(caller, oid);
+    let may_write = |oid| locate::require_rights(caller, oid, local).is_ok();
     if !role::can_become(caller, subscription.owner()) && !crate::pg::table::find(local).is_some_and(may_write) {
         return Err(Error::setup(
             format!("you may not write to table {local}"),
@@ -124,10 +124,12 @@ pub fn discard_parked(subscription: &Subscription, id: Option<&str>) -> Result<u
 
 pub fn set_capture(subscription: &Subscription, capturing: bool) -> Result {
     subscription.require_catalog("capture DDL")?;
-    let sql = "UPDATE receiver.subscription
-        SET capturing = $2::boolean, capture_secret = coalesce(capture_secret, CASE WHEN $2::boolean THEN gen_random_uuid()::text || gen_random_uuid() END)
-        WHERE id = $1::integer RETURNING capture_secret";
-    let secret = spi::one(sql, &[&subscription.id, &capturing])?;
+    let secret = match subscription.capture_secret.clone().filter(|secret| !secrets::is_sealed(secret)) {
+        None if capturing => spi::one("SELECT gen_random_uuid()::text || gen_random_uuid()", &[])?.0.remove(0),
+        known => known,
+    };
+    let sql = "UPDATE receiver.subscription SET capturing = $2::boolean, capture_secret = $3 WHERE id = $1::integer";
+    spi::execute(sql, &[&subscription.id, &capturing, &secret.as_deref().map(secrets::seal).transpose()?])?;
     let subscription = subscription.clone();
     if capturing {
         subscription.restart_at_commit();
@@ -140,7 +142,7 @@ pub fn set_capture(subscription: &Subscription, capturing: bool) -> Result {
         }
         // A worker that does not know the secret yet would pass over the first reports.
         control::suspend(subscription.key());
-        capture::install(&mut publisher, &subscription, secret.text(0))
+        capture::install(&mut publisher, &subscription, &secret.unwrap_or_default())
     });
     Ok(())
 }
@@ -156,5 +158,5 @@ pub fn schema_at(subscription: &Subscription, lsn: Lsn) -> Result<Vec<Row>> {
 
 pub fn sync_sequences(subscription: &Subscription) -> Result<u64> {
     subscription.require_catalog("read sequences")?;
-    sequences::sync(subscription, &mut Publisher::of(subscription)?.sql()?, true)
+    Ok(sequences::sync(subscription, &mut Publisher::of(subscription)?.sql()?, sequences::Effort::Thorough)?.moved)
 }

@@ -1,6 +1,6 @@
 //! `receiver.wait`.
 use crate::catalog::control;
-use crate::catalog::registry::State;
+use crate::catalog::registry::{Entry, State};
 use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Kind, Result};
 use crate::pg::{process, report, spi, xact};
@@ -23,6 +23,9 @@ pub fn wait(subscription: &Subscription, lsn: Option<Lsn>, deadline: Option<Inst
     }
     let (mut target, mut nudge) = (lsn, None);
     let (mut asked_at, mut noticed_at) = (None::<Instant>, Instant::now());
+    let sees_rows = super::caller_sees_rows()?;
+    let last_error =
+        |entry: &Entry| if sees_rows { entry.failure.text.get() } else { entry.failure.without_rows.get() };
     let outcome = process::poll(deadline, || {
         let entry = key.with(|entry| *entry);
         // The look that the nudge asks for has to be later than the target, so that it finds every table before it.
@@ -46,29 +49,26 @@ pub fn wait(subscription: &Subscription, lsn: Option<Lsn>, deadline: Option<Inst
                 format!("subscription \"{}\" is stopped", subscription.name),
                 "Start it with receiver.start.",
             );
-            return Err(entry
-                .failure
-                .without_rows
-                .get()
-                .into_iter()
-                .fold(stopped, |error, last| error.detail(format!("Its last error: {last}"))));
+            let last = entry.failure.without_rows.get();
+            return Err(last.into_iter().fold(stopped, |error, last| error.detail(format!("Its last error: {last}"))));
         }
-        if entry.shown_state() == State::Failed && entry.failed_for >= nudge {
-            let cause = entry.failure.text.get().unwrap_or_default();
+        if (entry.shown_state() == State::Failed || entry.look_failed && !has_looked) && entry.failed_for >= nudge {
+            let cause = last_error(&entry).unwrap_or_default();
             return Err(Error::new(Kind::Setup, format!("subscription \"{}\" has failed: {cause}", subscription.name)));
         }
         if noticed_at.elapsed() >= NOTICE_EVERY {
             noticed_at = Instant::now();
-            tell_progress(subscription, target)?;
+            tell_progress(subscription, target, last_error(&entry))?;
         }
         Ok(None)
     })?;
     Ok(outcome.is_some())
 }
 
-fn tell_progress(subscription: &Subscription, target: Option<Lsn>) -> Result {
+fn tell_progress(subscription: &Subscription, target: Option<Lsn>, error: Option<String>) -> Result {
     let sql = "SELECT concat_ws('; ',
-            state || CASE WHEN state IN ('retrying', 'failed') OR last_error LIKE 'waiting%' THEN ': ' || split_part(last_error, E'\\n', 1) ELSE '' END,
+            concat_ws(': ', state, CASE WHEN last_error LIKE 'waiting for a lock held by process %' THEN last_error
+                                        WHEN state IN ('retrying', 'failed') THEN split_part($3, E'\\n', 1) END),
             (SELECT count(*) FILTER (WHERE t.state IN ('ready', 'catching_up')) || ' of ' || count(*) || ' tables copied'
              FROM receiver.tables t WHERE subscription = name HAVING bool_or(t.state <> 'ready')),
             (SELECT string_agg(CASE t.state WHEN 'indexing' THEN 'indexing ' || local_table
@@ -76,6 +76,6 @@ fn tell_progress(subscription: &Subscription, target: Option<Lsn>) -> Result {
              FROM receiver.tables t WHERE subscription = name AND t.state IN ('copying', 'indexing')),
             CASE WHEN $2::pg_lsn > applied_lsn THEN pg_size_pretty($2::pg_lsn - applied_lsn) || ' of log to go' END)
         FROM receiver.status WHERE name = $1";
-    report::notice(spi::one(sql, &[&subscription.name, &target])?.text(0));
+    report::notice(spi::one(sql, &[&subscription.name, &target, &error])?.text(0));
     Ok(())
 }

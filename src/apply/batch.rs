@@ -1,16 +1,18 @@
 //! The changes of one local transaction, held by table until they are written.
 //!
 //! Nothing can tell in which order different tables were written, since no foreign key or ordinary trigger runs on a
-//! replica. The exception is a table with replica triggers, which could look at any other: before a change to one,
-//! all that is held is written.
+//! replica. The exception is a table with [observers](super::observers), which could read or alter any other: before a
+//! change to one, all that is held is written, and the other tables are closed.
+use super::Triggers;
 use super::binding::Binding;
 use super::conflict::Conflicts;
 use super::target::Target;
 use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Result};
-use crate::pg::{role, xact};
+use crate::pg::erase::Place;
+use crate::pg::{Oid, own_writes, role, xact};
 use crate::settings;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use stream::Lsn;
 use stream::queue::Queue;
@@ -33,6 +35,8 @@ pub struct Batch {
     last: usize,
     /// The tables that have changes held.
     waiting: Vec<usize>,
+    /// Tables that have been closed for an observer's sake, and are still locked.
+    set_aside: HashSet<Oid>,
     held: usize,
     limit: usize,
     /// A trigger has run since deferred ones were last fired.
@@ -49,6 +53,7 @@ impl Batch {
             by_id: HashMap::new(),
             last: 0,
             waiting: Vec::new(),
+            set_aside: HashSet::new(),
             held: 0,
             limit: settings::batch_memory() / 4,
             triggered: false,
@@ -106,12 +111,17 @@ impl Batch {
         }
         let at = self.position(binding)?;
         if self.conflicts.careful || self.open[at].target.in_turn || size > self.limit {
-            self.flush()?;
-            let target = &mut self.open[at].target;
-            self.triggered |= target.has_triggers;
-            return write_as_owner(target, &mut self.conflicts, |target, conflicts| {
-                target.write(lsn, change, conflicts)
-            });
+            let target = &self.open[at].target;
+            let is_shaped = match change {
+                Change::Insert { .. } => target.observers.shapes_inserts,
+                Change::Update { .. } => target.observers.shapes_updates,
+                Change::Delete { .. } => false,
+            };
+            if is_shaped && self.conflicts.looks_for_collisions(target) && self.try_as_shaped(binding, lsn, change)? {
+                return Ok(());
+            }
+            let at = self.position(binding)?;
+            return self.write_now(at, |target, conflicts| target.write(lsn, change, conflicts));
         }
         let queue = &mut self.open[at].queue;
         if queue.is_empty() {
@@ -120,6 +130,63 @@ impl Batch {
         queue.push(lsn, change);
         self.held += size;
         if self.held > self.limit { self.flush() } else { Ok(()) }
+    }
+
+    /// Whether a row collides is known only once its BEFORE triggers have run. False, with all undone, if it does.
+    fn try_as_shaped(&mut self, binding: &Rc<Binding>, lsn: Lsn, change: Change<'_>) -> Result<bool> {
+        self.flush()?;
+        self.set_all_aside();
+        self.conflicts.is_first_try = true;
+        let outcome = xact::subtransaction(|| {
+            if self.conflicts.since.is_some() {
+                super::park::note_retry(&self.subscription)?;
+            }
+            let at = self.position(binding)?;
+            self.write_now(at, |target, conflicts| target.write(lsn, change, conflicts))?;
+            self.set_all_aside();
+            Ok(())
+        });
+        self.conflicts.is_first_try = false;
+        // A roll-back has closed the table.
+        self.open.clear();
+        self.by_id.clear();
+        self.conflicts.records.clear();
+        match outcome {
+            Err(error) if error.code == "23505" => Ok(false),
+            outcome => outcome.map(|()| true),
+        }
+    }
+
+    /// Removes rows by their `tableoid` and `ctid`. The snapshot that saw them is still held.
+    pub fn remove(&mut self, binding: &Rc<Binding>, places: &[(Oid, Place)], triggers: Triggers) -> Result {
+        let at = self.position(binding)?;
+        self.write_now(at, |target, _| {
+            places.iter().try_for_each(|&(heap, place)| target.remove_at(heap, place, triggers))
+        })
+    }
+
+    fn write_now(&mut self, at: usize, write: impl FnOnce(&mut Target, &mut Conflicts) -> Result) -> Result {
+        self.flush()?;
+        if !self.open[at].target.observers.exist() {
+            return write_as_owner(&mut self.open[at].target, &mut self.conflicts, write);
+        }
+        let mut alone = self.open.swap_remove(at);
+        self.set_all_aside();
+        self.set_aside.extend(alone.target.storage.heaps());
+        alone.target.storage.close_partitions();
+        self.by_id.insert(alone.target.binding.announced.id, 0);
+        self.open.push(alone);
+        self.triggered = true;
+        write_as_owner(&mut self.open[0].target, &mut self.conflicts, write)
+    }
+
+    /// Nothing is held.
+    fn set_all_aside(&mut self) {
+        self.by_id.clear();
+        for open in self.open.drain(..) {
+            self.set_aside.extend(open.target.storage.heaps());
+            open.target.close();
+        }
     }
 
     /// Whether anything has been written since this was last asked.
@@ -143,21 +210,24 @@ impl Batch {
     pub fn end_source_transaction(&mut self) -> Result {
         if std::mem::take(&mut self.triggered) {
             self.flush()?;
-            xact::fire_deferred_triggers();
+            self.set_all_aside();
+            // In a user's session, the triggers that its own writes have left pending fire too.
+            let by = if own_writes::user_has_written() { role::caller() } else { role::current() };
+            xact::with_fresh_snapshot(|| role::run_as(by, xact::fire_deferred_triggers));
         }
         Ok(())
     }
 
     /// Each holds locks, of which the server has only so many.
     pub fn relations(&self) -> usize {
-        self.open.iter().map(|open| open.target.storage.relations()).sum()
+        self.set_aside.len() + self.open.iter().map(|open| open.target.storage.heaps().len()).sum::<usize>()
     }
 
     /// Writes what is held and closes the tables, as a commit or a schema change needs.
     pub fn close(&mut self) -> Result {
         self.flush()?;
-        self.by_id.clear();
-        self.open.drain(..).for_each(|open| open.target.close());
+        self.set_all_aside();
+        self.set_aside.clear();
         Ok(())
     }
 }

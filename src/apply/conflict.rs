@@ -49,6 +49,7 @@ pub struct Conflicts {
     subscription: Rc<Subscription>,
     /// Lock rows, and look for collisions before writing.
     pub careful: bool,
+    pub(super) is_first_try: bool,
     pub unsent_means_default: bool,
     /// A repair overwrites a row whoever wrote it.
     pub overrules: bool,
@@ -69,6 +70,7 @@ impl Conflicts {
     pub fn new(subscription: Rc<Subscription>, careful: bool) -> Conflicts {
         Conflicts {
             careful,
+            is_first_try: false,
             overrules: false,
             unsent_means_default: subscription.format == Format::Raw,
             subscription,
@@ -90,10 +92,12 @@ impl Conflicts {
         Ok(())
     }
 
-    /// Under `stop`, a BEFORE trigger gets its chance to turn the row away or change its key.
+    /// A BEFORE trigger gets its chance to turn the row away or change its key: under `stop` always, and otherwise in
+    /// a first try.
     #[inline]
     pub(super) fn looks_for_collisions(&self, target: &Target) -> bool {
-        self.careful && !(target.has_triggers && self.subscription.on_conflict == OnConflict::Stop)
+        let leaves_it_to_triggers = self.is_first_try || self.subscription.on_conflict == OnConflict::Stop;
+        self.careful && !(target.observers.triggers && leaves_it_to_triggers)
     }
 
     #[inline]

@@ -3,6 +3,8 @@ mod applier;
 pub mod batch;
 pub mod binding;
 mod conflict;
+pub mod locate;
+mod observers;
 pub mod parallel;
 pub mod park;
 pub mod pipeline;
@@ -18,6 +20,7 @@ pub mod truncate;
 mod write;
 
 pub use applier::{Applier, commit_at};
+pub use write::Triggers;
 
 /// Stands for the commit of a source transaction that is still in progress.
 pub const IN_PROGRESS: stream::Lsn = stream::Lsn(u64::MAX);

@@ -1,7 +1,7 @@
 //! Turns the statements of a raw stream into the changes that pgoutput would have sent. No SQL of the publisher's is
 //! ever run, and batching, conflicts and parking work as for any other stream.
 use super::binding::Announced;
-use super::target;
+use super::locate::locate;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables;
 use crate::error::{Error, Kind, Result};
@@ -107,7 +107,7 @@ fn message(table: &Announced, change: Change<'_>) -> Vec<u8> {
 
 /// For an INSERT with no column list.
 fn name_by_position(subscription: &Subscription, name: &Name, row: &mut [Cell]) -> Result {
-    let table = Table::open(target::locate(subscription, &tables::local_name(subscription.id, name)?)?);
+    let table = Table::open(locate(subscription, &tables::local_name(subscription.id, name)?)?);
     let mut names = table.attributes.iter().map(|attribute| attribute.name.clone()).filter(|name| !name.is_empty());
     let named = row.iter_mut().try_for_each(|(column, _)| names.next().map(|name| *column = name));
     table.close();

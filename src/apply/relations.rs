@@ -1,9 +1,10 @@
 //! The tables that the stream has announced, and what has been worked out about each.
 use super::batch::Batch;
-use super::binding::{Announced, Binding};
-use crate::catalog::subscription::Subscription;
+use super::binding::{Announced, Binding, remote_type};
+use crate::catalog::subscription::{Format, Subscription};
 use crate::error::{Error, Result};
 use crate::pg::text::{self, Name};
+use crate::publisher::raw;
 use crate::schema::follow;
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -22,13 +23,15 @@ pub enum Fate<'a> {
     Apply(&'a Rc<Binding>),
     /// The table is being copied.
     Stash(&'a Rc<Binding>),
-    /// The table's copy holds it already, or it is pg_receiver's own bookkeeping.
+    /// The table's copy holds it already, or it is to pg_receiver's own bookkeeping or a materialized view.
     Ignore,
 }
 
 #[derive(Default)]
 pub struct Relations {
     types: HashMap<u32, Name>,
+    /// For a raw stream: whether each name is that of one.
+    materialized_views: HashMap<Name, bool>,
     known: Vec<Known>,
     by_id: HashMap<u32, usize>,
     last: usize,
@@ -38,6 +41,8 @@ pub struct Relations {
     pub changes: u64,
     /// How far the stream had come when the transaction in progress began.
     pub position: Lsn,
+    /// The publisher's major version, while it sends values in binary.
+    pub binary_from: Option<i32>,
 }
 
 impl Relations {
@@ -105,9 +110,19 @@ impl Relations {
     fn work_out(&mut self, lsn: Lsn, subscription: &Subscription, batch: &mut Batch) -> Result {
         let known = &mut self.known[self.last];
         let Announced { id, name, columns, .. } = &known.announced;
-        if name.schema == "receiver" {
+        let is_view = match self.materialized_views.get(name) {
+            _ if subscription.format != Format::Raw => false,
+            Some(&known) => known,
+            None => {
+                *self.materialized_views.entry(name.clone()).or_insert(raw::is_materialized_view(subscription, name)?)
+            }
+        };
+        if name.schema == "receiver" || is_view {
             known.followed = true;
             return Ok(());
+        }
+        if self.binary_from.is_some_and(|major| columns.iter().any(|column| remote_type(column).differs_in(major))) {
+            return Err(super::target::needs_text());
         }
         if known.binding.as_ref().is_some_and(|binding| lsn < binding.table.from_lsn) {
             return Ok(());

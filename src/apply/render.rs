@@ -24,7 +24,10 @@ fn sent<'a>(
         |(column, value)| match value {
             Value::Unchanged => None,
             Value::Null => Some((column, None)),
-            Value::Text(bytes) => Some((column, Some(bytes.to_vec()))),
+            Value::Text(bytes) => {
+                let ours = codec::in_our_time_zone(&remote_type(column), bytes);
+                Some((column, Some(ours.unwrap_or_else(|| bytes.to_vec()))))
+            }
             Value::Binary(bytes) => {
                 let hex = || crate::row::bytea(bytes).into_bytes();
                 Some((column, Some(codec::binary_to_text(&remote_type(column), bytes).unwrap_or_else(hex))))

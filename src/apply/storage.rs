@@ -1,11 +1,11 @@
 //! A local table to write to, plain or partitioned.
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::pg::heap::Heap;
+use crate::pg::lookup::{self, KeyKind};
 use crate::pg::router::Router;
-use crate::pg::table::{Table, Values};
-use crate::pg::{Oid, hooks, lookup, role, spi};
+use crate::pg::table::{self, Table, Values};
+use crate::pg::{Oid, role};
 use crate::settings;
-use std::cell::RefCell;
 use std::collections::HashMap;
 
 /// Each partition in use holds a few pages of the server's buffer pool.
@@ -18,7 +18,7 @@ pub struct Storage {
     by_oid: HashMap<Oid, usize>,
     active: Vec<usize>,
     key: Vec<usize>,
-    whole_row_key: bool,
+    key_kind: KeyKind,
     /// The key alone says which partition a row is in.
     key_routes: bool,
     /// The memory that index entries have taken since the last rest, and how much they may.
@@ -27,7 +27,7 @@ pub struct Storage {
 }
 
 impl Storage {
-    pub fn open(table: Table, key: Vec<usize>, whole_row_key: bool) -> Storage {
+    pub fn open(table: Table, key: Vec<usize>, key_kind: KeyKind) -> Storage {
         // A unique index of a partitioned table includes the partition key.
         let is_unique =
             lookup::best_index(&table, |attribute| key.contains(&attribute)).is_some_and(|(_, _, unique)| unique);
@@ -38,7 +38,7 @@ impl Storage {
             .all(|(at, attribute)| attribute.name.is_empty() || attribute.generated || key.contains(&at));
         let (router, heaps) = match table.kind {
             b'p' => (Some(Router::open(table)), Vec::new()),
-            _ => (None, vec![Heap::open(table, None, &key, whole_row_key)]),
+            _ => (None, vec![role::run_as(table.owner, || Heap::open(table, None, &key, key_kind))]),
         };
         Storage {
             router,
@@ -46,7 +46,7 @@ impl Storage {
             by_oid: HashMap::new(),
             active: Vec::new(),
             key,
-            whole_row_key,
+            key_kind,
             key_routes: is_unique || is_whole,
             entry_bytes: 0,
             most_entry_bytes: settings::batch_memory() / 8,
@@ -55,12 +55,12 @@ impl Storage {
 
     #[inline]
     pub fn root(&self) -> &Table {
-        self.router.as_ref().map_or_else(|| &self.heaps[0].table, |router| &router.table)
+        self.router.as_ref().map_or_else(|| &self.heaps[0].table, Router::root)
     }
 
     pub fn root_mut(&mut self) -> &mut Table {
         match &mut self.router {
-            Some(router) => &mut router.table,
+            Some(router) => router.root_mut(),
             None => &mut self.heaps[0].table,
         }
     }
@@ -76,10 +76,11 @@ impl Storage {
     /// The heap that `row` belongs in.
     #[inline]
     pub fn route(&mut self, row: &Values) -> Result<usize> {
-        match self.router.as_mut().map(|router| router.partition_of(row)) {
-            Some(partition) => self.partition(partition),
-            None => Ok(0),
-        }
+        let Some(router) = &mut self.router else { return Ok(0) };
+        let partition = router.partition_of(row)?;
+        let heap = self.heap_of(partition.oid)?;
+        self.heaps[heap].checks_partition |= partition.needs_check;
+        Ok(heap)
     }
 
     #[inline]
@@ -87,24 +88,49 @@ impl Storage {
         self.entry_bytes += self.with(heap, |heap| heap.insert(row, size));
     }
 
+    /// Moves the row that was found in `from`.
+    pub fn move_found(&mut self, from: usize, to: usize, row: &Values, size: usize) {
+        match self.heaps.get_disjoint_mut([from, to]) {
+            Ok([from, to]) if from.table.has_triggers && from.table.owner == to.table.owner => {
+                role::run_as(from.table.owner, || from.move_found(to, row))
+            }
+            _ => {
+                self.with(from, Heap::delete_found);
+                self.insert(to, row, size);
+            }
+        }
+    }
+
     /// The heap that holds the row with this key.
     #[inline]
     pub fn find(&mut self, key: &Values, lock: bool) -> Result<Option<usize>> {
         if self.router.is_none() || self.key_routes {
             let heap = self.route(key)?;
-            return Ok(self.with(heap, |heap| heap.find(key, lock)).then_some(heap));
+            return Ok(self.find_in(heap, key, lock)?.then_some(heap));
         }
-        for partition in leaves(self.root().oid)? {
+        for partition in crate::catalog::sources::leaves(self.root().oid)? {
             self.relieve();
-            let heap = self.partition(partition)?;
-            if self.with(heap, |heap| heap.find(key, lock)) {
+            let heap = self.heap_of(partition)?;
+            if self.find_in(heap, key, lock)? {
                 return Ok(Some(heap));
             }
         }
         Ok(None)
     }
 
-    fn partition(&mut self, oid: Oid) -> Result<usize> {
+    #[inline]
+    fn find_in(&mut self, heap: usize, key: &Values, lock: bool) -> Result<bool> {
+        self.with(heap, |heap| {
+            let is_found = heap.find(key, lock);
+            if is_found && heap.has_duplicate(key) { Err(ambiguous_key(heap.table.oid)) } else { Ok(is_found) }
+        })
+    }
+
+    /// `oid` is the table itself, or one of its partitions.
+    pub fn heap_of(&mut self, oid: Oid) -> Result<usize> {
+        if self.router.is_none() {
+            return Ok(0);
+        }
         let heap = match self.by_oid.get(&oid) {
             Some(&heap) => heap,
             None => {
@@ -115,7 +141,8 @@ impl Storage {
                         "Attach a plain table in its place.",
                     ));
                 }
-                self.heaps.push(Heap::open(table, Some(self.root()), &self.key, self.whole_row_key));
+                let heap = role::run_as(table.owner, || Heap::open(table, Some(self.root()), &self.key, self.key_kind));
+                self.heaps.push(heap);
                 self.by_oid.insert(oid, self.heaps.len() - 1);
                 self.heaps.len() - 1
             }
@@ -142,8 +169,17 @@ impl Storage {
         }
     }
 
-    pub fn relations(&self) -> usize {
-        self.heaps.len()
+    /// The plain tables that are open.
+    pub fn heaps(&self) -> impl ExactSizeIterator<Item = Oid> {
+        self.heaps.iter().map(|heap| heap.table.oid)
+    }
+
+    /// Comes after `rest`.
+    pub fn close_partitions(&mut self) {
+        if self.router.is_some() {
+            self.by_oid.clear();
+            self.heaps.drain(..).for_each(Heap::close);
+        }
     }
 
     pub fn close(self) {
@@ -152,25 +188,10 @@ impl Storage {
     }
 }
 
-pub fn leaves(table: Oid) -> Result<Vec<Oid>> {
-    let rows = spi::query("SELECT relid::oid FROM pg_partition_tree($1::oid) WHERE isleaf", &[&table.to_u32()])?;
-    rows.iter().map(|row| row.parse::<u32>(0).map(Oid::from)).collect()
-}
-
-/// Whether the table, or any partition of it, has a row trigger that fires on a replica.
-pub fn has_triggers(table: &Table) -> Result<bool> {
-    thread_local!(static KNOWN: RefCell<HashMap<Oid, (u64, bool)>> = RefCell::default());
-    if table.kind != b'p' {
-        return Ok(table.has_triggers);
-    }
-    let version = hooks::catalog_changes();
-    if let Some((_, answer)) =
-        KNOWN.with_borrow(|known| known.get(&table.oid).copied()).filter(|(seen, _)| *seen == version)
-    {
-        return Ok(answer);
-    }
-    let sql = "SELECT EXISTS (SELECT FROM pg_partition_tree($1::oid) JOIN pg_trigger ON tgrelid = relid WHERE tgenabled IN ('A', 'R') AND tgtype & 1 = 1)";
-    let answer = spi::one(sql, &[&table.oid.to_u32()])?.flag(0);
-    KNOWN.with_borrow_mut(|known| known.insert(table.oid, (version, answer)));
-    Ok(answer)
+fn ambiguous_key(table: Oid) -> Error {
+    let message = format!("several rows of \"{}\" have the key that the publisher sent", table::relation_name(table));
+    Error::coded(Kind::Local, "21000", message).hint(
+        "If the publisher has them too, its replica identity has a column that it does not send: set REPLICA IDENTITY FULL there. \
+         Then copy the table again with receiver.resync.",
+    )
 }

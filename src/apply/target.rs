@@ -1,14 +1,18 @@
 //! A published table matched to the local one, for the length of one local transaction.
 use super::binding::{Announced, Binding, remote_type};
-use super::storage::{self, Storage};
+use super::locate::locate;
+use super::observers::{self, Observers};
+use super::storage::Storage;
 use crate::catalog::sources::Tracker;
 use crate::catalog::subscription::{Format, Subscription};
+use crate::catalog::tables::TableState;
 use crate::error::{Error, Kind, Result};
 use crate::pg::codec::{self, Decoder, RemoteType};
+use crate::pg::lookup::{self, KeyKind};
 use crate::pg::memory::Context;
-use crate::pg::table::{self, Table, Values};
-use crate::pg::text::{Name, ident};
-use crate::pg::{Oid, lookup, role};
+use crate::pg::table::{Index, Table, Values};
+use crate::pg::text::ident;
+use crate::publisher::catalog::Published;
 use std::rc::Rc;
 use stream::queue::Folding;
 use stream::tuple::{Change, Tuple, Value};
@@ -18,6 +22,9 @@ pub struct Columns {
     mapped: Vec<Mapped>,
     /// How many leading columns hold the key.
     key_span: usize,
+    key_kind: KeyKind,
+    /// By attribute: whether the publisher has the column.
+    pub(super) published: Vec<bool>,
 }
 
 struct Mapped {
@@ -25,6 +32,8 @@ struct Mapped {
     remote: RemoteType,
     decoder: Decoder,
     is_key: bool,
+    /// The column is of a type to which it matters in what time zone a value's text is.
+    drops_time_zone: bool,
 }
 
 pub struct Target {
@@ -33,7 +42,9 @@ pub struct Target {
     pub(super) columns: Columns,
     /// Columns that only this side has, and that have a default.
     pub(super) defaulted: Vec<usize>,
-    pub(super) has_local_columns: bool,
+    pub has_local_columns: bool,
+    /// Why no row can be found by the key that the publisher sends.
+    pub(super) key_fault: Option<Error>,
     pub(super) key: Values,
     pub(super) row: Values,
     /// Holds the datums of one change.
@@ -44,49 +55,21 @@ pub struct Target {
     /// Set if changes to different keys cannot affect each other.
     pub independent_keys: bool,
     pub has_unique_key: bool,
-    pub has_triggers: bool,
+    pub observers: Observers,
     /// Its writes can be seen by, or depend on, writes to other tables, so each is made in its turn.
     pub in_turn: bool,
-}
-
-/// Finds and locks a table that the subscription may write to.
-pub fn locate(subscription: &Subscription, name: &Name) -> Result<Oid> {
-    let missing = || Error::coded(Kind::Setup, "42P01", format!("table {name} does not exist here"));
-    let oid = table::find(name).ok_or_else(|| missing().hint("Create it, or name another with receiver.map_table."))?;
-    let (kind, owner) = table::kind_and_owner(oid);
-    if !b"rp".contains(&kind)
-        || name.schema == "receiver"
-        || name.schema == "information_schema"
-        || name.schema.starts_with("pg_")
-    {
-        return Err(Error::setup(
-            format!("{name} is not a table that can be replicated to"),
-            "Name a plain or partitioned table with receiver.map_table.",
-        ));
-    }
-    let by = subscription.owner();
-    if !subscription.owner_is_superuser && !role::can_become(by, owner) && !role::may_write(by, oid) {
-        return Err(Error::coded(
-            Kind::Setup,
-            "42501",
-            format!("the subscription's owner may not write to table {name}"),
-        )
-        .hint(format!("GRANT SELECT, INSERT, UPDATE, DELETE ON {name} TO {}.", ident(&role::name(by)))));
-    }
-    Ok(oid)
 }
 
 impl Target {
     pub fn open(subscription: &Subscription, binding: Rc<Binding>) -> Result<Target> {
         let table = Table::open(locate(subscription, &binding.table.local)?);
         let columns = table.memory().run(|| Columns::match_up(&binding, &table, subscription.format))?;
-        let is_mapped = |attribute: usize| columns.mapped.iter().any(|column| column.attribute == attribute);
         let stored = table
             .attributes
             .iter()
             .enumerate()
             .filter(|(_, attribute)| !attribute.name.is_empty() && !attribute.generated);
-        let local: Vec<usize> = stored.map(|(at, _)| at).filter(|&at| !is_mapped(at)).collect();
+        let local: Vec<usize> = stored.map(|(at, _)| at).filter(|&at| !columns.published[at]).collect();
         let defaulted: Vec<usize> = local.iter().copied().filter(|&at| table.attributes[at].has_default).collect();
 
         let key_columns = || columns.mapped.iter().filter(|column| column.is_key);
@@ -97,7 +80,7 @@ impl Target {
         let key_decides = !binding.announced.whole_row
             && key_index.is_some_and(|index| index.plain && index.width == key.len())
             && table.indexes.iter().filter(|index| index.observes).count() == 1;
-        let has_triggers = storage::has_triggers(&table)?;
+        let observers = observers::of(&table, &defaulted)?;
         let has_volatile_default = defaulted.iter().any(|&at| table.default_is_volatile(at));
         let sortable = key_columns().all(|column| column.decoder.is_canonical());
         // A version that is folded away must be one that nothing here could have refused or noticed.
@@ -118,25 +101,32 @@ impl Target {
             folding,
             independent_keys: key_decides && sortable,
             has_unique_key: key_index.is_some(),
-            has_triggers,
-            in_turn: has_triggers || has_volatile_default,
+            key_fault: if key_index.is_some() { None } else { key_fault(subscription, &binding, &table, &key) },
+            in_turn: observers.exist() || has_volatile_default,
+            observers,
             has_local_columns: !local.is_empty(),
             defaulted,
             key: table.nulls(),
             row: table.nulls(),
             memory: table.memory().run(Context::create),
-            storage: Storage::open(table, key, binding.announced.whole_row),
+            storage: Storage::open(table, key, columns.key_kind),
             columns,
             binding,
         })
+    }
+
+    /// Fails unless the local table fits the published one.
+    pub fn for_published(subscription: &Subscription, state: &TableState, table: &Published) -> Result<Target> {
+        Target::open(subscription, Rc::new(Binding { announced: Announced::from_catalog(table), table: state.clone() }))
     }
 
     pub fn table(&self) -> &Table {
         self.storage.root()
     }
 
-    pub fn takes_binary(&self) -> bool {
-        self.columns.mapped.iter().all(|column| column.decoder.takes_binary())
+    /// `publisher` is its major version.
+    pub fn takes_binary(&self, publisher: i32) -> bool {
+        self.columns.mapped.iter().all(|column| column.decoder.takes_binary() && !column.remote.differs_in(publisher))
     }
 
     /// Whether a row can collide with another by more than its key.
@@ -146,6 +136,41 @@ impl Target {
 
     pub fn close(self) {
         self.storage.close()
+    }
+}
+
+/// pgoutput leaves a generated column out of the key without a word, and what is left would find some other row.
+/// No unique index here is filled by `key`.
+fn key_fault(subscription: &Subscription, binding: &Binding, table: &Table, key: &[usize]) -> Option<Error> {
+    let Announced { name, whole_row, columns, .. } = &binding.announced;
+    let is_rest_generated = |index: &Index| {
+        index.unique
+            && index.columns.iter().any(|&at| table.attributes[at].generated)
+            && index.columns.iter().all(|at| key.contains(at) || table.attributes[*at].generated)
+            && key.iter().all(|at| index.columns.contains(at))
+    };
+    let is_all_sent = |part: &Vec<String>| {
+        part.len() == key.len() && columns.iter().all(|column| column.key == part.contains(&column.name))
+    };
+    let is_partial = binding.table.membership.partial_key.as_ref().is_some_and(is_all_sent)
+        || table.indexes.iter().any(is_rest_generated);
+    if *whole_row {
+        None
+    } else if is_partial && subscription.format == Format::Pgoutput {
+        Some(Error::setup(
+            format!("the replica identity of table {name} has a generated column, which the publisher does not send"),
+            format!(
+                "Run ALTER TABLE {name} REPLICA IDENTITY FULL on the publisher, then {}.",
+                binding.table.resync_call(subscription)
+            ),
+        ))
+    } else if key.is_empty() {
+        Some(Error::setup(
+            format!("table {name} has no replica identity on the publisher"),
+            format!("Give it a primary key, or ALTER TABLE {name} REPLICA IDENTITY FULL."),
+        ))
+    } else {
+        None
     }
 }
 
@@ -168,13 +193,8 @@ impl Columns {
                 .hint(hint));
             };
             let local = &table.attributes[attribute];
-            // decoder_raw writes generated values too. They are computed again here, so they cannot be all that finds a row.
-            let is_key = |name: &String| {
-                name.is_empty() || binding.announced.columns.iter().any(|other| other.key && other.name == *name)
-            };
-            let is_spare =
-                || format == Format::Raw && (!column.key || table.attributes.iter().all(|other| is_key(&other.name)));
-            if local.generated && !is_spare() {
+            // A raw stream may hold generated values. They serve to find rows, and are computed again here.
+            if local.generated && format != Format::Raw {
                 let hint = format!("ALTER TABLE {name} ALTER COLUMN {column_name} DROP EXPRESSION.");
                 return Err(Error::setup(
                     format!("column {column_name} of {name} is generated here, but the publisher sends its values"),
@@ -183,22 +203,32 @@ impl Columns {
             }
             mapped.push(Mapped {
                 attribute,
+                drops_time_zone: remote != RemoteType::BuiltIn(local.type_oid) && remote.has_time_zone(),
                 decoder: Decoder::new(local.type_oid, local.typmod, &remote, column.typmod),
                 remote,
                 is_key: column.key,
             });
         }
-        Ok(Columns { key_span: mapped.iter().rposition(|column| column.is_key).map_or(0, |last| last + 1), mapped })
-    }
-
-    pub fn has_key(&self) -> bool {
-        self.key_span > 0
+        let mut published = vec![false; table.attributes.len()];
+        mapped.iter().for_each(|column| published[column.attribute] = true);
+        let key_kind = match format {
+            _ if binding.announced.whole_row => KeyKind::WholeRow,
+            Format::Pgoutput => KeyKind::Unique,
+            Format::Raw => KeyKind::Unknown,
+        };
+        let key_span = mapped.iter().rposition(|column| column.is_key).map_or(0, |last| last + 1);
+        Ok(Columns { mapped, key_span, key_kind, published })
     }
 
     /// Decodes the values that were sent, and leaves the others as they are.
     #[inline]
     pub fn read(&mut self, tuple: Tuple<'_>, into: &mut Values) -> Result {
-        self.mapped.iter_mut().zip(tuple.values()).try_for_each(|(column, value)| column.read(value, into))
+        self.mapped.iter_mut().zip(tuple.values()).try_for_each(|(column, value)| {
+            if matches!(value, Value::Null) {
+                column.decoder.check_null();
+            }
+            column.read(value, into)
+        })
     }
 
     #[inline]
@@ -206,6 +236,7 @@ impl Columns {
         let key = self.mapped[..self.key_span].iter_mut().zip(tuple.values()).filter(|(column, _)| column.is_key);
         key.into_iter().try_for_each(|(column, value)| match value {
             Value::Unchanged => Err(Error::protocol("a key without its value")),
+            Value::Null if self.key_kind == KeyKind::Unique => Err(null_key()),
             value => column.read(value, into),
         })
     }
@@ -243,6 +274,10 @@ impl Mapped {
         match value {
             Value::Unchanged => {}
             Value::Null => into.set(self.attribute, None),
+            Value::Text(bytes) if self.drops_time_zone => {
+                let ours = codec::in_our_time_zone(&self.remote, bytes);
+                into.set(self.attribute, Some(self.decoder.text(ours.as_deref().unwrap_or(bytes))))
+            }
             Value::Text(bytes) => into.set(self.attribute, Some(self.decoder.text(bytes))),
             Value::Binary(bytes) => match self.decoder.binary(bytes) {
                 Some(datum) => into.set(self.attribute, Some(datum)),
@@ -265,6 +300,14 @@ pub fn require_readable(table: &Announced, change: Change<'_>) -> Result {
     if binary.all(|(column, _)| remote_type(column).travels_in_binary()) { Ok(()) } else { Err(needs_text()) }
 }
 
-fn needs_text() -> Error {
+/// A change that is published through a root names the root's key, but has the values of its partition's.
+fn null_key() -> Error {
+    Error::setup(
+        "the publisher has sent a key that lacks a value, as it does if a partition's replica identity is not its root's",
+        "Give them the same one there, then copy the table again with receiver.resync.",
+    )
+}
+
+pub fn needs_text() -> Error {
     Error::new(Kind::NeedsText, "a column's type cannot be taken in binary, so the stream starts again in text")
 }

@@ -4,12 +4,21 @@
 //! the batch is run again carefully, with both, and conflicts are settled by the subscription's policy.
 use super::conflict::{Conflicts, Found};
 use super::target::Target;
-use crate::error::{Error, Result};
-use crate::pg::heap::{Heap, Place};
+use crate::error::Result;
+use crate::pg::erase::Place;
+use crate::pg::heap::Heap;
 use crate::pg::{Oid, process, xact};
+use std::borrow::Cow;
 use stream::Lsn;
 use stream::queue::{Net, Queue};
 use stream::tuple::{Change, Tuple};
+
+/// Whether the table's DELETE triggers hear of a row's removal.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Triggers {
+    Fire,
+    Skip,
+}
 
 impl Target {
     /// The caller acts as the table's owner.
@@ -39,6 +48,22 @@ impl Target {
                 Change::Update { new, .. } => target.update(new, at, conflicts),
                 Change::Delete { .. } => target.delete(at, conflicts),
             }
+        })
+    }
+
+    /// Removes the row at a place of the table, or of its partition `heap`, unless it has changed since it was seen.
+    pub(super) fn remove_at(&mut self, heap: Oid, place: Place, triggers: Triggers) -> Result {
+        self.step(|target| {
+            let heap = target.storage.heap_of(heap)?;
+            if !target.storage.with(heap, |heap| heap.lock(place)) {
+                return Ok(());
+            }
+            if triggers == Triggers::Skip {
+                target.track_found(heap);
+                return target.storage.with(heap, Heap::erase_found);
+            }
+            target.remove(heap);
+            Ok(())
         })
     }
 
@@ -114,7 +139,7 @@ impl Target {
             let destination = self.prepare_update(heap, new)?;
             let others = self.collisions(destination, (destination == heap).then_some(place));
             if others.is_empty() {
-                self.replace(heap, destination, new.size());
+                self.replace(heap, destination, new);
                 return Ok(());
             }
             let Some(found) = self.lock_all(destination, &others) else { continue };
@@ -161,12 +186,8 @@ impl Target {
 
     #[inline]
     fn find(&mut self, identity: Tuple<'_>, lock: bool) -> Result<Option<usize>> {
-        if !self.columns.has_key() && !self.binding.announced.whole_row {
-            let name = &self.binding.announced.name;
-            return Err(Error::setup(
-                format!("table {name} has no replica identity on the publisher"),
-                format!("Give it a primary key, or ALTER TABLE {name} REPLICA IDENTITY FULL."),
-            ));
+        if let Some(fault) = &self.key_fault {
+            return Err(fault.clone());
         }
         self.columns.read_key(identity, &mut self.key)?;
         self.storage.find(&self.key, lock)
@@ -197,21 +218,24 @@ impl Target {
 
     #[inline]
     fn rewrite(&mut self, heap: usize, new: Tuple<'_>) -> Result {
-        self.prepare_update(heap, new).map(|destination| self.replace(heap, destination, new.size()))
+        self.prepare_update(heap, new).map(|destination| self.replace(heap, destination, new))
     }
 
     #[inline]
-    fn replace(&mut self, heap: usize, destination: usize, size: usize) {
-        if destination != heap {
-            // The new row may point into the old one's TOAST data, which outlives its deletion until the commit.
-            self.remove(heap);
-            return self.add(destination, size);
-        }
+    fn replace(&mut self, heap: usize, destination: usize, new: Tuple<'_>) {
         if self.tracker.is_some() {
             self.track_found(heap);
             self.tracker.iter_mut().for_each(|tracker| tracker.note(self.storage.root(), &self.row, 1));
         }
-        self.storage.with(heap, |heap| heap.update_found(&self.row))
+        if destination != heap {
+            // The new row may point into the old one's TOAST data, which outlives its deletion until the commit.
+            return self.storage.move_found(heap, destination, &self.row, new.size());
+        }
+        let mut sent = Cow::Borrowed(&self.columns.published);
+        if new.has_unchanged() {
+            self.columns.unsent(new).into_iter().for_each(|attribute| sent.to_mut()[attribute] = false);
+        }
+        self.storage.with(heap, |heap| heap.update_found(&self.row, &sent))
     }
 
     #[inline]

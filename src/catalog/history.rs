@@ -31,7 +31,13 @@ pub fn close_session(subscription: i32, end: Lsn, reason: &str, error: Option<&E
         WHERE subscription = $1::integer AND ended_at IS NULL";
     spi::execute(
         sql,
-        &[&subscription, &end.known(), &reason, &error.map(Error::to_string), &error.map(Error::without_rows)],
+        &[
+            &subscription,
+            &end.known(),
+            &reason,
+            &error.map(Error::to_string),
+            &error.map(|error| error.without_rows().to_string()),
+        ],
     )
 }
 

@@ -1,10 +1,12 @@
 //! What the extension keeps: its tables, which last, and shared memory, which says what is happening now.
 pub mod columns;
 pub mod control;
+pub mod extension;
 pub mod history;
 pub mod origins;
 pub mod progress;
 pub mod registry;
+pub mod secrets;
 pub mod shapes;
 pub mod sources;
 pub mod subscription;

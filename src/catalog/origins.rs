@@ -5,7 +5,7 @@
 //! origin, so the subscription's position is the greatest among them.
 use super::registry::Key;
 use crate::error::{Error, Kind, Result};
-use crate::pg::{hooks, origin, report, shared, spi, xact};
+use crate::pg::{hooks, origin, own_writes, report, role, shared, spi, xact};
 use stream::Lsn;
 use stream::route::{Hop, Route};
 
@@ -70,13 +70,44 @@ pub fn borrow_for_transaction(key: Key, route: Option<&str>) -> Result {
     let sql = "SELECT roident FROM pg_replication_origin WHERE starts_with(roname, $1) ORDER BY roname = $1 || $2 DESC, length(roname), roident DESC LIMIT 1";
     let row = spi::one(sql, &[&(prefix(key) + SESSION), &route])?;
     match (row.get(0).map(|_| row.parse(0)).transpose()?, origin::active()) {
-        (Some(id), None) => use_origin(id).map(|()| hooks::at_end(origin::deactivate)),
+        (Some(id), None) => {
+            require_no_published_writes()?;
+            use_origin(id)?;
+            hooks::at_end_or_undo(origin::deactivate);
+            let definer = role::current();
+            hooks::before_commit(move || {
+                own_writes::enter();
+                role::run_as(definer, || xact::with_fresh_snapshot(require_no_published_writes))
+            });
+            Ok(())
+        }
         (Some(id), Some(active)) if id != active && has_subscribers()? => Err(Error::setup(
             "this transaction has already written changes that came by another route",
             "Commit, and call again.",
         )),
         _ => Ok(()),
     }
+}
+
+/// A transaction has one origin, so subscribers would take the user's own writes for the publisher's and may drop them.
+fn require_no_published_writes() -> Result {
+    // TRUNCATE takes the last two locks, and an ALTER TABLE that leaves the rows alone only one.
+    let sql = "SELECT FROM pg_locks JOIN pg_class c ON c.oid = relation, LATERAL (SELECT c.oid UNION SELECT relid FROM pg_partition_ancestors(c.oid)) above
+        WHERE pid = pg_backend_pid() AND relnamespace <> 'receiver'::regnamespace
+          AND above.oid IN (SELECT t.relid FROM pg_publication, pg_get_publication_tables(pubname::text) t)
+        GROUP BY c.oid HAVING bool_or(mode = 'RowExclusiveLock') OR array_agg(mode) @> '{AccessExclusiveLock,ShareLock}'";
+    let is_at_risk = || Ok::<_, Error>(has_subscribers()? && !spi::query(sql, &[])?.is_empty());
+    if !own_writes::has_news() || !role::with_settings(&[("search_path", "pg_catalog, pg_temp")], is_at_risk)? {
+        own_writes::clear_news();
+        return Ok(());
+    }
+    Err(Error::coded(
+        Kind::Setup,
+        "25001",
+        "receiver.repair and receiver.retry_parked cannot share a transaction with other writes, in a database that publishes",
+    )
+    .detail("Subscribers would take those writes for the publisher's, and might not apply them.")
+    .hint("Call it in a transaction of its own."))
 }
 
 pub fn drop_all(key: Key) -> Result {

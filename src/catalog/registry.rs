@@ -79,7 +79,7 @@ impl Failure {
     pub fn new(error: &Error) -> Failure {
         Failure {
             text: Text::new(&error.to_string()),
-            without_rows: Text::new(&error.without_rows()),
+            without_rows: Text::new(&error.without_rows().to_string()),
             at: xact::now(),
             lsn: error.lsn,
         }
@@ -152,6 +152,8 @@ pub struct Entry {
     pub failure: Failure,
     /// A copy beside the stream has failed, and not succeeded since.
     pub copy_failed: bool,
+    /// So has the look at the publications, for a reason that needs a person. The stream goes on.
+    pub look_failed: bool,
 
     /// Counts the times that a backend has asked for a fresh attempt and a fresh look at the publications.
     pub nudges: u64,

@@ -4,11 +4,11 @@
 //! of the key of every row that a guest wrote; the host's rows are all the others. So a table with one source, the
 //! usual case, pays nothing, and can still become shared at any time.
 use super::tables::TableState;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::pg::table::{self, Table, Values};
-use crate::pg::text::{self, quoted};
-use crate::pg::{role, spi, xact};
-use crate::row::list;
+use crate::pg::text::{self, Name, quoted};
+use crate::pg::{Oid, erase, role, spi, xact};
+use crate::row::{Params, Row, list};
 use std::collections::HashMap;
 
 /// The one setting that changes the text of a value and that workers leave as it is.
@@ -56,7 +56,8 @@ impl Tracker {
     }
 }
 
-/// The primary key, or else all columns, as they were when the first guest wrote. With `decide`, that is now.
+/// The primary key, unless part of it is generated, or else all columns, as they were when the first guest wrote. With
+/// `decide`, that is now.
 fn key_columns(state: &TableState, decide: bool) -> Result<Vec<String>> {
     let known =
         "SELECT to_jsonb(max(source_key)) FROM receiver.table_state WHERE local_schema = $1 AND local_name = $2";
@@ -67,6 +68,7 @@ fn key_columns(state: &TableState, decide: bool) -> Result<Vec<String>> {
     }
     let choose = "UPDATE receiver.table_state SET source_key = ARRAY(
             SELECT attname FROM pg_attribute LEFT JOIN pg_constraint ON conrelid = attrelid AND contype = 'p'
+                AND NOT EXISTS (SELECT FROM pg_attribute g WHERE g.attrelid = conrelid AND g.attnum = ANY (conkey) AND g.attgenerated <> '')
             WHERE attrelid = $2::regclass AND attnum > 0 AND NOT attisdropped AND attgenerated = '' AND coalesce(attnum = ANY (conkey), true) ORDER BY attnum)
         WHERE id = $1::integer RETURNING to_jsonb(source_key)";
     Ok(spi::one(choose, &[&state.id, &state.local.quoted()])?.json::<Option<_>>(0)?.unwrap_or_default())
@@ -77,10 +79,56 @@ pub fn is_shared(state: &TableState) -> Result<bool> {
     Ok(spi::one(sql, &[&state.local.schema, &state.local.name])?.flag(0))
 }
 
-/// A query for the `tableoid` and `ctid` of this source's rows. It calls no user's code, so we may run it ourselves.
-/// It needs [`ONE_TIME_ZONE`].
-pub fn own_rows(state: &TableState) -> Result<String> {
-    let (columns, rows) = (key_columns(state, false)?, everything(state));
+/// The rows of a table that have one owner: all of them, unless its partitions have several.
+pub struct Share {
+    /// A query of them has to be [planned as](spi::planned_as) this role. It then runs none of a user's code as ours.
+    pub owner: Oid,
+    /// For a FROM clause. Tables that merely inherit are left out.
+    pub rows: String,
+}
+
+pub fn shares(state: &TableState) -> Result<Vec<Share>> {
+    let name = &state.local;
+    let sql = "SELECT c.oid::regclass, relowner, relkind
+        FROM pg_class c WHERE oid = ANY (ARRAY(SELECT relid::oid FROM pg_partition_tree($1::regclass)) || $1::regclass::oid)
+        ORDER BY c.oid <> $1::regclass, relowner";
+    // With the lock, what is a table now stays one.
+    spi::dynamic(&format!("LOCK ONLY {} IN ACCESS SHARE MODE", name.quoted()), &[])?;
+    let tree = spi::query(sql, &[&name.quoted()])?;
+    let root = tree.first().filter(|root| ["r", "p"].contains(&root.text(2))).ok_or_else(|| not_a_table(name))?;
+    if tree.iter().all(|member| member.text(1) == root.text(1) && member.text(2) != "f") {
+        let only = if root.text(2) == "p" { "" } else { "ONLY " };
+        return Ok(vec![Share { owner: root.oid(1)?, rows: format!("{only}{}", name.quoted()) }]);
+    }
+    let stored =
+        "SELECT concat_ws(', ', 'tableoid, ctid, xmin', string_agg(quote_ident(attname), ', ')) FROM pg_attribute
+        WHERE attrelid = $1::regclass AND attnum > 0 AND NOT attisdropped AND attgenerated = ''";
+    let columns = spi::one(stored, &[&name.quoted()])?;
+    let leaves: Vec<&Row> = tree.iter().filter(|member| member.text(2) == "r").collect();
+    let share = |leaves: &[&Row]| {
+        let select = |leaf: &&Row| format!("SELECT {} FROM ONLY {}", columns.text(0), leaf.text(0));
+        let union = leaves.iter().map(select).collect::<Vec<_>>().join(" UNION ALL ");
+        Ok(Share { owner: leaves[0].oid(1)?, rows: format!("({union}) share") })
+    };
+    leaves.chunk_by(|a, b| a.text(1) == b.text(1)).map(share).collect()
+}
+
+pub fn not_a_table(name: &Name) -> Error {
+    Error::setup(
+        format!("{name} is not a table that can be replicated to"),
+        "Name a plain or partitioned table with receiver.map_table.",
+    )
+}
+
+/// The partitions at the bottom of a partitioned table.
+pub fn leaves(table: Oid) -> Result<Vec<Oid>> {
+    let rows = spi::query("SELECT relid::oid FROM pg_partition_tree($1::oid) WHERE isleaf", &[&table])?;
+    rows.iter().map(|row| row.oid(0)).collect()
+}
+
+/// A query for the `tableoid` and `ctid` of this source's rows. It needs [`ONE_TIME_ZONE`].
+fn own_rows(state: &TableState, share: &Share) -> Result<String> {
+    let (columns, rows) = (key_columns(state, false)?, &share.rows);
     if columns.is_empty() {
         return Ok(format!("SELECT tableoid, ctid FROM {rows} WHERE {}", !state.is_guest));
     }
@@ -108,52 +156,64 @@ pub fn own_rows(state: &TableState) -> Result<String> {
 }
 
 /// A condition that holds for this source's rows. It needs [`ONE_TIME_ZONE`].
-pub fn is_own_row(state: &TableState) -> Result<String> {
-    Ok(if is_shared(state)? { format!("(tableoid, ctid) IN ({})", own_rows(state)?) } else { "true".into() })
+pub fn is_own_row(state: &TableState, share: &Share) -> Result<String> {
+    Ok(if is_shared(state)? { format!("(tableoid, ctid) IN ({})", own_rows(state, share)?) } else { "true".into() })
 }
 
-/// The table's rows for a FROM clause: those of its partitions, but not of tables that inherit from it.
-pub fn everything(state: &TableState) -> String {
-    let is_partitioned = table::find(&state.local).is_some_and(|oid| table::kind_and_owner(oid).0 == b'p');
-    format!("{}{}", if is_partitioned { "" } else { "ONLY " }, state.local.quoted())
+/// Whether the table has any row, from whatever source.
+pub fn has_rows(state: &TableState) -> Result<bool> {
+    finds_row(state, |_| Ok("true".into()), &[])
 }
 
 pub fn has_own_rows(state: &TableState) -> Result<bool> {
+    has_own_rows_where(state, "true", &[])
+}
+
+pub fn has_own_rows_where(state: &TableState, condition: &str, params: Params<'_>) -> Result<bool> {
+    finds_row(state, |share| Ok(format!("{condition} AND {}", is_own_row(state, share)?)), params)
+}
+
+fn finds_row(state: &TableState, condition: impl Fn(&Share) -> Result<String>, params: Params<'_>) -> Result<bool> {
     if table::find(&state.local).is_none() {
         return Ok(false);
     }
-    let sql = format!("SELECT EXISTS ({})", own_rows(state)?);
-    Ok(crate::row::first(role::with_settings(&ONE_TIME_ZONE, || spi::dynamic(&sql, &[]))?).flag(0))
-}
-
-fn as_owner(state: &TableState, sql: &str, params: crate::row::Params<'_>) -> Result {
-    let Some(oid) = table::find(&state.local) else { return Ok(()) };
-    role::run_as(table::kind_and_owner(oid).1, || spi::dynamic(sql, params)).map(drop)
-}
-
-/// Deletes the rows at these places, as the table's owner.
-pub fn delete_at(state: &TableState, places: &[crate::row::Row]) -> Result {
-    let column = |at: usize| places.iter().map(|place| place.text(at)).collect::<Vec<&str>>();
-    let sql = format!(
-        "DELETE FROM {} WHERE ctid = ANY ($2::tid[]) AND (tableoid, ctid) IN (SELECT * FROM unnest($1::oid[], $2::tid[]))",
-        everything(state)
-    );
-    as_owner(state, &sql, &[&column(0), &column(1)])
-}
-
-/// Deletes this source's rows and no other's.
-pub fn delete_own_rows(state: &TableState) -> Result {
-    if !is_shared(state)? {
-        return as_owner(state, &format!("DELETE FROM {}", everything(state)), &[]);
-    }
-    let sql = own_rows(state)?;
-    let mut places = xact::with_fresh_snapshot(|| spi::Cursor::open(&sql))?;
-    loop {
-        match role::with_settings(&ONE_TIME_ZONE, || places.fetch(10_000))? {
-            rows if rows.is_empty() => break,
-            rows => delete_at(state, &rows)?,
+    for share in shares(state)? {
+        let sql = format!("SELECT FROM {} WHERE {} LIMIT 1", share.rows, condition(&share)?);
+        let query = || spi::planned_as(share.owner, || spi::dynamic(&sql, params));
+        if !role::with_settings(&ONE_TIME_ZONE, query)?.is_empty() {
+            return Ok(true);
         }
     }
-    places.close();
+    Ok(false)
+}
+
+/// Deletes all rows of a table, past its rules and triggers.
+pub fn delete_all_rows(name: &Name) -> Result {
+    let Some(oid) = table::find(name) else { return Ok(()) };
+    let sql = "SELECT oid FROM pg_class WHERE relkind = 'r' AND oid = ANY (ARRAY(SELECT relid::oid FROM pg_partition_tree($1::oid)) || $1::oid)";
+    spi::query(sql, &[&oid])?.iter().try_for_each(|heap| erase::all_rows(heap.oid(0)?))
+}
+
+/// As `delete_all_rows`, for this source's rows and no other's.
+pub fn delete_own_rows(state: &TableState) -> Result {
+    if !is_shared(state)? || table::find(&state.local).is_none() {
+        return delete_all_rows(&state.local);
+    }
+    for share in shares(state)? {
+        let sql = own_rows(state, &share)?;
+        let mut places = xact::with_fresh_snapshot(|| spi::planned_as(share.owner, || spi::Cursor::open(&sql)))?;
+        loop {
+            let rows = role::with_settings(&ONE_TIME_ZONE, || places.fetch(10_000))?;
+            if rows.is_empty() {
+                break;
+            }
+            for of_one_heap in rows.chunk_by(|a, b| a.text(0) == b.text(0)) {
+                let heap = Table::open(of_one_heap[0].oid(0)?);
+                of_one_heap.iter().try_for_each(|row| erase::row(&heap, row.parse(1)?))?;
+                heap.close();
+            }
+        }
+        places.close();
+    }
     spi::execute("DELETE FROM receiver.row_source WHERE table_id = $1::integer", &[&state.id])
 }

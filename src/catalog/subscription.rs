@@ -1,7 +1,9 @@
 //! A subscription's options.
 use super::registry::Key;
+use super::secrets;
 use crate::error::{Error, Kind, Result};
-use crate::pg::{Oid, shared, spi};
+use crate::pg::{Oid, role, shared, spi};
+use crate::row::Row;
 use serde::Deserialize;
 use std::collections::BTreeMap;
 use stream::Lsn;
@@ -100,7 +102,21 @@ impl Subscription {
                 'created_micros', (extract(epoch FROM created_at - '2000-01-01 00:00+00') * 1e6)::bigint,
                 'started', EXISTS (SELECT FROM receiver.started WHERE subscription = s.id AND database = $3::oid))
             FROM receiver.subscription s WHERE id = coalesce($1::integer, id) AND name = coalesce($2, name) ORDER BY id";
-        spi::query(sql, &[&id, &name, &shared::database()])?.iter().map(|row| row.json(0)).collect()
+        let open = |row: Row| {
+            let mut subscription: Subscription = row.json(0)?;
+            secrets::open(&mut subscription.conninfo)?;
+            subscription.capture_secret.iter_mut().try_for_each(secrets::open)?;
+            Ok(subscription)
+        };
+        spi::query(sql, &[&id, &name, &shared::database()])?.into_iter().map(open).collect()
+    }
+
+    /// Has the subscription read again if its owner has become a superuser since, or has ceased to be one.
+    pub fn require_same_trust(&self) -> Result {
+        if role::is_superuser(self.owner()) == self.owner_is_superuser {
+            return Ok(());
+        }
+        Err(Error::new(Kind::Reconnect, "the rights of the subscription's owner have changed"))
     }
 
     pub fn key(&self) -> Key {
@@ -155,10 +171,6 @@ impl Subscription {
         let (key, name, slot) = (self.key(), self.name.clone(), self.slot_name.clone());
         crate::pg::hooks::after_commit(move || super::control::restart(key, &name, &slot));
     }
-}
-
-pub fn is_installed() -> Result<bool> {
-    Ok(spi::one("SELECT EXISTS (SELECT FROM pg_extension WHERE extname = 'pg_receiver')", &[])?.flag(0))
 }
 
 pub fn needs_commit_times() -> Error {

@@ -1,13 +1,13 @@
 //! Removes what belonged to subscriptions, extensions and databases that are gone.
 use super::registry::Key;
-use super::{origins, subscription};
+use super::{extension, origins};
 use crate::error::Result;
 use crate::pg::{shared, spi};
 
 /// Only a subscription's own worker may do this, since it alone knows that no other process still writes for it.
 pub fn subscription(key: Key) -> Result {
     origins::drop_all(key)?;
-    if !subscription::is_installed()? {
+    if !extension::is_installed()? {
         return Ok(());
     }
     let by_table = "table_id IN (SELECT id FROM receiver.table_state WHERE subscription = $1::integer)";

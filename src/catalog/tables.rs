@@ -28,12 +28,27 @@ pub struct Membership {
     pub filter: Option<String>,
     /// By publication, a number for each way in which it has the table, which changes if the table leaves and comes back.
     pub entries: BTreeMap<String, Vec<u64>>,
-    /// No publication sends its deletes, so this side has rows that the publisher no longer does.
+    /// No publication sends its deletes, or none its truncates, so this side has rows that the publisher no longer does.
     pub keeps_deleted: bool,
+    // The next three are left out when unset, so that a copy planned by version 0.1.0 is seen to be of the same table.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub skips_inserts: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub skips_updates: bool,
+    /// The columns of its replica identity that are sent, if some are not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub partial_key: Option<Vec<String>>,
     /// By OID.
     pub partitions: BTreeMap<u32, Attachment>,
     /// The published columns' numbers, which the stream does not show.
     pub numbers: BTreeMap<String, i16>,
+}
+
+impl Membership {
+    /// Whether the table is meant to differ from the publisher's.
+    pub fn omits_changes(&self) -> bool {
+        self.keeps_deleted || self.skips_inserts || self.skips_updates
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,6 +68,8 @@ pub struct TableState {
     pub local: Name,
     pub state: Phase,
     pub replace_rows: bool,
+    /// A person has asked for that.
+    pub is_resync: bool,
     #[serde(with = "super::lsn_text")]
     pub from_lsn: Lsn,
     #[serde(with = "super::lsn_text")]
@@ -167,7 +184,7 @@ impl TableState {
             SET remote_schema = j #>> '{remote,schema}', remote_name = j #>> '{remote,name}', remote_oid = n.remote_oid,
                 local_schema = j #>> '{local,schema}', local_name = j #>> '{local,name}', state = n.state, replace_rows = n.replace_rows,
                 from_lsn = coalesce(n.from_lsn, '0/0'), mixed_until = coalesce(n.mixed_until, '0/0'),
-                storage = n.storage, membership = n.membership
+                storage = n.storage, membership = n.membership, is_resync = n.is_resync AND n.replace_rows
             FROM CAST($2 AS jsonb) j, jsonb_populate_record(NULL::receiver.table_state, j) n WHERE t.id = $1::integer";
         spi::execute(sql, &[&self.id, &serde_json::to_value(self)?])
     }
@@ -194,7 +211,7 @@ impl TableState {
     /// As `start_over`, for a reason that we found ourselves. Where this side is written to as well, a person decides.
     pub fn copy_again(&mut self, subscription: &Subscription, reason: &str, lsn: Lsn) -> Result {
         subscription.require_catalog(&format!("copy table {} again, although {reason}", self.remote))?;
-        if self.membership.keeps_deleted
+        if self.membership.omits_changes()
             || subscription.origin == Origin::None
             || matches!(subscription.on_conflict, OnConflict::LocalWins | OnConflict::LatestWins)
         {

@@ -5,6 +5,7 @@
 //! part's LSN on, and as overlays until its latest. So nothing finished is redone, and nothing is lost or doubled.
 mod part;
 mod plan;
+mod replace;
 mod split;
 
 pub use part::work;

@@ -1,11 +1,11 @@
 //! Copies parts, one a transaction, and builds a table's indexes after its last.
 use crate::apply::batch::Batch;
 use crate::apply::binding::{Announced, Binding};
-use crate::apply::{commit_at, target};
+use crate::apply::commit_at;
 use crate::catalog::registry::Copier;
+use crate::catalog::sources;
 use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::catalog::tables::{self, Phase, TableState};
-use crate::catalog::{shapes, sources};
 use crate::error::{Error, Result};
 use crate::failpoint;
 use crate::pg::libpq::{Buffer, Connection, Received};
@@ -14,7 +14,7 @@ use crate::publisher::Publisher;
 use crate::publisher::catalog::Published;
 use crate::publisher::replication::Snapshot;
 use crate::schema::object::{Awaits, Object};
-use crate::schema::{self, Ddl, create, follow};
+use crate::schema::{Ddl, create};
 use serde::{Deserialize, Serialize};
 use std::rc::Rc;
 use stream::tuple::Change;
@@ -84,17 +84,13 @@ fn copy_part(
     condition: Option<&str>,
     progress: &dyn Fn(u64),
 ) -> Result<u64> {
-    let (published, ddl) = (&source.table, Ddl { subscription, lsn: snapshot.lsn });
+    let published = &source.table;
     Publisher::begin_at(reader, &snapshot.name)?;
     published.pin(reader)?;
-    if state.replace_rows {
-        target::locate(subscription, &state.local)?;
-        sources::delete_own_rows(state)?;
-        if subscription.follow_ddl {
-            schema::realign(ddl, &source.objects, sources::is_shared(state)?)?;
-            follow::align_empty(ddl, state, published)?;
-        }
-        shapes::record(state, snapshot.lsn, &published.columns)?;
+    if state.replace_rows
+        && let Some(rows) = super::replace::old_rows(subscription, snapshot, state, source)?
+    {
+        return reader.query("COMMIT", &[]).map(|_| rows);
     }
     let binding = Rc::new(Binding {
         announced: Announced::from_catalog(published),
@@ -102,12 +98,9 @@ fn copy_part(
     });
     let mut batch = Batch::new(subscription, false);
     let target = batch.target(&binding)?;
-    let (binary, has_key) = (target.takes_binary(), target.has_unique_key);
+    let (binary, has_key) = (target.takes_binary(reader.server_major()), target.has_unique_key);
     // Collisions are possible only with rows that were there before.
-    let is_occupied = || {
-        Ok::<_, Error>(!spi::dynamic(&format!("SELECT FROM {} LIMIT 1", sources::everything(state)), &[])?.is_empty())
-    };
-    batch.conflicts.careful = subscription.on_conflict != OnConflict::Stop && has_key && is_occupied()?;
+    batch.conflicts.careful = subscription.on_conflict != OnConflict::Stop && has_key && sources::has_rows(state)?;
     let (columns, rows, range) = (published.column_list(), published.rows(), condition.unwrap_or("true"));
     reader.start_copy(&format!(
         "COPY (SELECT {columns} FROM {rows} AND {range}) TO STDOUT (FORMAT {})",
@@ -160,7 +153,8 @@ fn with_hint(error: Error) -> Error {
 
 /// True for the one process that finds the table's last part done.
 fn end_rows(table: i32) -> Result<bool> {
-    let sql = "UPDATE receiver.table_state SET state = 'indexing', from_lsn = first, mixed_until = last, rows_copied = total, replace_rows = false
+    let sql = "UPDATE receiver.table_state
+        SET state = 'indexing', from_lsn = first, mixed_until = last, rows_copied = total, replace_rows = false, is_resync = false
         FROM (SELECT min(copied_at), max(copied_at), sum(rows), count(*) = count(copied_at) FROM receiver.copy_part WHERE table_id = $1::integer) p (first, last, total, done)
         WHERE id = $1::integer AND state = 'copying' AND done RETURNING true";
     Ok(spi::one(sql, &[&table])?.flag(0))

@@ -2,7 +2,6 @@
 use super::Scope;
 use super::part::Source;
 use super::split::{self, Size};
-use crate::apply::binding::{Announced, Binding};
 use crate::apply::target::Target;
 use crate::apply::truncate::truncate;
 use crate::catalog::subscription::{OnConflict, Subscription};
@@ -174,13 +173,13 @@ fn plan_table(
     let earlier = spi::one(done, &[&state.id, &serde_json::to_value(table)?])?;
     match (earlier.flag(0), earlier.flag(2)) {
         (true, true) if can_resume(ddl, &state, table)? => return earlier.parse(1),
-        (true, true) => truncate(subscription, &[&state], false)?,
+        (true, true) if !has_replica_triggers(&state)? => truncate(subscription, &[&state], false)?,
         // Its columns may have changed since it was created, and the way of `replace_rows` deals with that.
         _ => state.replace_rows |= earlier.flag(0) || earlier.get(2) == Some("f"),
     }
     state.forget_parts()?;
     if !state.replace_rows {
-        let target = open(subscription, &state, table)?;
+        let target = Target::for_published(subscription, &state, table)?;
         let merges = target.has_unique_key && subscription.on_conflict != OnConflict::Stop;
         target.close();
         if size.is_some() && !merges && sources::has_own_rows(&state)? {
@@ -215,9 +214,11 @@ fn plan_table(
     Ok(conditions.len())
 }
 
-/// Fails unless the local table fits.
-fn open(subscription: &Subscription, state: &TableState, table: &Published) -> Result<Target> {
-    Target::open(subscription, Rc::new(Binding { announced: Announced::from_catalog(table), table: state.clone() }))
+/// Those would take a TRUNCATE of ours for the publisher's, and hear of the finished parts' rows twice.
+fn has_replica_triggers(state: &TableState) -> Result<bool> {
+    let sql = "SELECT EXISTS (SELECT FROM pg_trigger WHERE tgenabled IN ('A', 'R')
+        AND tgrelid IN (SELECT $1::regclass UNION SELECT relid FROM pg_partition_tree($1::regclass)))";
+    Ok(spi::one(sql, &[&state.local.quoted()])?.flag(0))
 }
 
 /// Parts from different snapshots need a key to overlay changes by, and nothing that could object to the overlap.
@@ -225,8 +226,8 @@ fn can_resume(ddl: Ddl<'_>, state: &TableState, published: &Published) -> Result
     if published.key().is_empty() {
         return Ok(false);
     }
-    let target = open(ddl.subscription, state, published)?;
-    let (has_key, objects) = (target.has_unique_key, target.has_triggers || target.has_other_constraints());
+    let target = Target::for_published(ddl.subscription, state, published)?;
+    let (has_key, objects) = (target.has_unique_key, target.observers.triggers || target.has_other_constraints());
     target.close();
     let pending = ddl.store().pending(Awaits::Rows(published.oid))?;
     for index in pending.iter().filter(|part| part.unique && !part.is_identity) {

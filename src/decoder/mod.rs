@@ -37,7 +37,7 @@ impl Options {
 
 pub struct Table {
     pub name: Name,
-    /// `None` for a dropped or generated column.
+    /// `None` for a dropped column, and for a generated one that the key does not need.
     pub columns: Vec<Option<Column>>,
     /// Several rows may match one identity.
     pub may_repeat: bool,
@@ -49,6 +49,8 @@ pub struct Column {
     pub name: String,
     pub base_type: Oid,
     pub always_identity: bool,
+    /// It only serves to find rows.
+    pub generated: bool,
     pub in_key: bool,
     pub has_equality: bool,
 }
@@ -65,6 +67,11 @@ fn sent<'a>(table: &'a Table, row: &'a [Field]) -> impl Iterator<Item = (usize, 
     let all = table.columns.iter().zip(row).enumerate();
     all.filter_map(|(at, (column, field))| Some((at, column.as_ref()?, field)))
         .filter(|(_, _, field)| **field != Field::Unchanged)
+}
+
+/// As `sent`, for the columns that a statement can give a value.
+fn written<'a>(table: &'a Table, row: &'a [Field]) -> impl Iterator<Item = (usize, &'a Column, &'a Field)> {
+    sent(table, row).filter(|(_, column, _)| !column.generated)
 }
 
 fn constant(column: &Column, field: &Field) -> String {
@@ -86,29 +93,32 @@ fn string(text: &str) -> String {
 }
 
 pub fn insert(table: &Table, row: &[Field]) -> String {
-    if sent(table, row).next().is_none() {
+    if written(table, row).next().is_none() {
         return format!("INSERT INTO {} DEFAULT VALUES;", table.name);
     }
-    let names = list(sent(table, row), |(_, column, _)| ident(&column.name));
-    let values = list(sent(table, row), |(_, column, field)| constant(column, field));
+    let names = list(written(table, row), |(_, column, _)| ident(&column.name));
+    let values = list(written(table, row), |(_, column, field)| constant(column, field));
     let overriding =
         if sent(table, row).any(|(_, column, _)| column.always_identity) { " OVERRIDING SYSTEM VALUE" } else { "" };
     format!("INSERT INTO {} ({names}){overriding} VALUES ({values});", table.name)
 }
 
-pub fn update(table: &Table, old: Option<&[Field]>, new: &[Field]) -> String {
-    let Some(filter) = filter(table, old.unwrap_or(new)) else { return refusal(table, "UPDATE") };
+/// `None` if no column could be set, and so none has changed.
+pub fn update(table: &Table, old: Option<&[Field]>, new: &[Field]) -> Option<String> {
+    let Some(filter) = filter(table, old.unwrap_or(new)) else { return Some(refusal(table, "UPDATE")) };
     // UPDATE cannot set a GENERATED ALWAYS column, so one that is known to be unchanged is left out.
     let needed = |&(at, column, field): &(usize, &Column, &Field)| {
         !(column.always_identity && column.in_key && old.is_none_or(|old| old[at] == *field))
     };
     let assign =
         |(_, column, field): (usize, &Column, &Field)| format!("{} = {}", ident(&column.name), constant(column, field));
-    let assignments = match list(sent(table, new).filter(needed), assign) {
-        none if none.is_empty() => list(sent(table, old.unwrap_or(new)).filter(|(_, column, _)| column.in_key), assign),
+    let assignments = match list(written(table, new).filter(needed), assign) {
+        none if none.is_empty() => {
+            list(written(table, old.unwrap_or(new)).filter(|(_, column, _)| column.in_key), assign)
+        }
         some => some,
     };
-    format!("UPDATE {} SET {assignments} WHERE {filter};", target(table))
+    (!assignments.is_empty()).then(|| format!("UPDATE {} SET {assignments} WHERE {filter};", target(table)))
 }
 
 pub fn delete(table: &Table, old: Option<&[Field]>) -> String {

@@ -1,11 +1,39 @@
 //! Values between the wire and datums. Datums are made in the current memory context.
-use super::memory;
 use super::text::{self, Name};
+use super::{memory, version};
 use pgrx::pg_sys::{self as sys, Datum, Oid};
 use std::ffi::CStr;
 
 /// Types below this have the same OID on every server.
 const FIRST_UNSTABLE_OID: u32 = 10_000;
+
+/// The latest version whose binary forms have been compared with those before it.
+const NEWEST_PUBLISHER: i32 = 18;
+
+/// The types whose edge values, and arrays, `tests/types.rs` carries between versions in binary.
+#[rustfmt::skip]
+const PROVEN_IN_BINARY: [Oid; 56] = {
+    use sys::*;
+    [
+        BOOLOID, INT2OID, INT4OID, INT8OID, FLOAT4OID, FLOAT8OID, NUMERICOID, MONEYOID,
+        TEXTOID, VARCHAROID, BPCHAROID, NAMEOID, CHAROID, REFCURSOROID, BYTEAOID, BITOID, VARBITOID, UUIDOID,
+        DATEOID, TIMEOID, TIMETZOID, TIMESTAMPOID, TIMESTAMPTZOID, INTERVALOID,
+        JSONOID, JSONBOID, JSONPATHOID, TSVECTOROID, INETOID, CIDROID, MACADDROID, MACADDR8OID,
+        POINTOID, LINEOID, LSEGOID, BOXOID, PATHOID, POLYGONOID, CIRCLEOID,
+        OIDOID, TIDOID, XIDOID, XID8OID, PG_LSNOID,
+        INT4RANGEOID, INT8RANGEOID, NUMRANGEOID, DATERANGEOID, TSRANGEOID, TSTZRANGEOID,
+        INT4MULTIRANGEOID, INT8MULTIRANGEOID, NUMMULTIRANGEOID, DATEMULTIRANGEOID, TSMULTIRANGEOID, TSTZMULTIRANGEOID,
+    ]
+};
+
+/// `oidvector` and `int2vector` have elements too, but are no arrays.
+fn element_or_self(oid: Oid) -> Oid {
+    // SAFETY: catalog look-ups.
+    unsafe {
+        let element = sys::get_element_type(oid);
+        if element != Oid::INVALID && sys::get_array_type(element) == oid { element } else { oid }
+    }
+}
 
 /// A column's type as the publisher announces it: built in, or the name of its base type.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,6 +63,21 @@ impl RemoteType {
             RemoteType::BuiltIn(oid) => travels_in_binary(*oid),
             RemoteType::Named(_) => false,
         }
+    }
+
+    /// Whether binary values of a publisher of this major version might be read here, and wrongly or not at all.
+    pub fn differs_in(&self, publisher: i32) -> bool {
+        let RemoteType::BuiltIn(oid) = *self else { return false };
+        // From 17, the greatest and least intervals stand for infinity.
+        let is_reinterpreted =
+            [sys::INTERVALOID, sys::INTERVALARRAYOID].contains(&oid) && (publisher >= 17) != (version::MAJOR >= 17);
+        let is_unproven = publisher > NEWEST_PUBLISHER || !PROVEN_IN_BINARY.contains(&element_or_self(oid));
+        is_reinterpreted || is_unproven && facts(oid).is_none_or(|facts| facts.has_binary)
+    }
+
+    pub fn has_time_zone(&self) -> bool {
+        let zoned = [sys::TIMESTAMPTZOID, sys::TSTZRANGEOID, sys::TSTZMULTIRANGEOID];
+        matches!(*self, RemoteType::BuiltIn(oid) if zoned.contains(&element_or_self(oid)))
     }
 
     /// As DDL writes it.
@@ -103,6 +146,7 @@ pub struct Decoder {
     typmod: i32,
     binary: Binary,
     lossless: bool,
+    is_domain: bool,
     /// The input and receive functions, looked up at first use, with their parameter.
     functions: [Option<(Box<sys::FmgrInfo>, Oid)>; 2],
     context: sys::MemoryContext,
@@ -141,6 +185,7 @@ impl Decoder {
             typmod,
             binary,
             lossless,
+            is_domain: base != type_oid,
             functions: [None, None],
             context: unsafe { sys::CurrentMemoryContext },
         }
@@ -161,11 +206,28 @@ impl Decoder {
     }
 
     pub fn text(&mut self, bytes: &[u8]) -> Datum {
+        // Later versions write the upper half of `"char"` in octal, of which 14 would keep the backslash.
+        if let (14, sys::CHAROID, [b'\\', octal @ ..]) = (version::MAJOR, self.type_oid, bytes)
+            && let Ok(byte) = u8::from_str_radix(&String::from_utf8_lossy(octal), 8)
+        {
+            return (byte as i8).into();
+        }
         text::verify(bytes);
         let typmod = self.typmod;
         let (function, parameter) = self.function(false);
         // SAFETY: the string is terminated, and the function is the type's own.
         unsafe { sys::InputFunctionCall(function, terminated(bytes), parameter, typmod) }
+    }
+
+    /// Raises the server's error if the column's domain refuses NULL.
+    #[inline]
+    pub fn check_null(&mut self) {
+        if self.is_domain {
+            let typmod = self.typmod;
+            let (function, parameter) = self.function(false);
+            // SAFETY: a domain's input function takes NULL.
+            unsafe { sys::InputFunctionCall(function, std::ptr::null_mut(), parameter, typmod) };
+        }
     }
 
     /// `None` if the bytes are no value of the type.
@@ -254,6 +316,12 @@ pub fn binary_to_text(remote: &RemoteType, bytes: &[u8]) -> Option<Vec<u8>> {
         // The only named types taken in binary are enums, which travel as their labels.
         RemoteType::Named(_) => Some(bytes.to_vec()),
     }
+}
+
+/// A value's text as this session would write it, if that depends on the time zone. The publisher writes in its own.
+pub fn in_our_time_zone(remote: &RemoteType, bytes: &[u8]) -> Option<Vec<u8>> {
+    let RemoteType::BuiltIn(oid) = *remote else { return None };
+    remote.has_time_zone().then(|| memory::scratch(|| to_text(oid, Decoder::new(oid, -1, remote, -1).text(bytes))))
 }
 
 /// The name of a type that this server has, as DDL writes it.

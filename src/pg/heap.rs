@@ -2,9 +2,12 @@
 //! row triggers act as they do under the server's apply worker. Rows come in the shape of a `root` table: this one,
 //! or the partitioned table above it.
 use super::entries::SortedEntries;
-use super::lookup::{KeyColumn, Lookup};
+use super::erase::{self, Place};
+use super::lookup::{KeyColumn, KeyKind, Lookup};
 use super::table::{Table, Values};
+use super::updated::UpdatedColumns;
 use super::{guarded, version, xact};
+use crate::error::Result;
 use pgrx::pg_sys::{self as sys, Oid};
 use std::ptr::null_mut;
 
@@ -22,23 +25,15 @@ unsafe extern "C-unwind" {
 const BUFFER_ROWS: usize = 512;
 const BUFFER_BYTES: usize = 64 << 10;
 
-/// Where a row version is.
-#[derive(Clone, Copy)]
-pub struct Place(sys::ItemPointerData);
-
-impl PartialEq for Place {
-    fn eq(&self, other: &Place) -> bool {
-        let parts = |place: &Place| (place.0.ip_blkid.bi_hi, place.0.ip_blkid.bi_lo, place.0.ip_posid);
-        parts(self) == parts(other)
-    }
-}
-
 pub struct Heap {
     pub table: Table,
-    /// For each attribute, the root's; none for a dropped or generated one.
+    /// For each attribute, the root's; none for a dropped one.
     sources: Vec<Option<usize>>,
+    generated: Vec<usize>,
+    /// Set up at the first update, if anything here depends on it.
+    updated: Option<UpdatedColumns>,
     key: Vec<KeyColumn>,
-    whole_row_key: bool,
+    key_kind: KeyKind,
     lookup: Option<Lookup>,
     /// The row that the last search found.
     found: Slot,
@@ -52,21 +47,15 @@ pub struct Heap {
     entries: Option<SortedEntries>,
     /// The NOT NULL attributes.
     required: Vec<usize>,
-    checks_partition: bool,
+    pub checks_partition: bool,
     recheck: Box<sys::EPQState>,
 }
 
 impl Heap {
-    /// `key` lists attributes of `root`, or of `table` if there is none.
-    pub fn open(table: Table, root: Option<&Table>, key: &[usize], whole_row_key: bool) -> Heap {
-        let source = |(at, attribute): (usize, &super::table::Attribute)| match root {
-            _ if attribute.name.is_empty() || attribute.generated => None,
-            Some(root) if root.attributes.get(at).is_none_or(|same| same.name != attribute.name) => {
-                root.position(&attribute.name)
-            }
-            _ => Some(at),
-        };
-        let sources: Vec<Option<usize>> = table.attributes.iter().enumerate().map(source).collect();
+    /// `key` lists attributes of `root`, or of `table` if there is none. Opening an index can run the functions in its
+    /// definition, so here too the caller acts as the table's owner.
+    pub fn open(table: Table, root: Option<&Table>, key: &[usize], key_kind: KeyKind) -> Heap {
+        let sources = table.sources(root);
         let key_column =
             |&given: &usize| Some(KeyColumn { here: sources.iter().position(|&source| source == Some(given))?, given });
         let mut recheck = Box::<sys::EPQState>::default();
@@ -78,7 +67,9 @@ impl Heap {
         Heap {
             key: key.iter().filter_map(key_column).collect(),
             sources,
-            whole_row_key,
+            generated: table.generated().collect(),
+            updated: None,
+            key_kind,
             lookup: None,
             found: table.new_slot(),
             staged: table.new_slot(),
@@ -98,6 +89,7 @@ impl Heap {
     #[inline]
     pub fn insert(&mut self, row: &Values, size: usize) -> usize {
         let (result, state) = (self.table.result, self.table.state);
+        self.updated.iter().for_each(UpdatedColumns::reset);
         if self.table.has_triggers {
             self.fill(self.staged, row);
             // SAFETY: the slot holds a row of this table.
@@ -179,7 +171,7 @@ impl Heap {
     pub fn find(&mut self, key: &Values, lock: bool) -> bool {
         self.flush();
         loop {
-            let lookup = self.lookup.get_or_insert_with(|| Lookup::new(&self.table, &self.key, self.whole_row_key));
+            let lookup = self.lookup.get_or_insert_with(|| Lookup::new(&self.table, &self.key, self.key_kind));
             if !lookup.find(&self.table, key, self.found) {
                 return false;
             }
@@ -188,6 +180,13 @@ impl Heap {
                 return true;
             }
         }
+    }
+
+    /// Whether a key that should be unique, and that `find` has just found, is that of a second row too.
+    #[inline]
+    pub fn has_duplicate(&mut self, key: &Values) -> bool {
+        let found = self.found_place();
+        self.lookup.as_mut().is_some_and(|lookup| lookup.finds_another(&self.table, key, found, self.staged))
     }
 
     /// A command cannot change a row that it wrote. Starting a new one only then keeps the server's table of combined
@@ -250,9 +249,20 @@ impl Heap {
         }
     }
 
+    /// `sent` says, for each of the root's attributes, whether the update sets it.
     #[inline]
-    pub fn update_found(&mut self, row: &Values) {
+    pub fn update_found(&mut self, row: &Values, sent: &[bool]) {
         self.fill(self.staged, row);
+        if self.table.has_triggers || !self.generated.is_empty() {
+            self.updated.get_or_insert_with(|| UpdatedColumns::new(&self.table)).set(&self.table, &self.sources, sent);
+        }
+        for &at in &self.generated {
+            // SAFETY: both slots hold rows of this table.
+            unsafe {
+                *(*self.staged).tts_values.add(at) =
+                    sys::slot_getattr(self.found, at as i32 + 1, (*self.staged).tts_isnull.add(at));
+            }
+        }
         // SAFETY: both slots hold rows of this table, and the found one is stored.
         self.statement(|heap| unsafe {
             sys::ExecSimpleRelationUpdate(
@@ -273,9 +283,28 @@ impl Heap {
         })
     }
 
+    /// Deletes the found row and inserts `row` into another partition of the same owner, before any AFTER trigger fires.
+    pub fn move_found(&mut self, to: &mut Heap, row: &Values) {
+        to.flush();
+        to.updated.iter().for_each(UpdatedColumns::reset);
+        to.fill(to.staged, row);
+        // SAFETY: each slot holds a row of its own table, and the found one is stored.
+        self.statement(|from| unsafe {
+            sys::ExecSimpleRelationDelete(from.table.result, from.table.state, &mut *from.recheck, from.found);
+            sys::ExecSimpleRelationInsert(to.table.result, to.table.state, to.staged);
+        });
+        to.table.forget_row();
+    }
+
+    /// As `delete_found`, but fires no trigger.
+    pub fn erase_found(&mut self) -> Result {
+        erase::row(&self.table, self.found_place())
+    }
+
     /// The rows with which `row` would collide, each once, with the unique index that says so.
     pub fn collisions(&mut self, row: &Values) -> Vec<(Oid, Place)> {
         self.flush();
+        self.updated.iter().for_each(UpdatedColumns::reset);
         self.fill(self.staged, row);
         self.generate(self.staged);
         let (table, mut found) = (&self.table, Vec::<(Oid, Place)>::new());
@@ -307,16 +336,8 @@ impl Heap {
     fn fill(&self, slot: Slot, row: &Values) {
         // SAFETY: the slot is this table's, with one value an attribute.
         unsafe {
-            if u32::from((*slot).tts_flags) & sys::TTS_FLAG_EMPTY == 0 {
-                sys::ExecClearTuple(slot);
-            }
-            for (at, source) in self.sources.iter().enumerate() {
-                let (datum, null) = source.map_or((0.into(), true), |source| (row.datums[source], row.nulls[source]));
-                (*(*slot).tts_values.add(at), *(*slot).tts_isnull.add(at)) = (datum, null);
-            }
-            // As ExecStoreVirtualTuple.
-            (*slot).tts_flags &= !(sys::TTS_FLAG_EMPTY as u16);
-            (*slot).tts_nvalid = self.sources.len() as i16;
+            self.table.fill(slot, &self.sources, row);
+            self.generated.iter().for_each(|&at| *(*slot).tts_isnull.add(at) = true);
         }
     }
 

@@ -3,8 +3,9 @@ use super::{guarded, report, text};
 use crate::error::{Error, Kind, Result};
 use pgrx::{pg_guard, pg_sys as sys};
 use std::cell::{Cell, RefCell};
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::OnceLock;
+use stream::password;
 
 /// What the extension does at the server's events. Set only when the library is preloaded.
 pub struct Handlers {
@@ -95,29 +96,26 @@ unsafe extern "C-unwind" fn on_access(
     }
 }
 
-/// Whether a statement or log message of ours may hold a password.
-fn may_hold_password(text: &[u8]) -> bool {
-    let has = |word: &[u8]| text.windows(word.len()).any(|window| window.eq_ignore_ascii_case(word));
-    (has(b"receiver.") || has(b"subscribe(") || has(b"receiver\"."))
-        && (has(b"://") || has(b"password=") || has(b"password ="))
-}
-
-/// The server logs statements, and settings that a reload changes, word for word.
+/// The server logs statements, their parameters, and settings that a reload changes, word for word.
 unsafe extern "C-unwind" fn on_log(report: *mut sys::ErrorData) {
     // SAFETY: the strings are the server's. Shortening one in place needs no allocation, which could fail here.
     unsafe {
+        let bytes = |text: *const c_char| if text.is_null() { &[][..] } else { CStr::from_ptr(text).to_bytes() };
+        // Our own reports are made under our functions' search path, not their caller's.
+        let on_search_path = bytes((*report).filename) == b"pg_receiver"
+            || bytes(sys::namespace_search_path)
+                .split(|byte| b", \"".contains(byte))
+                .any(|schema| schema.eq_ignore_ascii_case(b"receiver"));
+        let is_ours = |text: *const c_char| password::hands_over_conninfo(bytes(text), on_search_path);
         let statement = sys::debug_query_string;
-        let secret_statement = !statement.is_null() && may_hold_password(CStr::from_ptr(statement).to_bytes());
-        (*report).hide_stmt |= secret_statement;
-        for field in [(*report).message, (*report).context].into_iter().filter(|field| !field.is_null()) {
-            let text = std::slice::from_raw_parts_mut(field.cast::<u8>(), libc::strlen(field));
-            if may_hold_password(text) {
-                let secret = |at: &usize| {
-                    text[*at..].starts_with(b"://")
-                        || text[*at..].get(..8).is_some_and(|word| word.eq_ignore_ascii_case(b"password"))
-                };
-                let from = (0..text.len()).find(secret).unwrap_or(0);
-                text[from..].iter_mut().zip(b"...\0").for_each(|(to, from)| *to = *from);
+        let fields = [(*report).message, (*report).detail, (*report).context, (*report).internalquery];
+        if is_ours(statement) || fields.iter().any(|&field| is_ours(field)) {
+            (*report).hide_stmt |= password::position(bytes(statement)).is_some();
+            for field in fields {
+                if let Some(from) = password::position(bytes(field)) {
+                    // What starts a password is longer than this.
+                    field.add(from).copy_from_nonoverlapping(c"...".as_ptr(), 4);
+                }
             }
         }
         if let Some(earlier) = INSTALLED.get().and_then(|installed| installed.log) {
@@ -130,6 +128,7 @@ enum Action {
     BeforeCommit(Box<dyn FnOnce() -> Result>),
     AfterCommit(Box<dyn FnOnce()>),
     AtEnd(Box<dyn FnOnce()>),
+    AtEndOrUndo(Box<dyn FnOnce()>),
 }
 
 thread_local! {
@@ -151,6 +150,11 @@ pub fn after_commit(action: impl FnOnce() + 'static) {
 /// Runs when this transaction ends, either way. It must not fail.
 pub fn at_end(action: impl FnOnce() + 'static) {
     defer(Action::AtEnd(Box::new(action)))
+}
+
+/// As `at_end`, but sooner if the current subtransaction is rolled back.
+pub fn at_end_or_undo(action: impl FnOnce() + 'static) {
+    defer(Action::AtEndOrUndo(Box::new(action)))
 }
 
 fn defer(action: Action) {
@@ -181,7 +185,8 @@ unsafe extern "C-unwind" fn on_transaction(event: sys::XactEvent::Type, _: *mut 
         for (_, action) in ACTIONS.with_borrow_mut(|actions| actions.extract_if(.., due).collect::<Vec<_>>()) {
             match (action, event) {
                 (Action::BeforeCommit(action), XACT_EVENT_PRE_COMMIT) => action()?,
-                (Action::AfterCommit(action), XACT_EVENT_COMMIT) | (Action::AtEnd(action), _) => action(),
+                (Action::AfterCommit(action), XACT_EVENT_COMMIT) => action(),
+                (Action::AtEnd(action) | Action::AtEndOrUndo(action), _) => action(),
                 _ => {}
             }
         }
@@ -199,9 +204,12 @@ unsafe extern "C-unwind" fn on_subtransaction(
     _argument: *mut c_void,
 ) {
     if event == sys::SubXactEvent::SUBXACT_EVENT_ABORT_SUB {
-        ACTIONS.with_borrow_mut(|actions| {
-            actions.retain(|(level, action)| *level < ended || matches!(action, Action::AtEnd(_)))
-        });
+        let is_undone = |(level, action): &mut (_, Action)| *level >= ended && !matches!(action, Action::AtEnd(_));
+        for (_, action) in ACTIONS.with_borrow_mut(|actions| actions.extract_if(.., is_undone).collect::<Vec<_>>()) {
+            if let Action::AtEndOrUndo(action) = action {
+                action()
+            }
+        }
     }
 }
 

@@ -7,6 +7,7 @@ use libpq_sys as pq;
 use pq::{ExecStatusType as Status, PostgresPollingStatusType as Polling};
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 use stream::Lsn;
@@ -35,10 +36,17 @@ pub fn parse_conninfo(conninfo: &str) -> Result<Options> {
     }
 }
 
+/// What the notice receiver has heard from a walsender.
+#[derive(Default)]
+struct Notices {
+    slot_position: AtomicU64,
+    /// The warning that version 18 gives in place of an error, before it leaves out a publication's changes.
+    missing_publication: OnceLock<Vec<u8>>,
+}
+
 pub struct Connection {
     raw: *mut pq::PGconn,
-    /// Where the walsender said that its slot stands; written by the notice receiver.
-    slot_position: Box<AtomicU64>,
+    notices: Box<Notices>,
     /// How long the publisher may be silent over a command.
     pub patience: Duration,
     /// Past that, go on waiting for as long as the publisher takes a second connection.
@@ -90,12 +98,12 @@ impl Connection {
             let raw = pq::PQconnectStartParams(pointers(&names).as_ptr(), pointers(&values).as_ptr(), 0);
             let mut connection = Connection {
                 raw,
-                slot_position: Box::default(),
+                notices: Box::default(),
                 patience: timeout,
                 expects_long_commands: false,
                 options: options.clone(),
             };
-            pq::PQsetNoticeReceiver(raw, Some(on_notice), (&raw mut *connection.slot_position).cast());
+            pq::PQsetNoticeReceiver(raw, Some(on_notice), (&raw mut *connection.notices).cast());
             // Only the verbose form of a failure to connect has the SQLSTATE, which tells what is worth retrying.
             pq::PQsetErrorVerbosity(raw, pq::PGVerbosity::PQERRORS_VERBOSE);
             let mut step = Polling::PGRES_POLLING_WRITING;
@@ -177,7 +185,7 @@ impl Connection {
 
     /// Known once START_REPLICATION has been answered, if the walsender said it.
     pub fn slot_position(&self) -> Option<Lsn> {
-        Lsn(self.slot_position.load(Ordering::Relaxed)).known()
+        Lsn(self.notices.slot_position.load(Ordering::Relaxed)).known()
     }
 
     /// Starts a command. One with no parameters goes by the simple protocol, which a walsender needs.
@@ -293,7 +301,13 @@ impl Connection {
     pub fn copy_data<'a>(&mut self, buffer: &'a mut Buffer) -> Result<Received<'a>> {
         *buffer = Buffer::default();
         // SAFETY: libpq returns an allocation of the length that it says, which `buffer` owns.
-        match unsafe { pq::PQgetCopyData(self.raw, &mut buffer.0, 1) } {
+        let length = unsafe { pq::PQgetCopyData(self.raw, &mut buffer.0, 1) };
+        // libpq passes on a notice before any message that follows it.
+        if let Some(warning) = self.notices.missing_publication.get() {
+            let message = format!("a publication does not exist, and the publisher reports: {}", text::decode(warning));
+            return Err(Error::coded(Kind::Publisher, "42704", message));
+        }
+        match length {
             0 => Ok(Received::Dry),
             -1 => Ok(Received::Done),
             // SAFETY: as above.
@@ -373,19 +387,26 @@ unsafe fn read_error(result: *mut pq::PGresult) -> Option<Error> {
     Some(error)
 }
 
-/// Drops notices, but for the one in which a walsender says where its slot stands. Its wording is translated, its
-/// source function and the order of its positions are not.
-unsafe extern "C" fn on_notice(position: *mut c_void, notice: *const pq::PGresult) {
-    // SAFETY: `position` is the connection's box, and a field is null or a C string. This may run on either thread.
+/// Drops all notices but two. Their wording is translated; their source functions, and the order of positions, are not.
+unsafe extern "C" fn on_notice(notices: *mut c_void, notice: *const pq::PGresult) {
+    // SAFETY: `notices` is the connection's box, and a field is null or a C string. This may run on either thread.
     unsafe {
+        let notices = &*notices.cast::<Notices>();
         let field = |code: u8| {
-            pq::PQresultErrorField(notice, code.into()).as_ref().map(|text| CStr::from_ptr(text).to_string_lossy())
+            pq::PQresultErrorField(notice, code.into()).as_ref().map_or(&[][..], |text| CStr::from_ptr(text).to_bytes())
         };
-        if let (Some("CreateDecodingContext"), Some(detail)) = (field(b'R').as_deref(), field(b'D')) {
-            let mut words = detail.split(|character: char| !character.is_ascii_hexdigit() && character != '/');
-            if let Some(lsn) = words.find_map(|word| word.parse::<Lsn>().ok()) {
-                (*position.cast::<AtomicU64>()).store(lsn.0, Ordering::Relaxed);
+        match field(b'R') {
+            b"CreateDecodingContext" => {
+                let detail = String::from_utf8_lossy(field(b'D'));
+                let mut words = detail.split(|character: char| !character.is_ascii_hexdigit() && character != '/');
+                if let Some(lsn) = words.find_map(|word| word.parse::<Lsn>().ok()) {
+                    notices.slot_position.store(lsn.0, Ordering::Relaxed);
+                }
             }
+            b"LoadPublications" => {
+                notices.missing_publication.get_or_init(|| field(b'M').to_vec());
+            }
+            _ => {}
         }
     }
 }

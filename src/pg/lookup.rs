@@ -1,8 +1,10 @@
 //! Finds the row that a change is about.
 //!
 //! The search sees uncommitted rows and waits for their writers, as the server's own apply worker does. What an index
-//! cannot settle is compared by identity rather than by `=`: some types have no equality, and others call values equal
-//! that a reader can tell apart, such as 1.0 and 1.00, or two boxes of one area.
+//! cannot settle is first compared by identity: some types have no equality, and others call values equal that a reader
+//! can tell apart, such as 1.0 and 1.00. Only if no row is identical does one count that is equal, by its column's type
+//! and collation.
+use super::erase::Place;
 use super::table::{Attribute, Index, Table, Values};
 use super::{codec, guarded, process, version, xact};
 use pgrx::pg_sys::{self as sys, Datum};
@@ -22,7 +24,26 @@ pub struct KeyColumn {
     pub given: usize,
 }
 
+/// What a change's key is known to be.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum KeyKind {
+    /// No two rows of the publisher have it, and it holds no NULL.
+    Unique,
+    /// Every column, so that a unique index alone decides.
+    WholeRow,
+    /// The WHERE clause of a raw statement.
+    Unknown,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Wanted {
+    Identical,
+    Equal,
+    OtherThan(Place),
+}
+
 pub(super) struct Lookup {
+    kind: KeyKind,
     index: sys::Relation,
     scan: sys::IndexScanDesc,
     scan_keys: Vec<sys::ScanKeyData>,
@@ -59,10 +80,10 @@ pub fn best_index(table: &Table, is_key: impl Fn(usize) -> bool) -> Option<(&Ind
 }
 
 impl Lookup {
-    /// With `whole_row`, the key is every column, and a unique index alone decides.
-    pub fn new(table: &Table, key: &[KeyColumn], whole_row: bool) -> Lookup {
+    pub fn new(table: &Table, key: &[KeyColumn], kind: KeyKind) -> Lookup {
         let snapshot = sys::SnapshotData { snapshot_type: sys::SnapshotType::SNAPSHOT_DIRTY, ..Default::default() };
         let mut lookup = Lookup {
+            kind,
             index: null_mut(),
             scan: null_mut(),
             scan_keys: Vec::new(),
@@ -76,7 +97,7 @@ impl Lookup {
         let find = |attribute: usize| key.iter().copied().find(|column| column.here == attribute);
         if let Some((index, filled, unique)) = best_index(table, |attribute| find(attribute).is_some()) {
             lookup.indexed = index.searchable[..filled].iter().filter_map(|&attribute| find(attribute)).collect();
-            lookup.conclusive = unique && (whole_row || filled == key.len());
+            lookup.conclusive = unique && (kind == KeyKind::WholeRow || filled == key.len());
             lookup.scan_keys = vec![Default::default(); filled];
             // SAFETY: the index is a B-tree, so each operator family has equality for its input type.
             table.memory().run(|| unsafe {
@@ -125,19 +146,31 @@ impl Lookup {
 
     /// Leaves the row in `slot`.
     pub fn find(&mut self, table: &Table, key: &Values, slot: *mut sys::TupleTableSlot) -> bool {
-        // A search can miss a row that a concurrent update moves behind it, so a miss is confirmed.
-        let mut misses = 0;
-        while misses < 2 {
-            if !self.step(table, key, slot) && !self.search(table, key, slot) {
-                misses += 1;
-                continue;
-            }
-            match [self.snapshot.xmin, self.snapshot.xmax].map(u32::from).into_iter().find(|&xid| xid != 0) {
-                Some(writer) => xact::wait_for(writer),
-                None => return true,
+        // A search can miss a row that a concurrent update moves behind it, so the second one also confirms a miss.
+        for wanted in [Wanted::Identical, Wanted::Equal] {
+            while self.step(table, key, slot) || self.search(table, key, slot, wanted) {
+                match self.writer() {
+                    Some(writer) => xact::wait_for(writer),
+                    None => return true,
+                }
             }
         }
         false
+    }
+
+    /// Whether a row other than `found` has a key that should be unique, where no index rules that out.
+    #[inline]
+    pub fn finds_another(&mut self, table: &Table, key: &Values, found: Place, slot: *mut sys::TupleTableSlot) -> bool {
+        self.kind == KeyKind::Unique
+            && !self.conclusive
+            && self.search(table, key, slot, Wanted::OtherThan(found))
+            && self.writer().is_none()
+    }
+
+    /// The transaction in progress that has written or deleted the row that was seen last.
+    #[inline]
+    fn writer(&self) -> Option<u32> {
+        [self.snapshot.xmin, self.snapshot.xmax].map(u32::from).into_iter().find(|&xid| xid != 0)
     }
 
     #[inline]
@@ -176,14 +209,14 @@ impl Lookup {
     }
 
     #[inline]
-    fn search(&mut self, table: &Table, key: &Values, slot: *mut sys::TupleTableSlot) -> bool {
+    fn search(&mut self, table: &Table, key: &Values, slot: *mut sys::TupleTableSlot, wanted: Wanted) -> bool {
         // SAFETY: the scans use the boxed snapshot, and end before it or the table goes.
         unsafe {
             if self.index.is_null() {
                 let scan = sys::table_beginscan(table.relation, &mut *self.snapshot, 0, null_mut());
                 let mut found = false;
                 while !found && sys::table_scan_getnextslot(scan, FORWARD, slot) {
-                    found = self.matches(table, key, slot);
+                    found = self.matches(table, key, slot, wanted);
                 }
                 if found {
                     // The slot points into the scan.
@@ -208,7 +241,7 @@ impl Lookup {
             // A B-tree scan allocates its work space at first use.
             table.memory().run(|| sys::index_rescan(self.scan, self.scan_keys.as_mut_ptr(), keys, null_mut(), 0));
             while table.memory().run(|| sys::index_getnext_slot(self.scan, FORWARD, slot)) {
-                if conclusive || self.matches(table, key, slot) {
+                if conclusive || self.matches(table, key, slot, wanted) {
                     return true;
                 }
             }
@@ -216,10 +249,13 @@ impl Lookup {
         }
     }
 
-    fn matches(&self, table: &Table, key: &Values, slot: *mut sys::TupleTableSlot) -> bool {
+    fn matches(&self, table: &Table, key: &Values, slot: *mut sys::TupleTableSlot, wanted: Wanted) -> bool {
         process::check_interrupts();
         // SAFETY: the slot holds a row of `table`, deformed as far as each column before that is read.
         unsafe {
+            if wanted == Wanted::OtherThan(Place((*slot).tts_tid)) {
+                return false;
+            }
             table.forget_row();
             table.row_memory().run(|| {
                 self.compared.iter().all(|column| {
@@ -228,8 +264,12 @@ impl Lookup {
                     }
                     let stored = (!*(*slot).tts_isnull.add(column.here)).then(|| *(*slot).tts_values.add(column.here));
                     match (stored, key.get(column.given)) {
-                        (Some(stored), Some(wanted)) => identical(&table.attributes[column.here], stored, wanted),
-                        (stored, wanted) => stored.is_none() && wanted.is_none(),
+                        (Some(stored), Some(given)) => {
+                            let attribute = &table.attributes[column.here];
+                            identical(attribute, stored, given)
+                                || wanted == Wanted::Equal && equal(attribute, stored, given)
+                        }
+                        (stored, given) => stored.is_none() && given.is_none(),
                     }
                 })
             })
@@ -254,6 +294,17 @@ impl Lookup {
             // SAFETY: opened in `new`.
             unsafe { sys::index_close(self.index, sys::NoLock as i32) }
         }
+    }
+}
+
+/// By the equality that indexes use, which boxes of one area do not have.
+fn equal(attribute: &Attribute, a: Datum, b: Datum) -> bool {
+    // SAFETY: both datums are of the attribute's type, and the cache entry is never freed.
+    unsafe {
+        let entry = sys::lookup_type_cache(attribute.type_oid, sys::TYPECACHE_EQ_OPR_FINFO as i32);
+        let function = &raw mut (*entry).eq_opr_finfo;
+        (*function).fn_oid != sys::Oid::INVALID
+            && sys::FunctionCall2Coll(function, attribute.collation, a, b).value() as u8 != 0
     }
 }
 

@@ -7,6 +7,7 @@
 pub mod call;
 pub mod codec;
 mod entries;
+pub mod erase;
 pub mod heap;
 pub mod heartbeat;
 pub mod hooks;
@@ -15,6 +16,7 @@ pub mod lookup;
 pub mod mailbox;
 pub mod memory;
 pub mod origin;
+pub mod own_writes;
 pub mod packer;
 pub mod parser;
 pub mod plugin;
@@ -30,6 +32,7 @@ pub mod spi;
 pub mod table;
 pub mod tempfile;
 pub mod text;
+mod updated;
 pub mod version;
 pub mod xact;
 

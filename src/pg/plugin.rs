@@ -103,7 +103,7 @@ unsafe extern "C-unwind" fn change(
             let [old, new] = role::with_settings(&crate::settings::VALUE_FORMATS[..6], rows);
             match (*change).action {
                 Action::REORDER_BUFFER_CHANGE_INSERT => Some(decoder::insert(&table, &new?)),
-                Action::REORDER_BUFFER_CHANGE_UPDATE => Some(decoder::update(&table, old.as_deref(), &new?)),
+                Action::REORDER_BUFFER_CHANGE_UPDATE => decoder::update(&table, old.as_deref(), &new?),
                 _ => Some(decoder::delete(&table, old.as_deref())),
             }
         })
@@ -140,13 +140,15 @@ unsafe fn describe(relation: sys::Relation) -> Option<Table> {
         let (key, full) = (sys::RelationGetIdentityKeyBitmap(relation), class.relreplident as u8 == b'f');
         let column = |at: usize| {
             let form = version::attribute(columns, at);
-            (!form.attisdropped && form.attgenerated == 0).then(|| {
-                let in_key = full || sys::bms_is_member(at as i32 + 1 - sys::FirstLowInvalidHeapAttributeNumber, key);
+            let in_index = !full && sys::bms_is_member(at as i32 + 1 - sys::FirstLowInvalidHeapAttributeNumber, key);
+            (!form.attisdropped && (form.attgenerated == 0 || in_index)).then(|| {
+                let in_key = full || in_index;
                 let base = sys::getBaseType(form.atttypid);
                 Column {
                     name: text::from_c(form.attname.data.as_ptr()).unwrap_or_default(),
                     base_type: base,
                     always_identity: form.attidentity as u8 == b'a',
+                    generated: form.attgenerated != 0,
                     in_key,
                     has_equality: !full
                         || (*sys::lookup_type_cache(base, sys::TYPECACHE_CMP_PROC as i32)).cmp_proc

@@ -1,30 +1,71 @@
 //! Errors and messages, to and from the server.
 use super::text;
 use crate::error::{Error, Kind, Result};
-use pgrx::pg_sys::{self as sys, panic::CaughtError};
+use pgrx::pg_sys::errcodes::PgSqlErrorCode;
+use pgrx::pg_sys::panic::{CaughtError, ErrorReportWithLevel};
+use pgrx::pg_sys::{self as sys};
+use std::cell::Cell;
+use std::ffi::{c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+
+/// The functions from which the procedural languages raise what their users' code asks them to.
+const RAISERS: [&str; 6] = [
+    "exec_stmt_raise",
+    "exec_stmt_assert",
+    "PLy_elog_impl",
+    "plperl_call_perl_trigger_func",
+    "plperl_call_perl_func",
+    "throw_tcl_error",
+];
+
+thread_local! {
+    /// The SQLSTATE of the server's latest report. pgrx turns one that it has no name for into XX000.
+    static LATEST_CODE: Cell<c_int> = const { Cell::new(0) };
+}
+
+unsafe extern "C-unwind" fn note_code(_: *mut c_void) {
+    unsafe extern "C-unwind" {
+        fn geterrcode() -> c_int;
+    }
+    // SAFETY: the server calls this while it makes a report.
+    LATEST_CODE.set(unsafe { geterrcode() })
+}
 
 /// Turns a server error or a panic inside `work` into an `Err`. The transaction is then fit only to be aborted.
 pub fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     // SAFETY: the server's own handlers restore these variables in the same way.
     let saved = unsafe { (sys::CurrentMemoryContext, sys::InterruptHoldoffCount) };
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| {
+    // SAFETY: the callback is taken off the stack before it goes.
+    let outcome = unsafe {
+        let previous = sys::error_context_stack;
+        let mut callback = sys::ErrorContextCallback { previous, callback: Some(note_code), arg: std::ptr::null_mut() };
+        sys::error_context_stack = &raw mut callback;
+        let outcome = catch_unwind(AssertUnwindSafe(work));
+        sys::error_context_stack = previous;
+        outcome
+    };
+    outcome.unwrap_or_else(|payload| {
         // SAFETY: as above. If `work` ended a transaction the context is stale, but `xact::abort` replaces it unused.
         unsafe { (sys::CurrentMemoryContext, sys::InterruptHoldoffCount) = saved };
         Err(match payload.downcast_ref::<CaughtError>() {
-            Some(CaughtError::PostgresError(report) | CaughtError::ErrorReport(report)) => {
-                let code = report.sql_error_code() as i32;
-                let code: String = (0..5).map(|place| char::from(b'0' + (code >> (6 * place) & 63) as u8)).collect();
-                let mut error = Error::coded(Kind::Local, &code, representable(report.message()));
-                (error.detail, error.hint) = (report.detail().map(representable), report.hint().map(representable));
-                error
-            }
+            Some(CaughtError::PostgresError(report) | CaughtError::ErrorReport(report)) => from_server(report),
             _ => {
                 let text = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref().copied());
                 Error::coded(Kind::Local, "XX000", format!("internal error: {}", text.unwrap_or("panic")))
             }
         })
     })
+}
+
+fn from_server(report: &ErrorReportWithLevel) -> Error {
+    let (named, latest) = (report.sql_error_code(), LATEST_CODE.get());
+    let code = if PgSqlErrorCode::from(latest) == named { latest } else { named as c_int };
+    let code: String = (0..5).map(|place| char::from(b'0' + (code >> (6 * place) & 63) as u8)).collect();
+    let mut error = Error::coded(Kind::Local, &code, representable(report.message()));
+    error.detail = report.detail().map(representable);
+    error.hint = report.hint().map(representable);
+    error.is_users_own = report.function_name().is_some_and(|name| RAISERS.contains(&name));
+    error
 }
 
 /// pgrx reads messages as UTF-8, so in another encoding only their ASCII can be trusted.

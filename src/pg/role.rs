@@ -33,6 +33,12 @@ pub fn can_become(member: Oid, role: Oid) -> bool {
     unsafe { version::can_become(member, role) }
 }
 
+/// Whether row security would keep the role to some of the table's rows.
+pub fn is_under_row_security(role: Oid, table: Oid) -> bool {
+    // SAFETY: catalog look-ups inside a transaction, which raise no error when asked in this way.
+    unsafe { sys::check_enable_rls(table, role, true) == sys::CheckEnableRlsResult::RLS_ENABLED as i32 }
+}
+
 pub fn may_write(role: Oid, table: Oid) -> bool {
     let needed = [sys::ACL_SELECT, sys::ACL_INSERT, sys::ACL_UPDATE, sys::ACL_DELETE];
     // SAFETY: catalog look-ups inside a transaction.

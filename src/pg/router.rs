@@ -1,60 +1,185 @@
 //! Finds the partition that a row belongs in.
+//!
+//! The server's own routing would compute every level's key, and prepare the partition's indexes, as one role. These
+//! may have different owners, so the tree is descended here, each level as its owner.
 use super::table::{Table, Values};
-use super::{guarded, make_node};
-use pgrx::pg_sys::{self as sys, Oid};
-use std::ffi::c_void;
+use super::version::PartitionKey;
+use super::{cells, guarded, role, table};
+use crate::error::{Error, Kind, Result};
+use pgrx::pg_sys::{self as sys, Datum, Oid};
+use std::collections::HashMap;
+
+const MOST_KEYS: usize = sys::PARTITION_MAX_KEYS as usize;
 
 unsafe extern "C-unwind" {
-    fn ExecSetupPartitionTupleRouting(state: *mut sys::EState, relation: sys::Relation) -> *mut c_void;
-    fn ExecFindPartition(
-        plan: *mut sys::ModifyTableState,
-        root: *mut sys::ResultRelInfo,
-        routing: *mut c_void,
-        slot: *mut sys::TupleTableSlot,
-        state: *mut sys::EState,
-    ) -> *mut sys::ResultRelInfo;
-    fn ExecCleanupTupleRouting(plan: *mut sys::ModifyTableState, routing: *mut c_void);
+    fn RelationGetPartitionKey(relation: sys::Relation) -> *const PartitionKey;
+}
+
+pub struct Partition {
+    pub oid: Oid,
+    /// The way to it does not prove that the row belongs there: the root has a bound of its own, or a default partition
+    /// may have lost rows to one that was attached since.
+    pub needs_check: bool,
+}
+
+/// A partitioned table.
+struct Level {
+    table: Table,
+    sources: Vec<Option<usize>>,
+    key: *const PartitionKey,
+    expressions: Vec<*mut sys::ExprState>,
+    partitions: sys::PartitionDesc,
+    slot: *mut sys::TupleTableSlot,
 }
 
 pub struct Router {
-    pub table: Table,
-    plan: *mut sys::ModifyTableState,
-    routing: *mut c_void,
-    slot: *mut sys::TupleTableSlot,
+    /// The root first.
+    levels: Vec<Level>,
+    by_oid: HashMap<Oid, usize>,
 }
 
 impl Router {
     /// `table` is partitioned.
     pub fn open(table: Table) -> Router {
-        // SAFETY: routing needs only these fields of a plan, as in COPY FROM. All lives in the table's executor.
-        let (plan, routing) = table.memory().run(|| unsafe {
-            let plan = make_node::<sys::ModifyTableState>(sys::NodeTag::T_ModifyTableState);
-            ((*plan).ps.state, (*plan).operation, (*plan).mt_nrels) = (table.state, sys::CmdType::CMD_INSERT, 1);
-            ((*plan).resultRelInfo, (*plan).rootResultRelInfo) = (table.result, table.result);
-            (plan, guarded!(ExecSetupPartitionTupleRouting(table.state, table.relation)))
-        });
-        Router { plan, routing, slot: table.new_slot(), table }
+        Router { levels: vec![Level::open(table, None)], by_oid: HashMap::new() }
     }
 
-    /// Raises the server's error if no partition takes the row.
-    pub fn partition_of(&mut self, row: &Values) -> Oid {
-        // SAFETY: `row` and the slot both have the table's shape, and the slot is cleared before `row` can go.
-        let oid = unsafe {
-            (*self.slot).tts_values.copy_from_nonoverlapping(row.datums.as_ptr(), row.datums.len());
-            (*self.slot).tts_isnull.copy_from_nonoverlapping(row.nulls.as_ptr(), row.nulls.len());
-            sys::ExecStoreVirtualTuple(self.slot);
-            let leaf =
-                guarded!(ExecFindPartition(self.plan, self.table.result, self.routing, self.slot, self.table.state));
-            sys::ExecClearTuple(self.slot);
-            (*(*leaf).ri_RelationDesc).rd_id
-        };
-        self.table.forget_row();
-        oid
+    pub fn root(&self) -> &Table {
+        &self.levels[0].table
+    }
+
+    pub fn root_mut(&mut self) -> &mut Table {
+        &mut self.levels[0].table
+    }
+
+    /// The caller acts as the root's owner.
+    pub fn partition_of(&mut self, row: &Values) -> Result<Partition> {
+        let mut needs_check = self.root().is_partition;
+        let mut at = 0;
+        loop {
+            let level = &self.levels[at];
+            let child = if level.table.owner == self.root().owner {
+                level.child_for(row)
+            } else {
+                role::run_as(level.table.owner, || level.child_for(row))
+            };
+            let child = child.ok_or_else(|| no_partition(level.table.oid))?;
+            needs_check |= child.is_default;
+            if child.is_leaf {
+                return Ok(Partition { oid: child.oid, needs_check });
+            }
+            at = match self.by_oid.get(&child.oid) {
+                Some(&known) => known,
+                None => {
+                    self.levels.push(Level::open(Table::open(child.oid), Some(self.root())));
+                    *self.by_oid.entry(child.oid).or_insert(self.levels.len() - 1)
+                }
+            };
+        }
     }
 
     pub fn close(self) {
-        // SAFETY: set up in `open`.
-        unsafe { guarded!(ExecCleanupTupleRouting(self.plan, self.routing)) };
-        self.table.close()
+        self.levels.into_iter().for_each(|level| level.table.close())
+    }
+}
+
+fn no_partition(table: Oid) -> Error {
+    let message = format!("no partition of relation \"{}\" found for row", table::relation_name(table));
+    Error::coded(Kind::Local, "23514", message)
+}
+
+struct Child {
+    oid: Oid,
+    is_leaf: bool,
+    is_default: bool,
+}
+
+impl Level {
+    fn open(table: Table, root: Option<&Table>) -> Level {
+        // SAFETY: the key lasts while the table is open, and the executor's directory pins the list of partitions.
+        let describe = || unsafe {
+            let key = guarded!(RelationGetPartitionKey(table.relation));
+            let prepare = |cell: &sys::ListCell| sys::ExecPrepareExpr(cell.ptr_value.cast(), table.state);
+            let directory = sys::CreatePartitionDirectory(table.memory().0, true);
+            (*table.state).es_partition_directory = directory;
+            let expressions = cells((*key).expressions).iter().map(prepare).collect();
+            (key, expressions, sys::PartitionDirectoryLookup(directory, table.relation))
+        };
+        let (key, expressions, partitions) = role::run_as(table.owner, || table.memory().run(describe));
+        Level { sources: table.sources(root), key, expressions, partitions, slot: table.new_slot(), table }
+    }
+
+    fn child_for(&self, row: &Values) -> Option<Child> {
+        // SAFETY: the arrays have an element a partition, and the bounds give positions in them.
+        unsafe {
+            let partitions = &*self.partitions;
+            let bounds = partitions.boundinfo.as_mut()?;
+            let found = self.table.row_memory().run(|| {
+                let (mut values, nulls) = self.key_of(row);
+                self.search(bounds, &mut values, &nulls)
+            });
+            self.table.forget_row();
+            let at = usize::try_from(if found < 0 { bounds.default_index } else { found }).ok()?;
+            Some(Child { oid: *partitions.oids.add(at), is_leaf: *partitions.is_leaf.add(at), is_default: found < 0 })
+        }
+    }
+
+    fn key_of(&self, row: &Values) -> ([Datum; MOST_KEYS], [bool; MOST_KEYS]) {
+        let (mut values, mut nulls) = ([Datum::from(0); MOST_KEYS], [false; MOST_KEYS]);
+        // SAFETY: the key has `width` columns, with an expression for each that is no attribute.
+        unsafe {
+            let context = (*self.table.state).es_per_tuple_exprcontext;
+            if !self.expressions.is_empty() {
+                self.table.fill(self.slot, &self.sources, row);
+                (*context).ecxt_scantuple = self.slot;
+            }
+            let mut expressions = self.expressions.iter();
+            for at in 0..(*self.key).width as usize {
+                if let Some(attribute) = (*(*self.key).attributes.add(at) as usize).checked_sub(1) {
+                    let value = self.sources[attribute].and_then(|source| row.get(source));
+                    values[at] = value.unwrap_or(0.into());
+                    nulls[at] = value.is_none();
+                } else if let Some(&expression) = expressions.next() {
+                    values[at] = sys::ExecEvalExpr(expression, context, &mut nulls[at]);
+                }
+            }
+        }
+        (values, nulls)
+    }
+
+    /// The position of the partition whose bound holds the key; negative if there is none.
+    ///
+    /// # Safety
+    /// `bounds` are this level's, and the arrays hold a key of it.
+    unsafe fn search(&self, bounds: &mut sys::PartitionBoundInfoData, values: &mut [Datum], nulls: &[bool]) -> i32 {
+        // SAFETY: the server's own searches, which return positions in `indexes`.
+        unsafe {
+            let PartitionKey { width, functions, collations, .. } = *self.key;
+            let (width, mut is_equal) = (i32::from(width), false);
+            let position = match bounds.strategy as u8 {
+                b'h' => {
+                    let hash = sys::compute_partition_hash_value(
+                        width,
+                        functions,
+                        collations,
+                        values.as_mut_ptr(),
+                        nulls.as_ptr().cast_mut(),
+                    );
+                    (hash % bounds.nindexes as u64) as i32
+                }
+                b'l' if nulls[0] => return bounds.null_index,
+                b'l' => {
+                    let position = sys::partition_list_bsearch(functions, collations, bounds, values[0], &mut is_equal);
+                    if is_equal { position } else { -1 }
+                }
+                _ if nulls.contains(&true) => -1,
+                // A range's partition is listed under its upper bound, the one after the last that the key reaches.
+                _ => {
+                    let values = values.as_mut_ptr();
+                    sys::partition_range_datum_bsearch(functions, collations, bounds, width, values, &mut is_equal) + 1
+                }
+            };
+            usize::try_from(position).map_or(-1, |position| *bounds.indexes.add(position))
+        }
     }
 }

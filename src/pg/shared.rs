@@ -74,3 +74,10 @@ pub fn system_identifier() -> u64 {
     // SAFETY: reads the control file's copy in shared memory.
     unsafe { sys::GetSystemIdentifier() }
 }
+
+/// Fit for cryptography; `None` if the system has none to give.
+pub fn random<const N: usize>() -> Option<[u8; N]> {
+    let mut bytes = [0; N];
+    // SAFETY: the length is the array's.
+    unsafe { sys::pg_strong_random(bytes.as_mut_ptr().cast(), N) }.then_some(bytes)
+}

@@ -1,9 +1,9 @@
 //! SQL on this server. Parameters are bound as `text`, so statements cast them.
-use super::text;
+use super::{guarded, report, role, text};
 use crate::error::{Error, Kind, Result};
 use crate::row::{Params, Row, first};
 use pgrx::pg_sys as sys;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::ffi::c_char;
 
@@ -43,6 +43,52 @@ pub fn dynamic(sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
 /// Runs a query under the active snapshot, where the others take a new one.
 pub fn read(sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
     once(sql, params, true, read_rows)
+}
+
+/// Has the queries of `work` planned as `owner`, though they run with our own rights. The planner calls functions that
+/// it finds in a table's indexes, statistics and partition key, and those are the owner's code.
+pub fn planned_as<T>(owner: sys::Oid, work: impl FnOnce() -> T) -> T {
+    thread_local!(static PLANNER: Cell<(sys::Oid, sys::planner_hook_type)> = const { Cell::new((sys::Oid::INVALID, None)) });
+
+    /// Puts the hook back, also when an error unwinds.
+    struct Hooked(sys::planner_hook_type);
+
+    impl Hooked {
+        fn by(hook: sys::planner_hook_type) -> Hooked {
+            // SAFETY: writes a process variable.
+            Hooked(unsafe { std::ptr::replace(&raw mut sys::planner_hook, hook) })
+        }
+    }
+
+    impl Drop for Hooked {
+        fn drop(&mut self) {
+            // SAFETY: writes a process variable.
+            unsafe { sys::planner_hook = self.0 }
+        }
+    }
+
+    unsafe extern "C-unwind" fn plan(
+        query: *mut sys::Query,
+        text: *const c_char,
+        options: i32,
+        params: sys::ParamListInfo,
+    ) -> *mut sys::PlannedStmt {
+        // SAFETY: called by the server, with the arguments that any planner takes.
+        unsafe {
+            report::for_server(|| {
+                let (owner, earlier) = PLANNER.get();
+                let _for_nested_queries = Hooked::by(earlier);
+                Ok(role::run_as(owner, || match earlier {
+                    Some(earlier) => guarded!(earlier(query, text, options, params)),
+                    None => sys::standard_planner(query, text, options, params),
+                }))
+            })
+        }
+    }
+
+    let hooked = Hooked::by(Some(plan));
+    PLANNER.set((owner, hooked.0));
+    work()
 }
 
 /// The `bytea` in the second column of a query's first row, and the text of the first column.

@@ -17,6 +17,7 @@ pub struct Attribute {
     pub not_null: bool,
     pub generated: bool,
     pub has_default: bool,
+    pub(super) collation: Oid,
     pub(super) by_value: bool,
     pub(super) length: i16,
 }
@@ -26,6 +27,8 @@ pub struct Index {
     pub oid: Oid,
     /// The leading plain columns of a valid, whole B-tree: those that a search can use.
     pub searchable: Vec<usize>,
+    /// The attributes among its key columns.
+    pub columns: Vec<usize>,
     /// How many key columns it has.
     pub width: usize,
     pub primary: bool,
@@ -102,6 +105,12 @@ pub fn kind_and_owner(oid: Oid) -> (u8, Oid) {
         sys::relation_close(relation, NO_LOCK);
         facts
     }
+}
+
+/// Whether `pg_catalog` has such a relation, as when an extension has put it there.
+pub fn is_in_catalog(name: &std::ffi::CStr) -> bool {
+    // SAFETY: a catalog look-up.
+    unsafe { sys::get_relname_relid(name.as_ptr(), sys::PG_CATALOG_NAMESPACE.into()) != Oid::INVALID }
 }
 
 pub fn relation_name(oid: Oid) -> String {
@@ -189,6 +198,46 @@ impl Table {
         self.attributes.iter().position(|attribute| !name.is_empty() && attribute.name == name)
     }
 
+    pub fn generated(&self) -> impl Iterator<Item = usize> {
+        (0..self.attributes.len()).filter(|&at| self.attributes[at].generated && !self.attributes[at].name.is_empty())
+    }
+
+    /// For each attribute but the dropped ones, its namesake in `root`, or itself if there is no root.
+    pub(super) fn sources(&self, root: Option<&Table>) -> Vec<Option<usize>> {
+        let source = |(at, attribute): (usize, &Attribute)| match root {
+            _ if attribute.name.is_empty() => None,
+            Some(root) if root.attributes.get(at).is_none_or(|same| same.name != attribute.name) => {
+                root.position(&attribute.name)
+            }
+            _ => Some(at),
+        };
+        self.attributes.iter().enumerate().map(source).collect()
+    }
+
+    /// Puts a row of the root into a slot, which then borrows its datums.
+    ///
+    /// # Safety
+    /// The slot is this table's, and `sources` is what `sources` returned.
+    #[inline]
+    pub(super) unsafe fn fill(&self, slot: *mut sys::TupleTableSlot, sources: &[Option<usize>], row: &Values) {
+        // SAFETY: the slot has one value an attribute.
+        unsafe {
+            if u32::from((*slot).tts_flags) & sys::TTS_FLAG_EMPTY == 0 {
+                sys::ExecClearTuple(slot);
+            }
+            for (at, source) in sources.iter().enumerate() {
+                let (datum, null) = source.map_or((0.into(), true), |source| (row.datums[source], row.nulls[source]));
+                *(*slot).tts_values.add(at) = datum;
+                *(*slot).tts_isnull.add(at) = null;
+            }
+            // As ExecStoreVirtualTuple.
+            (*slot).tts_flags &= !(sys::TTS_FLAG_EMPTY as u16);
+            (*slot).tts_nvalid = sources.len() as i16;
+            // Checks and generated columns may read it.
+            (*slot).tts_tableOid = self.oid;
+        }
+    }
+
     pub fn nulls(&self) -> Values {
         Values { datums: vec![0.into(); self.attributes.len()], nulls: vec![true; self.attributes.len()] }
     }
@@ -261,6 +310,7 @@ fn describe_attribute(form: &sys::FormData_pg_attribute) -> Attribute {
         has_default: form.atthasdef
             || form.attidentity != 0
             || !form.attisdropped && unsafe { sys::get_typtype(form.atttypid) } == b'd' as std::ffi::c_char,
+        collation: form.attcollation,
         by_value: form.attbyval,
         length: form.attlen,
     }
@@ -283,6 +333,7 @@ fn describe_index(oid: Oid) -> Index {
         };
         let described = Index {
             oid,
+            columns: keys.iter().filter(|&&key| key > 0).map(|&key| key as usize - 1).collect(),
             width: keys.len(),
             primary: form.indisprimary,
             unique: form.indisunique && form.indimmediate && form.indisready && !form.indisexclusion,
@@ -293,26 +344,5 @@ fn describe_index(oid: Oid) -> Index {
         };
         sys::index_close(index, NO_LOCK);
         described
-    }
-}
-
-/// Truncates these tables together, and no others. None of them may be open.
-pub fn truncate(tables: &[Oid], restart_identity: bool) {
-    let (mut relations, mut oids, mut logged) = (null_mut(), null_mut(), null_mut());
-    // SAFETY: as the server's own apply worker does, with its check for other uses of the table.
-    unsafe {
-        for &oid in tables {
-            let relation = sys::table_open(oid, sys::AccessExclusiveLock as i32);
-            sys::CheckTableNotInUse(relation, c"TRUNCATE".as_ptr());
-            (relations, oids) = (sys::lappend(relations, relation.cast()), sys::lappend_oid(oids, oid));
-            if sys::wal_level >= sys::WalLevel::WAL_LEVEL_LOGICAL as i32
-                && (*(*relation).rd_rel).relpersistence as u8 == b'p'
-            {
-                logged = sys::lappend_oid(logged, oid);
-            }
-        }
-        version::truncate(relations, oids, logged, restart_identity);
-        cells(relations).iter().for_each(|cell| sys::table_close(cell.ptr_value.cast(), NO_LOCK));
-        sys::CommandCounterIncrement();
     }
 }

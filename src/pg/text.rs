@@ -128,3 +128,11 @@ pub fn portable(text: &str) -> String {
         CStr::from_ptr(utf8).to_string_lossy().into_owned()
     }
 }
+
+/// The inverse of [`portable`].
+pub fn from_portable(utf8: &[u8]) -> String {
+    let given = CString::new(utf8).unwrap_or_default();
+    // SAFETY: the result is the argument or a new C string.
+    unsafe { from_c(sys::pg_any_to_server(given.as_ptr(), given.count_bytes() as i32, sys::pg_enc::PG_UTF8 as i32)) }
+        .unwrap_or_default()
+}

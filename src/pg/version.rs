@@ -67,6 +67,50 @@ pub unsafe fn set_range_table(state: *mut sys::EState, entry: *mut sys::RangeTbl
     })
 }
 
+/// Replaces the columns that `set_range_table` was given.
+pub unsafe fn set_updated_columns(state: *mut sys::EState, updated: *mut sys::Bitmapset) {
+    since!(16 {
+        (*super::cells((*state).es_rteperminfos)[0].ptr_value.cast::<sys::RTEPermissionInfo>()).updatedCols = updated
+    } else {
+        (*super::cells((*state).es_range_table)[0].ptr_value.cast::<sys::RangeTblEntry>()).updatedCols = updated
+    })
+}
+
+/// Has the executor prepare the generated columns for updates, and forget which of them it takes for updated.
+/// Returns its array of their expressions, which is null if none is stored.
+pub unsafe fn take_over_generated(
+    result: *mut sys::ResultRelInfo,
+    state: *mut sys::EState,
+) -> *mut *mut sys::ExprState {
+    let updated = sys::ExecGetExtraUpdatedCols(result, state);
+    since!(16 {
+        sys::bms_free(updated);
+        (*result).ri_extraUpdatedCols = null_mut();
+        (*result).ri_GeneratedExprsU
+    } else {
+        sys::bms_del_members(updated, updated);
+        (*result).ri_GeneratedExprs
+    })
+}
+
+/// The start of the server's `PartitionKeyData`, for which pgrx has no binding.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct PartitionKey {
+    #[cfg(any(feature = "pg14", feature = "pg15"))]
+    strategy: c_char,
+    #[cfg(not(any(feature = "pg14", feature = "pg15")))]
+    strategy: sys::PartitionStrategy::Type,
+    pub width: i16,
+    /// Zero for an expression.
+    pub attributes: *const sys::AttrNumber,
+    pub expressions: *const sys::List,
+    families: *const Oid,
+    input_types: *const Oid,
+    pub functions: *mut sys::FmgrInfo,
+    pub collations: *mut Oid,
+}
+
 pub unsafe fn init_recheck(recheck: *mut sys::EPQState, state: *mut sys::EState) {
     since!(16 {
         sys::EvalPlanQualInit(recheck, state, null_mut(), null_mut(), -1, null_mut())

@@ -34,9 +34,10 @@ impl Published {
         list(&self.columns, |column| crate::pg::text::quoted(&column.name))
     }
 
-    /// The columns of a unique key; none under `REPLICA IDENTITY FULL`.
+    /// The columns of a unique key; none under `REPLICA IDENTITY FULL`, or if only part of it is sent.
     pub fn key(&self) -> Vec<&Column> {
-        self.columns.iter().filter(|column| column.key && self.identity != 'f').collect()
+        let is_unique = self.identity != 'f' && self.membership.partial_key.is_none();
+        self.columns.iter().filter(|column| column.key && is_unique).collect()
     }
 
     /// Locks the table for the rest of a snapshot's transaction, and checks that the snapshot can still read it.

@@ -1,4 +1,5 @@
 //! Opens connections, with the session settings that values depend on.
+use crate::catalog::secrets;
 use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::{self, Connection, Options};
@@ -12,6 +13,7 @@ pub struct Publisher {
     options: Options,
     /// The role behind it is no superuser, and so may not use the server's own credentials.
     needs_password: bool,
+    speaks_sql: bool,
     deadline: Option<Instant>,
 }
 
@@ -21,12 +23,21 @@ const PER_HOST: [&str; 3] = ["host", "hostaddr", "port"];
 
 impl Publisher {
     pub fn of(subscription: &Subscription) -> Result<Publisher> {
-        Publisher::new(&subscription.conninfo, &subscription.name, subscription.owner_is_superuser)
+        if secrets::is_sealed(&subscription.conninfo) {
+            let call = format!("SELECT receiver.alter({}, conninfo => '...')", text::literal(&subscription.name));
+            return Err(secrets::lost("conninfo", format!("Give it again, with {call}.")));
+        }
+        let publisher = Publisher::new(&subscription.conninfo, &subscription.name, subscription.owner_is_superuser)?;
+        Ok(Publisher { speaks_sql: subscription.speaks_sql(), ..publisher })
     }
 
     pub fn new(conninfo: &str, application: &str, for_superuser: bool) -> Result<Publisher> {
-        let mut publisher =
-            Publisher { options: libpq::parse_conninfo(conninfo)?, needs_password: !for_superuser, deadline: None };
+        let mut publisher = Publisher {
+            options: libpq::parse_conninfo(conninfo)?,
+            needs_password: !for_superuser,
+            speaks_sql: true,
+            deadline: None,
+        };
         if publisher.needs_password && publisher.get("password").is_none_or(str::is_empty) {
             return Err(password_required());
         }
@@ -69,11 +80,7 @@ impl Publisher {
     }
 
     pub fn sql(&self) -> Result<Connection> {
-        let mut connection = self.open()?;
-        if connection.server_major() >= 17 {
-            connection.query("SET transaction_timeout = 0", &[])?;
-        }
-        Ok(connection)
+        self.open()
     }
 
     /// A read-only transaction under an exported snapshot.
@@ -103,6 +110,9 @@ impl Publisher {
                 Ok(connection) if self.needs_password && !connection.used_password() => return Err(password_required()),
                 Ok(mut connection) => {
                     connection.patience = patience;
+                    if self.speaks_sql && connection.server_major() >= 17 {
+                        connection.query("SET transaction_timeout = 0", &[])?;
+                    }
                     return Ok(connection);
                 }
             }

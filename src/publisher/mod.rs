@@ -1,6 +1,7 @@
 //! Talking to the publisher.
 pub mod catalog;
 mod connect;
+pub mod raw;
 pub mod replication;
 
 pub use connect::Publisher;

@@ -3,7 +3,7 @@ use super::columns::{self, Editor};
 use super::create;
 use super::ddl::{Ddl, reference, relation_owner};
 use super::object::{Awaits, Kind, Object, table_key};
-use crate::catalog::tables;
+use crate::catalog::{sources, tables};
 use crate::error::Result;
 use crate::pg::text::{Name, ident, literal};
 use crate::pg::{Oid, spi};
@@ -188,10 +188,12 @@ pub fn table(ddl: Ddl<'_>, old: &Object, new: &Object, is_empty: bool, is_shared
     if let Some(attach) = create::attach(new).filter(|_| old.bound.is_none() || is_empty)
         && !is_attached(&name)?
     {
-        // Emptying its root has not reached it.
-        let empty = (is_empty && !is_shared).then(|| format!("DELETE FROM {name}"));
         ddl.best_effort("attached", new, || {
-            empty.iter().chain([&attach]).try_for_each(|sql| ddl.run_in(owner, &name.schema, sql))
+            if is_empty && !is_shared {
+                // Emptying its root has not reached it.
+                sources::delete_all_rows(&name)?;
+            }
+            ddl.run_in(owner, &name.schema, &attach)
         })?;
     }
     for (verb, these, those) in [("NO INHERIT", old, new), ("INHERIT", new, old)]

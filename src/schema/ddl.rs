@@ -27,7 +27,8 @@ impl Ddl<'_> {
             if !parser::is_one_statement(sql) {
                 return Err(Error::protocol("a description that is more than one statement"));
             }
-            if !self.subscription.owner_is_superuser && !role::can_become(self.subscription.owner(), role) {
+            self.subscription.require_same_trust()?;
+            if !role::can_become(self.subscription.owner(), role) {
                 let hint =
                     format!("GRANT {} TO {}.", ident(&role::name(role)), ident(&role::name(self.subscription.owner())));
                 return Err(Error::setup(

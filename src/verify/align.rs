@@ -6,6 +6,7 @@
 use crate::catalog::registry::{Hold, Key, State};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::TableState;
+use crate::compare::{self, Snapshotted};
 use crate::error::{Error, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::{hooks, process, report, spi, xact};
@@ -19,9 +20,20 @@ const NOTICE_AFTER: Duration = Duration::from_secs(2);
 
 pub struct Aligned {
     /// In a transaction under the publisher's snapshot.
-    pub reader: Connection,
-    pub published: Vec<Published>,
-    pub lsn: Lsn,
+    reader: Connection,
+    published: Vec<Published>,
+    lsn: Lsn,
+    /// The stream has applied all that is before the snapshot.
+    pub has_arrived: bool,
+}
+
+impl Aligned {
+    pub fn source(&mut self, state: &TableState) -> Result<Snapshotted<'_>> {
+        let gone =
+            || Error::setup(format!("table {} is no longer published", state.remote), "Call receiver.wait first.");
+        let table = self.published.iter().find(|table| table.name == state.remote).ok_or_else(gone)?;
+        Ok(Snapshotted { reader: &mut self.reader, table, lsn: self.lsn })
+    }
 }
 
 struct Holding(Key);
@@ -78,11 +90,10 @@ pub fn with_both_sides<T>(
             break (holding, walsender, snapshot);
         }
     };
-    reader.expects_long_commands = true;
-    Publisher::begin_at(&mut reader, &snapshot.name)?;
-    reader.query("SET TimeZone = 'UTC'", &[])?;
+    compare::begin_at(&mut reader, &snapshot)?;
     holding.set(Hold { by: process::pid(), at: snapshot.lsn });
-    if !arrives(subscription, snapshot.lsn)? {
+    let has_arrived = arrives(subscription, snapshot.lsn)?;
+    if !has_arrived {
         if keep_holding && key.with(|entry| entry.suspended_by != process::pid()) {
             return Err(Error::setup(
                 "the subscription stopped or failed during the repair",
@@ -98,7 +109,7 @@ pub fn with_both_sides<T>(
     xact::with_fresh_snapshot(|| {
         let _holding = keep_holding.then_some(holding);
         let published = catalog::published(&mut reader, &subscription.publications)?;
-        work(&mut Aligned { reader, published, lsn: snapshot.lsn })
+        work(&mut Aligned { reader, published, lsn: snapshot.lsn, has_arrived })
     })
 }
 

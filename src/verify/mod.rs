@@ -1,28 +1,24 @@
 //! Proves the copy right, and puts it right.
 //!
-//! Both sides are read as of the same source commit, so writes that go on raise no false alarm. Each side hashes its
-//! rows into ranges of a hash of the key, which no collation affects. Only for ranges that differ are the digests of
-//! single rows compared, and only rows that differ are ever fetched.
+//! Both sides are read as of the same source commit, so writes that go on raise no false alarm.
 mod align;
-mod compare;
 mod repair;
 
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Phase, TableState};
 use crate::catalog::{control, origins};
+use crate::compare::{Comparison, SAME_TEXT, Tally};
 use crate::error::{Error, Kind, Result};
 use crate::pg::text::Name;
 use crate::pg::{report, role, xact};
 use crate::publisher::{Publisher, catalog};
 use crate::row::{Param, Row};
 use align::Aligned;
-use compare::{Comparison, Tally};
 use std::collections::HashSet;
 use std::rc::Rc;
 
 /// Each holds a lock on both servers while it waits its turn.
 const TABLES_A_SNAPSHOT: usize = 200;
-const SAME_TEXT: [(&str, &str); 2] = [("TimeZone", "UTC"), ("search_path", "")];
 
 fn chosen(subscription: &Subscription, table: Option<Name>) -> Result<Vec<TableState>> {
     subscription.require_catalog("be compared with its publisher")?;
@@ -55,7 +51,8 @@ fn tallies(subscription: &Subscription, states: &[TableState]) -> Result<Vec<Tal
             align::with_both_sides(subscription, group, false, |aligned: &mut Aligned| {
                 for state in group {
                     report::notice(format!("verifying {} ({} of {})", state.remote, tallies.len() + 1, states.len()));
-                    tallies.push(Comparison::new(aligned, state)?.run(aligned, &mut |_| Ok(()))?);
+                    let mut source = aligned.source(state)?;
+                    tallies.push(Comparison::new(&mut source, state)?.run(source.reader, &mut |_| Ok(()))?);
                 }
                 Err(Error::new(Kind::Reconnect, "done"))
             })

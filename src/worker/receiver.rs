@@ -2,8 +2,8 @@
 use super::Outcome;
 use super::session::{self, Memory};
 use crate::catalog::registry::{Failure, Key, State};
-use crate::catalog::subscription::{self, Subscription};
-use crate::catalog::{control, history, origins, progress, sweep};
+use crate::catalog::subscription::Subscription;
+use crate::catalog::{control, extension, history, origins, progress, secrets, sweep};
 use crate::error::{Error, Result};
 use crate::pg::shared::Text;
 use crate::pg::{origin, process, report, spi, xact};
@@ -16,11 +16,19 @@ const STEADY: Duration = Duration::from_secs(30);
 
 pub fn run(key: Key) -> Result<Outcome> {
     control::dismiss(key, |entry| entry.copier_pids().into_iter().chain(entry.turns.pids).collect())?;
-    let Some(subscription) =
-        xact::transaction(|| if subscription::is_installed()? { Subscription::by_id(key.id) } else { Ok(None) })?
-    else {
+    let mut backoff = Backoff::default();
+    while let Some(mismatch) = xact::transaction(extension::mismatch)? {
+        let all = xact::transaction(extension::subscriptions)?;
+        let Some(listed) = all.iter().find(|listed| listed.id == key.id && listed.started) else {
+            return Ok(Outcome::Rests);
+        };
+        pause_after(&mismatch, key, &listed.name, key.with(|entry| entry.nudges), &mut backoff);
+    }
+    let load = || if extension::is_installed()? { Subscription::by_id(key.id) } else { Ok(None) };
+    let Some(subscription) = xact::transaction(load)? else {
         return xact::transaction(|| sweep::subscription(key)).map(|()| Outcome::Gone);
     };
+    xact::transaction(secrets::seal_all)?;
     xact::transaction(|| settle_predecessor(&subscription))?;
     if !subscription.started {
         xact::flush();
@@ -28,7 +36,7 @@ pub fn run(key: Key) -> Result<Outcome> {
     }
     key.with(|entry| entry.running = true);
     let subscription = Rc::new(subscription);
-    let (mut memory, mut backoff) = (Memory::default(), Backoff::default());
+    let mut memory = Memory::default();
     while !process::is_retiring() {
         process::reload_settings();
         let (began, (nudges, before)) = (Instant::now(), key.with(|entry| (entry.nudges, entry.counts.transactions)));
@@ -47,11 +55,10 @@ pub fn run(key: Key) -> Result<Outcome> {
         if retry::needs_text(&error) && !std::mem::replace(&mut memory.needs_text, true) {
             continue;
         }
-        show(&subscription, &error, nudges, &mut backoff);
-        let deadline = Instant::now() + backoff.next_pause();
-        while Instant::now() < deadline && key.with(|entry| entry.nudges) == nudges {
-            process::wait(None, deadline.saturating_duration_since(Instant::now()));
+        if xact::transaction(|| subscription.require_same_trust()).is_err() {
+            break;
         }
+        pause_after(&error, key, &subscription.name, nudges, &mut backoff);
     }
     Ok(Outcome::Again)
 }
@@ -76,15 +83,20 @@ fn settle_predecessor(subscription: &Subscription) -> Result {
     if subscription.started || stored.known().is_none() { Ok(()) } else { progress::rest_at(key.id, stored) }
 }
 
-fn show(subscription: &Subscription, error: &Error, nudges: u64, backoff: &mut Backoff) {
+/// Shows the error, and waits until the next attempt is due or asked for.
+fn pause_after(error: &Error, key: Key, name: &str, nudges: u64, backoff: &mut Backoff) {
     let state = if retry::passes_by_itself(error) { State::Retrying } else { State::Failed };
     let failure = Failure::new(error);
-    subscription.key().with(|entry| (entry.state, entry.failure, entry.failed_for) = (state, failure, nudges));
+    key.with(|entry| (entry.state, entry.failure, entry.failed_for) = (state, failure, nudges));
     process::show_activity(state.name(), false);
     process::report_statistics(true);
     if backoff.is_news(error) {
         let mut logged = error.clone();
-        logged.message = format!("subscription \"{}\" is {}: {}", subscription.name, state.name(), error.message);
+        logged.message = format!("subscription \"{name}\" is {}: {}", state.name(), error.message);
         report::warning(&logged);
+    }
+    let deadline = Instant::now() + backoff.next_pause();
+    while Instant::now() < deadline && key.with(|entry| entry.nudges) == nudges {
+        process::wait(None, deadline.saturating_duration_since(Instant::now()));
     }
 }

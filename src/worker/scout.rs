@@ -1,8 +1,8 @@
 //! A short visit to one database: finds its subscriptions, and keeps `default` as postgresql.conf declares it.
 use super::Outcome;
 use crate::catalog::registry::{self, Key};
-use crate::catalog::subscription::{self, Subscription};
-use crate::catalog::{control, sweep};
+use crate::catalog::subscription::Subscription;
+use crate::catalog::{control, extension, secrets, sweep};
 use crate::error::{Error, Result};
 use crate::pg::{process, report, shared, spi, text, xact};
 use crate::settings;
@@ -10,18 +10,16 @@ use crate::settings;
 pub fn run(key: Key) -> Result<Outcome> {
     process::reload_settings();
     xact::transaction(sweep::dropped_databases)?;
-    if xact::transaction(subscription::is_installed)?
+    if xact::transaction(|| Ok(extension::is_installed()? && extension::mismatch()?.is_none()))?
         && let Err(error) = xact::transaction(declare)
     {
         report::warning(&error.during("reading the pg_receiver settings of postgresql.conf"));
     }
-    let (subscriptions, leftovers) = xact::transaction(|| {
-        Ok((if subscription::is_installed()? { Subscription::all()? } else { Vec::new() }, sweep::leftovers()?))
-    })?;
+    let (subscriptions, leftovers) = xact::transaction(|| Ok((extension::subscriptions()?, sweep::leftovers()?)))?;
     let known = registry::entries(|other| other.database == key.database);
     let is_known = |id: i32| known.iter().any(|entry| entry.key.is_some_and(|key| key.id == id));
     for subscription in subscriptions.iter().filter(|subscription| !is_known(subscription.id)) {
-        control::restart(subscription.key(), &subscription.name, &subscription.slot_name);
+        control::restart(Key { id: subscription.id, ..key }, &subscription.name, &subscription.slot_name);
     }
     for id in leftovers.into_iter().filter(|&id| subscriptions.iter().all(|subscription| subscription.id != id)) {
         control::restart(Key { id, ..key }, "", "");
@@ -51,8 +49,10 @@ fn declare() -> Result {
             plugin_options, follow_ddl, on_conflict, on_error, origin, apply_workers, copy_workers, apply_delay, failover, declared, created_at, capturing)
         VALUES ('default', quote_ident(session_user)::regrole, $1, $2::text[], $3, true, true, true, $4, $5, '{}', true, 'stop', 'stop', 'any', 1, 2, '0', false, true, now(), false)
         ON CONFLICT (name) DO UPDATE SET conninfo = $1, publications = $2::text[], slot_name = $3, format = $4, plugin = CASE s.format WHEN $4 THEN s.plugin ELSE $5 END
-        WHERE (s.conninfo, s.publications, s.slot_name, s.format) <> ($1, $2::text[], $3, $4) RETURNING true";
-    if !spi::one(sql, &[&declared.conninfo, &publications, &declared.slot_name, &format, &plugin])?.flag(0) {
+        WHERE $6::boolean OR (s.publications, s.slot_name, s.format) <> ($2::text[], $3, $4) RETURNING true";
+    let has_moved = existing.as_ref().is_some_and(|old| old.conninfo != declared.conninfo);
+    let conninfo = secrets::seal(&declared.conninfo)?;
+    if !spi::one(sql, &[&conninfo, &publications, &declared.slot_name, &format, &plugin, &has_moved])?.flag(0) {
         return Ok(());
     }
     // One that was stopped by a call stays stopped.

@@ -66,7 +66,10 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
     let started = start::start(subscription, !memory.needs_text)?;
     let position = if started.position == progress::UNKNOWN { Lsn::NONE } else { started.position };
     xact::transaction(|| history::set_session_start(key.id, position))?;
-    let applier = Applier::new(Rc::clone(subscription), started.publisher, position)?;
+    let mut applier = Applier::new(Rc::clone(subscription), started.publisher, position)?;
+    if subscription.format == Format::Pgoutput && !memory.needs_text {
+        applier.expect_binary(started.walsender.server_major());
+    }
     let is_packed = subscription.format == Format::Pgoutput && subscription.plugin == "pg_receiver";
     let (longest_nap, now) = (link::fit(Socket(started.walsender.socket()), is_packed), Instant::now());
     let mut session = Session {

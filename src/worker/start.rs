@@ -4,7 +4,7 @@ use crate::catalog::progress::{self, Progress, Stage};
 use crate::catalog::registry::{Entry, State};
 use crate::catalog::subscription::{Format, OnConflict, Subscription};
 use crate::catalog::tables::{self, Phase};
-use crate::catalog::{control, origins};
+use crate::catalog::{control, origins, secrets};
 use crate::copy;
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
@@ -70,6 +70,10 @@ pub fn start(subscription: &Rc<Subscription>, binary: bool) -> Result<Started> {
 fn require_usable(subscription: &Subscription) -> Result {
     if subscription.on_conflict == OnConflict::LatestWins && !origin::tracks_commit_times() {
         return Err(crate::catalog::subscription::needs_commit_times());
+    }
+    if subscription.capture_secret.as_deref().is_some_and(secrets::is_sealed) {
+        let hint = format!("Run SELECT receiver.capture_ddl({}) again.", literal(&subscription.name));
+        return Err(secrets::lost("secret for captured DDL", hint));
     }
     if subscription.format == Format::Pgoutput && subscription.publications.is_empty() {
         return Err(Error::setup(
@@ -168,6 +172,7 @@ fn take_requests(subscription: &Subscription) -> Result<bool> {
         if is_all && state.state != Phase::Unpublished || requested.contains(&state.id) {
             // By name: the table that had it on the publisher may have been replaced.
             state.remote_oid = 0;
+            state.is_resync = true;
             state.start_over(true)?;
         }
     }

@@ -3,14 +3,15 @@
 use super::helpers;
 use crate::apply::{Applier, stash};
 use crate::catalog::origins;
-use crate::catalog::subscription::Subscription;
+use crate::catalog::registry::{Failure, State};
+use crate::catalog::subscription::{Format, Subscription};
 use crate::catalog::tables::{self, Phase, TableState};
-use crate::error::{Kind, Result};
+use crate::error::{Error, Result};
 use crate::orders::{self, Task};
 use crate::pg::process::Child;
-use crate::pg::xact;
-use crate::publisher::Publisher;
+use crate::pg::{report, xact};
 use crate::publisher::catalog::{self, Published};
+use crate::publisher::{Publisher, raw};
 use crate::retry::{self, Backoff};
 use crate::schema::object::Awaits;
 use crate::schema::{Ddl, create, look, sequences};
@@ -19,6 +20,8 @@ use stream::Lsn;
 
 const LOOK_EVERY: Duration = Duration::from_secs(10);
 const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(1);
+/// For a stream that is idle: every write checks too.
+const CHECK_OWNER_EVERY: Duration = Duration::from_secs(2);
 
 /// The process that copies beside the stream. It outlasts a session, since the stash does.
 #[derive(Default)]
@@ -41,7 +44,10 @@ pub struct Upkeep<'a> {
     copier: &'a mut Copier,
     look: Option<Look>,
     next_look: Instant,
-    was_turned_away: bool,
+    owner_checked_at: Instant,
+    /// The request for which a look was last tried, if that failed.
+    turned_away_for: Option<u64>,
+    warnings: Backoff,
     /// The tables as the last look that was acted on found them, and the count of changes after it.
     last_look: Option<(Vec<Published>, u64)>,
     /// The count of table changes as of which the tables were last reviewed, and the position that is waited for.
@@ -55,7 +61,9 @@ impl<'a> Upkeep<'a> {
             copier,
             look: None,
             next_look: Instant::now(),
-            was_turned_away: false,
+            owner_checked_at: Instant::now(),
+            turned_away_for: None,
+            warnings: Backoff::default(),
             last_look: None,
             reviewed: None,
             wants_copier: false,
@@ -70,17 +78,29 @@ impl<'a> Upkeep<'a> {
         if self.look.as_ref().is_some_and(|look| look.table_changes != applier.table_changes()) {
             (self.look, self.next_look) = (None, Instant::now());
         }
-        let is_asked = nudges > looked_for && !self.was_turned_away;
+        if self.owner_checked_at.elapsed() >= CHECK_OWNER_EVERY {
+            self.owner_checked_at = Instant::now();
+            xact::transaction(|| subscription.require_same_trust())?;
+        }
+        if subscription.format == Format::Raw && Instant::now() >= self.next_look {
+            self.next_look = Instant::now() + LOOK_EVERY;
+            match xact::transaction(|| raw::keyless_tables(&subscription)) {
+                Ok(Some(keyless)) if keyless.may_be_silent => self.warn(&subscription, keyless.warning),
+                Err(error) if !retry::spares_stream(&error) => return Err(error),
+                Err(error) => self.warn(&subscription, error.during("looking for tables with no replica identity")),
+                Ok(_) => {}
+            }
+        }
+        let is_asked = nudges > looked_for && self.turned_away_for != Some(nudges);
         if subscription.reads_catalog() && self.look.is_none() && (is_asked || Instant::now() >= self.next_look) {
             match self.take_look(&subscription, applier.table_changes(), nudges) {
-                // A lock or a lack of connections there is no reason to hold up the stream.
-                Err(error) if error.kind == Kind::Publisher && retry::passes_by_itself(&error) => {
-                    (self.was_turned_away, self.next_look) = (true, Instant::now() + LOOK_AGAIN_AFTER)
+                Ok(()) => {
+                    self.turned_away_for = None;
+                    subscription.key().with(|entry| entry.look_failed = false);
+                    answered = self.look.is_none().then_some(nudges);
                 }
-                looked => {
-                    (self.was_turned_away, answered) =
-                        looked.map(|()| (false, self.look.is_none().then_some(nudges)))?
-                }
+                Err(error) if retry::spares_stream(&error) => self.turned_away(&subscription, error, nudges),
+                Err(error) => return Err(error),
             }
         }
         if self.copier.child.take_if(|child| child.has_ended()).is_some() {
@@ -110,6 +130,34 @@ impl<'a> Upkeep<'a> {
         Ok(())
     }
 
+    fn turned_away(&mut self, subscription: &Subscription, error: Error, nudges: u64) {
+        self.turned_away_for = Some(nudges);
+        if retry::passes_by_itself(&error) {
+            self.next_look = Instant::now() + LOOK_AGAIN_AFTER;
+            return;
+        }
+        self.next_look = Instant::now() + LOOK_EVERY;
+        self.warn(subscription, error.during("looking at the publications, while the stream goes on"));
+        subscription.key().with(|entry| {
+            entry.look_failed = true;
+            entry.failed_for = nudges;
+        });
+    }
+
+    /// Shows an error that does not stop the stream, unless one that does is being shown.
+    fn warn(&mut self, subscription: &Subscription, mut error: Error) {
+        let failure = Failure::new(&error);
+        subscription.key().with(|entry| {
+            if entry.shown_state() != State::Failed {
+                entry.failure = failure;
+            }
+        });
+        if self.warnings.is_news(&error) {
+            error.message = format!("subscription \"{}\": {}", subscription.name, error.message);
+            report::warning(&error);
+        }
+    }
+
     fn take_look(&mut self, subscription: &Subscription, table_changes: u64, nudges: u64) -> Result {
         let began = Instant::now();
         let mut publisher = Publisher::of(subscription)?.sql()?;
@@ -128,13 +176,18 @@ impl<'a> Upkeep<'a> {
                 look::add_enum_labels(ddl, &mut publisher)?;
                 look::add_partitions(ddl, &mut publisher, &tables)?;
             }
+            Ok(())
+        })?;
+        let synced = xact::transaction(|| {
             // In a loop of subscriptions every node is written to, and its sequences are its own.
             if origins::has_subscribers()? && catalog::subscribes(&mut publisher)? {
-                Ok(())
-            } else {
-                xact::subtransaction(|| sequences::sync(subscription, &mut publisher, false)).map(drop).or(Ok(()))
+                return Ok(());
             }
-        })?;
+            sequences::sync(subscription, &mut publisher, sequences::Effort::Routine).map(drop)
+        });
+        if let Some(error) = synced.err().filter(|error| !retry::passes_by_itself(error)) {
+            self.warn(subscription, error.during("keeping sequences up, while the stream goes on"));
+        }
         if self.last_look.as_ref().is_none_or(|(last, changes)| *last != tables || *changes != table_changes) {
             self.look = Some(Look { tables, lsn: catalog::current_position(&mut publisher)?, nudges, table_changes });
         }

@@ -8,6 +8,7 @@ pub mod frame;
 mod lsn;
 pub mod message;
 pub mod pace;
+pub mod password;
 pub mod queue;
 mod reader;
 pub mod route;

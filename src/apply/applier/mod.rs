@@ -87,6 +87,11 @@ impl Applier {
         })
     }
 
+    /// Values come in binary, from a publisher of this major version.
+    pub fn expect_binary(&mut self, major: i32) {
+        self.relations.binary_from = Some(major)
+    }
+
     /// Everything before this is committed, or needs no applying.
     pub fn position(&self) -> Lsn {
         self.acks.positions().applied

@@ -5,7 +5,7 @@
 mod retry;
 mod turn;
 
-pub use retry::retry;
+pub use retry::{note_retry, retry};
 pub use turn::require_turn;
 
 use super::binding::Binding;
@@ -66,7 +66,14 @@ impl Parking {
             VALUES ($1::integer, $2::pg_lsn, $3::bigint, $4, $5, $6) RETURNING id";
         let id = spi::one(
             sql,
-            &[&subscription.id, &lsn, &stamp.time, &route.to_string(), &error.to_string(), &error.without_rows()],
+            &[
+                &subscription.id,
+                &lsn,
+                &stamp.time,
+                &route.to_string(),
+                &error.to_string(),
+                &error.without_rows().to_string(),
+            ],
         )?
         .parse(0)?;
         Ok(Parking { subscription: Rc::clone(subscription), id, changes: 0 })

@@ -11,7 +11,7 @@ use crate::catalog::sources;
 use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::catalog::tables::{self, TableState};
 use crate::error::{Error, Result};
-use crate::pg::{role, spi, text, xact};
+use crate::pg::{spi, text, xact};
 use serde_json::{Map, Value as Json};
 use std::collections::HashSet;
 use std::rc::Rc;
@@ -33,7 +33,7 @@ pub fn retry(subscription: &Rc<Subscription>, ids: &[i64]) -> Result<Vec<(i64, E
             Err(error) if error.code == "57014" => return Err(error),
             Err(error) => {
                 let sql = "UPDATE receiver.parked_transaction SET error = $2, public_error = $3 WHERE id = $1::bigint";
-                spi::execute(sql, &[&id, &error.to_string(), &error.without_rows()])?;
+                spi::execute(sql, &[&id, &error.to_string(), &error.without_rows().to_string()])?;
                 failed.push((id, error));
             }
         }
@@ -43,12 +43,15 @@ pub fn retry(subscription: &Rc<Subscription>, ids: &[i64]) -> Result<Vec<(i64, E
     spi::execute(forget, &[&subscription.id]).map(|()| failed)
 }
 
+/// What the current subtransaction writes is older on the publisher than the transactions that are still parked.
+pub fn note_retry(subscription: &Subscription) -> Result {
+    let sql = "INSERT INTO receiver.parked_retry VALUES ($1::integer, $2::xid8)";
+    spi::execute(sql, &[&subscription.id, &xact::current_id()])
+}
+
 fn apply(subscription: &Rc<Subscription>, id: i64, retries: &Rc<HashSet<u32>>) -> Result {
     turn::require_first(id)?;
-    spi::execute(
-        "INSERT INTO receiver.parked_retry VALUES ($1::integer, $2::xid8)",
-        &[&subscription.id, &xact::current_id()],
-    )?;
+    note_retry(subscription)?;
     let row =
         spi::one("SELECT lsn, source_time, route FROM receiver.parked_transaction WHERE id = $1::bigint", &[&id])?;
     let mut retry = Retry { subscription, id, lsn: row.lsn(0)?, batch: Batch::new(subscription, true), binding: None };
@@ -122,13 +125,9 @@ impl Retry<'_> {
 
     /// Before a TRUNCATE.
     fn guard_newer_rows(&self, table: &TableState) -> Result {
-        let own = sources::is_own_row(table)?;
-        let sql = format!(
-        "SELECT FROM {} WHERE age(xmin) < (SELECT age(parked_by::xid) FROM receiver.parked_transaction WHERE id = $1::bigint)
-            AND xmin NOT IN (SELECT xid::xid FROM receiver.parked_retry) AND {own} LIMIT 1",
-        sources::everything(table)
-    );
-        if role::with_settings(&sources::ONE_TIME_ZONE, || spi::dynamic(&sql, &[&self.id]))?.is_empty() {
+        let is_newer = "age(xmin) < (SELECT age(parked_by::xid) FROM receiver.parked_transaction WHERE id = $1::bigint)
+            AND xmin NOT IN (SELECT xid::xid FROM receiver.parked_retry)";
+        if !sources::has_own_rows_where(table, is_newer, &[&self.id])? {
             return Ok(());
         }
         if self.subscription.on_conflict != OnConflict::RemoteWins {

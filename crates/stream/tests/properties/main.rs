@@ -2,6 +2,7 @@ mod acks;
 mod batching;
 mod pace;
 mod parser;
+mod passwords;
 mod routes;
 mod schedule;
 

@@ -1,21 +1,47 @@
-//! Compares one table under aligned snapshots.
-use super::align::Aligned;
+//! Compares one table with the publisher's.
+//!
+//! Each side hashes its rows into ranges of a hash of the key, which no collation affects. Only for ranges that differ
+//! are the digests of single rows compared, and only rows that differ are ever fetched.
+pub mod rewrite;
+
 use crate::catalog::registry::Key;
 use crate::catalog::sources;
 use crate::catalog::tables::TableState;
 use crate::error::{Error, Result};
-use crate::pg::text::{self, ident, quoted};
-use crate::pg::{report, shared, spi};
+use crate::pg::libpq::Connection;
+use crate::pg::text::{self, Name, ident, quoted};
+use crate::pg::{Oid, report, shared, spi};
+use crate::publisher::Publisher;
 use crate::publisher::catalog::Published;
+use crate::publisher::replication::Snapshot;
 use crate::row::{Param, Row, list};
 use std::cmp::Ordering;
-use std::collections::{HashSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use stream::Lsn;
 
 const RANGES: u32 = 1 << 13;
 const FETCH: usize = 10_000;
+/// The settings under which values here have the text that they have after [`begin_at`] there.
+pub const SAME_TEXT: [(&str, &str); 2] = [("TimeZone", "UTC"), ("search_path", "")];
+
+pub fn begin_at(reader: &mut Connection, snapshot: &Snapshot) -> Result {
+    reader.expects_long_commands = true;
+    Publisher::begin_at(reader, &snapshot.name)?;
+    reader.query("SET TimeZone = 'UTC'", &[]).map(drop)
+}
+
+/// A published table as of `lsn`.
+pub struct Snapshotted<'a> {
+    /// After [`begin_at`].
+    pub reader: &'a mut Connection,
+    pub table: &'a Published,
+    pub lsn: Lsn,
+}
 
 #[derive(Clone, Copy, Default)]
 pub struct Tally {
+    /// How many the publisher has.
+    pub rows: u64,
     pub missing: u64,
     pub extra: u64,
     pub different: u64,
@@ -42,23 +68,22 @@ struct Side {
 }
 
 pub struct Comparison {
-    pub table: Published,
+    name: Name,
     /// Empty if the table has no key.
     pub key: Vec<String>,
     /// The select list that reads the publisher's rows for a repair.
     pub fetched: String,
-    here: Side,
+    /// One for each owner of the rows.
+    here: Vec<(Oid, Side)>,
     there: Side,
     /// Both servers hash a text to the same number.
     same_hash: bool,
 }
 
 impl Comparison {
-    pub fn new(aligned: &mut Aligned, state: &TableState) -> Result<Comparison> {
-        let gone =
-            || Error::setup(format!("table {} is no longer published", state.remote), "Call receiver.wait first.");
-        let table = aligned.published.iter().find(|table| table.name == state.remote).ok_or_else(gone)?.clone();
-        table.pin(&mut aligned.reader)?;
+    pub fn new(source: &mut Snapshotted<'_>, state: &TableState) -> Result<Comparison> {
+        let table = source.table;
+        table.pin(source.reader)?;
         let sql = "SELECT attname, CASE WHEN atttypid < 10000 THEN format_type(atttypid, atttypmod)
                     WHEN typbasetype BETWEEN 1 AND 9999 THEN format_type(typbasetype, typtypmod) END,
                 attnum = ANY (conkey), format_type(atttypid, atttypmod)
@@ -116,16 +141,19 @@ impl Comparison {
             };
             Side { rows, key, ranged_by, row }
         };
-        let own = sources::is_own_row(state)?;
+        let mut here = Vec::new();
+        for share in sources::shares(state)? {
+            here.push((share.owner, side(format!("{} WHERE {}", share.rows, sources::is_own_row(state, &share)?), 0)));
+        }
         let probe =
             "SELECT hashtextextended('a probe of byte order' COLLATE \"C\", 0) || current_setting('server_encoding')";
         Ok(Comparison {
-            same_hash: aligned.reader.one(probe, &[])?.0 == spi::one(probe, &[])?.0,
-            here: side(format!("{} WHERE {own}", sources::everything(state)), 0),
+            same_hash: source.reader.one(probe, &[])?.0 == spi::one(probe, &[])?.0,
+            here,
             there: side(table.rows(), 1),
             fetched: fetched.join(", "),
             key,
-            table,
+            name: table.name.clone(),
         })
     }
 
@@ -149,7 +177,8 @@ impl Comparison {
         format!("({} & {})", self.hash(&side.ranged_by), RANGES - 1)
     }
 
-    pub fn run(&self, aligned: &mut Aligned, found: &mut dyn FnMut(Difference) -> Result) -> Result<Tally> {
+    /// Reads this side under the active snapshot.
+    pub fn run(&self, reader: &mut Connection, found: &mut dyn FnMut(Difference) -> Result) -> Result<Tally> {
         // OFFSET keeps the planner from expecting as many ranges as keys.
         let summary = |side: &Side| {
             format!(
@@ -160,20 +189,20 @@ impl Comparison {
             )
         };
         // Both servers scan at once.
-        aligned.reader.send(&summary(&self.there), &[])?;
-        let here: HashSet<_> = spi::read(&summary(&self.here), &[])?.into_iter().map(|row| row.0).collect();
-        let there: HashSet<_> = aligned.reader.rows()?.into_iter().map(|row| row.0).collect();
-        let ranges: HashSet<i64> =
-            here.symmetric_difference(&there).filter_map(|row| row.first()?.as_ref()?.parse().ok()).collect();
-        if ranges.is_empty() {
-            return Ok(Tally::default());
+        reader.send(&summary(&self.there), &[])?;
+        let (mut here, mut there) = (Sums::new(), Sums::new());
+        for (owner, side) in &self.here {
+            add_up(&mut here, spi::planned_as(*owner, || spi::read(&summary(side), &[]))?)?;
         }
-        report::notice(format!(
-            "{}: {} of {RANGES} key ranges differ; comparing their rows",
-            self.table.name,
-            ranges.len()
-        ));
-        let ranges = text::literal(&ranges.into_iter().collect::<Vec<i64>>().to_text().unwrap_or_default());
+        add_up(&mut there, reader.rows()?)?;
+        let mut tally = Tally { rows: there.values().map(|(count, _)| count).sum(), ..Tally::default() };
+        let ranges: BTreeSet<&i64> =
+            here.keys().chain(there.keys()).filter(|range| here.get(range) != there.get(range)).collect();
+        if ranges.is_empty() {
+            return Ok(tally);
+        }
+        report::notice(format!("{}: {} of {RANGES} key ranges differ; comparing their rows", self.name, ranges.len()));
+        let ranges = text::literal(&Vec::from_iter(ranges).to_text().unwrap_or_default());
         let digests = |side: &Side| {
             let (key, row) = (self.digest(&side.key), self.digest(&side.row));
             format!(
@@ -182,22 +211,25 @@ impl Comparison {
                 self.range(side)
             )
         };
-        aligned.reader.query(&format!("DECLARE digests NO SCROLL CURSOR FOR {}", digests(&self.there)), &[])?;
-        let mut cursor = spi::Cursor::open(&digests(&self.here))?;
-        let mut here = Feed::new(|| cursor.fetch(FETCH));
-        let mut there = Feed::new(|| aligned.reader.query(&format!("FETCH {FETCH} FROM digests"), &[]));
-        let mut tally = Tally::default();
+        reader.query(&format!("DECLARE digests NO SCROLL CURSOR FOR {}", digests(&self.there)), &[])?;
+        let mut here = Vec::new();
+        for (owner, side) in &self.here {
+            here.push((spi::planned_as(*owner, || spi::Cursor::open(&digests(side)))?, Feed::default()));
+        }
+        let mut there = Feed::default();
         loop {
-            let order = match (here.peek()?, there.peek()?) {
+            here.iter_mut().try_for_each(|(cursor, feed)| feed.fill(|| cursor.fetch(FETCH)))?;
+            there.fill(|| reader.query(&format!("FETCH {FETCH} FROM digests"), &[]))?;
+            let feeds = here.iter_mut().map(|(_, feed)| feed).filter(|feed| feed.key().is_some());
+            let next = feeds.min_by(|a, b| a.key().cmp(&b.key()));
+            let order = match (next.as_ref().and_then(|feed| feed.key()), there.key()) {
                 (None, None) => break,
-                (Some(here), Some(there)) => here.text(2).cmp(there.text(2)),
+                (Some(here), Some(there)) => here.cmp(there),
                 (Some(_), None) => Ordering::Less,
                 (None, Some(_)) => Ordering::Greater,
             };
-            let (here, there) = (
-                order.is_le().then(|| here.rows.pop_front()).flatten(),
-                order.is_ge().then(|| there.rows.pop_front()).flatten(),
-            );
+            let here = next.filter(|_| order.is_le()).and_then(|feed| feed.rows.pop_front());
+            let there = if order.is_ge() { there.rows.pop_front() } else { None };
             *match (&here, &there) {
                 (Some(here), Some(there)) if here.get(3) == there.get(3) => continue,
                 (Some(_), Some(_)) => &mut tally.different,
@@ -206,9 +238,21 @@ impl Comparison {
             } += 1;
             found(Difference { here, there })?;
         }
-        cursor.close();
-        aligned.reader.query("CLOSE digests", &[]).map(|_| tally)
+        here.into_iter().for_each(|(cursor, _)| cursor.close());
+        reader.query("CLOSE digests", &[]).map(|_| tally)
     }
+}
+
+/// By range: its number of rows, and the sum of their hashes.
+type Sums = BTreeMap<i64, (u64, i128)>;
+
+fn add_up(sums: &mut Sums, rows: Vec<Row>) -> Result {
+    for row in rows {
+        let (count, sum) = sums.entry(row.parse(0)?).or_default();
+        *count += row.parse::<u64>(1)?;
+        *sum += row.parse::<i128>(2)?;
+    }
+    Ok(())
 }
 
 /// Where only one side's type has a time zone, the worker's own has decided the value. Comparing is done in UTC.
@@ -224,22 +268,23 @@ fn across_time_zones(state: &TableState, column: &str, there: &str, here: &str) 
 }
 
 /// A cursor's rows, a fetch at a time.
-struct Feed<F> {
-    fetch: F,
+#[derive(Default)]
+struct Feed {
     rows: VecDeque<Row>,
     is_done: bool,
 }
 
-impl<F: FnMut() -> Result<Vec<Row>>> Feed<F> {
-    fn new(fetch: F) -> Feed<F> {
-        Feed { fetch, rows: VecDeque::new(), is_done: false }
-    }
-
-    fn peek(&mut self) -> Result<Option<&Row>> {
+impl Feed {
+    fn fill(&mut self, fetch: impl FnOnce() -> Result<Vec<Row>>) -> Result {
         if self.rows.is_empty() && !self.is_done {
-            self.rows = (self.fetch)()?.into();
+            self.rows = fetch()?.into();
             self.is_done = self.rows.len() < FETCH;
         }
-        Ok(self.rows.front())
+        Ok(())
+    }
+
+    /// The digest of the next row's key.
+    fn key(&self) -> Option<&str> {
+        self.rows.front().map(|row| row.text(2))
     }
 }

@@ -1,0 +1,82 @@
+//! The copy of a table that has our rows already.
+//!
+//! As a rule they are removed and copied anew, which no DELETE trigger or rule is told of. But INSERT triggers would then
+//! hear of every row a second time, and columns that only this side has would lose their values. Such a table is
+//! compared with the publisher's instead, and only the rows that differ are written.
+use super::part::Source;
+use crate::apply::Triggers;
+use crate::apply::locate::locate;
+use crate::apply::target::Target;
+use crate::catalog::subscription::Subscription;
+use crate::catalog::tables::TableState;
+use crate::catalog::{shapes, sources};
+use crate::compare::rewrite::{self, Differing, Rules};
+use crate::compare::{SAME_TEXT, Snapshotted};
+use crate::error::{Error, Kind, Result};
+use crate::pg::{role, spi, xact};
+use crate::publisher::Publisher;
+use crate::publisher::replication::Snapshot;
+use crate::retry;
+use crate::schema::{self, Ddl, follow};
+use std::rc::Rc;
+
+/// Returns the table's number of rows if they are all in place, and `None` if it has been emptied for a copy.
+pub fn old_rows(
+    subscription: &Rc<Subscription>,
+    snapshot: &Snapshot,
+    state: &TableState,
+    source: &Source,
+) -> Result<Option<u64>> {
+    let ddl = Ddl { subscription, lsn: snapshot.lsn };
+    locate(subscription, &state.local)?;
+    if has_more_than_rows(state, source)? && sources::has_own_rows(state)? {
+        match xact::subtransaction(|| merge(subscription, snapshot, state, source)) {
+            Ok(rows) => return Ok(Some(rows)),
+            Err(error) if retry::passes_by_itself(&error) || error.kind == Kind::Publisher => return Err(error),
+            // The old rows do not fit the new columns, or have swapped unique values.
+            Err(error) => ddl.note(
+                &format!("-- write only the rows of {} that differ", state.local),
+                &format!("not done, so all are replaced: {}", error.without_rows().message),
+            )?,
+        }
+    }
+    sources::delete_own_rows(state)?;
+    align(ddl, state, source).map(|()| None)
+}
+
+/// `resync` resets the columns that only this side has.
+fn has_more_than_rows(state: &TableState, source: &Source) -> Result<bool> {
+    let sql = "SELECT EXISTS (SELECT FROM pg_trigger WHERE tgenabled IN ('A', 'R') AND tgtype & 1 = 1
+                           AND tgrelid IN (SELECT $1::regclass UNION SELECT relid FROM pg_partition_tree($1::regclass)))
+        OR NOT $2::boolean AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = $1::regclass AND attnum > 0
+                                       AND NOT attisdropped AND attgenerated = '' AND attname <> ALL ($3::name[]))";
+    let published: Vec<&str> = source.table.columns.iter().map(|column| column.name.as_str()).collect();
+    Ok(spi::one(sql, &[&state.local.quoted(), &state.is_resync, &published])?.flag(0))
+}
+
+fn align(ddl: Ddl<'_>, state: &TableState, source: &Source) -> Result {
+    if ddl.subscription.follow_ddl {
+        schema::realign(ddl, &source.objects, sources::is_shared(state)?)?;
+        follow::align_empty(ddl, state, &source.table)?;
+    }
+    shapes::record(state, ddl.lsn, &source.table.columns)
+}
+
+fn merge(subscription: &Rc<Subscription>, snapshot: &Snapshot, state: &TableState, source: &Source) -> Result<u64> {
+    align(Ddl { subscription, lsn: snapshot.lsn }, state, source)?;
+    let target = Target::for_published(subscription, state, &source.table)?;
+    let rules = Rules {
+        adds_missing: true,
+        // Values that a trigger has shaped differ from the publisher's, and have to be shaped again.
+        differing: if target.observers.shapes_inserts { Differing::Replace } else { Differing::Update },
+        // A copy that nobody asked for stands in for the stream, which would have brought these deletes.
+        removes_extra: Some(if state.is_resync { Triggers::Skip } else { Triggers::Fire }),
+    };
+    target.close();
+    // Of its own, since a failure here can leave it in the middle of a query.
+    let mut reader = Publisher::of(subscription)?.sql()?;
+    crate::compare::begin_at(&mut reader, snapshot)?;
+    let mut source = Snapshotted { reader: &mut reader, table: &source.table, lsn: snapshot.lsn };
+    let run = || Ok::<_, Error>(rewrite::table(subscription, &mut source, state, rules)?.rows);
+    role::with_settings(&SAME_TEXT, || xact::with_fresh_snapshot(run))
+}
