@@ -41,7 +41,7 @@ pub struct Report {
     pub context: Option<String>,
     pub key: Option<String>,
     /// The commit of the source transaction at fault.
-    pub lsn: Lsn,
+    pub lsn: Option<Lsn>,
     /// A trigger or function raised it in its own words, under a code of its own choosing.
     pub is_users_own: bool,
 }
@@ -57,7 +57,7 @@ impl Error {
             hint: None,
             context: None,
             key: None,
-            lsn: Lsn::NONE,
+            lsn: None,
             is_users_own: false,
         }))
     }

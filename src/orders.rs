@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Serialize, Deserialize)]
 pub enum Task {
     Launch,
-    Scout,
+    Discover,
     Receive,
     /// Copy the tables that wait, beside the stream.
     Copy,
@@ -34,12 +34,12 @@ impl Orders {
 
 pub fn spawn(key: Key, name: &str, task: Task) -> Result<Child> {
     let kind = match task {
-        Task::Launch | Task::Scout => "scout",
+        Task::Launch | Task::Discover => "discovery",
         Task::Receive => "worker",
         Task::Copy | Task::Parts(..) => "copier",
         Task::Apply(..) => "applier",
     };
-    Child::spawn(kind, name, &serde_json::to_string(&(key.database, key.id, key.with(|entry| entry.process), task))?)
+    Child::spawn(kind, name, &serde_json::to_string(&(key.database, key.id, key.with(|entry| entry.worker.pid), task))?)
 }
 
 pub fn register_launcher() {

@@ -1,10 +1,12 @@
-//! The one place that decides what an error leads to.
+//! The one place that decides what an error leads to: another attempt, or parking.
 //!
 //! Everything is tried again, for ever, since any cause can go away. What differs is what the user is told: `retrying`
 //! for what usually passes by itself, `failed` for what needs a person.
+use crate::catalog::subscription::{OnError, Subscription};
 use crate::error::{Error, Kind};
 use crate::settings;
 use std::time::{Duration, Instant};
+use stream::sequence::Fault;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const REPEAT_IN_LOG_AFTER: Duration = Duration::from_secs(300);
@@ -32,6 +34,24 @@ pub fn is_about_data(error: &Error) -> bool {
     code_starts_with(error, &["21", "22", "23", "27", "44", "42601", "54000"])
         || is_users_class
         || error.is_users_own && !passes_by_itself(error)
+}
+
+/// What an error says of the changes that met it.
+pub fn fault(subscription: &Subscription, error: &Error) -> Fault {
+    if passes_by_itself(error) {
+        Fault::Transient
+    } else if subscription.on_error == OnError::Park && error.kind == Kind::Local && is_about_data(error) {
+        Fault::Parkable
+    } else {
+        Fault::Other
+    }
+}
+
+/// Whether a row may only lack a partition or an enum label, of which the stream says nothing.
+pub fn may_lack_schema(subscription: &Subscription, error: &Error) -> bool {
+    subscription.follows_schema()
+        && subscription.capture_secret.is_none()
+        && code_starts_with(error, &["23514", "22P02"])
 }
 
 /// Whether the stream can go on after this has ended work on a second connection: a lock, a lack of connections or a
@@ -101,7 +121,8 @@ impl Backoff {
 
     /// False for a repeat of what was logged a short while ago. Process IDs and positions do not make it news.
     pub fn is_news(&mut self, error: &Error) -> bool {
-        let text = format!("{} {}", error.message.replace(|character: char| character.is_ascii_digit(), ""), error.lsn);
+        let text =
+            format!("{} {:?}", error.message.replace(|character: char| character.is_ascii_digit(), ""), error.lsn);
         let is_news =
             self.logged.as_ref().is_none_or(|(last, at)| *last != text || at.elapsed() >= REPEAT_IN_LOG_AFTER);
         if is_news {

@@ -21,11 +21,12 @@ fn timestamp(micros: i64) -> Result<Option<String>> {
 pub fn subscriptions() -> Result<Vec<Row>> {
     let sees_rows = spi::one("SELECT receiver.sees_rows()", &[])?.flag(0);
     let describe = |entry: &Entry| {
-        let (pid, counts, failure) = (entry.running.then_some(entry.process), entry.counts, &entry.failure);
-        let since = match (entry.behind_since, entry.state) {
-            (0, State::Streaming) => Some(xact::now()),
-            (0, _) => Some(entry.last_message_at).filter(|&at| at != 0),
-            (since, _) => Some(since),
+        let (pid, counts, failure) =
+            (entry.worker.running.then_some(entry.worker.pid), entry.status.counts, &entry.status.failure);
+        let since = match (entry.status.behind_since, entry.status.state) {
+            (None, State::Streaming) => Some(xact::now()),
+            (None, _) => Some(entry.status.last_message_at).filter(|&at| at != 0),
+            (since, _) => since,
         };
         let lag = since.map(|since| format!("{} microseconds", xact::now().saturating_sub(since).max(0)));
         let error = pid.map(lock_wait).transpose()?.flatten().or(if sees_rows {
@@ -33,26 +34,27 @@ pub fn subscriptions() -> Result<Vec<Row>> {
         } else {
             failure.without_rows.get()
         });
-        let retained = entry.restart_lsn.known().map(|restart| entry.publisher_lsn.0.saturating_sub(restart.0));
+        let retained =
+            entry.status.restart_lsn.known().map(|restart| entry.status.publisher_lsn.0.saturating_sub(restart.0));
         Ok(row(&[
             &entry.key.map(|key| key.id),
-            &entry.shown_state().name(),
+            &entry.status.shown_state().name(),
             &pid,
-            &entry.publisher_lsn.known(),
-            &entry.received_lsn.known(),
-            &entry.applied_lsn.known(),
-            &entry.flushed_lsn.known(),
+            &entry.status.publisher_lsn.known(),
+            &entry.status.received_lsn.known(),
+            &entry.status.applied_lsn.known(),
+            &entry.status.flushed_lsn.known(),
             &lag,
-            &entry.queue_depth,
+            &entry.status.queue_depth,
             &counts.transactions,
             &counts.batches,
             &counts.inserts,
             &counts.updates,
             &counts.deletes,
-            &timestamp(entry.last_message_at)?,
+            &timestamp(entry.status.last_message_at)?,
             &error,
             &timestamp(failure.at)?,
-            &failure.lsn.known(),
+            &failure.lsn,
             &retained,
         ]))
     };

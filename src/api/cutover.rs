@@ -22,7 +22,7 @@ pub fn run(subscription: &Subscription, deadline: Option<Instant>) -> Result<Lsn
          WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND mode IN ('RowExclusiveLock', 'AccessExclusiveLock')
            AND relation IN (SELECT oid FROM published UNION ALL SELECT t.relid FROM published, pg_partition_tree(oid) t)"
     );
-    let applied = || subscription.key().with(|entry| entry.counts.transactions);
+    let applied = || subscription.key().with(|entry| entry.status.counts.transactions);
     let mut obstacle = String::from("the subscription has not caught up");
     while deadline.is_none_or(|deadline| Instant::now() < deadline) && wait(subscription, None, deadline)? {
         let before = applied();

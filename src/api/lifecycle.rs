@@ -164,7 +164,7 @@ pub fn unsubscribe(subscription: &Subscription, drop_slot: bool) -> Result {
 }
 
 fn clean_publisher(subscription: &Subscription) -> Result {
-    process::poll(None, || Ok(subscription.key().with(|entry| entry.process == 0).then_some(())))?;
+    process::poll(None, || Ok(subscription.key().with(|entry| entry.worker.pid == 0).then_some(())))?;
     // One that has made no slot leaves that name's slot to whoever has.
     if subscription.create_slot && xact::with_fresh_snapshot(|| progress::load(subscription.id))?.is_none() {
         return Ok(());
@@ -186,7 +186,7 @@ fn clean_publisher(subscription: &Subscription) -> Result {
 /// Its workers would make DROP DATABASE fail. If it fails all the same, they come back.
 pub fn dropping_database(database: u32) {
     abandon(database).into_iter().for_each(control::suspend);
-    control::scout_at_commit();
+    control::discover_at_commit();
 }
 
 pub fn dropping_extension() {

@@ -40,7 +40,7 @@ pub fn dispatch(function: &str, call: &Call) -> Result<Reply> {
         settings::VALUE_FORMATS.into_iter().filter(|(name, _)| *name != "search_path").collect();
     role::with_settings(&formats, || match function {
         "announce" => {
-            control::scout_at_commit();
+            control::discover_at_commit();
             Subscription::all()?.iter().for_each(Subscription::restart_at_commit);
             Ok(Reply::VOID)
         }

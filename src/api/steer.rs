@@ -16,7 +16,7 @@ pub fn refresh(subscription: &Subscription) -> Result {
     subscription.require_catalog("refresh")?;
     let key = subscription.key();
     hooks::after_commit(move || {
-        control::nudge(key);
+        control::request_check(key);
     });
     Ok(())
 }
@@ -68,7 +68,7 @@ fn is_unpublished(subscription: &Subscription, table: &Name) -> Result<bool> {
 }
 
 pub fn skip(subscription: &Subscription, lsn: Lsn) -> Result {
-    let applied = subscription.key().with(|entry| entry.applied_lsn);
+    let applied = subscription.key().with(|entry| entry.status.applied_lsn);
     if lsn < applied {
         return Err(Error::argument(
             format!("the subscription is past {lsn} already, at {applied}"),

@@ -21,38 +21,48 @@ pub fn wait(subscription: &Subscription, lsn: Option<Lsn>, deadline: Option<Inst
             "Commit first, then wait. In psql -c, give each call its own -c.",
         ));
     }
-    let (mut target, mut nudge) = (lsn, None);
+    let (mut target, mut request) = (lsn, None);
     let (mut asked_at, mut noticed_at) = (None::<Instant>, Instant::now());
     let sees_rows = super::caller_sees_rows()?;
-    let last_error =
-        |entry: &Entry| if sees_rows { entry.failure.text.get() } else { entry.failure.without_rows.get() };
+    let last_error = |entry: &Entry| {
+        if sees_rows { entry.status.failure.text.get() } else { entry.status.failure.without_rows.get() }
+    };
     let outcome = process::poll(deadline, || {
         let entry = key.with(|entry| *entry);
-        // The look that the nudge asks for has to be later than the target, so that it finds every table before it.
-        if target.is_none() && asked_at.is_none_or(|at| at.elapsed() >= Duration::from_millis(250)) && entry.wanted {
+        // The look that the request asks for has to be later than the target, so that it finds every table before it.
+        if target.is_none()
+            && asked_at.is_none_or(|at| at.elapsed() >= Duration::from_millis(250))
+            && entry.requests.wanted
+        {
             asked_at = Some(Instant::now());
             target = publisher::position(subscription, deadline).map(Some).or_else(|error| {
                 if retry::passes_by_itself(&error) && error.kind != Kind::Local { Ok(None) } else { Err(error) }
             })?;
-            nudge = None;
+            request = None;
         }
-        let nudge = match nudge {
-            Some(number) if entry.nudges >= number => number,
-            _ => *nudge.insert(control::nudge(key)),
+        let request = match request {
+            Some(number) if entry.requests.checks >= number => number,
+            _ => *request.insert(control::request_check(key)),
         };
-        let has_looked = lsn.is_some() || entry.looked_for >= nudge;
-        if entry.running && entry.settled && has_looked && target.is_some_and(|target| entry.applied_lsn >= target) {
+        let has_checked = lsn.is_some() || entry.status.checked_for >= request;
+        if entry.worker.running
+            && entry.status.settled
+            && has_checked
+            && target.is_some_and(|target| entry.status.applied_lsn >= target)
+        {
             return Ok(Some(()));
         }
-        if !entry.running && !Subscription::named(&subscription.name)?.started {
+        if !entry.worker.running && !Subscription::named(&subscription.name)?.started {
             let stopped = Error::setup(
                 format!("subscription \"{}\" is stopped", subscription.name),
                 "Start it with receiver.start.",
             );
-            let last = entry.failure.without_rows.get();
+            let last = entry.status.failure.without_rows.get();
             return Err(last.into_iter().fold(stopped, |error, last| error.detail(format!("Its last error: {last}"))));
         }
-        if (entry.shown_state() == State::Failed || entry.look_failed && !has_looked) && entry.failed_for >= nudge {
+        if (entry.status.shown_state() == State::Failed || entry.status.check_failed && !has_checked)
+            && entry.status.failed_for >= request
+        {
             let cause = last_error(&entry).unwrap_or_default();
             return Err(Error::new(Kind::Setup, format!("subscription \"{}\" has failed: {cause}", subscription.name)));
         }

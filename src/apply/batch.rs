@@ -6,17 +6,19 @@
 use super::Triggers;
 use super::binding::Binding;
 use super::conflict::Conflicts;
+use super::park;
 use super::target::Target;
 use crate::catalog::subscription::Subscription;
+use crate::catalog::tables;
 use crate::error::{Error, Result};
 use crate::pg::erase::Place;
 use crate::pg::{Oid, own_writes, role, xact};
 use crate::settings;
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
-use stream::Lsn;
 use stream::queue::Queue;
 use stream::tuple::Change;
+use stream::{CommitAt, Lsn};
 
 /// What the queue, its plan and a conflict's record take for one change, beyond its bytes.
 const OVERHEAD: usize = 160;
@@ -88,16 +90,16 @@ impl Batch {
         // Two published tables that go to one: a row that moves between them must leave before it arrives.
         let oid = target.table().oid;
         for twin in self.open.iter_mut().filter(|open| open.target.table().oid == oid) {
-            (twin.target.in_turn, target.in_turn) = (true, true);
+            twin.target.in_turn = true;
+            target.in_turn = true;
         }
         self.open.push(Open { target, queue: Queue::default() });
         self.by_id.insert(binding.announced.id, self.open.len() - 1);
         Ok(self.open.len() - 1)
     }
 
-    /// `lsn` is the commit of the source transaction.
     #[inline]
-    pub fn push(&mut self, binding: &Rc<Binding>, lsn: Lsn, change: Change<'_>) -> Result {
+    pub fn push(&mut self, binding: &Rc<Binding>, commit: CommitAt, change: Change<'_>) -> Result {
         let mut size = OVERHEAD;
         for row in [change.old_row(), change.new_row()].into_iter().flatten() {
             if row.columns() != binding.announced.columns.len() {
@@ -109,6 +111,7 @@ impl Batch {
             }
             size += row.size();
         }
+        park::require_turn(binding, commit, Some(change))?;
         let at = self.position(binding)?;
         if self.conflicts.careful || self.open[at].target.in_turn || size > self.limit {
             let target = &self.open[at].target;
@@ -117,23 +120,26 @@ impl Batch {
                 Change::Update { .. } => target.observers.shapes_updates,
                 Change::Delete { .. } => false,
             };
-            if is_shaped && self.conflicts.looks_for_collisions(target) && self.try_as_shaped(binding, lsn, change)? {
+            if is_shaped
+                && self.conflicts.looks_for_collisions(target)
+                && self.try_as_shaped(binding, commit, change)?
+            {
                 return Ok(());
             }
             let at = self.position(binding)?;
-            return self.write_now(at, |target, conflicts| target.write(lsn, change, conflicts));
+            return self.write_now(at, |target, conflicts| target.write(commit, change, conflicts));
         }
         let queue = &mut self.open[at].queue;
         if queue.is_empty() {
             self.waiting.push(at);
         }
-        queue.push(lsn, change);
+        queue.push(commit, change);
         self.held += size;
         if self.held > self.limit { self.flush() } else { Ok(()) }
     }
 
     /// Whether a row collides is known only once its BEFORE triggers have run. False, with all undone, if it does.
-    fn try_as_shaped(&mut self, binding: &Rc<Binding>, lsn: Lsn, change: Change<'_>) -> Result<bool> {
+    fn try_as_shaped(&mut self, binding: &Rc<Binding>, commit: CommitAt, change: Change<'_>) -> Result<bool> {
         self.flush()?;
         self.set_all_aside();
         self.conflicts.is_first_try = true;
@@ -142,7 +148,7 @@ impl Batch {
                 super::park::note_retry(&self.subscription)?;
             }
             let at = self.position(binding)?;
-            self.write_now(at, |target, conflicts| target.write(lsn, change, conflicts))?;
+            self.write_now(at, |target, conflicts| target.write(commit, change, conflicts))?;
             self.set_all_aside();
             Ok(())
         });
@@ -155,6 +161,25 @@ impl Batch {
             Err(error) if error.code == "23505" => Ok(false),
             outcome => outcome.map(|()| true),
         }
+    }
+
+    /// Empties these tables together, for the source transaction that commits at `lsn`.
+    pub fn truncate(&mut self, bindings: &[Rc<Binding>], lsn: Lsn, restart_identity: bool) -> Result {
+        bindings.iter().try_for_each(|binding| park::require_turn(binding, lsn.into(), None))?;
+        self.close()?;
+        let tables: Vec<_> = bindings.iter().map(|binding| &binding.table).collect();
+        super::truncate::truncate(&self.subscription, &tables, restart_identity)
+    }
+
+    /// Sends back the tables that the changes alone could not keep right. True if there were any.
+    pub fn copy_again_if_wanted(&mut self, lsn: Lsn) -> Result<bool> {
+        let wanted = std::mem::take(&mut self.conflicts.copies_wanted);
+        for (&id, reason) in &wanted {
+            if let Some(mut table) = tables::by_id(id)? {
+                table.copy_again(&self.subscription, reason, lsn)?;
+            }
+        }
+        Ok(!wanted.is_empty())
     }
 
     /// Removes rows by their `tableoid` and `ctid`. The snapshot that saw them is still held.
@@ -196,7 +221,8 @@ impl Batch {
     }
 
     pub fn flush(&mut self) -> Result {
-        (self.held, self.written) = (0, true);
+        self.held = 0;
+        self.written = true;
         for at in self.waiting.drain(..) {
             let Open { target, queue } = &mut self.open[at];
             let queue = std::mem::take(queue);

@@ -87,6 +87,11 @@ impl Conflicts {
         self.records.drain(..).try_for_each(|conflict| history::record_conflict(self.subscription.id, &conflict))
     }
 
+    /// After an error: the conflict that was its cause, if one was.
+    pub fn take_stopping(&mut self) -> Option<Conflict> {
+        self.records.pop().filter(|conflict| conflict.resolution == "stop")
+    }
+
     pub fn ask_for_copy(&mut self, binding: &Binding, reason: &'static str) -> Result {
         self.copies_wanted.insert(binding.table.id, reason);
         Ok(())
@@ -187,14 +192,14 @@ impl Conflicts {
         resolution: &'static str,
         local_row: Option<serde_json::Value>,
     ) -> Result {
-        super::require_commit(at.lsn)?;
+        let lsn = super::require_commit(at.commit)?;
         let announced = &target.binding.announced;
         let remote_row = match at.change.new_row() {
             Some(new) => render::row(announced, new),
             None => render::key(announced, at.change.identity()),
         };
         let table = Some(target.binding.table.local.to_string());
-        self.records.push(Conflict { lsn: at.lsn, table, kind, resolution, local_row, remote_row: Some(remote_row) });
+        self.records.push(Conflict { lsn, table, kind, resolution, local_row, remote_row: Some(remote_row) });
         Ok(())
     }
 }

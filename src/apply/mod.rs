@@ -1,4 +1,6 @@
 //! From messages to rows. A change travels `pipeline` → `applier` → `batch` → `write`.
+//!
+//! The stream, its helpers, the copy, the stash, `repair` and `retry_parked` all write through a [`batch::Batch`].
 mod applier;
 pub mod batch;
 pub mod binding;
@@ -12,7 +14,6 @@ mod raw;
 mod relations;
 mod render;
 mod routes;
-pub mod spool;
 pub mod stash;
 mod storage;
 pub mod target;
@@ -22,15 +23,10 @@ mod write;
 pub use applier::{Applier, commit_at};
 pub use write::Triggers;
 
-/// Stands for the commit of a source transaction that is still in progress.
-pub const IN_PROGRESS: stream::Lsn = stream::Lsn(u64::MAX);
+use crate::error::{Error, Kind, Result};
+use stream::{CommitAt, Lsn};
 
-/// Refuses what cannot be done without knowing where the transaction commits. The pipeline then waits until it does.
-fn require_commit(lsn: stream::Lsn) -> crate::error::Result {
-    use crate::error::{Error, Kind};
-    if lsn == IN_PROGRESS {
-        Err(Error::new(Kind::Local, "the source transaction has not committed yet"))
-    } else {
-        Ok(())
-    }
+/// Refuses what cannot be done without knowing where the transaction commits. That ends its early apply.
+fn require_commit(at: CommitAt) -> Result<Lsn> {
+    at.lsn().ok_or_else(|| Error::new(Kind::Local, "the source transaction has not committed yet"))
 }

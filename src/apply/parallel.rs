@@ -8,18 +8,20 @@ use super::batch::Batch;
 use super::binding::Binding;
 use super::{Applier, commit_at};
 use crate::catalog::registry::{Counts, Key, Turns};
-use crate::catalog::subscription::{OnConflict, Subscription};
+use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Kind, Result};
 use crate::orders::{self, Task};
 use crate::pg::mailbox::Mailbox;
 use crate::pg::process::{self, Child};
+use crate::pg::tempfile::TempFile;
 use crate::pg::{report, spi, xact};
 use serde::{Deserialize, Serialize};
-use std::collections::HashMap;
+use std::collections::{HashMap, hash_map};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
-use stream::message::{Commit, Message};
-use stream::schedule::{Dependencies, Touch};
+use stream::message::{Begin, Commit, Message};
+use stream::schedule::{Dependencies, Run, Touch};
+use stream::sequence::{Sequencer, Transaction};
 use stream::{Lsn, frame};
 
 /// A round ends within this many transactions, so that the worker comes back to its connection.
@@ -51,148 +53,156 @@ pub struct Helpers {
 
 /// The transactions that can be shared out.
 #[derive(Default)]
-struct Round {
-    /// Where each ends.
-    ends: Vec<usize>,
+pub struct Round {
+    transactions: usize,
     dependencies: Dependencies,
     bindings: HashMap<u32, Rc<Binding>>,
 }
 
 impl Helpers {
-    /// Has helpers apply transactions from the start of `messages`. Returns how many bytes not to offer again.
-    pub fn share(&mut self, applier: &mut Applier, messages: &[u8]) -> Result<usize> {
-        let subscription = Rc::clone(&applier.subscription);
-        if subscription.on_conflict == OnConflict::LatestWins
-            || applier.precautions.careful_through >= applier.position()
-        {
-            return Ok(messages.len());
+    /// Has helpers apply the runs. Returns the position that they have stored, and the end of that commit record.
+    pub fn share(
+        &mut self,
+        subscription: &Subscription,
+        round: &Round,
+        runs: &[Run],
+        sequencer: &Sequencer<TempFile>,
+    ) -> Result<Option<(Lsn, Lsn)>> {
+        self.start(subscription);
+        if self.helpers.is_empty() {
+            return Ok(None);
         }
-        let round = survey(applier, messages)?;
-        let length = round.ends.last().copied().unwrap_or(0);
-        let Some(runs) = round.dependencies.runs(subscription.apply_workers) else { return Ok(length) };
-        applier.commit()?;
         let key = subscription.key();
-        if !self.hire(applier)? {
-            return Ok(length);
-        }
         key.with(|entry| entry.turns = Turns { pids: entry.turns.pids, ..Turns::default() });
+        let transactions: Vec<_> = sequencer.shareable().take(round.transactions).collect();
+        let turns = report::catch(|| {
+            let sent = self.send(key, round, runs, &transactions)?;
+            self.await_ends(key, sent)
+        });
+        // After any error only the origins can say what was committed, and a new session reads them.
+        let turns = turns.map_err(|error| Error::new(Kind::Reconnect, error.message.clone()))?;
+        Ok((turns.committed > 0).then_some((turns.source_end, turns.local_end)))
+    }
+
+    /// Returns how many runs have been sent.
+    fn send(
+        &mut self,
+        key: Key,
+        round: &Round,
+        runs: &[Run],
+        transactions: &[&Transaction<TempFile>],
+    ) -> Result<usize> {
         let count = self.helpers.len();
-        let mut sent = 0;
         for (turn, run) in runs.iter().enumerate() {
-            if key.with(|entry| entry.turns.failed) {
-                break;
-            }
             let helper = &mut self.helpers[turn % count];
-            let is_news = |binding: &&Rc<Binding>| {
-                helper
-                    .knows
-                    .insert(binding.announced.id, Rc::clone(binding))
-                    .is_none_or(|known| !Rc::ptr_eq(&known, binding))
-            };
-            let bindings = round
-                .bindings
-                .values()
-                .filter(|_| turn < count)
-                .filter(is_news)
-                .map(|binding| (**binding).clone())
-                .collect();
+            let mut bindings = Vec::new();
+            for (&id, binding) in round.bindings.iter().filter(|_| turn < count) {
+                if helper.knows.get(&id).is_none_or(|known| !Rc::ptr_eq(known, binding)) {
+                    bindings.push((**binding).clone());
+                }
+            }
             let mut mail = Vec::new();
             frame::pack(&mut mail, &serde_json::to_vec(&Assignment { turn, after: run.after, bindings })?);
-            let start = run.transactions.start.checked_sub(1).map_or(0, |before| round.ends[before]);
-            mail.extend_from_slice(&messages[start..round.ends[run.transactions.end - 1]]);
-            if !helper.mailbox.send(&mail) {
-                break;
+            for Transaction { xid, commit, body } in &transactions[run.transactions.clone()] {
+                let begin = Begin { commit_lsn: commit.commit_lsn, commit_time: commit.commit_time, xid: *xid };
+                frame::pack(&mut mail, &Message::Begin(begin).to_bytes());
+                body.plain_messages().into_iter().flatten().for_each(|message| frame::pack(&mut mail, message));
+                frame::pack(&mut mail, &Message::Commit(*commit).to_bytes());
             }
-            sent += 1;
+            if key.with(|entry| entry.turns.failed) || !helper.mailbox.send(&mail) {
+                return Ok(turn);
+            }
+            if turn < count {
+                helper.knows.extend(round.bindings.clone());
+            }
         }
-        let turns = loop {
+        Ok(runs.len())
+    }
+
+    fn await_ends(&self, key: Key, runs: usize) -> Result<Turns> {
+        loop {
             let turns = key.with(|entry| entry.turns);
-            if turns.ended >= sent {
-                break turns;
+            if turns.ended >= runs {
+                return Ok(turns);
             }
             if self.helpers.iter().any(|helper| helper.process.has_ended()) {
-                // Only the origins can say whether it committed, and a new session reads them.
                 return Err(Error::new(Kind::Reconnect, "an apply helper has exited"));
             }
             process::wait(None, Duration::from_millis(100));
-        };
-        applier.committed(turns.source_end, turns.local_end, Counts::default());
-        Ok(length)
+        }
     }
 
-    /// False if no helper can be had just now.
-    fn hire(&mut self, applier: &Applier) -> Result<bool> {
-        let subscription = &applier.subscription;
+    /// There may be none to be had just now.
+    fn start(&mut self, subscription: &Subscription) {
         if self.helpers.iter().any(|helper| helper.process.has_ended()) {
             self.helpers.clear();
         }
-        if self.helpers.is_empty() && self.spawned_at.is_none_or(|then| then.elapsed() > RESPAWN_AFTER) {
-            self.spawned_at = Some(Instant::now());
-            for lane in 0..subscription.apply_workers {
-                let mut mailbox = Mailbox::create();
-                let task = Task::Apply(lane, mailbox.address());
-                match orders::spawn(subscription.key(), &subscription.name, task) {
-                    Ok(process) => {
-                        mailbox.expect(&process);
-                        self.helpers.push(Helper { mailbox, process, knows: HashMap::new() });
-                    }
-                    Err(error) => {
-                        report::warning(
-                            &error.during(format!(
-                                "starting the apply helpers of subscription \"{}\"",
-                                subscription.name
-                            )),
-                        );
-                        break;
-                    }
+        if !self.helpers.is_empty() || self.spawned_at.is_some_and(|then| then.elapsed() < RESPAWN_AFTER) {
+            return;
+        }
+        self.spawned_at = Some(Instant::now());
+        for lane in 0..subscription.apply_workers {
+            let mut mailbox = Mailbox::create();
+            match orders::spawn(subscription.key(), &subscription.name, Task::Apply(lane, mailbox.address())) {
+                Ok(process) => {
+                    mailbox.expect(&process);
+                    self.helpers.push(Helper { mailbox, process, knows: HashMap::new() });
+                }
+                Err(error) => {
+                    let doing = format!("starting the apply helpers of subscription \"{}\"", subscription.name);
+                    return report::warning(&error.during(doing));
                 }
             }
         }
-        Ok(!self.helpers.is_empty())
     }
 }
 
-/// Reads up to the first transaction that needs more than writing rows to tables that are ready.
-fn survey(applier: &mut Applier, messages: &[u8]) -> Result<Round> {
-    let (mut round, mut offset, mut touches) = (Round::default(), 0, Vec::new());
-    let mut by_key = HashMap::<u32, (u32, bool)>::new();
-    for message in frame::unpack(messages) {
-        let message = message?;
-        offset += 4 + message.len();
-        match Message::parse(message) {
-            Ok(Message::Begin(begin))
-                if begin.commit_lsn >= applier.fed_through() && begin.commit_lsn != applier.subscription.skip_lsn =>
-            {
-                touches.clear()
-            }
-            Ok(Message::Change { relation, change }) => {
-                let is_plain = |binding: &&Rc<Binding>| {
-                    binding.table.is_live()
-                        && !binding.table.has_parked
-                        && binding.table.from_lsn.max(binding.table.mixed_until) <= applier.position()
-                };
-                let Some(binding) = applier.relations.settled(relation).filter(is_plain).cloned() else { break };
-                let (table, independent) = match by_key.get(&relation) {
-                    Some(&known) => known,
-                    None => {
+impl Round {
+    /// Reads up to the first transaction that needs more than writing rows to tables that are ready.
+    pub fn survey(applier: &mut Applier, sequencer: &Sequencer<TempFile>) -> Result<Round> {
+        let mut round = Round::default();
+        let mut touches = Vec::new();
+        // For each table: its OID here, and which columns tell its rows apart, if any do.
+        let mut tables = HashMap::<u32, (u32, Option<Vec<bool>>)>::new();
+        let is_plain = |binding: &&Rc<Binding>| {
+            let table = &binding.table;
+            table.is_live() && !table.has_parked && table.from_lsn.max(table.mixed_until) <= sequencer.position()
+        };
+        for transaction in sequencer.shareable().take(ROUND) {
+            let Some(messages) = transaction.body.plain_messages() else { break };
+            touches.clear();
+            for message in messages {
+                let Ok(Message::Change { relation, change }) = Message::parse(message) else { return Ok(round) };
+                let (table, key) = match tables.entry(relation) {
+                    hash_map::Entry::Occupied(known) => known.into_mut(),
+                    hash_map::Entry::Vacant(place) => {
+                        let Some(binding) = applier.relations.settled(relation).filter(is_plain).cloned() else {
+                            return Ok(round);
+                        };
                         applier.open();
                         let target = applier.batch.target(&binding)?;
-                        let known = (target.table().oid.to_u32(), target.independent_keys && !binding.table.is_guest);
+                        let is_independent = target.independent_keys && !binding.table.is_guest;
+                        let key = binding.announced.columns.iter().map(|column| column.key).collect();
                         round.bindings.insert(relation, Rc::clone(&binding));
-                        *by_key.entry(relation).or_insert(known)
+                        place.insert((target.table().oid.to_u32(), is_independent.then_some(key)))
                     }
                 };
-                let key: Vec<bool> = binding.announced.columns.iter().map(|column| column.key).collect();
-                touches.extend(Touch::of(table, independent.then_some(&key[..]), change));
+                touches.extend(Touch::of(*table, key.as_deref(), change));
             }
-            Ok(Message::Commit(_)) if round.ends.len() < ROUND => {
-                round.dependencies.push(&touches);
-                round.ends.push(offset);
-            }
-            _ => break,
+            round.dependencies.push(&touches);
+            round.transactions += 1;
         }
+        Ok(round)
     }
-    Ok(round)
+
+    pub fn transactions(&self) -> usize {
+        self.transactions
+    }
+
+    /// `None` if sharing them out would gain nothing.
+    pub fn runs(&self, workers: usize) -> Option<Vec<Run>> {
+        self.dependencies.runs(workers)
+    }
 }
 
 /// The life of a helper, whose origin is active.
@@ -218,11 +228,13 @@ pub fn help(subscription: &Rc<Subscription>, mut mailbox: Mailbox) -> Result {
             turns.ended += 1;
             turns.failed |= committed.is_none();
             if let Some((source_end, local_end, counts)) = committed {
-                (turns.committed, turns.source_end, turns.local_end) = (turn + 1, source_end, local_end);
-                entry.counts.add_batch(counts);
-                entry.set_applied(source_end);
+                turns.committed = turn + 1;
+                turns.source_end = source_end;
+                turns.local_end = local_end;
+                entry.status.counts.add_batch(counts);
+                entry.status.set_applied(source_end);
             }
-            (entry.process, entry.turns.pids)
+            (entry.worker.pid, entry.turns.pids)
         });
         pids.into_iter().chain([leader]).filter(|&pid| pid != 0 && pid != process::pid()).for_each(process::wake);
         process::report_statistics(false);
@@ -245,11 +257,12 @@ fn apply(
             Message::Begin(begin) => last.commit_lsn = begin.commit_lsn,
             Message::Change { relation, change } => {
                 counts.count(change);
-                batch.push(bindings.get(&relation).ok_or_else(give_up)?, last.commit_lsn, change)?
+                batch.push(bindings.get(&relation).ok_or_else(give_up)?, last.commit_lsn.into(), change)?
             }
             Message::Commit(commit) if commit.commit_lsn == last.commit_lsn => {
                 batch.end_source_transaction()?;
-                (last, counts.transactions) = (commit, counts.transactions + 1);
+                last = commit;
+                counts.transactions += 1;
             }
             _ => return Err(give_up()),
         }
@@ -258,7 +271,7 @@ fn apply(
     if !batch.conflicts.copies_wanted.is_empty() || !await_commits(subscription.key(), turn, true)? {
         return Err(give_up());
     }
-    Ok((last.end_lsn, commit_at(last.end_lsn, last.commit_time)?, counts))
+    Ok((last.end_lsn, commit_at(Some(last.end_lsn), last.commit_time)?, counts))
 }
 
 /// False if the round has failed or, when `holding_locks`, if a helper may be waiting for one of them.

@@ -1,305 +1,181 @@
-//! Keeps the messages of the open local transaction, so that a batch that fails can be run again to find out why.
-//!
-//! A failure is narrowed in up to three runs: carefully, which settles conflicts and names the change at fault; then
-//! with the transactions before that one committed on their own; then, if the policy allows, parking it. So whatever
-//! happens, all earlier transactions are applied and none after.
-use super::parallel::Helpers;
-use super::spool::Spool;
-use super::{Applier, IN_PROGRESS};
+//! Carries out the steps that the [`Sequencer`] asks for, and tells it how each went.
+use super::applier::{Applier, Begun};
+use super::parallel::{Helpers, Round};
 use crate::catalog::history;
-use crate::catalog::subscription::{Format, OnConflict, OnError};
+use crate::catalog::registry::Counts;
+use crate::catalog::subscription::{Format, OnConflict};
 use crate::error::{Error, Kind, Result};
-use crate::pg::{process, xact};
-use crate::{retry, settings};
-use stream::message::{Begin, Commit, Message, SQL};
-use stream::{Lsn, frame};
-
-/// Past this, a source transaction is written as it arrives, while the publisher sends the rest.
-const LARGE: usize = 256 << 10;
+use crate::pg::tempfile::TempFile;
+use crate::pg::{process, report, xact};
+use crate::schema::reconcile;
+use crate::{failpoint, retry, settings};
+use std::rc::Rc;
+use std::time::Instant;
+use stream::Lsn;
+use stream::sequence::{Conditions, Fault, Policy, Recovery, Sequencer, Step};
 
 pub struct Pipeline {
+    pub sequencer: Sequencer<TempFile>,
     pub applier: Applier,
     helpers: Helpers,
-    /// The file holds only the start of a large transaction, which began the local one. Offsets are into the memory.
-    log: Spool,
-    /// The next chunk of the file to feed.
-    chunk: usize,
-    fed: usize,
-    /// Where to feed from after a roll-back.
-    restart: usize,
-    /// Where the last whole transaction ends.
-    whole: usize,
-    /// The transaction that is arriving.
-    arriving: Option<Begin>,
-    last_begun: Lsn,
-    changes: u64,
-    changes_arriving: u64,
-    /// The transaction at which `apply_delay` or a hold has stopped the feeding.
-    pub paused_at: Option<Begin>,
-    /// The source commit time of the oldest transaction in the log.
-    pub oldest: i64,
-    /// That of the newest that has arrived.
-    pub newest: i64,
-    idle_at: Lsn,
     /// The last batch had collisions, so the next probably has too.
     expects_collisions: bool,
+    /// The last transaction for whose sake the publisher's catalog was read.
+    caught_up_for: Option<Lsn>,
 }
 
 impl Pipeline {
-    pub fn new(applier: Applier) -> Pipeline {
+    /// `start` is stored already.
+    pub fn new(applier: Applier, start: Lsn) -> Pipeline {
+        let subscription = &applier.subscription;
+        let policy = Policy {
+            delay: subscription.delay_micros,
+            skip: subscription.skip_lsn.known(),
+            one_by_one: subscription.on_conflict == OnConflict::LatestWins,
+            has_helpers: subscription.apply_workers > 1,
+            is_raw: subscription.format == Format::Raw,
+        };
         Pipeline {
+            sequencer: Sequencer::new(policy, start, settings::batch_memory(), Instant::now()),
             applier,
             helpers: Helpers::default(),
-            log: Spool::default(),
-            chunk: 0,
-            fed: 0,
-            restart: 0,
-            whole: 0,
-            arriving: None,
-            last_begun: Lsn::NONE,
-            changes: 0,
-            changes_arriving: 0,
-            paused_at: None,
-            oldest: 0,
-            newest: 0,
-            idle_at: Lsn::NONE,
             expects_collisions: false,
+            caught_up_for: None,
         }
     }
 
-    #[inline]
-    pub fn push(&mut self, message: &[u8]) -> Result {
-        match (message.first(), self.arriving) {
-            (Some(b'I' | b'U' | b'D' | b'T' | &SQL), Some(_)) => self.changes_arriving += 1,
-            (Some(b'B'), None) => {
-                if let Message::Begin(begin) = Message::parse(message)? {
-                    self.oldest = if self.is_empty() { begin.commit_time } else { self.oldest };
-                    (self.arriving, self.last_begun, self.newest) = (Some(begin), begin.commit_lsn, begin.commit_time);
-                }
-            }
-            (Some(b'C'), Some(_)) => {
-                self.changes += std::mem::take(&mut self.changes_arriving);
-                (self.arriving, self.whole) = (None, self.log.memory.len() + 4 + message.len());
-            }
-            (Some(b'O' | b'R' | b'Y' | b'M'), Some(_)) => {}
-            (Some(b'R' | b'Y' | b'M'), None) => self.whole = self.log.memory.len() + 4 + message.len(),
-            _ => {
-                return Err(
-                    Message::parse(message).map_or_else(Error::from, |_| Error::protocol("a message out of order"))
-                );
-            }
-        }
-        self.log.push(message);
-        Ok(())
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.log.memory.is_empty() && self.arriving.is_none()
-    }
-
-    pub fn arriving(&self) -> Option<Begin> {
-        self.arriving
-    }
-
-    /// Changes received and not committed.
-    pub fn depth(&self) -> u64 {
-        self.changes + self.changes_arriving
-    }
-
-    /// Bytes not yet fed.
-    pub fn backlog(&self) -> usize {
-        self.log.memory.len() - self.fed
-    }
-
-    /// Whether a transaction still in progress may be applied, in the hope that it is the next to commit.
-    pub fn may_speculate(&self) -> bool {
-        let subscription = &self.applier.subscription;
-        subscription.on_conflict != OnConflict::LatestWins
-            && subscription.delay_micros == 0
-            && subscription.skip_lsn < self.applier.position()
-            && !settings::sync_mode()
-            && self.hold().is_none()
-    }
-
-    /// The transaction in progress has committed. False if it has to be retracted all the same.
-    pub fn confirm(&mut self, commit: Commit) -> Result<bool> {
-        if !self.may_speculate() || commit.commit_lsn < self.applier.fed_through() {
-            return Ok(false);
-        }
-        // A failure from here on is narrowed like any other, which needs the Begin to say where it commits.
-        let begin = Begin {
-            commit_lsn: commit.commit_lsn,
-            commit_time: commit.commit_time,
-            ..self.arriving.unwrap_or_default()
-        };
-        self.log.overwrite_first(&Message::Begin(begin).to_bytes());
-        self.applier.confirm(begin);
-        (self.last_begun, self.newest) = (commit.commit_lsn, commit.commit_time);
-        self.push(&Message::Commit(commit).to_bytes()).map(|()| true)
-    }
-
-    /// The publisher has said that it has sent every commit before `lsn`.
-    pub fn note_idle(&mut self, lsn: Lsn) {
-        if self.arriving.is_none_or(|begin| begin.commit_lsn == IN_PROGRESS) {
-            self.idle_at = self.idle_at.max(lsn);
-        }
-    }
-
-    /// Undoes the transaction in progress, and gives its messages back, from the Begin on.
-    pub fn retract(&mut self) -> Spool {
-        xact::abort();
-        self.applier.roll_back();
-        (self.chunk, self.fed, self.restart, self.whole, self.arriving) = (0, 0, 0, 0, None);
-        (self.changes, self.changes_arriving, self.last_begun) = (0, 0, Lsn::NONE);
-        std::mem::take(&mut self.log)
-    }
-
-    fn hold(&self) -> Option<Lsn> {
-        self.applier.subscription.key().with(|entry| (entry.hold.by != 0).then_some(entry.hold.at))
-    }
-
-    /// Commits every whole transaction, unless paused, and writes what has come of a large one.
-    /// After an error, a transaction in progress is still in the log, to be retracted.
-    pub fn drain(&mut self) -> Result {
-        if self.expects_collisions && self.last_begun != IN_PROGRESS {
-            self.applier.precautions.careful_through = self.last_begun;
+    /// Takes steps until there is none. `is_awaited` says that the publisher waits for an acknowledgement.
+    pub fn drain(&mut self, is_awaited: bool) -> Result {
+        let hold = self.applier.subscription.key().with(|entry| entry.requests.hold.map(|hold| hold.at));
+        let conditions = Conditions { now: Instant::now(), clock: xact::now(), hold, is_awaited };
+        self.sequencer.set_memory(settings::batch_memory());
+        if self.expects_collisions {
+            self.sequencer.be_careful();
         }
         let collisions = self.applier.batch.conflicts.collisions;
-        let mut at_fault = Vec::new();
-        while let Err(error) = xact::attempt(|| self.run(&mut at_fault)) {
-            self.recover(error, &at_fault)?;
+        while let Err(error) = xact::attempt(|| self.take_steps(&conditions)) {
+            self.recover(error)?;
         }
-        // A raw stream does not say where a commit record starts, so nothing is known to be passed while it is paused.
-        let is_raw = self.applier.subscription.format == Format::Raw;
-        self.applier
-            .acks
-            .passed(self.paused_at.map_or(self.idle_at, |begin| if is_raw { Lsn::NONE } else { begin.commit_lsn }));
+        // A roll-back starts the count again.
         self.expects_collisions = ![0, collisions].contains(&self.applier.batch.conflicts.collisions);
-        if self.applier.in_transaction() || self.applier.feeding().is_some() {
-            if self.log.memory.len() >= settings::batch_memory() / 2
-                && self.fed == self.log.memory.len()
-                && self.restart == 0
-            {
-                xact::attempt(|| {
-                    self.log.spill();
-                    Ok(())
-                })?;
-                (self.chunk, self.fed) = (self.log.chunks(), 0);
-            }
-        } else if self.log.memory.capacity() > 16 << 20 && self.log.memory.len() < LARGE {
-            self.log.memory.shrink_to(4 << 20);
-        }
         Ok(())
     }
 
-    fn run(&mut self, at_fault: &mut Vec<u8>) -> Result {
-        at_fault.clear();
-        self.paused_at = None;
-        while self.chunk < self.log.chunks() {
-            let chunk = self.log.read(self.chunk);
-            frame::unpack(&chunk).try_for_each(|message| feed(&mut self.applier, message?, at_fault))?;
-            self.chunk += 1;
-        }
-        if self.whole > self.fed {
-            self.feed_until(self.whole, at_fault)?;
-            self.applier.commit()?;
-            self.applier.checkpoint();
-            self.log.drop_file();
-            self.log.memory.drain(..self.fed);
-            (self.whole, self.chunk, self.fed, self.restart) = (self.whole - self.fed, 0, 0, 0);
-            if self.whole == 0 {
-                (self.changes, self.oldest) = (0, self.arriving.map_or(0, |begin| begin.commit_time));
-            }
-        }
-        let is_large =
-            self.applier.feeding().is_some() || self.log.memory.len() >= LARGE.min(settings::batch_memory() / 4);
-        if self.whole == 0 && self.arriving.is_some() && is_large {
-            self.feed_until(self.log.memory.len(), at_fault)?;
-            self.applier.flush()?;
-        }
-        Ok(())
-    }
-
-    fn feed_until(&mut self, end: usize, at_fault: &mut Vec<u8>) -> Result {
-        // Read once: whatever is in the log was committed before a hold that is set later could name a position.
-        let (hold, delay) = (self.hold(), self.applier.subscription.delay_micros);
-        let is_gated = hold.is_some() || delay > 0;
-        let mut alone_until = if is_gated || self.applier.subscription.apply_workers == 1 { end } else { 0 };
-        while self.fed < end {
-            let message = frame::unpack(&self.log.memory[self.fed..end]).next().transpose()?.unwrap_or_default();
-            if is_gated && let Ok(Message::Begin(begin)) = Message::parse(message) {
-                let is_held = hold.is_some_and(|at| begin.commit_lsn >= at) && begin.commit_lsn != IN_PROGRESS;
-                if is_held || delay > 0 && begin.commit_time.saturating_add(delay) > xact::now() {
-                    (self.paused_at, self.oldest) = (Some(begin), begin.commit_time);
-                    break;
+    fn take_steps(&mut self, conditions: &Conditions) -> Result {
+        self.applier.relations.position = self.sequencer.position();
+        while let Some(step) = self.sequencer.next(conditions) {
+            match step {
+                Step::Apply(message) => self.applier.apply(message)?,
+                Step::Begin(source) => {
+                    if self.applier.begin(source)? == Begun::NeedsNewBatch {
+                        self.sequencer.end_batch();
+                    }
                 }
-            }
-            if self.fed >= alone_until && message[0] == b'B' {
-                // What the helpers commit is then passed over here, like anything else that is applied already.
-                alone_until = self.fed + self.helpers.share(&mut self.applier, &self.log.memory[self.fed..end])?;
-            }
-            feed(&mut self.applier, message, at_fault)?;
-            self.fed += 4 + message.len();
-            if message[0] == b'C' {
-                process::check_interrupts();
-                if self.log.chunks() > 0 {
-                    self.applier.commit()?;
-                    self.log.drop_file();
-                    self.chunk = 0;
+                Step::End => {
+                    process::check_interrupts();
+                    if self.applier.end()? {
+                        self.sequencer.end_batch();
+                    }
                 }
-                if !self.applier.in_transaction() {
-                    self.applier.checkpoint();
-                    self.restart = self.fed;
+                Step::Flush => self.applier.batch.flush()?,
+                Step::Confirm(commit) => {
+                    report::debug(format_args!(
+                        "the transaction that commits at {} was applied early",
+                        commit.commit_lsn
+                    ));
+                    self.applier.confirm(commit);
                 }
+                Step::Commit(commit) => {
+                    let written = self.applier.commit(commit)?;
+                    self.committed(commit.end_lsn, written);
+                    if written.is_some() {
+                        failpoint::reach("after_commit")?;
+                    }
+                }
+                Step::RollBack => {
+                    xact::abort();
+                    self.applier.roll_back();
+                }
+                Step::Offer => self.offer()?,
             }
         }
         Ok(())
     }
 
-    /// Prepares the next run, or gives up.
-    fn recover(&mut self, error: Error, at_fault: &[u8]) -> Result {
-        if self.last_begun == IN_PROGRESS || retry::passes_by_itself(&error) {
+    fn offer(&mut self) -> Result {
+        let round = Round::survey(&mut self.applier, &self.sequencer)?;
+        let subscription = Rc::clone(&self.applier.subscription);
+        let Some(runs) = round.runs(subscription.apply_workers) else {
+            self.sequencer.shared(round.transactions(), None, Instant::now());
+            return Ok(());
+        };
+        if self.sequencer.end_batch() {
+            return Ok(());
+        }
+        self.applier.close_unused()?;
+        let committed = self.helpers.share(&subscription, &round, &runs, &self.sequencer)?;
+        self.sequencer.shared(round.transactions(), committed, Instant::now());
+        self.show(Counts::default());
+        Ok(())
+    }
+
+    /// Stores a position up to which there was nothing to apply. The sequencer is at rest.
+    pub fn store_idle(&mut self, position: Lsn) -> Result {
+        xact::begin();
+        let end = super::commit_at(Some(position), 0)?;
+        self.committed(position, Some((end, Counts::default())));
+        Ok(())
+    }
+
+    /// `written` has the end of the local commit record, if there is one.
+    fn committed(&mut self, position: Lsn, written: Option<(Lsn, Counts)>) {
+        self.sequencer.committed(position, written.map(|(end, _)| end), Instant::now());
+        self.applier.relations.position = self.sequencer.position();
+        if let Some((_, counts)) = written {
+            self.show(counts);
+        }
+    }
+
+    fn show(&mut self, counts: Counts) {
+        let has_changed_tables = self.applier.has_changed_tables();
+        let (applied, depth) = (self.sequencer.position(), self.sequencer.depth());
+        self.applier.relations.position = applied;
+        self.applier.subscription.key().with(|entry| {
+            let status = &mut entry.status;
+            status.counts.add_batch(counts);
+            status.queue_depth = depth;
+            status.settled &= !has_changed_tables;
+            status.set_applied(applied);
+        });
+    }
+
+    /// Prepares the next steps after an error, or gives up. The local transaction has been aborted.
+    fn recover(&mut self, mut error: Error) -> Result {
+        let subscription = Rc::clone(&self.applier.subscription);
+        let fault = retry::fault(&subscription, &error);
+        if self.applier.batch.conflicts.careful && fault != Fault::Transient {
+            error = self.applier.locate(error, self.sequencer.last_message());
+        }
+        let stopping_conflict = self.applier.roll_back();
+        let recovery = self.sequencer.failed(fault, Instant::now());
+        match recovery {
+            // No later attempt at the same bytes could do better.
+            _ if error.kind == Kind::NeedsText => return Err(error),
+            Recovery::Retry => return Ok(()),
+            Recovery::Park(lsn) if self.caught_up_for != Some(lsn) && retry::may_lack_schema(&subscription, &error) => {
+                self.caught_up_for = Some(lsn);
+                self.sequencer.try_again();
+                return reconcile::catch_up(&subscription);
+            }
+            Recovery::Park(_) | Recovery::Stop => {}
+        }
+        if let Some(conflict) = stopping_conflict {
+            xact::transaction(|| history::record_conflict(subscription.id, &conflict))?;
+        }
+        if recovery == Recovery::Stop {
             return Err(error);
         }
-        let applier = &mut self.applier;
-        let (was_careful, holds_earlier_work, failing) =
-            (applier.is_careful(), applier.holds_earlier_work(), applier.feeding());
-        let error = if was_careful { applier.locate(error, at_fault) } else { error };
-        let stopped = applier.roll_back();
-        (self.chunk, self.fed) = (0, self.restart);
-        let precautions = &mut applier.precautions;
-        match failing {
-            _ if precautions.careful_through < self.last_begun && !was_careful => {
-                precautions.careful_through = self.last_begun
-            }
-            Some(lsn) if holds_earlier_work && precautions.isolate != lsn => {
-                (precautions.isolate, precautions.park) = (lsn, None)
-            }
-            failing => {
-                let subscription = &applier.subscription;
-                if let Some(conflict) = stopped {
-                    xact::transaction(|| history::record_conflict(subscription.id, &conflict))?;
-                }
-                let may_park =
-                    subscription.on_error == OnError::Park && error.kind == Kind::Local && retry::is_about_data(&error);
-                match failing {
-                    Some(lsn) if may_park && (precautions.isolate != lsn || precautions.park.is_none()) => {
-                        (precautions.isolate, precautions.park) = (lsn, Some(error))
-                    }
-                    _ => return Err(error),
-                }
-            }
-        }
+        self.applier.reason_to_park = Some(error);
         Ok(())
     }
-}
-
-/// A careful run keeps the message in hand, since an error unwinds past it.
-#[inline]
-fn feed(applier: &mut Applier, message: &[u8], at_fault: &mut Vec<u8>) -> Result {
-    if applier.is_careful() {
-        at_fault.clear();
-        at_fault.extend_from_slice(message);
-    }
-    applier.feed(message)
 }

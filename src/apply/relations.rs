@@ -8,8 +8,8 @@ use crate::publisher::raw;
 use crate::schema::follow;
 use std::collections::HashMap;
 use std::rc::Rc;
-use stream::Lsn;
 use stream::message::Relation;
+use stream::{CommitAt, Lsn};
 
 struct Known {
     announced: Announced,
@@ -18,13 +18,13 @@ struct Known {
     followed: bool,
 }
 
-/// What becomes of a change.
-pub enum Fate<'a> {
-    Apply(&'a Rc<Binding>),
+/// Where a change goes.
+pub enum Destination<'a> {
+    Table(&'a Rc<Binding>),
     /// The table is being copied.
     Stash(&'a Rc<Binding>),
     /// The table's copy holds it already, or it is to pg_receiver's own bookkeeping or a materialized view.
-    Ignore,
+    Nowhere,
 }
 
 #[derive(Default)]
@@ -39,7 +39,7 @@ pub struct Relations {
     replaced: Vec<(usize, Announced)>,
     /// Counts the changes made to tables' states.
     pub changes: u64,
-    /// How far the stream had come when the transaction in progress began.
+    /// How far the stream has come.
     pub position: Lsn,
     /// The publisher's major version, while it sends values in binary.
     pub binary_from: Option<i32>,
@@ -89,7 +89,13 @@ impl Relations {
 
     /// May change the local schema, closing `batch` first.
     #[inline]
-    pub fn fate(&mut self, id: u32, lsn: Lsn, subscription: &Subscription, batch: &mut Batch) -> Result<Fate<'_>> {
+    pub fn destination(
+        &mut self,
+        id: u32,
+        at: CommitAt,
+        subscription: &Subscription,
+        batch: &mut Batch,
+    ) -> Result<Destination<'_>> {
         if self.known.get(self.last).is_none_or(|known| known.announced.id != id) {
             self.last = *self
                 .by_id
@@ -97,17 +103,17 @@ impl Relations {
                 .ok_or_else(|| Error::protocol(format_args!("a change to relation {id}, which was never announced")))?;
         }
         if !self.known[self.last].followed {
-            self.work_out(lsn, subscription, batch)?;
+            self.work_out(at, subscription, batch)?;
         }
         Ok(match &self.known[self.last].binding {
-            Some(binding) if !binding.table.is_live() => super::require_commit(lsn).map(|()| Fate::Stash(binding))?,
-            Some(binding) if lsn >= binding.table.from_lsn => Fate::Apply(binding),
-            _ => Fate::Ignore,
+            Some(binding) if !binding.table.is_live() => Destination::Stash(binding),
+            Some(binding) if !at.is_before(binding.table.from_lsn) => Destination::Table(binding),
+            _ => Destination::Nowhere,
         })
     }
 
     #[cold]
-    fn work_out(&mut self, lsn: Lsn, subscription: &Subscription, batch: &mut Batch) -> Result {
+    fn work_out(&mut self, at: CommitAt, subscription: &Subscription, batch: &mut Batch) -> Result {
         let known = &mut self.known[self.last];
         let Announced { id, name, columns, .. } = &known.announced;
         let is_view = match self.materialized_views.get(name) {
@@ -124,7 +130,7 @@ impl Relations {
         if self.binary_from.is_some_and(|major| columns.iter().any(|column| remote_type(column).differs_in(major))) {
             return Err(super::target::needs_text());
         }
-        if known.binding.as_ref().is_some_and(|binding| lsn < binding.table.from_lsn) {
+        if known.binding.as_ref().is_some_and(|binding| at.is_before(binding.table.from_lsn)) {
             return Ok(());
         }
         let mut changed = false;
@@ -132,18 +138,17 @@ impl Relations {
             changed = true;
             // The publisher's catalog does not show what a transaction in progress has done.
             if subscription.reads_catalog() {
-                super::require_commit(lsn)?;
+                super::require_commit(at)?;
             }
             batch.close()
         };
         // What is recorded for a transaction in progress is dated to the last commit, which it will be the next after.
-        let seen =
-            follow::Seen { oid: *id, name, columns, lsn: if lsn == super::IN_PROGRESS { self.position } else { lsn } };
+        let seen = follow::Seen { oid: *id, name, columns, lsn: at.lsn().unwrap_or(self.position) };
         let table = follow::follow(subscription, &seen, &mut before_change)?;
         if seen.lsn < table.from_lsn.max(table.mixed_until) {
-            super::require_commit(lsn)?;
+            super::require_commit(at)?;
         }
-        let followed = !table.is_live() || lsn >= table.from_lsn;
+        let followed = !table.is_live() || !at.is_before(table.from_lsn);
         let binding = Some(Rc::new(Binding { announced: known.announced.clone(), table }));
         if changed {
             // Another announcement may be of the same table, under its old OID or name.
@@ -152,16 +157,23 @@ impl Relations {
                 .known
                 .iter_mut()
                 .filter(|other| other.binding.as_ref().map(|binding| binding.table.id) == table_id);
-            twins.for_each(|twin| (twin.binding, twin.followed) = (None, false));
+            twins.for_each(|twin| {
+                twin.binding = None;
+                twin.followed = false;
+            });
             self.changes += 1;
         }
-        (self.known[self.last].binding, self.known[self.last].followed) = (binding, followed);
+        self.known[self.last].binding = binding;
+        self.known[self.last].followed = followed;
         Ok(())
     }
 
     /// The tables' states have changed in the catalog.
     pub fn reload(&mut self) {
-        self.known.iter_mut().for_each(|known| (known.binding, known.followed) = (None, false));
+        self.known.iter_mut().for_each(|known| {
+            known.binding = None;
+            known.followed = false;
+        });
     }
 
     pub fn checkpoint(&mut self) {

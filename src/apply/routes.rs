@@ -22,20 +22,31 @@ impl Routes {
         Route(vec![self.publisher])
     }
 
-    /// `None` if that cannot be said without [`Routes::learn`]: the route names this node, but by an unknown slot.
-    pub fn has_been_here(&self, upstream: &Route) -> Option<bool> {
-        let is_back = upstream.0.iter().any(|hop| self.own_hops.contains(hop));
-        (is_back || upstream.0.iter().all(|hop| hop.node != self.here)).then_some(is_back)
+    /// As [`Routes::learn_onward`], if that can be said without reading the catalog.
+    pub fn known_onward(&self, upstream: &Route) -> Option<Option<Route>> {
+        if self.has_been_here(upstream) {
+            return Some(None);
+        }
+        // A route that names this node by an unknown slot may be a clone's, or its slot may be about to be made.
+        let is_foreign = upstream.0.len() < MAX_HOPS && upstream.0.iter().all(|hop| hop.node != self.here);
+        let (seen, are_read) = self.are_read?;
+        (is_foreign && (are_read || seen == hooks::catalog_changes())).then(|| Some(self.extend(upstream, are_read)))
     }
 
-    /// Needs a transaction. A "no" is not remembered: the hop may be a clone's, or its slot may be about to be made.
-    pub fn learn(&mut self, upstream: &Route) -> Result<bool> {
+    fn has_been_here(&self, upstream: &Route) -> bool {
+        upstream.0.iter().any(|hop| self.own_hops.contains(hop))
+    }
+
+    fn extend(&self, upstream: &Route, are_read: bool) -> Route {
+        Route(upstream.0.iter().filter(|_| are_read).chain([&self.publisher]).copied().collect())
+    }
+
+    /// The route under which to apply what came by `upstream`; `None` if it has come back. Needs a transaction.
+    pub fn learn_onward(&mut self, upstream: &Route) -> Result<Option<Route>> {
         self.own_hops = origins::own_hops()?;
-        Ok(self.has_been_here(upstream) == Some(true))
-    }
-
-    /// Needs a transaction.
-    pub fn onward(&mut self, upstream: &Route) -> Result<Route> {
+        if self.has_been_here(upstream) {
+            return Ok(None);
+        }
         if upstream.0.len() >= MAX_HOPS {
             return Err(Error::setup(
                 format!("a change has passed through more than {MAX_HOPS} nodes"),
@@ -48,6 +59,6 @@ impl Routes {
             _ => origins::are_read()?,
         };
         self.are_read = Some((version, are_read));
-        Ok(Route(upstream.0.iter().filter(|_| are_read).chain([&self.publisher]).copied().collect()))
+        Ok(Some(self.extend(upstream, are_read)))
     }
 }

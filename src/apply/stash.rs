@@ -2,10 +2,10 @@
 //! applied once the copy is in, less those that its snapshot already saw.
 use super::batch::Batch;
 use super::binding::Binding;
-use super::relations::{Fate, Relations};
+use super::relations::{Destination, Relations};
 use super::truncate::truncate;
 use crate::catalog::subscription::{OnConflict, Subscription};
-use crate::catalog::tables::{self, TableState};
+use crate::catalog::tables::TableState;
 use crate::error::Result;
 use crate::pg::spi;
 use std::collections::HashMap;
@@ -77,8 +77,10 @@ pub fn replay(subscription: &Rc<Subscription>, table: &TableState) -> Result {
                 Message::Begin(begin) => lsn = batch.end_source_transaction().map(|()| begin.commit_lsn)?,
                 _ if lsn < table.from_lsn => {}
                 Message::Change { relation, change } => {
-                    if let Fate::Apply(binding) = relations.fate(relation, lsn, subscription, &mut batch)? {
-                        batch.push(binding, lsn, change)?;
+                    if let Destination::Table(binding) =
+                        relations.destination(relation, lsn.into(), subscription, &mut batch)?
+                    {
+                        batch.push(binding, lsn.into(), change)?;
                     }
                 }
                 _ => batch.close().and_then(|()| truncate(subscription, &[table], false))?,
@@ -86,15 +88,6 @@ pub fn replay(subscription: &Rc<Subscription>, table: &TableState) -> Result {
         }
     }
     batch.close()?;
-    copy_again_if_wanted(subscription, &mut batch, lsn)?;
+    batch.copy_again_if_wanted(lsn)?;
     spi::execute("DELETE FROM receiver.stash WHERE table_id = $1::integer", &[&table.id])
-}
-
-/// True if any table was sent back to be copied.
-pub fn copy_again_if_wanted(subscription: &Subscription, batch: &mut Batch, lsn: Lsn) -> Result<bool> {
-    let wanted = std::mem::take(&mut batch.conflicts.copies_wanted);
-    for (&table, reason) in &wanted {
-        tables::by_id(table)?.map(|mut table| table.copy_again(subscription, reason, lsn)).transpose()?;
-    }
-    Ok(!wanted.is_empty())
 }

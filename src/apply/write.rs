@@ -9,7 +9,7 @@ use crate::pg::erase::Place;
 use crate::pg::heap::Heap;
 use crate::pg::{Oid, process, xact};
 use std::borrow::Cow;
-use stream::Lsn;
+use stream::CommitAt;
 use stream::queue::{Net, Queue};
 use stream::tuple::{Change, Tuple};
 
@@ -23,7 +23,7 @@ pub enum Triggers {
 impl Target {
     /// The caller acts as the table's owner.
     pub(super) fn write_queue(&mut self, queue: &Queue, conflicts: &mut Conflicts) -> Result {
-        let overlaps_copy = !queue.is_empty() && queue.get(0).0 < self.binding.table.mixed_until;
+        let overlaps_copy = !queue.is_empty() && queue.get(0).0.is_before(self.binding.table.mixed_until);
         let plan = queue.plan(self.folding.as_ref().filter(|_| !overlaps_copy && !conflicts.compares_writers()));
         let mut scratch = Vec::new();
         for chain in plan.chains() {
@@ -31,18 +31,18 @@ impl Target {
                 chain
                     .iter()
                     .map(|&position| queue.get(position))
-                    .try_for_each(|(lsn, change)| self.write(lsn, change, conflicts))?;
+                    .try_for_each(|(commit, change)| self.write(commit, change, conflicts))?;
             }
         }
         Ok(())
     }
 
-    pub(super) fn write(&mut self, lsn: Lsn, change: Change<'_>, conflicts: &mut Conflicts) -> Result {
+    pub(super) fn write(&mut self, commit: CommitAt, change: Change<'_>, conflicts: &mut Conflicts) -> Result {
         self.step(|target| {
-            if lsn < target.binding.table.mixed_until {
+            if commit.is_before(target.binding.table.mixed_until) {
                 return target.overlay(change, conflicts);
             }
-            let at = At { lsn, change };
+            let at = At { commit, change };
             match change {
                 Change::Insert { new } => target.insert(new, at, conflicts),
                 Change::Update { new, .. } => target.update(new, at, conflicts),
@@ -304,6 +304,6 @@ impl Target {
 /// A change, and the commit of its source transaction.
 #[derive(Clone, Copy)]
 pub(super) struct At<'a> {
-    pub lsn: Lsn,
+    pub commit: CommitAt,
     pub change: Change<'a>,
 }

@@ -12,8 +12,13 @@ pub fn try_restart(key: Key, name: &str, slot_name: &str) -> bool {
     let launcher = registry::with(|registry| {
         let place = |wanted: Option<Key>| registry.entries.iter().position(|entry| entry.key == wanted);
         let entry = &mut registry.entries[place(Some(key)).or(place(None))?];
-        (entry.key, entry.name, entry.slot_name) = (Some(key), name, slot_name);
-        (entry.wanted, entry.state, entry.settled, entry.copy_failed) = (true, State::Connecting, false, false);
+        entry.key = Some(key);
+        entry.name = name;
+        entry.slot_name = slot_name;
+        entry.requests.wanted = true;
+        entry.status.state = State::Connecting;
+        entry.status.settled = false;
+        entry.status.copy_failed = false;
         end_worker(entry);
         Some(registry.launcher)
     });
@@ -33,39 +38,42 @@ pub fn too_many() -> crate::error::Error {
 }
 
 /// Has a database searched for subscriptions, and for what removed ones left.
-pub fn scout(database: u32) -> bool {
+pub fn discover(database: u32) -> bool {
     try_restart(Key { database, id: 0 }, "", "")
 }
 
-pub fn scout_at_commit() {
+pub fn discover_at_commit() {
     hooks::after_commit(|| {
-        scout(crate::pg::shared::database());
+        discover(crate::pg::shared::database());
     })
 }
 
 fn end_worker(entry: &mut Entry) {
-    entry.generation += 1;
+    entry.requests.generation += 1;
     // The process clears this under the same lock before it exits, so the ID is still its own.
-    process::terminate(entry.process);
+    process::terminate(entry.worker.pid);
 }
 
 /// Ends the worker, and keeps it away until the current transaction ends.
 pub fn suspend(key: Key) {
     key.with(|entry| {
-        entry.suspended_by = process::pid();
+        entry.requests.suspended_by = process::pid();
         end_worker(entry);
     });
     hooks::at_end(move || {
-        key.with(|entry| (entry.suspended_by, entry.wanted) = (0, true));
+        key.with(|entry| {
+            entry.requests.suspended_by = 0;
+            entry.requests.wanted = true;
+        });
         process::wake(registry::with(|registry| registry.launcher));
     });
 }
 
 /// Asks for a fresh attempt if the worker is backing off, and for a fresh look at the publications.
-pub fn nudge(key: Key) -> u64 {
+pub fn request_check(key: Key) -> u64 {
     let (number, worker) = key.with(|entry| {
-        entry.nudges += 1;
-        (entry.nudges, entry.process)
+        entry.requests.checks += 1;
+        (entry.requests.checks, entry.worker.pid)
     });
     process::wake(worker);
     number

@@ -50,6 +50,19 @@ pub struct Conflict {
     pub remote_row: Option<Value>,
 }
 
+impl Conflict {
+    pub fn skipped(lsn: Lsn) -> Conflict {
+        Conflict {
+            lsn,
+            table: None,
+            kind: "transaction_skipped",
+            resolution: "skip",
+            local_row: None,
+            remote_row: None,
+        }
+    }
+}
+
 pub fn record_conflict(subscription: i32, conflict: &Conflict) -> Result {
     // One that stops the stream is met again at every attempt.
     let seen = "SELECT lsn = $2::pg_lsn AND resolution = 'stop' FROM receiver.conflict_log WHERE subscription = $1::integer ORDER BY id DESC LIMIT 1";

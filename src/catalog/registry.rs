@@ -6,13 +6,13 @@ use stream::Lsn;
 
 pub const MAX_SUBSCRIPTIONS: usize = 256;
 pub const MAX_WORKERS: usize = 16;
-/// Beyond the subscriptions, room for the scouts of a few databases at a time.
+/// Beyond the subscriptions, room for the discovery of a few databases at a time.
 const ENTRIES: usize = MAX_SUBSCRIPTIONS + 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Key {
     pub database: u32,
-    /// The subscription, or 0 for the scout that finds those of a database.
+    /// The subscription, or 0 for the process that finds those of a database.
     pub id: i32,
 }
 
@@ -72,7 +72,7 @@ pub struct Failure {
     pub text: Text<1536>,
     pub without_rows: Text<768>,
     pub at: i64,
-    pub lsn: Lsn,
+    pub lsn: Option<Lsn>,
 }
 
 impl Failure {
@@ -110,33 +110,42 @@ pub struct Turns {
 }
 
 /// A backend's wish that the stream stand still.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct Hold {
     pub by: i32,
     /// Source commits from here on wait.
     pub at: Lsn,
 }
 
+/// Written by backends.
 #[derive(Clone, Copy, Default)]
-pub struct Entry {
-    pub key: Option<Key>,
-    pub name: Text<64>,
-    pub slot_name: Text<64>,
-    /// The worker's, which decides what a time with no zone becomes.
-    pub time_zone: Text<64>,
-
-    /// The launcher should see that a worker runs.
+pub struct Requests {
+    /// The launcher should see that a worker runs. A worker that finds the subscription stopped takes this back.
     pub wanted: bool,
     /// Counts the changes to the subscription; a worker serves the one that it started under.
     pub generation: u64,
     /// The backend that keeps workers away until its transaction ends.
     pub suspended_by: i32,
-    pub process: i32,
-    /// The process has found the subscription started, and is its worker.
+    /// Counts the requests for a fresh attempt and a fresh check of the publications.
+    pub checks: u64,
+    pub hold: Option<Hold>,
+}
+
+/// Written by the worker as it starts and exits.
+#[derive(Clone, Copy, Default)]
+pub struct Worker {
+    pub pid: i32,
+    /// It has found the subscription started.
     pub running: bool,
     /// How the last worker ended, if it had no time to record that itself.
     pub exit_reason: Text<16>,
+    /// It decides what a time with no zone becomes.
+    pub time_zone: Text<64>,
+}
 
+/// Written by the worker and its helpers as they go, and reset when the worker is replaced.
+#[derive(Clone, Copy, Default)]
+pub struct Status {
     pub state: State,
     pub publisher_lsn: Lsn,
     pub received_lsn: Lsn,
@@ -144,26 +153,32 @@ pub struct Entry {
     pub flushed_lsn: Lsn,
     /// Where the slot's retained log began when last seen.
     pub restart_lsn: Lsn,
-    /// The source commit time of what waits to be applied; 0 when nothing does.
-    pub behind_since: i64,
+    /// The source commit time of what waits to be applied.
+    pub behind_since: Option<i64>,
     pub queue_depth: u64,
     pub counts: Counts,
     pub last_message_at: i64,
     pub failure: Failure,
     /// A copy beside the stream has failed, and not succeeded since.
     pub copy_failed: bool,
-    /// So has the look at the publications, for a reason that needs a person. The stream goes on.
-    pub look_failed: bool,
-
-    /// Counts the times that a backend has asked for a fresh attempt and a fresh look at the publications.
-    pub nudges: u64,
-    /// The latest of them that has been answered: by a look, or by an attempt that failed.
-    pub looked_for: u64,
+    /// So has the check of the publications, for a reason that needs a person. The stream goes on.
+    pub check_failed: bool,
+    /// The latest of [`Requests::checks`] that has been answered: by a check, or by an attempt that failed.
+    pub checked_for: u64,
     pub failed_for: u64,
     /// Every table is ready, with its indexes and constraints.
     pub settled: bool,
+}
 
-    pub hold: Hold,
+#[derive(Clone, Copy, Default)]
+pub struct Entry {
+    pub key: Option<Key>,
+    pub name: Text<64>,
+    pub slot_name: Text<64>,
+    pub requests: Requests,
+    pub worker: Worker,
+    pub status: Status,
+    /// Each is written by its own process.
     pub copiers: [Copier; MAX_WORKERS],
     pub turns: Turns,
 }
@@ -172,9 +187,18 @@ impl Entry {
     pub fn copier_pids(&self) -> Vec<i32> {
         self.copiers.iter().map(|copier| copier.pid).collect()
     }
+}
 
+impl Status {
     pub fn shown_state(&self) -> State {
         if self.copy_failed && self.state == State::Streaming { State::Failed } else { self.state }
+    }
+
+    /// `request` is the latest of [`Requests::checks`] from before the attempt that has failed.
+    pub fn fail(&mut self, state: State, failure: Failure, request: u64) {
+        self.state = state;
+        self.failure = failure;
+        self.failed_for = request;
     }
 
     pub fn set_applied(&mut self, lsn: Lsn) {

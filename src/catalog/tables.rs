@@ -203,7 +203,8 @@ impl TableState {
 
     /// Has the table copied again. With `replace_rows` its rows give way to the copy; without, there must be none.
     pub fn start_over(&mut self, replace_rows: bool) -> Result {
-        (self.state, self.replace_rows) = (Phase::Waiting, replace_rows);
+        self.state = Phase::Waiting;
+        self.replace_rows = replace_rows;
         self.forget_parts()?;
         self.save()
     }

@@ -262,7 +262,8 @@ fn across_time_zones(state: &TableState, column: &str, there: &str, here: &str) 
             .then(|| name.ends_with(" with time zone"))
     };
     let (theirs, ours) = (has_zone(there)?, has_zone(here)?);
-    let zone = Key { database: shared::database(), id: state.subscription }.with(|entry| entry.time_zone).get()?;
+    let zone =
+        Key { database: shared::database(), id: state.subscription }.with(|entry| entry.worker.time_zone).get()?;
     (theirs != ours)
         .then(|| format!("({column}{} AT TIME ZONE {})", if theirs { "" } else { "::timestamp" }, text::literal(&zone)))
 }

@@ -3,15 +3,16 @@ use super::{Comparison, Difference, Snapshotted, Tally};
 use crate::apply::Triggers;
 use crate::apply::batch::Batch;
 use crate::apply::binding::{Announced, Binding};
-use crate::apply::spool::Spool;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::TableState;
 use crate::error::Result;
+use crate::pg::tempfile::TempFile;
 use crate::pg::text;
 use crate::row::Row;
 use std::rc::Rc;
+use stream::Lsn;
+use stream::spool::Spool;
 use stream::tuple::{Change, Tuple, Value};
-use stream::{Lsn, frame};
 
 const AT_ONCE: usize = 1000;
 
@@ -89,16 +90,22 @@ pub fn table(
     );
     let mut scratch = Vec::new();
     for (mut places, is_update) in [(to_update, true), (to_insert, false)] {
-        for chunk in 0..=places.chunks() {
-            let chunk = places.read(chunk);
-            let (oids, ctids): (Vec<&str>, Vec<&str>) =
-                frame::unpack(&chunk).filter_map(|place| str::from_utf8(place.ok()?).ok()?.split_once(' ')).unzip();
+        let mut offset = 0;
+        while offset < places.size() {
+            let (mut oids, mut ctids) = (Vec::new(), Vec::new());
+            while let Some((place, next)) = places.read(offset).filter(|_| oids.len() < AT_ONCE) {
+                let place = String::from_utf8_lossy(place);
+                let (oid, ctid) = place.split_once(' ').unwrap_or_default();
+                oids.push(oid.to_owned());
+                ctids.push(ctid.to_owned());
+                offset = next;
+            }
             for row in source.reader.query(&fetch, &[&oids, &ctids])? {
                 let values: Vec<_> = row.0.iter().map(|value| value.as_deref().map(text::encode)).collect();
                 let values = values.iter().map(|value| value.as_deref().map_or(Value::Null, Value::Text));
                 let new = Tuple::build(&mut scratch, values);
                 let change = if is_update { Change::Update { old: None, new } } else { Change::Insert { new } };
-                batch.push(&binding, source.lsn, change)?;
+                batch.push(&binding, source.lsn.into(), change)?;
             }
         }
     }
@@ -107,9 +114,9 @@ pub fn table(
     Ok(tally)
 }
 
-fn note_place(places: &mut Spool, there: &Row) {
-    places.push(format!("{} {}", there.text(0), there.text(1)).as_bytes());
-    if places.memory.len() > AT_ONCE * 20 {
+fn note_place(places: &mut Spool<TempFile>, there: &Row) {
+    places.push(format!("{} ", there.text(0)).as_bytes(), there.text(1).as_bytes());
+    if places.memory_size() > 1 << 20 {
         places.spill();
     }
 }

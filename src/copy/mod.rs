@@ -36,7 +36,7 @@ pub fn run(subscription: &Rc<Subscription>, snapshot: Option<&Snapshot>, scope: 
     reader.expects_long_commands = true;
     let is_first = matches!(scope, Scope::First);
     let parts = plan::prepare(subscription, &mut reader, snapshot, scope)?;
-    key.with(|entry| entry.state = if is_first { State::Copying } else { entry.state });
+    key.with(|entry| entry.status.state = if is_first { State::Copying } else { entry.status.state });
     let (mut helpers, snapshot) = (Vec::new(), snapshot.cloned().unwrap_or_default());
     for lane in 1..subscription.copy_workers.min(parts) {
         match orders::spawn(key, &subscription.name, Task::Parts(lane, snapshot.name.clone(), snapshot.lsn.0)) {

@@ -60,7 +60,7 @@ pub fn work(subscription: &Rc<Subscription>, reader: &mut Connection, snapshot: 
             )?;
             failpoint::reach("before_part_commit")?;
             // Under latest_wins a copied row has to lose to any write, so it is dated as early as can be.
-            commit_at(Lsn::NONE, i64::from(subscription.on_conflict == OnConflict::LatestWins))?;
+            commit_at(None, i64::from(subscription.on_conflict == OnConflict::LatestWins))?;
             // A crash should not cost a part of a large table. Small tables share a flush.
             part.get(3).inspect(|_| xact::flush());
             Ok(Some(state.id))
@@ -123,8 +123,9 @@ fn copy_part(
             Some(copy::text_row(message, published.columns.len(), &mut scratch)?)
         };
         if let Some(new) = row {
-            batch.push(&binding, snapshot.lsn, Change::Insert { new })?;
-            (rows, held) = (rows + 1, held + message.len());
+            batch.push(&binding, snapshot.lsn.into(), Change::Insert { new })?;
+            rows += 1;
+            held += message.len();
         }
         if held >= WRITE_EVERY {
             batch.flush()?;

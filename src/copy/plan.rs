@@ -168,7 +168,8 @@ fn plan_table(
     size: Option<Size>,
 ) -> Result<usize> {
     let (subscription, table) = (ddl.subscription, &source.table);
-    (state.storage, state.membership) = (table.storage.clone(), table.membership.clone());
+    state.storage = table.storage.clone();
+    state.membership = table.membership.clone();
     let done = "SELECT count(copied_at) > 0, count(*) - count(copied_at), bool_and(source->'table' = $2::jsonb) FROM receiver.copy_part WHERE table_id = $1::integer";
     let earlier = spi::one(done, &[&state.id, &serde_json::to_value(table)?])?;
     match (earlier.flag(0), earlier.flag(2)) {

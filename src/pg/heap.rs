@@ -242,8 +242,8 @@ impl Heap {
             sys::slot_getallattrs(self.found);
             for (at, source) in self.sources.iter().enumerate() {
                 if let Some(source) = *source {
-                    (row.datums[source], row.nulls[source]) =
-                        (*(*self.found).tts_values.add(at), *(*self.found).tts_isnull.add(at));
+                    row.datums[source] = *(*self.found).tts_values.add(at);
+                    row.nulls[source] = *(*self.found).tts_isnull.add(at);
                 }
             }
         }

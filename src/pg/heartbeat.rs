@@ -25,7 +25,8 @@ pub struct Line {
 impl Line {
     pub fn send(&mut self, feedback: Feedback) {
         self.connection.put_copy_data(&feedback.to_bytes(xact::now()));
-        (self.last, self.sent_at) = (Feedback { reply: false, ..feedback }, Instant::now());
+        self.last = Feedback { reply: false, ..feedback };
+        self.sent_at = Instant::now();
     }
 }
 

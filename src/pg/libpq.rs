@@ -276,7 +276,7 @@ impl Connection {
             _ => return Err(self.lost()),
         };
         while let Err(silence) = await_socket(ready, Instant::now() + self.patience) {
-            if !self.expects_long_commands || self.knocker()().is_err_and(|error| error.kind != Kind::Publisher) {
+            if !self.expects_long_commands || self.prober()().is_err_and(|error| error.kind != Kind::Publisher) {
                 return Err(silence);
             }
         }
@@ -284,7 +284,7 @@ impl Connection {
     }
 
     /// A way to open and close a second connection, without holding on to this one.
-    pub fn knocker(&self) -> impl FnOnce() -> Result + use<> {
+    pub fn prober(&self) -> impl FnOnce() -> Result + use<> {
         let (mut options, patience) = (self.options.clone(), self.patience);
         options.retain(|(name, _)| name != "replication");
         move || Connection::open(&options, patience).map(drop)
@@ -383,7 +383,8 @@ unsafe fn read_error(result: *mut pq::PGresult) -> Option<Error> {
     // SAFETY: a field is null or a C string.
     let field = |code: u8| unsafe { text::from_c(pq::PQresultErrorField(result, code.into())) };
     let mut error = Error::coded(Kind::Publisher, &field(b'C')?, format!("the publisher reports: {}", field(b'M')?));
-    (error.detail, error.hint) = (field(b'D'), field(b'H'));
+    error.detail = field(b'D');
+    error.hint = field(b'H');
     Some(error)
 }
 

@@ -98,7 +98,8 @@ pub(super) unsafe fn start(
             }));
             PqCommMethods = &raw const (*PACKER).ours;
         }
-        ((*PACKER).decoding, (*PACKER).is_reading) = (decoding, false);
+        (*PACKER).decoding = decoding;
+        (*PACKER).is_reading = false;
         let farewell = sys::MemoryContextAllocZero((*decoding).context, size_of::<sys::MemoryContextCallback>())
             .cast::<sys::MemoryContextCallback>();
         (*farewell).func = Some(forget_decoding);

@@ -137,6 +137,11 @@ pub fn notice(message: impl Into<String>) {
     emit(sys::NOTICE, &Error::coded(Kind::Local, "00000", message))
 }
 
+/// Shown under `log_min_messages = debug1`.
+pub fn debug(message: impl ToString) {
+    emit(sys::DEBUG1, &Error::coded(Kind::Local, "00000", message.to_string()))
+}
+
 pub fn log(message: impl Into<String>) {
     emit(sys::LOG, &Error::coded(Kind::Local, "00000", message))
 }

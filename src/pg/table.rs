@@ -57,7 +57,8 @@ impl Values {
 
     #[inline]
     pub fn set(&mut self, attribute: usize, value: Option<Datum>) {
-        (self.datums[attribute], self.nulls[attribute]) = (value.unwrap_or(0.into()), value.is_none());
+        self.datums[attribute] = value.unwrap_or(0.into());
+        self.nulls[attribute] = value.is_none();
     }
 
     #[inline]
@@ -131,8 +132,10 @@ impl Table {
                     .map(|at| describe_attribute(version::attribute(columns, at)))
                     .collect();
                 let entry = make_node::<sys::RangeTblEntry>(sys::NodeTag::T_RangeTblEntry);
-                ((*entry).rtekind, (*entry).relid) = (sys::RTEKind::RTE_RELATION, oid);
-                ((*entry).relkind, (*entry).rellockmode) = (class.relkind, WRITE_LOCK);
+                (*entry).rtekind = sys::RTEKind::RTE_RELATION;
+                (*entry).relid = oid;
+                (*entry).relkind = class.relkind;
+                (*entry).rellockmode = WRITE_LOCK;
                 let first = 1 - sys::FirstLowInvalidHeapAttributeNumber;
                 version::set_range_table(
                     state,

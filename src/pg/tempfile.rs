@@ -6,13 +6,13 @@ const SEGMENT: u64 = 1 << 30;
 
 pub struct TempFile(*mut sys::BufFile);
 
-impl TempFile {
-    pub fn create() -> TempFile {
+impl stream::spool::File for TempFile {
+    fn create() -> TempFile {
         // SAFETY: allocated for the life of the process, and tied to no resource owner.
         TempFile(unsafe { Context(sys::TopMemoryContext).run(|| sys::BufFileCreateTemp(true)) })
     }
 
-    pub fn write_at(&mut self, offset: u64, bytes: &[u8]) {
+    fn write_at(&mut self, offset: u64, bytes: &[u8]) {
         self.seek(offset);
         // SAFETY: the length is the slice's, which is only read. A new segment is allocated beside the file.
         unsafe {
@@ -21,7 +21,7 @@ impl TempFile {
         }
     }
 
-    pub fn read_at(&mut self, offset: u64, bytes: &mut [u8]) {
+    fn read_at(&mut self, offset: u64, bytes: &mut [u8]) {
         self.seek(offset);
         // SAFETY: the length is the slice's.
         let read = unsafe {
@@ -29,7 +29,9 @@ impl TempFile {
         };
         assert_eq!(read, bytes.len(), "a temporary file is shorter than what was written to it");
     }
+}
 
+impl TempFile {
     fn seek(&mut self, offset: u64) {
         // Naming the end of a full segment as the start of the next would be refused until that exists.
         let segment = offset.saturating_sub(1) / SEGMENT;

@@ -66,7 +66,8 @@ pub fn subtransaction<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
         } else {
             sys::RollbackAndReleaseCurrentSubTransaction()
         }
-        (sys::CurrentMemoryContext, sys::CurrentResourceOwner) = (context, owner);
+        sys::CurrentMemoryContext = context;
+        sys::CurrentResourceOwner = owner;
         outcome
     }
 }

@@ -103,7 +103,7 @@ pub fn apply(subscription: &Subscription, lsn: Lsn, xid: u32, message: &[u8], re
         return report.objects.iter().try_for_each(|object| ddl.store().put(object, lsn, None));
     }
     if let Some(published) = &report.published {
-        return super::look::unpublish(ddl, |state| !published.contains(&state.remote_oid));
+        return super::reconcile::unpublish(ddl, |state| !published.contains(&state.remote_oid));
     }
     rewritten.extend(&report.rewritten);
     for name in &report.dropped_indexes {
@@ -115,7 +115,7 @@ pub fn apply(subscription: &Subscription, lsn: Lsn, xid: u32, message: &[u8], re
 
 /// What becomes of a table in a report, and of its parts.
 #[derive(Clone, Copy, PartialEq)]
-enum Course {
+enum Treatment {
     Create,
     Alter,
     /// It has no rows, or they come again by a copy.
@@ -154,36 +154,35 @@ fn changed(ddl: Ddl<'_>, mut report: Report, rewritten: &[u32]) -> Result {
             None => store.put(new, ddl.lsn, Some(Awaits::Nothing))?,
         }
     }
-    let mut courses = HashMap::<u32, Course>::new();
+    let mut treatments = HashMap::<u32, Treatment>::new();
     for table in of_kind(|kind| kind == Kind::Table) {
-        let course = choose(ddl, &report, table, known.contains_key(&table.key), rewritten, &courses)?;
-        if course == Course::Leave {
+        let treatment = choose(ddl, &report, table, known.contains_key(&table.key), rewritten, &treatments)?;
+        if treatment == Treatment::Leave {
             rename_before_copy(ddl, table)?;
         }
-        courses.insert(table.oid, course);
+        treatments.insert(table.oid, treatment);
     }
-    let course_of = |object: &Object| courses.get(&object.table_oid).copied().unwrap_or(Course::Leave);
-    for object in of_kind(|kind| kind >= Kind::Table).filter(|object| course_of(object) == Course::Create) {
+    let treatment_of = |object: &Object| treatments.get(&object.table_oid).copied().unwrap_or(Treatment::Leave);
+    for object in of_kind(|kind| kind >= Kind::Table).filter(|object| treatment_of(object) == Treatment::Create) {
         let is_inline = object.kind == Kind::Table || object.kind == Kind::Check && !object.not_valid;
         store.put(object, ddl.lsn, is_inline.then_some(Awaits::Nothing))?;
     }
     create::tables_and_types(ddl, Within::ThisTransaction)?;
-    for new in of_kind(|kind| kind == Kind::Table).filter(|table| course_of(table) != Course::Leave) {
-        update_table(ddl, known.get(&new.key), new, course_of(new))?;
+    for new in of_kind(|kind| kind == Kind::Table).filter(|table| treatment_of(table) != Treatment::Leave) {
+        update_table(ddl, known.get(&new.key), new, treatment_of(new))?;
     }
     for sequence in of_kind(|kind| kind == Kind::Sequence)
-        .filter(|sequence| matches!(course_of(sequence), Course::Alter | Course::AlterEmpty))
+        .filter(|sequence| matches!(treatment_of(sequence), Treatment::Alter | Treatment::AlterEmpty))
     {
         alter::own(ddl, sequence)?;
     }
     let mut parts: Vec<Object> =
-        of_kind(Kind::is_part_of_table).filter(|part| course_of(part) != Course::Leave).cloned().collect();
+        of_kind(Kind::is_part_of_table).filter(|part| treatment_of(part) != Treatment::Leave).cloned().collect();
     create::sort_parts(&mut parts);
     // ADD CONSTRAINT … USING INDEX uses up an index without dropping it.
-    for key in parts
-        .iter()
-        .filter(|part| part.kind == Kind::Key && course_of(part) == Course::Alter && !known.contains_key(&part.key))
-    {
+    for key in parts.iter().filter(|part| {
+        part.kind == Kind::Key && treatment_of(part) == Treatment::Alter && !known.contains_key(&part.key)
+    }) {
         let is_used_up = |index: &&Object| {
             index.kind == Kind::Index && index.unique && report.objects.iter().all(|kept| kept.key != index.key)
         };
@@ -213,12 +212,12 @@ fn rename_before_copy(ddl: Ddl<'_>, table: &Object) -> Result {
     Ok(())
 }
 
-fn update_table(ddl: Ddl<'_>, old: Option<&Object>, new: &Object, course: Course) -> Result {
+fn update_table(ddl: Ddl<'_>, old: Option<&Object>, new: &Object, treatment: Treatment) -> Result {
     let mut state = tables::by_oid(ddl.subscription.id, new.oid)?;
     state.iter_mut().try_for_each(|state| follow::rename(ddl, state, &new.name))?;
-    if course != Course::Create {
+    if treatment != Treatment::Create {
         let is_shared = state.as_ref().map_or(Ok(false), sources::is_shared)?;
-        alter::table(ddl, old.unwrap_or(new), new, course == Course::AlterEmpty, is_shared)?;
+        alter::table(ddl, old.unwrap_or(new), new, treatment == Treatment::AlterEmpty, is_shared)?;
         ddl.store().put(new, ddl.lsn, None)?;
     }
     let Some(published) = &new.published else { return Ok(()) };
@@ -228,72 +227,72 @@ fn update_table(ddl: Ddl<'_>, old: Option<&Object>, new: &Object, course: Course
     shapes::record(&state, ddl.lsn, &published.columns)
 }
 
-/// Parents come before their partitions, whose course may follow from theirs.
+/// Parents come before their partitions, whose treatment may follow from theirs.
 fn choose(
     ddl: Ddl<'_>,
     report: &Report,
     table: &Object,
     is_known: bool,
     rewritten: &[u32],
-    earlier: &HashMap<u32, Course>,
-) -> Result<Course> {
+    earlier: &HashMap<u32, Treatment>,
+) -> Result<Treatment> {
     let subscription = ddl.subscription;
     let is_new = table.asked && ["CREATE TABLE", "CREATE SCHEMA"].contains(&report.tag.as_str()) && !is_known;
     let exists = is_known || ddl.local_owner(table)?.is_some();
     let made_or_kept = if exists {
-        Course::Alter
+        Treatment::Alter
     } else if subscription.create_tables {
-        Course::Create
+        Treatment::Create
     } else {
-        Course::Leave
+        Treatment::Leave
     };
     let is_rewritten = rewritten.contains(&table.oid);
     if table.under == 0 {
-        return Ok(if is_rewritten && exists { Course::AlterEmpty } else { made_or_kept });
+        return Ok(if is_rewritten && exists { Treatment::AlterEmpty } else { made_or_kept });
     }
     let Some(mut state) = tables::by_oid(subscription.id, table.under)? else {
         // A table that has become published may have rows, so it is left to be found and copied. So is one whose name
         // was another's, which has left its rows here.
         let has_predecessor =
             tables::by_name(subscription.id, &table.name)?.map_or(Ok(false), |state| sources::has_own_rows(&state))?;
-        return Ok(if is_new && !has_predecessor { made_or_kept } else { Course::Leave });
+        return Ok(if is_new && !has_predecessor { made_or_kept } else { Treatment::Leave });
     };
     if table.under != table.oid {
         if !is_known && !is_new && table.asked && state.is_live() {
             state.copy_again(subscription, "a partition was attached with its rows", ddl.lsn)?;
         }
         return Ok(match earlier.get(&table.under) {
-            _ if !state.is_live() || !state.mirrors_partitions()? => Course::Leave,
-            Some(Course::AlterEmpty) => Course::AlterEmpty,
+            _ if !state.is_live() || !state.mirrors_partitions()? => Treatment::Leave,
+            Some(Treatment::AlterEmpty) => Treatment::AlterEmpty,
             _ => made_or_kept,
         });
     }
     if ddl.lsn < state.from_lsn || state.state == Phase::Unpublished {
-        return Ok(Course::Leave);
+        return Ok(Treatment::Leave);
     }
-    rewrite_course(ddl, &mut state, table, is_rewritten)
+    rewrite_treatment(ddl, &mut state, table, is_rewritten)
 }
 
-fn rewrite_course(ddl: Ddl<'_>, state: &mut TableState, table: &Object, is_rewritten: bool) -> Result<Course> {
+fn rewrite_treatment(ddl: Ddl<'_>, state: &mut TableState, table: &Object, is_rewritten: bool) -> Result<Treatment> {
     if !state.is_live() {
         state.mark_stale(ddl.lsn)?;
     } else if !is_rewritten {
-        return Ok(Course::Alter);
+        return Ok(Treatment::Alter);
     } else if !state.has_parked
         && !sources::has_own_rows(state)?
         && state.membership.filter.is_none()
         && !sources::is_shared(state)?
     {
-        return Ok(Course::AlterEmpty);
+        return Ok(Treatment::AlterEmpty);
     } else {
         state.copy_again(ddl.subscription, "the publisher has computed new values for its rows", ddl.lsn)?;
     }
     // A partition's columns can be changed only through its parent, which cannot wait for each partition's copy.
     if is_rewritten && table.bound.is_some() {
         sources::delete_own_rows(state)?;
-        return Ok(Course::AlterEmpty);
+        return Ok(Treatment::AlterEmpty);
     }
     // Until the copy replaces them, its rows and columns stay as the publisher last had them.
     table.published.iter().try_for_each(|published| shapes::record(state, ddl.lsn, &published.columns))?;
-    Ok(Course::Leave)
+    Ok(Treatment::Leave)
 }

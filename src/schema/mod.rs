@@ -9,8 +9,8 @@ pub mod create;
 mod ddl;
 mod drop;
 pub mod follow;
-pub mod look;
 pub mod object;
+pub mod reconcile;
 pub mod sequences;
 
 pub use alter::realign;

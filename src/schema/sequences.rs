@@ -123,7 +123,7 @@ fn create_standalone(subscription: &Subscription, publisher: &mut Connection, se
     if keys.is_empty() {
         return Ok(());
     }
-    let ddl = Ddl { subscription, lsn: subscription.key().with(|entry| entry.applied_lsn) };
+    let ddl = Ddl { subscription, lsn: subscription.key().with(|entry| entry.status.applied_lsn) };
     create::plan(ddl, &object::describe(publisher, subscription, &keys)?)?;
     create::tables_and_types(ddl, Within::ThisTransaction)
 }

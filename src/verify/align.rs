@@ -42,30 +42,36 @@ impl Holding {
     fn take(key: Key) -> Result<Holding> {
         let me = process::pid();
         process::poll(None, || {
-            Ok(key.with(|entry| (entry.hold.by == 0).then(|| entry.hold = Hold { by: me, at: Lsn::NONE })))
+            let first = Hold { by: me, at: Lsn::NONE };
+            Ok(key.with(|entry| entry.requests.hold.is_none().then(|| entry.requests.hold = Some(first))))
         })?;
         // A backend that is terminated runs no destructors.
         hooks::at_end(move || drop(Holding(key)));
         Ok(Holding(key))
     }
 
-    fn set(&self, hold: Hold) {
+    /// `None` lets the stream go.
+    fn set(&self, at: Option<Lsn>) {
         process::wake(self.0.with(|entry| {
-            entry.hold = if entry.hold.by == process::pid() { hold } else { entry.hold };
-            entry.process
+            if let Some(mine) = entry.requests.hold.filter(|hold| hold.by == process::pid()) {
+                entry.requests.hold = at.map(|at| Hold { at, ..mine });
+            }
+            entry.worker.pid
         }))
     }
 }
 
 impl Drop for Holding {
     fn drop(&mut self) {
-        self.set(Hold::default())
+        self.set(None)
     }
 }
 
 pub fn is_streaming(subscription: &Subscription) -> bool {
     subscription.started
-        && subscription.key().with(|entry| entry.state != State::Failed && entry.suspended_by != process::pid())
+        && subscription
+            .key()
+            .with(|entry| entry.status.state != State::Failed && entry.requests.suspended_by != process::pid())
 }
 
 /// Runs `work` with the local snapshot active. With `keep_holding`, the stream stays where it is until that ends.
@@ -91,10 +97,10 @@ pub fn with_both_sides<T>(
         }
     };
     compare::begin_at(&mut reader, &snapshot)?;
-    holding.set(Hold { by: process::pid(), at: snapshot.lsn });
+    holding.set(Some(snapshot.lsn));
     let has_arrived = arrives(subscription, snapshot.lsn)?;
     if !has_arrived {
-        if keep_holding && key.with(|entry| entry.suspended_by != process::pid()) {
+        if keep_holding && key.with(|entry| entry.requests.suspended_by != process::pid()) {
             return Err(Error::setup(
                 "the subscription stopped or failed during the repair",
                 "Call receiver.repair again.",
@@ -121,7 +127,7 @@ fn take_snapshot(walsender: &mut Connection, reader: &mut Connection, holding: &
         let position = catalog::flushed_position(reader)?;
         if reader.one("SELECT pg_blocking_pids($1::integer) <> '{}'", &[&walsender.server_pid()])?.flag(0) {
             allowed = position;
-            holding.set(Hold { by: process::pid(), at: allowed });
+            holding.set(Some(allowed));
         }
         if notice_at.take_if(|at| Instant::now() >= *at).is_some() {
             report::notice("waiting for the publisher's open transactions to end");
@@ -137,7 +143,7 @@ fn arrives(subscription: &Subscription, lsn: Lsn) -> Result<bool> {
         report::notice("waiting for the stream to reach the publisher's snapshot, which takes as long as apply_delay");
     }
     let outcome = process::poll(None, || {
-        let (applied, worker) = subscription.key().with(|entry| (entry.applied_lsn, entry.process));
+        let (applied, worker) = subscription.key().with(|entry| (entry.status.applied_lsn, entry.worker.pid));
         if applied >= lsn {
             return Ok(Some(true));
         }

@@ -15,7 +15,7 @@ use std::rc::Rc;
 /// Takes a place in the entry, where the worker can find and end this process. `None` if that worker has gone.
 fn enlist(key: Key, leader: i32, place: impl Fn(&mut Entry) -> &mut i32 + 'static) -> Result<Option<Rc<Subscription>>> {
     if key
-        .with(|entry| (entry.process == leader && *place(entry) == 0).then(|| *place(entry) = process::pid()))
+        .with(|entry| (entry.worker.pid == leader && *place(entry) == 0).then(|| *place(entry) = process::pid()))
         .is_none()
     {
         return Ok(None);
@@ -45,7 +45,7 @@ pub fn with_snapshot(subscription: &Subscription, work: impl FnOnce(&Snapshot) -
 
 pub fn copy_late(key: Key, leader: i32) -> Result {
     let Some(subscription) = enlist(key, leader, |entry| &mut entry.copiers[0].pid)? else { return Ok(()) };
-    let nudges = key.with(|entry| entry.nudges);
+    let request = key.with(|entry| entry.requests.checks);
     let outcome = xact::attempt(|| {
         mark_copy(key, 0)?;
         let waiting = xact::transaction(|| tables::unready(key.id))?
@@ -55,17 +55,18 @@ pub fn copy_late(key: Key, leader: i32) -> Result {
         with_snapshot(&subscription, |snapshot| copy::run(&subscription, Some(snapshot), copy::Scope::Late(waiting)))
     });
     match outcome {
-        Ok(()) => key.with(|entry| entry.copy_failed = false),
-        Err(error) => show_copy_failure(&subscription, retry::advise(error), nudges),
+        Ok(()) => key.with(|entry| entry.status.copy_failed = false),
+        Err(error) => show_copy_failure(&subscription, retry::advise(error), request),
     }
     Ok(())
 }
 
-pub fn show_copy_failure(subscription: &Subscription, error: Error, nudges: u64) {
+pub fn show_copy_failure(subscription: &Subscription, error: Error, request: u64) {
     let (failure, needs_a_person) = (Failure::new(&error), !retry::passes_by_itself(&error));
     let before = subscription.key().with(|entry| {
-        (entry.copy_failed, entry.failed_for) = (needs_a_person, nudges);
-        std::mem::replace(&mut entry.failure, failure)
+        entry.status.copy_failed = needs_a_person;
+        entry.status.failed_for = request;
+        std::mem::replace(&mut entry.status.failure, failure)
     });
     if before.text.get() != failure.text.get() {
         report::warning(&error.during(format!("copying for subscription \"{}\"", subscription.name)));

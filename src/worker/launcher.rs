@@ -10,14 +10,14 @@ use crate::settings;
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-const SCOUTS_AT_ONCE: usize = 2;
+const DISCOVERIES_AT_ONCE: usize = 2;
 
 #[derive(Default)]
 struct Started {
     child: Option<Child>,
-    /// What the last start was for. A change or a nudge cuts the pause short.
+    /// What the last start was for. A change or a request cuts the pause short.
     generation: u64,
-    nudges: u64,
+    request: u64,
     at: Option<Instant>,
     pause: Duration,
     backoff: Backoff,
@@ -28,7 +28,7 @@ pub fn run() -> Result {
     registry::with(|registry| registry.launcher = process::pid());
     process::show_activity("watching the subscriptions", false);
     let databases = || xact::transaction(|| Ok(process::databases()));
-    let mut unscouted: Vec<u32> = databases()?.into_iter().map(|(oid, _)| oid).collect();
+    let mut unvisited: Vec<u32> = databases()?.into_iter().map(|(oid, _)| oid).collect();
     let (mut started, mut declared) = (HashMap::<Key, Started>::new(), settings::declared());
     warn_of_missing_database(&databases()?);
     loop {
@@ -37,22 +37,25 @@ pub fn run() -> Result {
             let before = std::mem::replace(&mut declared, settings::declared());
             let is_named =
                 |name: &String| [&before, &declared].into_iter().flatten().any(|declared| declared.database == *name);
-            unscouted.extend(databases()?.into_iter().filter(|(_, name)| is_named(name)).map(|(oid, _)| oid));
+            unvisited.extend(databases()?.into_iter().filter(|(_, name)| is_named(name)).map(|(oid, _)| oid));
             warn_of_missing_database(&databases()?);
         }
-        while registry::entries(|key| key.id == 0).len() < SCOUTS_AT_ONCE
-            && unscouted.last().is_some_and(|&database| control::scout(database))
+        while registry::entries(|key| key.id == 0).len() < DISCOVERIES_AT_ONCE
+            && unvisited.last().is_some_and(|&database| control::discover(database))
         {
-            unscouted.pop();
+            unvisited.pop();
         }
         let entries = registry::entries(|_| true);
         started.retain(|key, _| entries.iter().any(|entry| entry.key == Some(*key)));
-        let mut nap = Duration::from_secs(if unscouted.is_empty() { 60 } else { 1 });
-        for entry in entries.iter().filter(|entry| entry.wanted && entry.process == 0 && entry.suspended_by == 0) {
+        let mut nap = Duration::from_secs(if unvisited.is_empty() { 60 } else { 1 });
+        for entry in entries
+            .iter()
+            .filter(|entry| entry.requests.wanted && entry.worker.pid == 0 && entry.requests.suspended_by == 0)
+        {
             let Some(key) = entry.key else { continue };
             let last = started.entry(key).or_default();
             nap = nap.min(Duration::from_millis(100));
-            let is_same = (last.generation, last.nudges) == (entry.generation, entry.nudges);
+            let is_same = (last.generation, last.request) == (entry.requests.generation, entry.requests.checks);
             if last.child.as_ref().is_some_and(|child| !child.has_ended())
                 || is_same && last.at.is_some_and(|at| at.elapsed() < last.pause)
             {
@@ -65,13 +68,16 @@ pub fn run() -> Result {
             if !is_same || last.at.is_some_and(|at| at.elapsed() > 2 * settings::max_retry_interval()) {
                 last.backoff.reset();
             }
-            (last.generation, last.nudges, last.at, last.pause) =
-                (entry.generation, entry.nudges, Some(Instant::now()), last.backoff.next_pause());
+            last.generation = entry.requests.generation;
+            last.request = entry.requests.checks;
+            last.at = Some(Instant::now());
+            last.pause = last.backoff.next_pause();
             start(key, &entry.name.get().unwrap_or_default(), last);
         }
         // The postmaster tells only the launcher that started a process of its exit, and that may have been another.
-        let has_orphans =
-            entries.iter().any(|entry| entry.process != 0 && entry.key.is_some_and(|key| !started.contains_key(&key)));
+        let has_orphans = entries
+            .iter()
+            .any(|entry| entry.worker.pid != 0 && entry.key.is_some_and(|key| !started.contains_key(&key)));
         process::wait(None, if has_orphans { nap.min(Duration::from_millis(100)) } else { nap });
     }
 }
@@ -88,11 +94,11 @@ fn warn_of_missing_database(databases: &[(u32, String)]) {
 }
 
 fn start(key: Key, name: &str, last: &mut Started) {
-    match orders::spawn(key, name, if key.id == 0 { Task::Scout } else { Task::Receive }) {
+    match orders::spawn(key, name, if key.id == 0 { Task::Discover } else { Task::Receive }) {
         Ok(child) => last.child = Some(child),
         Err(error) => {
             let failure = Failure::new(&error);
-            key.with(|entry| (entry.state, entry.failure, entry.failed_for) = (State::Failed, failure, entry.nudges));
+            key.with(|entry| entry.status.fail(State::Failed, failure, entry.requests.checks));
             if last.backoff.is_news(&error) {
                 report::warning(&error.during(format!("starting a pg_receiver process for database {}", key.database)));
             }

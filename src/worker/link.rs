@@ -21,21 +21,21 @@ pub fn fit(socket: Socket, is_packed: bool) -> Duration {
         Reach::UnixSocket => return Duration::from_micros(250),
         // While the window is shut, small messages queue up at the sender. A network needs a wide one for its delay.
         Reach::Loopback if !is_packed => socket.narrow(NARROW_BUFFER),
-        Reach::Loopback | Reach::Network => socket.reserve(4 * pace::GULP),
+        Reach::Loopback | Reach::Network => socket.reserve(4 * pace::BURST),
     }
     pace::LONGEST_NAP
 }
 
 /// One spell of reading under backlog. It takes all that is queued on either side, but does not chase the sender, which
 /// would then send each message on its own.
-pub struct Gulp {
+pub struct Burst {
     socket: Socket,
     has_taken_rest: bool,
 }
 
-impl Gulp {
-    pub fn new(socket: Socket) -> Gulp {
-        Gulp { socket, has_taken_rest: false }
+impl Burst {
+    pub fn new(socket: Socket) -> Burst {
+        Burst { socket, has_taken_rest: false }
     }
 
     /// Whether to read again, after `taken` bytes. The first answer is yes, so that a closed connection shows.

@@ -1,10 +1,9 @@
 //! The background processes. Each is crash-only: whenever it ends, the next starts from what is on disk.
+mod discovery;
 mod helpers;
-mod intake;
 mod launcher;
 mod link;
 mod receiver;
-mod scout;
 mod session;
 mod start;
 mod upkeep;
@@ -28,7 +27,7 @@ pub fn main(orders: &str) -> Result {
     })?;
     match task {
         Task::Launch => Ok(()),
-        Task::Scout => serve(key, scout::run),
+        Task::Discover => serve(key, discovery::run),
         Task::Receive => serve(key, receiver::run),
         Task::Copy => helpers::copy_late(key, leader),
         Task::Parts(lane, name, lsn) => helpers::copy_parts(key, leader, lane, name, lsn),
@@ -58,7 +57,7 @@ fn pin_settings() {
 enum Outcome {
     /// The subscription is stopped.
     Rests,
-    /// There is no such subscription, or this was a scout.
+    /// There is no such subscription, or this was a discovery.
     Gone,
     /// Another process should take over.
     Again,
@@ -67,9 +66,9 @@ enum Outcome {
 /// Runs `work` as the one process of an entry.
 fn serve(key: Key, work: fn(Key) -> Result<Outcome>) -> Result {
     let claim = key.with(|entry| {
-        (entry.wanted && entry.process == 0 && entry.suspended_by == 0).then(|| {
-            entry.process = process::pid();
-            entry.generation
+        (entry.requests.wanted && entry.worker.pid == 0 && entry.requests.suspended_by == 0).then(|| {
+            entry.worker.pid = process::pid();
+            entry.requests.generation
         })
     });
     let Some(generation) = claim else { return Ok(()) };
@@ -80,27 +79,29 @@ fn serve(key: Key, work: fn(Key) -> Result<Outcome>) -> Result {
     let (restarted, terminated) = (Text::new("restarted"), Text::new("terminated"));
     process::at_exit(move || {
         key.with(|entry| {
-            let is_unexpected = entry.wanted && entry.generation == generation;
-            entry.exit_reason = if is_unexpected { terminated } else { restarted };
-            if is_unexpected && entry.running {
-                (entry.state, entry.failure) = (State::Retrying, Failure { at: xact::now(), ..exited });
+            let is_unexpected = entry.requests.wanted && entry.requests.generation == generation;
+            entry.worker.exit_reason = if is_unexpected { terminated } else { restarted };
+            if is_unexpected && entry.worker.running {
+                entry.status.state = State::Retrying;
+                entry.status.failure = Failure { at: xact::now(), ..exited };
             }
-            (entry.process, entry.running) = (0, false);
+            entry.worker.pid = 0;
+            entry.worker.running = false;
             entry.copier_pids().into_iter().chain(entry.turns.pids).for_each(process::terminate);
         })
     });
     let outcome = work(key).inspect_err(|error| {
         let failure = Failure::new(error);
         key.with(|entry| {
-            (entry.running, entry.state, entry.failure, entry.failed_for) =
-                (false, State::Failed, failure, entry.nudges)
+            entry.worker.running = false;
+            entry.status.fail(State::Failed, failure, entry.requests.checks);
         })
     })?;
     key.with(|entry| match outcome {
-        _ if entry.generation != generation => {}
-        Outcome::Rests => entry.wanted = false,
+        _ if entry.requests.generation != generation => {}
+        Outcome::Rests => entry.requests.wanted = false,
         Outcome::Gone => *entry = Default::default(),
-        Outcome::Again => entry.running = false,
+        Outcome::Again => entry.worker.running = false,
     });
     Ok(())
 }

@@ -22,7 +22,7 @@ pub fn run(key: Key) -> Result<Outcome> {
         let Some(listed) = all.iter().find(|listed| listed.id == key.id && listed.started) else {
             return Ok(Outcome::Rests);
         };
-        pause_after(&mismatch, key, &listed.name, key.with(|entry| entry.nudges), &mut backoff);
+        pause_after(&mismatch, key, &listed.name, key.with(|entry| entry.requests.checks), &mut backoff);
     }
     let load = || if extension::is_installed()? { Subscription::by_id(key.id) } else { Ok(None) };
     let Some(subscription) = xact::transaction(load)? else {
@@ -34,21 +34,27 @@ pub fn run(key: Key) -> Result<Outcome> {
         xact::flush();
         return Ok(Outcome::Rests);
     }
-    key.with(|entry| entry.running = true);
+    key.with(|entry| entry.worker.running = true);
     let subscription = Rc::new(subscription);
     let mut memory = Memory::default();
     while !process::is_retiring() {
         process::reload_settings();
-        let (began, (nudges, before)) = (Instant::now(), key.with(|entry| (entry.nudges, entry.counts.transactions)));
+        let (began, (request, before)) =
+            (Instant::now(), key.with(|entry| (entry.requests.checks, entry.status.counts.transactions)));
         let Err(error) = xact::attempt(|| session::run(&subscription, &mut memory));
         control::dismiss(key, |entry| entry.turns.pids.to_vec())?;
         origin::deactivate();
-        if began.elapsed() >= STEADY || key.with(|entry| entry.counts.transactions) > before {
+        if began.elapsed() >= STEADY || key.with(|entry| entry.status.counts.transactions) > before {
             backoff.reset();
         }
         let error = retry::advise(error);
         let ended = xact::transaction(|| {
-            history::close_session(key.id, key.with(|entry| entry.applied_lsn), retry::end_reason(&error), Some(&error))
+            history::close_session(
+                key.id,
+                key.with(|entry| entry.status.applied_lsn),
+                retry::end_reason(&error),
+                Some(&error),
+            )
         });
         ended
             .unwrap_or_else(|second| report::log(format!("could not record the end of a session: {}", second.message)));
@@ -58,7 +64,7 @@ pub fn run(key: Key) -> Result<Outcome> {
         if xact::transaction(|| subscription.require_same_trust()).is_err() {
             break;
         }
-        pause_after(&error, key, &subscription.name, nudges, &mut backoff);
+        pause_after(&error, key, &subscription.name, request, &mut backoff);
     }
     Ok(Outcome::Again)
 }
@@ -73,10 +79,11 @@ fn settle_predecessor(subscription: &Subscription) -> Result {
         .unwrap_or_default();
     let time_zone = Text::new(spi::one("SELECT current_setting('TimeZone')", &[])?.text(0));
     let reason = key.with(|entry| {
-        entry.time_zone = time_zone;
-        entry.set_applied(position);
-        (entry.flushed_lsn, entry.queue_depth) = (position, 0);
-        entry.exit_reason
+        entry.worker.time_zone = time_zone;
+        entry.status.set_applied(position);
+        entry.status.flushed_lsn = position;
+        entry.status.queue_depth = 0;
+        entry.worker.exit_reason
     });
     let reason = reason.get().map(|reason| if subscription.started { reason } else { "stopped".into() });
     history::close_session(key.id, position, reason.as_deref().unwrap_or("server_restart"), None)?;
@@ -84,10 +91,10 @@ fn settle_predecessor(subscription: &Subscription) -> Result {
 }
 
 /// Shows the error, and waits until the next attempt is due or asked for.
-fn pause_after(error: &Error, key: Key, name: &str, nudges: u64, backoff: &mut Backoff) {
+fn pause_after(error: &Error, key: Key, name: &str, request: u64, backoff: &mut Backoff) {
     let state = if retry::passes_by_itself(error) { State::Retrying } else { State::Failed };
     let failure = Failure::new(error);
-    key.with(|entry| (entry.state, entry.failure, entry.failed_for) = (state, failure, nudges));
+    key.with(|entry| entry.status.fail(state, failure, request));
     process::show_activity(state.name(), false);
     process::report_statistics(true);
     if backoff.is_news(error) {
@@ -96,7 +103,7 @@ fn pause_after(error: &Error, key: Key, name: &str, nudges: u64, backoff: &mut B
         report::warning(&logged);
     }
     let deadline = Instant::now() + backoff.next_pause();
-    while Instant::now() < deadline && key.with(|entry| entry.nudges) == nudges {
+    while Instant::now() < deadline && key.with(|entry| entry.requests.checks) == request {
         process::wait(None, deadline.saturating_duration_since(Instant::now()));
     }
 }

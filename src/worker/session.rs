@@ -1,8 +1,7 @@
 //! One connection's receive loop: read, apply, acknowledge, wait.
 //!
 //! Caught up, each source commit is applied the moment that it is read. Under backlog [`Pace`] says when.
-use super::intake::Intake;
-use super::link::{self, Gulp, TRICKLE};
+use super::link::{self, Burst, TRICKLE};
 use super::start;
 use super::upkeep::{Copier, Upkeep};
 use crate::apply::Applier;
@@ -29,8 +28,7 @@ use stream::pace::Pace;
 const BACKLOG_AGE: i64 = 20_000;
 /// So does this much of an unfinished transaction in one read.
 const FLOOD: usize = 512 << 10;
-const HOPE_PATIENCE: Duration = Duration::from_secs(5);
-const KNOCK_EVERY: Duration = Duration::from_secs(5);
+const PROBE_EVERY: Duration = Duration::from_secs(5);
 
 /// What a worker keeps from one session to the next.
 #[derive(Default)]
@@ -45,7 +43,6 @@ struct Session {
     // Dropped first: whatever ends the session, the publisher hears of it at once.
     link: KeptAlive,
     pipeline: Pipeline,
-    intake: Intake,
     is_raw: bool,
     pace: Pace,
     /// libpq holds no whole message, so the socket will show when there is one.
@@ -55,27 +52,27 @@ struct Session {
     heard_of: Lsn,
     heard_at: Instant,
     pinged: bool,
-    knocked_at: Instant,
+    probed_at: Instant,
 }
 
 pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infallible> {
     let key = subscription.key();
     process::show_activity("connecting", true);
-    xact::transaction(|| history::open_session(key.id, key.with(|entry| entry.applied_lsn)))?;
+    xact::transaction(|| history::open_session(key.id, key.with(|entry| entry.status.applied_lsn)))?;
     let failed_in_stream = std::mem::take(&mut memory.was_streaming);
     let started = start::start(subscription, !memory.needs_text)?;
     let position = if started.position == progress::UNKNOWN { Lsn::NONE } else { started.position };
     xact::transaction(|| history::set_session_start(key.id, position))?;
-    let mut applier = Applier::new(Rc::clone(subscription), started.publisher, position)?;
+    let mut applier = Applier::new(Rc::clone(subscription), started.publisher)?;
     if subscription.format == Format::Pgoutput && !memory.needs_text {
         applier.expect_binary(started.walsender.server_major());
     }
     let is_packed = subscription.format == Format::Pgoutput && subscription.plugin == "pg_receiver";
     let (longest_nap, now) = (link::fit(Socket(started.walsender.socket()), is_packed), Instant::now());
+    let pipeline = Pipeline::new(applier, position);
     let mut session = Session {
-        link: KeptAlive::start(started.walsender, applier.acks.positions())?,
-        pipeline: Pipeline::new(applier),
-        intake: Intake::default(),
+        link: KeptAlive::start(started.walsender, pipeline.sequencer.acks.positions())?,
+        pipeline,
         is_raw: subscription.format == Format::Raw,
         pace: Pace::new(longest_nap, now),
         is_dry: false,
@@ -83,30 +80,28 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
         heard_of: position,
         heard_at: now,
         pinged: false,
-        knocked_at: now,
+        probed_at: now,
     };
     let mut upkeep = Upkeep::new(&mut memory.copier);
-    upkeep.run(&mut session.pipeline.applier)?;
+    upkeep.run(&mut session.pipeline.applier, position)?;
     process::show_activity("streaming", true);
     memory.was_streaming = true;
     // A stream that failed stays `failed` until it has got past the cause, rather than flicker at every attempt.
-    let mut ailing = key.with(|entry| (entry.state == State::Failed && failed_in_stream).then_some(entry.failure.lsn));
+    let mut failure =
+        key.with(|entry| (entry.status.state == State::Failed && failed_in_stream).then_some(entry.status.failure));
     let mut has_unreported_work = false;
     loop {
-        ailing = ailing.filter(|&lsn| {
-            if lsn == Lsn::NONE {
-                now.elapsed() < Duration::from_secs(1)
-            } else {
-                session.pipeline.applier.position() <= lsn
-            }
+        failure.take_if(|failure| match failure.lsn {
+            Some(lsn) => session.pipeline.sequencer.position() > lsn,
+            None => now.elapsed() >= Duration::from_secs(1),
         });
         let has_read = match session.read() {
             // What arrived whole before a bad message, or before the end, is still applied.
             Err(error) if error.kind != Kind::Local => return session.drain().and(Err(error)),
             read => read?,
         };
-        session.show(ailing.is_none());
-        let (held, most_bytes) = (session.pipeline.backlog(), settings::batch_memory() / 4);
+        session.show(failure.is_none());
+        let (held, most_bytes) = (session.pipeline.sequencer.backlog() as usize, settings::batch_memory() / 4);
         if has_read
             && session.may_nap()
             && session.pace.gathers(held, most_bytes, settings::batch_time(), Instant::now())
@@ -116,14 +111,14 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
         }
         session.pace.applies(Instant::now());
         session.drain()?;
-        if !session.pipeline.applier.in_transaction() {
+        if session.pipeline.sequencer.is_at_rest() {
             process::reload_settings();
-            upkeep.run(&mut session.pipeline.applier)?;
+            upkeep.run(&mut session.pipeline.applier, session.pipeline.sequencer.position())?;
             process::report_statistics(!has_read && has_unreported_work);
             has_unreported_work = has_read;
         }
         session.acknowledge()?;
-        session.show(ailing.is_none());
+        session.show(failure.is_none());
         session.wait(has_read)?;
     }
 }
@@ -131,25 +126,30 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
 impl Session {
     /// Takes what the socket has, up to the memory limit. True if there was any data.
     fn read(&mut self) -> Result<bool> {
-        if self.pipeline.paused_at.is_some() {
+        let sequencer = &mut self.pipeline.sequencer;
+        if !sequencer.has_room() {
+            self.is_dry = false;
             return Ok(false);
         }
-        if self.intake.is_busy() {
-            return self.intake.resume(&mut self.pipeline).map(|()| true);
-        }
-        let (mut buffer, mut is_fresh, mut taken, mut last_sent) = (Buffer::default(), false, 0, None);
-        let (limit, mut is_dry) = (settings::batch_memory() / 4, false);
+        let mut buffer = Buffer::default();
+        let mut taken = 0;
+        let mut last_sent = None;
+        // The socket has been read since the last message.
+        let mut is_fresh = false;
+        let mut is_dry = false;
+        let limit = settings::batch_memory() / 4;
         let mut line = self.link.line();
-        let mut gulp = self.pace.in_backlog().then(|| Gulp::new(Socket(line.connection.socket())));
-        while taken < limit && !self.intake.is_busy() {
+        let mut burst = self.pace.in_backlog().then(|| Burst::new(Socket(line.connection.socket())));
+        while taken < limit {
             let bytes = match line.connection.copy_data(&mut buffer)? {
                 Received::Data(bytes) => bytes,
                 Received::Dry => {
-                    is_dry = gulp.as_mut().map_or(is_fresh, |gulp| !gulp.goes_on(taken));
+                    is_dry = burst.as_mut().map_or(is_fresh, |burst| !burst.goes_on(taken));
                     if is_dry {
                         break;
                     }
-                    is_fresh = line.connection.consume().map(|()| true)?;
+                    line.connection.consume()?;
+                    is_fresh = true;
                     continue;
                 }
                 Received::Done => {
@@ -161,110 +161,100 @@ impl Session {
                     return Err(Error::new(Kind::Ended, "the publisher has ended the stream"));
                 }
             };
-            (is_fresh, taken) = (false, taken + bytes.len());
+            is_fresh = false;
+            taken += bytes.len();
             match Frame::parse(bytes)? {
                 Frame::Data { lsn, sent_at, payload } => {
-                    (self.heard_of, last_sent) = (self.heard_of.max(lsn), Some(sent_at));
-                    if self.is_raw {
-                        self.intake.raw(payload, lsn, sent_at, &mut self.pipeline)?
-                    } else {
-                        self.intake.pgoutput(payload, &mut self.pipeline)?
-                    }
+                    self.heard_of = self.heard_of.max(lsn);
+                    last_sent = Some(sent_at);
+                    sequencer.receive(payload, lsn, sent_at)?;
                 }
                 Frame::Keepalive { lsn, reply, .. } => {
-                    (self.heard_of, last_sent) = (self.heard_of.max(lsn), None);
+                    self.heard_of = self.heard_of.max(lsn);
+                    last_sent = None;
                     self.pace.caught_up();
-                    self.urgency = if reply { Urgency::Asked } else { self.urgency };
-                    if self.intake.is_between_transactions() {
-                        self.pipeline.note_idle(lsn);
+                    if reply {
+                        self.urgency = Urgency::Asked;
                     }
+                    sequencer.keepalive(lsn);
                 }
             }
         }
         drop(line);
 
         if let Some(sent_at) = last_sent {
-            let is_mid_flow = !self.intake.is_between_transactions() || self.pipeline.arriving().is_some();
-            let is_behind = sent_at.saturating_sub(self.pipeline.newest) > BACKLOG_AGE
+            let is_mid_flow = !sequencer.is_between_transactions();
+            let is_behind = sequencer.newest().is_none_or(|newest| sent_at.saturating_sub(newest) > BACKLOG_AGE)
                 || taken > TRICKLE && (self.is_raw || is_mid_flow && taken > FLOOD);
             if is_behind { self.pace.fell_behind(Instant::now()) } else { self.pace.caught_up() }
         }
-        // A gulp cannot see what TLS has decrypted already, so the one that ends a backlog is not the last read.
-        self.is_dry = is_dry && (gulp.is_none() || self.pace.in_backlog());
+        // A burst cannot see what TLS has decrypted already, so the one that ends a backlog is not the last read.
+        self.is_dry = is_dry && (burst.is_none() || self.pace.in_backlog());
         if taken > 0 {
-            (self.heard_at, self.pinged) = (Instant::now(), false);
+            self.heard_at = Instant::now();
+            self.pinged = false;
             self.pace.has_read(taken, self.heard_at);
-            self.pipeline.applier.subscription.key().with(|entry| entry.last_message_at = xact::now());
+            self.pipeline.applier.subscription.key().with(|entry| entry.status.last_message_at = xact::now());
         }
         Ok(taken > 0)
     }
 
     fn drain(&mut self) -> Result {
-        let has_lost_hope = self.intake.hopes_since().is_some_and(|heard| {
-            self.urgency == Urgency::Asked || self.intake.is_between_transactions() && heard.elapsed() > HOPE_PATIENCE
-        });
-        if has_lost_hope {
-            self.intake.give_up_hope(&mut self.pipeline);
-        }
-        match self.pipeline.drain() {
-            Err(error) if self.intake.hopes_since().is_some() && error.kind != Kind::NeedsText => {
-                self.intake.give_up_hope(&mut self.pipeline);
-                Ok(())
-            }
-            outcome => outcome,
-        }
+        self.pipeline.drain(self.urgency == Urgency::Asked || settings::sync_mode())
     }
 
     fn acknowledge(&mut self) -> Result {
-        let standing = if settings::sync_mode() { Urgency::Synchronous } else { Urgency::None };
-        let urgency = if std::mem::replace(&mut self.urgency, Urgency::None) == Urgency::Asked {
-            Urgency::Asked
-        } else {
-            standing
+        let urgency = match std::mem::replace(&mut self.urgency, Urgency::None) {
+            Urgency::None if settings::sync_mode() => Urgency::Synchronous,
+            urgency => urgency,
         };
-        let (applier, now) = (&mut self.pipeline.applier, Instant::now());
-        applier.acks.received(self.heard_of);
-        if let Some(position) = applier.acks.idle_position(now, urgency).filter(|_| !applier.in_transaction()) {
-            applier.store_idle(position)?;
+        let now = Instant::now();
+        let sequencer = &mut self.pipeline.sequencer;
+        sequencer.acks.received(self.heard_of);
+        if let Some(position) = sequencer.acks.idle_position(now, urgency).filter(|_| sequencer.is_at_rest()) {
+            self.pipeline.store_idle(position)?;
         }
-        if applier.acks.awaits_flush() {
+        let acks = &mut self.pipeline.sequencer.acks;
+        if acks.awaits_flush() {
             if urgency != Urgency::None {
-                xact::flush_to(applier.acks.last_commit());
+                xact::flush_to(acks.last_commit());
             }
-            applier.acks.flushed(xact::flushed());
+            acks.flushed(xact::flushed());
         }
         let must_ping = !self.pinged && now - self.heard_at >= settings::timeout() / 2;
-        if let Some(feedback) = applier.acks.report(now, if must_ping { Urgency::Asked } else { urgency }) {
+        if let Some(feedback) = acks.report(now, if must_ping { Urgency::Asked } else { urgency }) {
             failpoint::reach("before_acknowledge")?;
             self.link.line().send(Feedback { reply: must_ping, ..feedback });
             failpoint::reach("after_acknowledge")?;
         }
         if must_ping {
             // Time spent applying is not the publisher's silence: it gets half the timeout from now.
-            (self.pinged, self.heard_at) = (true, now - settings::timeout() / 2);
+            self.pinged = true;
+            self.heard_at = now - settings::timeout() / 2;
         }
         Ok(())
     }
 
     fn show(&self, is_well: bool) {
-        let (pipeline, positions) = (&self.pipeline, self.pipeline.applier.acks.positions());
-        pipeline.applier.subscription.key().with(|entry| {
-            entry.state = if is_well { State::Streaming } else { entry.state };
-            (entry.received_lsn, entry.flushed_lsn, entry.queue_depth) =
-                (self.heard_of, positions.flushed, pipeline.depth());
-            entry.set_applied(positions.applied);
-            entry.behind_since = if !pipeline.is_empty() {
-                pipeline.oldest
-            } else if self.pace.in_backlog() {
-                pipeline.newest
-            } else {
-                0
-            };
+        let sequencer = &self.pipeline.sequencer;
+        let positions = sequencer.acks.positions();
+        let behind_since = sequencer.oldest().or(sequencer.newest().filter(|_| self.pace.in_backlog()));
+        let depth = sequencer.depth();
+        self.pipeline.applier.subscription.key().with(|entry| {
+            let status = &mut entry.status;
+            if is_well {
+                status.state = State::Streaming;
+            }
+            status.received_lsn = self.heard_of;
+            status.flushed_lsn = positions.flushed;
+            status.queue_depth = depth;
+            status.behind_since = behind_since;
+            status.set_applied(positions.applied);
         });
     }
 
     fn may_nap(&self) -> bool {
-        self.pace.in_backlog() && self.is_dry && !self.intake.is_busy()
+        self.pace.in_backlog() && self.is_dry && self.pipeline.sequencer.has_room()
     }
 
     fn nap(&self) {
@@ -272,14 +262,15 @@ impl Session {
     }
 
     fn wait(&mut self, has_read: bool) -> Result {
-        if let Some(begin) = self.pipeline.paused_at {
+        if let Some(begin) = self.pipeline.sequencer.paused_at() {
             return self.stand_by(begin.commit_time);
         }
-        if has_read && self.may_nap() {
+        let has_work = self.pipeline.sequencer.has_work();
+        if has_read && !has_work && self.may_nap() {
             self.nap();
             return Ok(());
         }
-        if self.intake.is_busy() || !self.is_dry {
+        if has_work || !self.is_dry {
             // Only a wait shows that the postmaster has died.
             process::wait(None, Duration::ZERO);
             return Ok(());
@@ -287,7 +278,8 @@ impl Session {
         let socket = self.link.line().connection.socket();
         if process::wait(Some(Ready::Readable(socket)), settings::idle_time().min(settings::timeout() / 4)) {
             // Part of a large message counts as well.
-            (self.heard_at, self.pinged) = (Instant::now(), false);
+            self.heard_at = Instant::now();
+            self.pinged = false;
         } else if self.pinged && self.heard_at.elapsed() >= settings::timeout() {
             return Err(libpq::silence());
         } else {
@@ -299,10 +291,10 @@ impl Session {
     /// Waits out `apply_delay` or a hold. The publisher cannot shut down while it has a client that is alive but has
     /// not acknowledged everything, so it is asked now and then whether it is trying to.
     fn stand_by(&mut self, commit_time: i64) -> Result {
-        if self.knocked_at.elapsed() >= KNOCK_EVERY {
-            self.knocked_at = Instant::now();
-            let knock = self.link.line().connection.knocker();
-            knock().or_else(|error| {
+        if self.probed_at.elapsed() >= PROBE_EVERY {
+            self.probed_at = Instant::now();
+            let probe = self.link.line().connection.prober();
+            probe().or_else(|error| {
                 if error.kind == Kind::Publisher && error.code != "57P03" { Ok(()) } else { Err(error) }
             })?;
         }

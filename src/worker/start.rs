@@ -28,7 +28,7 @@ pub fn start(subscription: &Rc<Subscription>, binary: bool) -> Result<Started> {
     require_usable(subscription)?;
     let mut walsender = Publisher::of(subscription)?.replication()?;
     let system = replication::identify(&mut walsender)?;
-    key.with(|entry| entry.publisher_lsn = system.position);
+    key.with(|entry| entry.status.publisher_lsn = system.position);
     let hop = Hop::new(
         &system.identifier,
         &xact::transaction(|| Ok(text::portable(&system.database)))?,
@@ -41,7 +41,7 @@ pub fn start(subscription: &Rc<Subscription>, binary: bool) -> Result<Started> {
         xact::begin();
         progress::store(key.id, stage, &system.identifier, system.timeline)?;
         origins::provide_for_sessions(key, &route)?;
-        commit_at(position, 0).map(|_| xact::flush())
+        commit_at(position.known(), 0).map(|_| xact::flush())
     };
     store(stage, position)?;
 
@@ -51,7 +51,9 @@ pub fn start(subscription: &Rc<Subscription>, binary: bool) -> Result<Started> {
         replication::drop_slot(&mut walsender, &subscription.slot_name)?;
         let created = replication::create_slot(&mut walsender, subscription)?;
         crate::failpoint::reach("after_create_slot")?;
-        (stage, position, snapshot) = (Stage::Copying, created.lsn, Some(created));
+        stage = Stage::Copying;
+        position = created.lsn;
+        snapshot = Some(created);
         store(stage, position)?;
     }
     if stage == Stage::Copying {
@@ -85,9 +87,9 @@ fn require_usable(subscription: &Subscription) -> Result {
 }
 
 fn first_copy(subscription: &Rc<Subscription>, snapshot: Option<Snapshot>) -> Result {
-    subscription
-        .key()
-        .with(|entry| entry.state = if entry.state == State::Connecting { State::Copying } else { entry.state });
+    subscription.key().with(|entry| {
+        entry.status.state = if entry.status.state == State::Connecting { State::Copying } else { entry.status.state }
+    });
     let replaces = xact::transaction(|| Ok(tables::unready(subscription.id)?.iter().any(|table| table.replace_rows)))?;
     if snapshot.is_some() || !(subscription.copy_data || replaces) {
         return copy::run(subscription, snapshot.as_ref(), copy::Scope::First);

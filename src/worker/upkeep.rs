@@ -14,7 +14,7 @@ use crate::publisher::catalog::{self, Published};
 use crate::publisher::{Publisher, raw};
 use crate::retry::{self, Backoff};
 use crate::schema::object::Awaits;
-use crate::schema::{Ddl, create, look, sequences};
+use crate::schema::{Ddl, create, reconcile, sequences};
 use std::time::{Duration, Instant};
 use stream::Lsn;
 
@@ -28,7 +28,7 @@ const CHECK_OWNER_EVERY: Duration = Duration::from_secs(2);
 pub struct Copier {
     child: Option<Child>,
     not_before: Option<Instant>,
-    nudges: u64,
+    request: u64,
     backoff: Backoff,
 }
 
@@ -36,7 +36,7 @@ pub struct Copier {
 struct Look {
     tables: Vec<Published>,
     lsn: Lsn,
-    nudges: u64,
+    request: u64,
     table_changes: u64,
 }
 
@@ -71,12 +71,13 @@ impl<'a> Upkeep<'a> {
     }
 
     /// No local transaction is open.
-    pub fn run(&mut self, applier: &mut Applier) -> Result {
+    pub fn run(&mut self, applier: &mut Applier, position: Lsn) -> Result {
         let subscription = std::rc::Rc::clone(&applier.subscription);
-        let (nudges, looked_for) = subscription.key().with(|entry| (entry.nudges, entry.looked_for));
-        let mut answered = (!subscription.reads_catalog()).then_some(nudges);
+        let (request, checked_for) = subscription.key().with(|entry| (entry.requests.checks, entry.status.checked_for));
+        let mut answered = (!subscription.reads_catalog()).then_some(request);
         if self.look.as_ref().is_some_and(|look| look.table_changes != applier.table_changes()) {
-            (self.look, self.next_look) = (None, Instant::now());
+            self.look = None;
+            self.next_look = Instant::now();
         }
         if self.owner_checked_at.elapsed() >= CHECK_OWNER_EVERY {
             self.owner_checked_at = Instant::now();
@@ -91,47 +92,48 @@ impl<'a> Upkeep<'a> {
                 Ok(_) => {}
             }
         }
-        let is_asked = nudges > looked_for && self.turned_away_for != Some(nudges);
+        let is_asked = request > checked_for && self.turned_away_for != Some(request);
         if subscription.reads_catalog() && self.look.is_none() && (is_asked || Instant::now() >= self.next_look) {
-            match self.take_look(&subscription, applier.table_changes(), nudges) {
+            match self.take_look(&subscription, applier.table_changes(), request) {
                 Ok(()) => {
                     self.turned_away_for = None;
-                    subscription.key().with(|entry| entry.look_failed = false);
-                    answered = self.look.is_none().then_some(nudges);
+                    subscription.key().with(|entry| entry.status.check_failed = false);
+                    answered = self.look.is_none().then_some(request);
                 }
-                Err(error) if retry::spares_stream(&error) => self.turned_away(&subscription, error, nudges),
+                Err(error) if retry::spares_stream(&error) => self.turned_away(&subscription, error, request),
                 Err(error) => return Err(error),
             }
         }
         if self.copier.child.take_if(|child| child.has_ended()).is_some() {
             self.reviewed = None;
         }
-        self.review(applier)?;
-        if let Some(look) = self.look.take_if(|look| applier.position() >= look.lsn) {
-            xact::transaction(|| look::reconcile(&subscription, &look.tables, look.lsn))?;
+        self.review(applier, position)?;
+        if let Some(look) = self.look.take_if(|look| position >= look.lsn) {
+            xact::transaction(|| reconcile::reconcile(&subscription, &look.tables, look.lsn))?;
             applier.reload_tables();
-            self.review(applier)?;
-            (answered, self.last_look) = (Some(look.nudges), Some((look.tables, applier.table_changes())));
+            self.review(applier, position)?;
+            answered = Some(look.request);
+            self.last_look = Some((look.tables, applier.table_changes()));
         }
         if self.wants_copier
             && self.copier.child.is_none()
-            && (self.copier.nudges != nudges || self.copier.not_before.is_none_or(|time| Instant::now() >= time))
+            && (self.copier.request != request || self.copier.not_before.is_none_or(|time| Instant::now() >= time))
         {
-            (self.copier.nudges, self.copier.not_before) =
-                (nudges, Some(Instant::now() + self.copier.backoff.next_pause()));
+            self.copier.request = request;
+            self.copier.not_before = Some(Instant::now() + self.copier.backoff.next_pause());
             match orders::spawn(subscription.key(), &subscription.name, Task::Copy) {
                 Ok(child) => self.copier.child = Some(child),
-                Err(error) => helpers::show_copy_failure(&subscription, error, nudges),
+                Err(error) => helpers::show_copy_failure(&subscription, error, request),
             }
         }
-        answered
-            .into_iter()
-            .for_each(|nudges| subscription.key().with(|entry| entry.looked_for = entry.looked_for.max(nudges)));
+        answered.into_iter().for_each(|request| {
+            subscription.key().with(|entry| entry.status.checked_for = entry.status.checked_for.max(request))
+        });
         Ok(())
     }
 
-    fn turned_away(&mut self, subscription: &Subscription, error: Error, nudges: u64) {
-        self.turned_away_for = Some(nudges);
+    fn turned_away(&mut self, subscription: &Subscription, error: Error, request: u64) {
+        self.turned_away_for = Some(request);
         if retry::passes_by_itself(&error) {
             self.next_look = Instant::now() + LOOK_AGAIN_AFTER;
             return;
@@ -139,8 +141,8 @@ impl<'a> Upkeep<'a> {
         self.next_look = Instant::now() + LOOK_EVERY;
         self.warn(subscription, error.during("looking at the publications, while the stream goes on"));
         subscription.key().with(|entry| {
-            entry.look_failed = true;
-            entry.failed_for = nudges;
+            entry.status.check_failed = true;
+            entry.status.failed_for = request;
         });
     }
 
@@ -148,8 +150,8 @@ impl<'a> Upkeep<'a> {
     fn warn(&mut self, subscription: &Subscription, mut error: Error) {
         let failure = Failure::new(&error);
         subscription.key().with(|entry| {
-            if entry.shown_state() != State::Failed {
-                entry.failure = failure;
+            if entry.status.shown_state() != State::Failed {
+                entry.status.failure = failure;
             }
         });
         if self.warnings.is_news(&error) {
@@ -158,7 +160,7 @@ impl<'a> Upkeep<'a> {
         }
     }
 
-    fn take_look(&mut self, subscription: &Subscription, table_changes: u64, nudges: u64) -> Result {
+    fn take_look(&mut self, subscription: &Subscription, table_changes: u64, request: u64) -> Result {
         let began = Instant::now();
         let mut publisher = Publisher::of(subscription)?.sql()?;
         publisher.query("SET lock_timeout = '50ms'", &[])?;
@@ -166,15 +168,16 @@ impl<'a> Upkeep<'a> {
         let restart =
             catalog::slot(&mut publisher, &subscription.slot_name)?.map(|slot| slot.restart).unwrap_or_default();
         let position = catalog::flushed_position(&mut publisher)?;
-        subscription
-            .key()
-            .with(|entry| (entry.restart_lsn, entry.publisher_lsn) = (restart, entry.publisher_lsn.max(position)));
+        subscription.key().with(|entry| {
+            entry.status.restart_lsn = restart;
+            entry.status.publisher_lsn = entry.status.publisher_lsn.max(position);
+        });
         xact::transaction(|| {
             catalog::require_publications(&mut publisher, &subscription.publications)?;
             if subscription.follow_ddl && subscription.capture_secret.is_none() {
                 let ddl = Ddl { subscription, lsn: position };
-                look::add_enum_labels(ddl, &mut publisher)?;
-                look::add_partitions(ddl, &mut publisher, &tables)?;
+                reconcile::add_enum_labels(ddl, &mut publisher)?;
+                reconcile::add_partitions(ddl, &mut publisher, &tables)?;
             }
             Ok(())
         })?;
@@ -189,7 +192,7 @@ impl<'a> Upkeep<'a> {
             self.warn(subscription, error.during("keeping sequences up, while the stream goes on"));
         }
         if self.last_look.as_ref().is_none_or(|(last, changes)| *last != tables || *changes != table_changes) {
-            self.look = Some(Look { tables, lsn: catalog::current_position(&mut publisher)?, nudges, table_changes });
+            self.look = Some(Look { tables, lsn: catalog::current_position(&mut publisher)?, request, table_changes });
         }
         // With thousands of tables a look takes a while, and it stays under a hundredth of the worker's time.
         self.next_look = Instant::now() + LOOK_EVERY.max(began.elapsed().min(Duration::from_secs(3)) * 100);
@@ -197,8 +200,8 @@ impl<'a> Upkeep<'a> {
     }
 
     /// Moves each table on as far as it can go.
-    fn review(&mut self, applier: &mut Applier) -> Result {
-        let (subscription, position) = (std::rc::Rc::clone(&applier.subscription), applier.position());
+    fn review(&mut self, applier: &mut Applier, position: Lsn) -> Result {
+        let subscription = std::rc::Rc::clone(&applier.subscription);
         if self.reviewed.is_some_and(|(changes, awaited)| {
             changes == applier.table_changes() && awaited.is_none_or(|lsn| position < lsn)
         }) {
@@ -234,7 +237,8 @@ impl<'a> Upkeep<'a> {
             left.iter().filter(|table| table.is_live()).map(|table| table.mixed_until).min(),
         ));
         subscription.key().with(|entry| {
-            (entry.settled, entry.copy_failed) = (left.is_empty(), entry.copy_failed && self.wants_copier)
+            entry.status.settled = left.is_empty();
+            entry.status.copy_failed = entry.status.copy_failed && self.wants_copier;
         });
         Ok(())
     }

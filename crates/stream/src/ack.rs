@@ -55,7 +55,8 @@ impl Acks {
     pub fn committed(&mut self, source: Lsn, local: Lsn, now: Instant) {
         self.passed(source);
         if source > self.stored {
-            (self.stored, self.stored_at) = (source, now);
+            self.stored = source;
+            self.stored_at = now;
             self.unflushed.push_back((local, source));
         }
     }
@@ -97,7 +98,8 @@ impl Acks {
             Urgency::None => news && now - self.reported_at >= REPORT_EVERY,
         };
         due.then(|| {
-            (self.reported, self.reported_at) = (self.feedback, now);
+            self.reported = self.feedback;
+            self.reported_at = now;
             self.feedback
         })
     }

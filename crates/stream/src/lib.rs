@@ -13,9 +13,11 @@ pub mod queue;
 mod reader;
 pub mod route;
 pub mod schedule;
+pub mod sequence;
+pub mod spool;
 pub mod tuple;
 
-pub use lsn::Lsn;
+pub use lsn::{CommitAt, Lsn};
 pub use reader::Malformed;
 
 /// The most columns that a PostgreSQL table can have.

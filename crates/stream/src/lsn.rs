@@ -27,3 +27,31 @@ impl FromStr for Lsn {
         parsed.map(Lsn).ok_or(crate::Malformed::Invalid("LSN"))
     }
 }
+
+/// Where a source transaction commits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum CommitAt {
+    Lsn(Lsn),
+    /// It has not committed yet, so it will after every position that is known.
+    InProgress,
+}
+
+impl CommitAt {
+    #[inline]
+    pub fn is_before(self, position: Lsn) -> bool {
+        matches!(self, CommitAt::Lsn(lsn) if lsn < position)
+    }
+
+    pub fn lsn(self) -> Option<Lsn> {
+        match self {
+            CommitAt::Lsn(lsn) => Some(lsn),
+            CommitAt::InProgress => None,
+        }
+    }
+}
+
+impl From<Lsn> for CommitAt {
+    fn from(lsn: Lsn) -> CommitAt {
+        CommitAt::Lsn(lsn)
+    }
+}

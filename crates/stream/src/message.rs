@@ -114,16 +114,47 @@ impl<'a> Message<'a> {
     }
 }
 
-/// Inside a streamed block most messages carry their subtransaction after the tag. Copies the message to `out`
-/// without it, and returns it.
-pub fn strip_subxid(streamed: &[u8], out: &mut Vec<u8>) -> Parsed<Option<u32>> {
-    let mut reader = Reader(streamed);
-    let tag = reader.u8()?;
-    let subxid = if b"IUDTRYM".contains(&tag) { Some(reader.u32()?) } else { None };
-    out.clear();
-    out.push(tag);
-    out.extend_from_slice(reader.rest());
-    Ok(subxid)
+/// A message as far as sequencing needs to know it. What a transaction holds is parsed only when it is applied.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Envelope<'a> {
+    /// It starts, ends or describes a transaction.
+    Control(Message<'a>),
+    Content(Content<'a>),
+}
+
+/// `tag` and `fields` together are what [`Message::parse`] takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Content<'a> {
+    pub role: Role,
+    /// In a streamed block: the transaction or subtransaction that it belongs to.
+    pub subxid: Option<u32>,
+    pub tag: u8,
+    pub fields: &'a [u8],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Change,
+    /// It describes a table or type for the changes that follow.
+    Announcement,
+    Logical,
+}
+
+impl<'a> Envelope<'a> {
+    #[inline]
+    pub fn parse(bytes: &'a [u8], is_streamed: bool) -> Parsed<Envelope<'a>> {
+        let mut reader = Reader(bytes);
+        let tag = reader.u8()?;
+        let role = match tag {
+            b'I' | b'U' | b'D' | b'T' => Role::Change,
+            b'R' | b'Y' => Role::Announcement,
+            b'M' => Role::Logical,
+            SQL => return Err(Malformed::Unknown { what: "pgoutput message", tag }),
+            _ => return Message::parse(bytes).map(Envelope::Control),
+        };
+        let subxid = if is_streamed { Some(reader.u32()?) } else { None };
+        Ok(Envelope::Content(Content { role, subxid, tag, fields: reader.rest() }))
+    }
 }
 
 fn read_commit(r: &mut Reader<'_>) -> Parsed<Commit> {

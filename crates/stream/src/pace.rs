@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 /// A nap is as long as the publisher takes to send this much. The longer it is, the more of its messages its kernel joins
 /// into large segments, which cost it far less.
-pub const GULP: usize = 1 << 20;
+pub const BURST: usize = 1 << 20;
 const SHORTEST_NAP: Duration = Duration::from_millis(2);
 pub const LONGEST_NAP: Duration = Duration::from_millis(40);
 /// The sockets hold about this much, so the publisher goes on sending while it is applied.
@@ -24,7 +24,7 @@ pub struct Pace {
 }
 
 impl Pace {
-    /// `longest_nap` is for a link that holds less than a gulp.
+    /// `longest_nap` is for a link that holds less than a burst.
     pub fn new(longest_nap: Duration, now: Instant) -> Pace {
         Pace { longest_nap, nap: Duration::ZERO, backlog_since: None, read_at: now, applying_at: now }
     }
@@ -34,7 +34,8 @@ impl Pace {
     }
 
     pub fn caught_up(&mut self) {
-        (self.backlog_since, self.nap) = (None, Duration::ZERO);
+        self.backlog_since = None;
+        self.nap = Duration::ZERO;
     }
 
     pub fn fell_behind(&mut self, now: Instant) {
@@ -43,8 +44,8 @@ impl Pace {
 
     pub fn has_read(&mut self, bytes: usize, now: Instant) {
         if self.in_backlog() {
-            let for_a_gulp = (now - self.read_at).min(LONGEST_NAP).mul_f64(GULP as f64 / bytes.max(1) as f64);
-            self.nap = for_a_gulp.min(2 * self.nap).max(SHORTEST_NAP).min(self.longest_nap);
+            let for_a_burst = (now - self.read_at).min(LONGEST_NAP).mul_f64(BURST as f64 / bytes.max(1) as f64);
+            self.nap = for_a_burst.min(2 * self.nap).max(SHORTEST_NAP).min(self.longest_nap);
         }
         self.read_at = now;
     }

@@ -5,7 +5,7 @@
 //! their net effect. An update that moves a key touches two, so nothing is reordered across it. The net effect is
 //! right only if the table holds what the publisher's did; each chain therefore keeps its changes, and a writer that
 //! finds a row missing, or one too many, runs them singly.
-use crate::Lsn;
+use crate::CommitAt;
 use crate::tuple::{Change, Summary, Tuple, Value};
 use std::ops::Range;
 
@@ -37,7 +37,7 @@ enum Held {
 #[derive(Default)]
 pub struct Queue {
     bytes: Vec<u8>,
-    entries: Vec<(Lsn, Held)>,
+    entries: Vec<(CommitAt, Held)>,
 }
 
 /// What a chain amounts to.
@@ -74,28 +74,27 @@ struct Keyed {
 }
 
 impl Queue {
-    /// `lsn` is the commit of the source transaction.
     #[inline]
-    pub fn push(&mut self, lsn: Lsn, change: Change<'_>) {
+    pub fn push(&mut self, at: CommitAt, change: Change<'_>) {
         let held = match change {
             Change::Insert { new } => Held::Insert(self.keep(new)),
             Change::Update { old, new } => Held::Update(old.map(|old| self.keep(old)), self.keep(new)),
             Change::Delete { old } => Held::Delete(self.keep(old)),
         };
-        self.entries.push((lsn, held));
+        self.entries.push((at, held));
     }
 
     #[inline]
-    pub fn get(&self, position: usize) -> (Lsn, Change<'_>) {
+    pub fn get(&self, position: usize) -> (CommitAt, Change<'_>) {
         let tuple =
             |span: Span| Tuple { summary: span.summary, bytes: &self.bytes[span.start..][..span.length as usize] };
-        let (lsn, held) = self.entries[position];
+        let (at, held) = self.entries[position];
         let change = match held {
             Held::Insert(new) => Change::Insert { new: tuple(new) },
             Held::Update(old, new) => Change::Update { old: old.map(tuple), new: tuple(new) },
             Held::Delete(old) => Change::Delete { old: tuple(old) },
         };
-        (lsn, change)
+        (at, change)
     }
 
     pub fn len(&self) -> usize {

@@ -16,6 +16,8 @@ pub enum Malformed {
     TooLarge(usize),
     #[error("invalid {0}")]
     Invalid(&'static str),
+    #[error("{0}")]
+    OutOfOrder(&'static str),
 }
 
 impl From<bytes::TryGetError> for Malformed {

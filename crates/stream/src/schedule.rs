@@ -73,7 +73,8 @@ impl Dependencies {
             let after = touches().filter_map(needs).max().unwrap_or(0);
             for touch in touches() {
                 let (any, unshared) = uses.entry(touch.thing).or_default();
-                (*any, *unshared) = (turn + 1, if touch.shared { *unshared } else { turn + 1 });
+                *any = turn + 1;
+                *unshared = if touch.shared { *unshared } else { turn + 1 };
             }
             Run { transactions: turn * length..turn * length + transactions.len(), after }
         };

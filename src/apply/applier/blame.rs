@@ -7,11 +7,12 @@ use stream::message::Message;
 
 impl Applier {
     /// Says where in `message` an error arose. Comes after the abort and before `roll_back`.
-    pub fn locate(&self, mut error: Error, message: &[u8]) -> Error {
-        error.lsn = self.feeding().unwrap_or_default();
+    pub fn locate(&self, mut error: Error, message: Option<&[u8]>) -> Error {
+        let Some(lsn) = self.current.at.lsn() else { return error };
+        error.lsn = Some(lsn);
         let name =
             |id: &u32| self.relations.announced(*id).map_or_else(|| id.to_string(), |table| table.name.to_string());
-        let (doing, key) = match Message::parse(message) {
+        let (doing, key) = match Message::parse(message.unwrap_or_default()) {
             Ok(Message::Change { relation, change }) => {
                 let key = |table| xact::transaction(|| Ok(render::key_text(table, change.identity()))).ok();
                 (
@@ -27,7 +28,6 @@ impl Applier {
             _ => ("changes".into(), None),
         };
         error.key = key;
-        let lsn = error.lsn;
         error.during(format!("applying {doing}, in the source transaction that commits at {lsn}"))
     }
 }

@@ -1,55 +1,117 @@
-//! Takes a source transaction, message by message, into the open local one.
+//! Takes one source transaction, message by message, into the open local one.
 use super::Applier;
 use crate::apply::conflict::Stamp;
 use crate::apply::park::{self, Parking};
-use crate::apply::relations::Fate;
+use crate::apply::relations::Destination;
+use crate::apply::require_commit;
 use crate::apply::target::require_readable;
-use crate::apply::truncate::truncate;
-use crate::apply::{IN_PROGRESS, require_commit};
 use crate::catalog::history::{self, Conflict};
 use crate::catalog::origins;
-use crate::catalog::subscription::{OnConflict, Origin};
+use crate::catalog::subscription::Origin;
 use crate::error::{Error, Result};
 use crate::pg::{text, xact};
 use crate::schema::capture;
 use crate::settings;
 use std::rc::Rc;
-use stream::Lsn;
-use stream::message::{Begin, Commit, Message};
+use stream::CommitAt;
+use stream::message::{Commit, Message};
 use stream::route::Route;
+use stream::sequence::{Mode, Source};
 use stream::tuple::Change;
 
 /// A local transaction ends at the next source commit once it has this many tables and partitions locked.
 const MOST_RELATIONS: usize = 1000;
 
-/// The source transaction being fed.
-#[derive(Default)]
-pub(super) struct Source {
-    pub begin: Begin,
-    upstream: Route,
-    /// Its changes are not for us.
-    passed_over: bool,
+/// The source transaction that was begun last.
+pub(super) struct Current {
+    pub at: CommitAt,
+    xid: u32,
+    commit_time: i64,
+    mode: Mode,
+    /// The route that it came by, if that is not the active origin's.
+    new_route: Option<Route>,
     /// It has a place in the local transaction.
-    entered: bool,
+    has_entered: bool,
     /// Nothing may follow it in the same local transaction.
     ends_batch: bool,
     parking: Option<Parking>,
     rewritten: Vec<u32>,
 }
 
+impl Default for Current {
+    fn default() -> Current {
+        Current {
+            at: CommitAt::InProgress,
+            xid: 0,
+            commit_time: 0,
+            mode: Mode::PassOver,
+            new_route: None,
+            has_entered: false,
+            ends_batch: false,
+            parking: None,
+            rewritten: Vec::new(),
+        }
+    }
+}
+
+#[derive(PartialEq, Eq)]
+pub enum Begun {
+    Yes,
+    /// It came by another route, and a local commit has one origin.
+    NeedsNewBatch,
+}
+
 impl Applier {
     #[inline]
-    pub fn feed(&mut self, bytes: &[u8]) -> Result {
+    pub(in crate::apply) fn begin(&mut self, source: Source<'_>) -> Result<Begun> {
+        let Source { xid, at, commit_time, origin, mut mode } = source;
+        let mut new_route = None;
+        if mode != Mode::PassOver && (origin.is_some() || self.route.0.len() > 1) {
+            match self.trace(origin)? {
+                None => mode = Mode::PassOver,
+                Some(route) if route == self.route => {}
+                Some(_) if self.local.as_ref().is_some_and(|local| local.is_used) => return Ok(Begun::NeedsNewBatch),
+                route => new_route = route,
+            }
+        }
+        if at == CommitAt::InProgress {
+            self.relations.reload();
+        }
+        let careful = matches!(mode, Mode::Careful | Mode::Park);
+        if careful != self.batch.conflicts.careful {
+            self.batch.flush()?;
+            self.batch.conflicts.careful = careful;
+        }
+        self.current = Current { at, xid, commit_time, mode, new_route, ..Current::default() };
+        if mode == Mode::Skip {
+            self.make_place()?;
+            history::record_conflict(self.subscription.id, &Conflict::skipped(require_commit(at)?))?;
+        }
+        Ok(Begun::Yes)
+    }
+
+    /// The route under which to apply what the publisher wrote under `origin`. `None` if it is not to be applied.
+    fn trace(&mut self, origin: Option<&[u8]>) -> Result<Option<Route>> {
+        if origin.is_some() && self.subscription.origin == Origin::None {
+            return Ok(None);
+        }
+        let upstream = origin.map(|name| Route::of_origin(&text::decode(name))).unwrap_or_default();
+        match self.routes.known_onward(&upstream) {
+            Some(answer) => Ok(answer),
+            None if self.local.is_some() => self.routes.learn_onward(&upstream),
+            None => xact::transaction(|| self.routes.learn_onward(&upstream)),
+        }
+    }
+
+    #[inline]
+    pub(in crate::apply) fn apply(&mut self, bytes: &[u8]) -> Result {
         match Message::parse(bytes)? {
             Message::Change { relation, change } => self.change(relation, change, bytes),
-            Message::Begin(begin) => self.begin(begin),
-            Message::Commit(commit) => self.end(commit),
             Message::Relation(relation) => self.relations.announce_message(&relation),
             Message::Type { oid, schema, name } => {
                 self.relations.name_type(oid, schema, name);
                 Ok(())
             }
-            Message::Origin { name } => self.trace(name),
             Message::Truncate { relations, restart_identity } => self.truncate(&relations, restart_identity),
             Message::Logical { transactional: true, prefix, content } => self.schema_change(prefix, content),
             Message::Logical { .. } => Ok(()),
@@ -58,154 +120,90 @@ impl Applier {
         }
     }
 
-    fn begin(&mut self, begin: Begin) -> Result {
-        let (lsn, subscription) = (begin.commit_lsn, Rc::clone(&self.subscription));
-        let is_isolated = lsn == self.precautions.isolate;
-        if is_isolated || lsn == IN_PROGRESS {
-            self.commit()?;
-            self.relations.position = self.position();
-        }
-        if lsn == IN_PROGRESS {
-            self.relations.reload();
-        }
-        let careful = lsn <= self.precautions.careful_through || subscription.on_conflict == OnConflict::LatestWins;
-        if careful != self.batch.conflicts.careful {
-            self.batch.flush()?;
-            self.batch.conflicts.careful = careful;
-        }
-        let ends_batch = subscription.on_conflict == OnConflict::LatestWins;
-        self.source = Some(Source { begin, passed_over: lsn < self.fed_through(), ends_batch, ..Source::default() });
-        if lsn == subscription.skip_lsn && self.enter()?.is_some() {
-            let skipped = Conflict {
-                lsn,
-                table: None,
-                kind: "transaction_skipped",
-                resolution: "skip",
-                local_row: None,
-                remote_row: None,
-            };
-            history::record_conflict(subscription.id, &skipped)?;
-            self.source()?.passed_over = true;
-        }
-        Ok(())
-    }
-
+    /// Gives the source transaction a place in a local one. False if its changes are not for us.
     #[inline]
-    fn source(&mut self) -> Result<&mut Source> {
-        self.source.as_mut().ok_or_else(|| Error::protocol("a change outside any transaction"))
-    }
-
-    fn trace(&mut self, origin: &[u8]) -> Result {
-        let upstream = Route::of_origin(&text::decode(origin));
-        let is_back = match self.routes.has_been_here(&upstream) {
-            _ if self.subscription.origin == Origin::None => true,
-            Some(answer) => answer,
-            None if self.local.is_some() => self.routes.learn(&upstream)?,
-            None => xact::transaction(|| self.routes.learn(&upstream))?,
-        };
-        let source = self.source()?;
-        source.passed_over |= is_back;
-        source.upstream = upstream;
-        Ok(())
-    }
-
-    /// Gives the source transaction a place in a local one, and returns its commit; `None` if it is passed over.
-    #[inline]
-    fn enter(&mut self) -> Result<Option<Lsn>> {
-        let source = self.source()?;
-        let (lsn, passed_over) = (source.begin.commit_lsn, source.passed_over);
-        if !passed_over && !source.entered {
-            self.make_place(lsn)?;
+    fn enter(&mut self) -> Result<bool> {
+        if matches!(self.current.mode, Mode::PassOver | Mode::Skip) {
+            return Ok(false);
         }
-        Ok((!passed_over).then_some(lsn))
+        if !self.current.has_entered {
+            self.make_place()?;
+        }
+        Ok(true)
     }
 
-    fn make_place(&mut self, lsn: Lsn) -> Result {
+    fn make_place(&mut self) -> Result {
+        if let Some(route) = self.current.new_route.take() {
+            self.close_unused()?;
+            origins::activate(self.subscription.key(), origins::LEADER, &route)?;
+            self.route = route;
+        }
         self.open();
-        let upstream = std::mem::take(&mut self.source()?.upstream);
-        if !upstream.0.is_empty() || self.route.0.len() > 1 {
-            let route = self.routes.onward(&upstream)?;
-            if route != self.route {
-                self.commit()?;
-                origins::activate(self.subscription.key(), origins::LEADER, &route)?;
-                self.route = route;
-                self.open();
-            }
+        let stamp = Stamp { time: self.current.commit_time, node: self.route.first_writer().unwrap_or(0) };
+        if let (Mode::Park, Some(error)) = (self.current.mode, &self.reason_to_park) {
+            let lsn = require_commit(self.current.at)?;
+            self.current.parking = Some(Parking::begin(&self.subscription, lsn, stamp, &self.route, error)?);
         }
-        let stamp = Stamp { time: self.source()?.begin.commit_time, node: self.route.first_writer().unwrap_or(0) };
-        let reason = self.precautions.park.as_ref().filter(|_| lsn == self.precautions.isolate);
-        let parking =
-            reason.map(|error| Parking::begin(&self.subscription, lsn, stamp, &self.route, error)).transpose()?;
-        let source = self.source()?;
-        source.ends_batch |= parking.is_some();
-        (source.entered, source.parking) = (true, parking);
+        self.current.has_entered = true;
         self.batch.conflicts.remote = stamp;
         Ok(())
     }
 
     #[inline]
     fn change(&mut self, relation: u32, change: Change<'_>, bytes: &[u8]) -> Result {
-        let Some(lsn) = self.enter()? else { return Ok(()) };
-        let (Some(source), Some(local)) = (&mut self.source, &mut self.local) else { return Ok(()) };
-        match (self.relations.fate(relation, lsn, &self.subscription, &mut self.batch)?, &mut source.parking) {
-            (Fate::Apply(binding), None) => {
-                if binding.table.has_parked {
-                    park::require_turn(binding, Some(change))?;
-                }
-                local.counts.count(change);
-                self.batch.push(binding, lsn, change)
+        if !self.enter()? {
+            return Ok(());
+        }
+        let at = self.current.at;
+        let destination = self.relations.destination(relation, at, &self.subscription, &mut self.batch)?;
+        match (destination, &mut self.current.parking) {
+            (Destination::Table(binding), None) => {
+                self.local.iter_mut().for_each(|local| local.counts.count(change));
+                self.batch.push(binding, at, change)
             }
-            (Fate::Apply(binding) | Fate::Stash(binding), Some(parking)) => {
+            (Destination::Table(binding) | Destination::Stash(binding), Some(parking)) => {
                 require_readable(&binding.announced, change)?;
                 parking.change(binding, change)
             }
-            (Fate::Stash(binding), None) => {
+            (Destination::Stash(binding), None) => {
                 require_readable(&binding.announced, change)?;
-                if binding.table.has_parked {
-                    park::require_turn(binding, Some(change))?;
-                }
-                self.stash.push(binding, lsn, bytes)
+                park::require_turn(binding, at, Some(change))?;
+                self.stash.push(binding, require_commit(at)?, bytes)
             }
-            (Fate::Ignore, _) => Ok(()),
+            (Destination::Nowhere, _) => Ok(()),
         }
     }
 
     fn truncate(&mut self, relations: &[u32], restart_identity: bool) -> Result {
-        let Some(lsn) = self.enter()? else { return Ok(()) };
+        if !self.enter()? {
+            return Ok(());
+        }
         // TRUNCATE would lock readers out for as long as the source transaction runs.
-        require_commit(lsn)?;
-        let is_parking = self.source()?.parking.is_some();
+        let lsn = require_commit(self.current.at)?;
         let mut bindings = Vec::new();
         for &relation in relations {
-            let fate = self.relations.fate(relation, lsn, &self.subscription, &mut self.batch)?;
-            if let (Fate::Apply(binding) | Fate::Stash(binding), false) = (&fate, is_parking) {
-                park::require_turn(binding, None)?;
-            }
-            match fate {
-                Fate::Stash(binding) if !is_parking => self.stash.push(
-                    binding,
-                    lsn,
-                    &Message::Truncate { relations: vec![relation], restart_identity }.to_bytes(),
-                )?,
-                Fate::Apply(binding) | Fate::Stash(binding) => bindings.push(Rc::clone(binding)),
-                Fate::Ignore => {}
+            match self.relations.destination(relation, lsn.into(), &self.subscription, &mut self.batch)? {
+                Destination::Stash(binding) if self.current.parking.is_none() => {
+                    park::require_turn(binding, lsn.into(), None)?;
+                    let alone = Message::Truncate { relations: vec![relation], restart_identity };
+                    self.stash.push(binding, lsn, &alone.to_bytes())?
+                }
+                Destination::Table(binding) | Destination::Stash(binding) => bindings.push(Rc::clone(binding)),
+                Destination::Nowhere => {}
             }
         }
-        let tables: Vec<_> = bindings.iter().map(|binding| &binding.table).collect();
-        self.batch.close()?;
-        let source = self.source()?;
-        source.ends_batch = true;
-        if let Some(parking) = &mut source.parking {
-            return parking.truncate(&tables, restart_identity);
+        self.current.ends_batch = true;
+        match &mut self.current.parking {
+            Some(parking) => parking.truncate(&bindings, restart_identity),
+            None => self.batch.truncate(&bindings, lsn, restart_identity),
         }
-        truncate(&self.subscription, &tables, restart_identity)
     }
 
     fn statement(&mut self, sql: &[u8]) -> Result {
-        if self.enter()?.is_none() {
+        if !self.enter()? {
             return Ok(());
         }
-        let translation = match self.source.as_mut().and_then(|source| source.parking.as_mut()) {
+        let translation = match &mut self.current.parking {
             None => self.translator.translate(&self.subscription, sql)?,
             Some(parking) => match xact::subtransaction(|| self.translator.translate(&self.subscription, sql)) {
                 Ok(translation) => translation,
@@ -213,61 +211,47 @@ impl Applier {
             },
         };
         translation.announcements.into_iter().for_each(|announced| self.relations.announce(announced));
-        translation.messages.iter().try_for_each(|message| self.feed(message))
+        translation.messages.iter().try_for_each(|message| self.apply(message))
     }
 
     fn schema_change(&mut self, prefix: &[u8], content: &[u8]) -> Result {
-        let subscription = Rc::clone(&self.subscription);
-        if !capture::is_for(&subscription, prefix) {
+        if !capture::is_for(&self.subscription, prefix) || !self.enter()? {
             return Ok(());
         }
-        let Some(lsn) = self.enter()? else { return Ok(()) };
-        if let Some(error) = self.source()?.parking.is_some().then(|| self.precautions.park.clone()).flatten() {
-            return Err(error.hint("A transaction that changes the schema cannot be parked. Remove the cause, or drop it with receiver.skip."));
+        if let (Mode::Park, Some(error)) = (self.current.mode, &self.reason_to_park) {
+            return Err(error.clone().hint("A transaction that changes the schema cannot be parked. Remove the cause, or drop it with receiver.skip."));
         }
+        let lsn = require_commit(self.current.at)?;
         self.batch.close()?;
         self.stash.store()?;
-        let source = self.source()?;
         // A new enum value cannot be used before it is committed, and DDL holds heavy locks.
-        source.ends_batch = true;
-        capture::apply(&subscription, lsn, source.begin.xid, content, &mut source.rewritten)?;
+        self.current.ends_batch = true;
+        capture::apply(&self.subscription, lsn, self.current.xid, content, &mut self.current.rewritten)?;
         self.reload_tables();
         Ok(())
     }
 
-    fn end(&mut self, commit: Commit) -> Result {
-        let source = self.source()?;
-        if commit.commit_lsn != source.begin.commit_lsn {
-            return Err(Error::protocol("a commit that does not match its begin"));
-        }
-        let (applied, parked, ends_batch) =
-            (source.entered && !source.passed_over, source.parking.is_some(), source.entered && source.ends_batch);
+    /// The transaction that is being applied early has committed.
+    pub(in crate::apply) fn confirm(&mut self, commit: Commit) {
+        self.current.at = commit.commit_lsn.into();
+        self.current.commit_time = commit.commit_time;
+    }
+
+    /// True if it is time to commit.
+    #[inline]
+    pub(in crate::apply) fn end(&mut self) -> Result<bool> {
         self.batch.end_source_transaction()?;
-        let is_news = commit.end_lsn > self.fed_through();
-        let Some(local) = &mut self.local else {
-            (self.source, self.done) = (None, self.done.max(commit.end_lsn));
-            return {
-                self.acks.passed(commit.end_lsn);
-                Ok(())
-            };
-        };
-        if is_news {
-            local.through = Some(commit);
-        }
-        local.counts.transactions += u64::from(applied && !parked);
+        let Some(local) = &mut self.local else { return Ok(false) };
+        local.is_used = true;
+        let is_applied = self.current.has_entered && matches!(self.current.mode, Mode::Optimistic | Mode::Careful);
+        local.counts.transactions += u64::from(is_applied);
         // Reading the clock costs as much as holding a small change, so quick transactions share a reading.
         let is_slow = self.batch.has_written() || local.counts.transactions % 64 == 1;
         let is_due =
             is_slow && (local.began.elapsed() >= settings::batch_time() || self.batch.relations() > MOST_RELATIONS);
-        self.source = None;
-        if parked {
+        if self.current.parking.take().is_some() {
             self.relations.reload();
         }
-        if ends_batch || is_due || settings::batch_time().is_zero() { self.commit() } else { Ok(()) }
-    }
-
-    /// The transaction in progress that is being fed has committed.
-    pub fn confirm(&mut self, begin: Begin) {
-        self.source.iter_mut().for_each(|source| source.begin = begin)
+        Ok(self.current.ends_batch || is_due || settings::batch_time().is_zero())
     }
 }

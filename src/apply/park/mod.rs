@@ -103,7 +103,8 @@ impl Parking {
         self.store(&[&binding.table], &stored, found)
     }
 
-    pub fn truncate(&mut self, tables: &[&TableState], restart_identity: bool) -> Result {
+    pub fn truncate(&mut self, bindings: &[Rc<Binding>], restart_identity: bool) -> Result {
+        let tables: &[&TableState] = &bindings.iter().map(|binding| &binding.table).collect::<Vec<_>>();
         tables.iter().try_for_each(|table| Keys::of_truncate().hold(self.id, table.id))?;
         let names = crate::row::list(tables, |table| table.remote.to_string());
         self.store(

@@ -4,7 +4,7 @@ use crate::apply::batch::Batch;
 use crate::apply::binding::{Announced, Binding};
 use crate::apply::conflict::{Since, Stamp, written_since};
 use crate::apply::raw::Translator;
-use crate::apply::relations::{Fate, Relations};
+use crate::apply::relations::{Destination, Relations};
 use crate::apply::truncate::truncate;
 use crate::catalog::history::{self, Conflict};
 use crate::catalog::sources;
@@ -91,7 +91,8 @@ impl Retry<'_> {
                 }
                 // A later copy holds the change already.
                 table if self.lsn < table.from_lsn => {}
-                table => tables.push(table),
+                // `require_first` has seen to its turn.
+                table => tables.push(TableState { has_parked: false, ..table }),
             }
         }
         if stored.op == "TRUNCATE" {
@@ -120,7 +121,7 @@ impl Retry<'_> {
             (Some(old), None) => Change::Delete { old },
             (None, None) => return Ok(()),
         };
-        self.batch.push(self.binding.insert(binding), self.lsn, change)
+        self.batch.push(self.binding.insert(binding), self.lsn.into(), change)
     }
 
     /// Before a TRUNCATE.
@@ -151,9 +152,10 @@ impl Retry<'_> {
         translation.announcements.into_iter().for_each(|announced| relations.announce(announced));
         for message in &translation.messages {
             if let Message::Change { relation, change } = Message::parse(message)?
-                && let Fate::Apply(binding) = relations.fate(relation, self.lsn, self.subscription, &mut self.batch)?
+                && let Destination::Table(binding) =
+                    relations.destination(relation, self.lsn.into(), self.subscription, &mut self.batch)?
             {
-                self.batch.push(binding, self.lsn, change)?;
+                self.batch.push(binding, self.lsn.into(), change)?;
             }
         }
         Ok(())

@@ -8,6 +8,7 @@ use crate::catalog::sources::ONE_TIME_ZONE;
 use crate::error::{Error, Kind, Result};
 use crate::pg::{role, spi};
 use serde_json::{Value as Json, json};
+use stream::CommitAt;
 use stream::tuple::{Change, Tuple};
 
 pub struct Keys {
@@ -76,10 +77,15 @@ impl Keys {
 }
 
 /// Refuses a change, or with `None` a truncate, that has to come after a transaction that is parked.
-pub fn require_turn(binding: &Binding, change: Option<Change<'_>>) -> Result {
+#[inline]
+pub fn require_turn(binding: &Binding, at: CommitAt, change: Option<Change<'_>>) -> Result {
+    if binding.table.has_parked { check_turn(binding, at, change) } else { Ok(()) }
+}
+
+fn check_turn(binding: &Binding, at: CommitAt, change: Option<Change<'_>>) -> Result {
     let Keys { scheme, keys } = change.map_or_else(|| Ok(Keys::of_truncate()), |change| Keys::of(binding, change))?;
     // What a later copy holds already is in nobody's way.
-    let sql = "SELECT id FROM receiver.parked_transaction WHERE lsn >= $4::pg_lsn AND id = ANY (ARRAY(
+    let sql = "SELECT id FROM receiver.parked_transaction WHERE lsn >= $4::pg_lsn AND lsn < coalesce($5::pg_lsn, lsn + 1) AND id = ANY (ARRAY(
             SELECT (SELECT max(parked) FROM receiver.parked_key k WHERE (table_id, k.scheme, k.key) = ($1::integer, sha256(textsend($2)), sha256(textsend(wanted))))
             FROM unnest($3::text[]) wanted
             UNION ALL SELECT max(parked) FROM receiver.parked_key
@@ -87,7 +93,8 @@ pub fn require_turn(binding: &Binding, change: Option<Change<'_>>) -> Result {
         LIMIT 1";
     // The lock waits for a retry that is under way. If that takes this one away, an earlier one may be left.
     let lock = "SELECT id FROM receiver.parked_transaction WHERE id = $1::bigint FOR KEY SHARE";
-    while let Some(id) = spi::one(sql, &[&binding.table.id, &scheme, &keys, &binding.table.from_lsn])?.get(0) {
+    while let Some(id) = spi::one(sql, &[&binding.table.id, &scheme, &keys, &binding.table.from_lsn, &at.lsn()])?.get(0)
+    {
         refuse_behind(spi::one(lock, &[&id])?.get(0))?;
     }
     Ok(())

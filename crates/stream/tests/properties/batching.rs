@@ -1,14 +1,14 @@
 //! Folded plans against a row-by-row model. A row is (key, required, toasted); upper- and lower-case keys are equal.
 use proptest::{collection::vec, prelude::*};
 use std::collections::BTreeMap;
-use stream::Lsn;
 use stream::queue::{Folding, Net, Queue};
 use stream::tuple::{Change, Tuple, Value};
+use stream::{CommitAt, Lsn};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 struct Model {
     rows: BTreeMap<u8, Vec<Option<Vec<u8>>>>,
-    missing: Vec<Lsn>,
+    missing: Vec<CommitAt>,
 }
 
 fn key(tuple: Tuple) -> u8 {
@@ -17,7 +17,7 @@ fn key(tuple: Tuple) -> u8 {
 }
 
 impl Model {
-    fn apply(&mut self, lsn: Lsn, change: Change) -> Result<(), &'static str> {
+    fn apply(&mut self, lsn: CommitAt, change: Change) -> Result<(), &'static str> {
         let old = match change {
             Change::Insert { .. } => Some(vec![None; 3]),
             _ => self.rows.remove(&key(change.identity())),
@@ -47,7 +47,7 @@ impl Model {
                 Net::Change(net)
                     if matches!(net, Change::Insert { .. }) || self.rows.contains_key(&key(net.identity())) =>
                 {
-                    self.apply(Lsn::NONE, net).ok()?
+                    self.apply(CommitAt::InProgress, net).ok()?
                 }
                 _ => chain.iter().map(|&at| queue.get(at)).try_for_each(|(lsn, one)| self.apply(lsn, one)).ok()?,
             }
@@ -81,7 +81,7 @@ fn publish(steps: &[Step], spellings: bool) -> Queue {
             (old, Some(new)) => Change::Update { old: old.filter(|_| was != is || action == 2), new },
             (old, None) => Change::Delete { old: old.unwrap() },
         };
-        queue.push(Lsn(at as u64 + 1), change);
+        queue.push(Lsn(at as u64 + 1).into(), change);
     }
     queue
 }

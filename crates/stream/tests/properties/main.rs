@@ -5,6 +5,7 @@ mod parser;
 mod passwords;
 mod routes;
 mod schedule;
+mod sequencing;
 
 use proptest::test_runner::{Config, RngSeed};
 

@@ -1,6 +1,6 @@
 use proptest::{collection::vec, prelude::*};
 use std::time::{Duration, Instant};
-use stream::pace::{GULP, LONGEST_NAP, Pace};
+use stream::pace::{BURST, LONGEST_NAP, Pace};
 
 const MS: Duration = Duration::from_millis(1);
 
@@ -10,7 +10,7 @@ proptest! {
     #[test]
     fn waiting_stays_within_every_limit_and_ends_with_the_backlog(
         longest in 1..50_000u64,
-        events in vec((0..8, 0..100_000u64, 0..2 * GULP), 0..80),
+        events in vec((0..8, 0..100_000u64, 0..2 * BURST), 0..80),
     ) {
         let (longest, mut now) = (Duration::from_micros(longest), Instant::now());
         let (mut pace, mut applied) = (Pace::new(longest, now), now);
@@ -26,8 +26,8 @@ proptest! {
                 _ => pace.has_read(bytes, now),
             }
             prop_assert!(pace.nap(now) <= longest && (pace.in_backlog() || pace.nap(now).is_zero()));
-            if pace.gathers(bytes, GULP, 250 * MS, now) {
-                prop_assert!(pace.in_backlog() && bytes < GULP && now - applied < 250 * MS);
+            if pace.gathers(bytes, BURST, 250 * MS, now) {
+                prop_assert!(pace.in_backlog() && bytes < BURST && now - applied < 250 * MS);
             }
         }
     }
@@ -46,7 +46,7 @@ fn naps_and_batches_start_short_and_grow_with_the_backlog() {
     assert_eq!(naps, [2, 4, 8, 16, 32, 40, 40]);
     let gathers_at = |pace: &mut Pace, age: Duration| {
         pace.applies(began + age);
-        pace.gathers(1000, GULP, 250 * MS, began + age + 100 * MS)
+        pace.gathers(1000, BURST, 250 * MS, began + age + 100 * MS)
     };
     assert!(!gathers_at(&mut pace, 150 * MS));
     assert!(gathers_at(&mut pace, 2000 * MS));

@@ -1,6 +1,6 @@
 use proptest::{collection::vec, prelude::*, sample::Index};
 use stream::frame::{self, Feedback, Frame};
-use stream::message::{Begin, Column, Commit, Message, Relation, strip_subxid};
+use stream::message::{Begin, Column, Commit, Envelope, Message, Relation};
 use stream::tuple::{Change, Tuple, Value};
 use stream::{Lsn, Malformed, copy};
 
@@ -57,7 +57,7 @@ fn feed_every_parser(bytes: &[u8]) {
         }
     }
     assert!(frame::unpack(bytes).count() <= bytes.len());
-    let _ = (Frame::parse(bytes), Feedback::parse(bytes), strip_subxid(bytes, &mut Vec::new()));
+    let _ = (Frame::parse(bytes), Feedback::parse(bytes), Envelope::parse(bytes, true), Envelope::parse(bytes, false));
     let _ = (copy::binary_row(bytes, &mut Vec::new()), copy::text_row(bytes, 2, &mut Vec::new()));
 }
 

@@ -1,4 +1,4 @@
-//! A look at the publisher's catalog, for what the stream does not announce: tables that join or leave the
+//! Acts on a check of the publisher's catalog, for what the stream does not announce: tables that join or leave the
 //! publications without being written to, and new enum labels.
 use super::ddl::Ddl;
 use super::follow::{self, Seen};
@@ -10,7 +10,9 @@ use crate::catalog::tables::{self, Attachment, Membership, Phase, TableState};
 use crate::error::Result;
 use crate::pg::libpq::Connection;
 use crate::pg::text::Name;
-use crate::publisher::catalog::Published;
+use crate::pg::xact;
+use crate::publisher::Publisher;
+use crate::publisher::catalog::{self, Published};
 use stream::Lsn;
 
 /// Brings the tables into line with `published`. The stream has passed `lsn`, and changed no table since it was read.
@@ -63,6 +65,17 @@ pub fn unpublish(ddl: Ddl<'_>, has_left: impl Fn(&TableState) -> bool) -> Result
         TableState { state: Phase::Unpublished, ..state }.save()?;
     }
     Ok(())
+}
+
+/// Gets the partitions and enum labels that the publisher has now.
+pub fn catch_up(subscription: &Subscription) -> Result {
+    let mut publisher = Publisher::of(subscription)?.sql()?;
+    let published = catalog::published(&mut publisher, &subscription.publications)?;
+    let ddl = Ddl { subscription, lsn: catalog::flushed_position(&mut publisher)? };
+    xact::transaction(|| {
+        add_enum_labels(ddl, &mut publisher)?;
+        add_partitions(ddl, &mut publisher, &published)
+    })
 }
 
 /// Creates the new partitions of tables that were created here and are published through their root. That does no
