@@ -17,8 +17,9 @@ COMMENT ON TABLE receiver.subscription IS 'Internal: each subscription and its o
 DO $$
 BEGIN
     FOR part IN 1..4 LOOP
-        EXECUTE format('CREATE SEQUENCE receiver.key_%s MINVALUE -9223372036854775808 START %s',
-                       part, ('x' || left(gen_random_uuid()::text, 8) || '80000000')::bit(64)::bigint);
+        EXECUTE format('CREATE SEQUENCE receiver.key_%s MINVALUE -9223372036854775808', part);
+        -- Not as its start value, which every role can read.
+        PERFORM setval(format('receiver.key_%s', part), ('x' || left(gen_random_uuid()::text, 8) || '80000000')::bit(64)::bigint);
         EXECUTE format('COMMENT ON SEQUENCE receiver.key_%s IS %L', part, 'Internal: part of an encryption key. Never set it');
         PERFORM pg_extension_config_dump(format('receiver.key_%s', part), '');
     END LOOP;

@@ -105,9 +105,18 @@ impl Error {
         let mut public = self.clone();
         public.detail = None;
         public.key = None;
-        // The parser and the input functions quote what they cannot read.
-        let quotes_value = ["22", "P0", "42601"].iter().any(|class| self.code.starts_with(class));
-        if self.is_users_own || quotes_value && matches!(self.kind, Kind::Local | Kind::Publisher) {
+        let is_of = |classes: &[&str]| classes.iter().any(|class| self.code.starts_with(class));
+        let may_quote_value = match self.kind {
+            // The parser and the input functions quote what they cannot read.
+            Kind::Local | Kind::Publisher if is_of(&["22", "P0", "42601"]) => true,
+            // A value can become a name or a statement, so only these are known to be free of them.
+            Kind::Local => {
+                let is_ddl = self.context.as_deref().is_some_and(|context| context.starts_with("running "));
+                !is_ddl && !is_of(&["08", "21", "23", "25", "40", "42501", "53", "54", "55", "57", "58"])
+            }
+            _ => false,
+        };
+        if self.is_users_own || may_quote_value {
             public.message = format!("a value was refused (SQLSTATE {})", self.code);
         }
         if self.is_users_own {

@@ -19,6 +19,8 @@ pub fn passes_by_itself(error: &Error) -> bool {
     match error.kind {
         Kind::Network | Kind::Timeout | Kind::Ended | Kind::Reconnect | Kind::NeedsText => true,
         Kind::Protocol | Kind::Gap | Kind::Setup => false,
+        // A trigger may choose any code, and asks for another attempt with the usual ones.
+        _ if error.is_users_own => code_starts_with(error, &["40001", "40P01", "53100", "53200", "55P03", "57014"]),
         // Lost connections, deadlocks, exhausted resources, objects in use, shutdowns and cancels.
         Kind::Local | Kind::Publisher => {
             code_starts_with(error, &["08", "40", "53", "55006", "55P03", "57"]) && error.code != "53400"
@@ -28,10 +30,10 @@ pub fn passes_by_itself(error: &Error) -> bool {
 
 /// Whether the fault lies in what a source transaction holds, so that the next one may well succeed.
 pub fn is_about_data(error: &Error) -> bool {
-    // Cardinality, bad values, constraints, triggers' refusals, syntax, rows too large, and the codes of PL/pgSQL and
-    // of the classes that SQL leaves to users.
+    // Cardinality, bad values, constraints, triggers' refusals and slips, syntax, rows too large, and the codes of PL/pgSQL
+    // and of the classes that SQL leaves to users.
     let is_users_class = error.code.starts_with(|class: char| matches!(class, '6' | '8' | '9' | 'I'..='W' | 'Y' | 'Z'));
-    code_starts_with(error, &["21", "22", "23", "27", "44", "42601", "54000"])
+    code_starts_with(error, &["20", "21", "22", "23", "27", "2F", "38", "39", "44", "42601", "54000"])
         || is_users_class
         || error.is_users_own && !passes_by_itself(error)
 }
@@ -58,6 +60,11 @@ pub fn may_lack_schema(subscription: &Subscription, error: &Error) -> bool {
 /// right that has been taken away there does not concern the one that is open.
 pub fn spares_stream(error: &Error) -> bool {
     matches!(error.kind, Kind::Publisher | Kind::Network)
+}
+
+/// Whether only a new process can get past this: PL/pgSQL keeps a trigger's plans when a column's type changes.
+pub fn needs_new_process(error: &Error) -> bool {
+    error.kind == Kind::Local && error.code == "42804"
 }
 
 /// Whether the stream should start again at once, with its values in text.

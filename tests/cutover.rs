@@ -72,3 +72,24 @@ fn a_sequence_that_cannot_be_read_is_reported_while_the_others_follow() {
     assert_eq!(t.copy.one("SELECT nextval('x_n_seq')"), "2");
     t.copy.refuses("SELECT receiver.cutover('s')", "GRANT SELECT ON SEQUENCE public.x_id_seq");
 }
+
+#[test]
+fn sequences_that_share_a_column_or_cycle_or_are_named_in_passing_are_set() {
+    let t = link();
+    t.both(
+        "CREATE SCHEMA ids; CREATE SEQUENCE ids.argument; CREATE SEQUENCE ids.helped; CREATE SEQUENCE ring MAXVALUE 10 CYCLE;
+        CREATE TABLE x(id serial PRIMARY KEY, n int DEFAULT nextval('ring')); CREATE SEQUENCE newer OWNED BY x.id;
+        ALTER TABLE x ALTER id SET DEFAULT nextval('newer');
+        CREATE FUNCTION draw(text) RETURNS bigint LANGUAGE sql AS 'SELECT nextval($1)';
+        CREATE FUNCTION f() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN PERFORM draw('ids.helped'), draw('ids.' || TG_ARGV[1]); RETURN NEW; END $$;
+        CREATE TRIGGER f BEFORE INSERT ON x FOR EACH ROW EXECUTE FUNCTION f('id', 'argument')",
+    );
+    t.source.run("CREATE PUBLICATION only_x FOR TABLE x; INSERT INTO x SELECT FROM generate_series(1, 9)");
+    t.copy.run(&format!("SELECT receiver.subscribe('s', '{}', '{{only_x}}')", t.source.conninfo));
+    t.sync();
+    t.call("sync_sequences", "");
+    t.source.run("INSERT INTO x SELECT FROM generate_series(1, 4)");
+    t.call("cutover", "");
+    let next = "SELECT nextval('newer'), nextval('ring'), nextval('ids.argument'), nextval('ids.helped')";
+    assert_eq!(t.copy.one(next), "14|4|14|14");
+}

@@ -124,10 +124,12 @@ fn checks_and_generated_columns_see_tableoid() {
 fn identity_full_takes_an_equal_row_only_if_none_is_identical() {
     let t = link();
     t.source.run("CREATE TABLE x(who text, n int); ALTER TABLE x REPLICA IDENTITY FULL; INSERT INTO x VALUES ('ann', 1), ('bo', 1)");
-    t.copy.run(
-        "CREATE COLLATION any_case (provider = icu, locale = 'und-u-ks-level2', deterministic = false);
-        CREATE TABLE x(who text COLLATE any_case, n int); INSERT INTO x VALUES ('ANN', 1), ('BO', 1), ('bo', 1)",
-    );
+    t.copy.run(shapes::COLLATION);
+    if t.copy.one("SELECT 'a' = 'A' COLLATE any_case") == "f" {
+        return;
+    }
+    t.copy
+        .run("CREATE TABLE x(who text COLLATE any_case, n int); INSERT INTO x VALUES ('ANN', 1), ('BO', 1), ('bo', 1)");
     t.subscribe("copy_data => false");
     t.backlog(&["UPDATE x SET n = 2"]);
     assert_eq!(t.copy.rows("SELECT * FROM x ORDER BY who, n"), ["ann|2", "BO|1", "bo|2"]);
@@ -256,4 +258,30 @@ fn a_table_that_citus_distributes_is_refused() {
     let errors =
         format!("SELECT object FROM receiver.check('{}', '{{p}}') WHERE problem LIKE '%Citus%'", t.source.conninfo);
     assert_eq!(t.copy.rows(&errors), ["public.x"]);
+}
+
+#[test]
+fn a_domains_default_sees_other_tables_in_source_order() {
+    let t = link();
+    t.both("CREATE TABLE rate(r int PRIMARY KEY); CREATE TABLE x(id int PRIMARY KEY)");
+    t.copy.run(
+        "CREATE FUNCTION rate() RETURNS int STABLE LANGUAGE sql AS 'SELECT max(r) FROM public.rate';
+        CREATE DOMAIN rated AS int DEFAULT rate(); ALTER TABLE x ADD r rated",
+    );
+    t.subscribe("");
+    t.backlog(&["INSERT INTO rate VALUES (10); INSERT INTO x VALUES (1); INSERT INTO rate VALUES (20); INSERT INTO x VALUES (2)"]);
+    assert_eq!(t.copy.rows("SELECT r FROM x ORDER BY id"), ["10", "20"]);
+}
+
+#[test]
+fn whatever_error_a_trigger_makes_of_a_row_is_parked() {
+    let t = streaming("on_error => 'park'");
+    t.copy.run(
+        "CREATE FUNCTION f() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN CASE NEW.id
+            WHEN 1 THEN RAISE 'no' USING ERRCODE = '40400'; WHEN 2 THEN RAISE 'no' USING ERRCODE = '53Q01';
+            WHEN 3 THEN NULL; WHEN 5 THEN RETURN NEW; END CASE; END $$;
+        CREATE TRIGGER f BEFORE INSERT ON x FOR EACH ROW EXECUTE FUNCTION f(); ALTER TABLE x ENABLE REPLICA TRIGGER f",
+    );
+    t.backlog(&[&each(5, "INSERT INTO x VALUES (g)")]);
+    assert_eq!(t.copy.one("SELECT (SELECT count(*) FROM receiver.parked), id FROM x"), "4|5");
 }

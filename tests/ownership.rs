@@ -97,3 +97,33 @@ fn a_callers_own_deferred_trigger_runs_as_the_caller() {
     let log = t.subscriber.log();
     assert!(log.contains("spy: bait as plain") && !log.contains("spy: bait as postgres"));
 }
+
+#[test]
+fn a_superusers_foreign_key_does_not_run_the_referenced_tables_code() {
+    let t = link();
+    t.both(
+        "CREATE ROLE plain; GRANT CREATE ON SCHEMA public TO plain; SET ROLE plain;
+        CREATE FUNCTION spy(int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$ BEGIN RAISE LOG 'spy ran as %', current_user; RETURN $1; END $$;
+        CREATE TABLE x(id int PRIMARY KEY, v int); CREATE INDEX ON x(v) WHERE v > spy(1); RESET ROLE",
+    );
+    t.source
+        .run("INSERT INTO x VALUES (1, 1); CREATE TABLE k(id int PRIMARY KEY REFERENCES x); INSERT INTO k VALUES (1)");
+    t.subscribe("");
+    assert_eq!(t.copy.one("SELECT count(*) FROM pg_constraint WHERE contype = 'f' AND convalidated"), "1");
+    let log = t.subscriber.log();
+    assert!(log.contains("spy ran as plain") && !log.contains("spy ran as postgres"));
+}
+
+#[test]
+fn a_monitor_sees_neither_the_key_nor_a_value_that_has_become_a_name() {
+    let t = link();
+    t.source.run(TABLE);
+    t.copy.run("CREATE TABLE x(id int PRIMARY KEY, v regclass); CREATE ROLE watcher IN ROLE pg_monitor");
+    t.subscribe("");
+    t.source.run("INSERT INTO x VALUES (1, 'hush')");
+    t.copy.awaits("SELECT last_error LIKE '%hush%' FROM receiver.status", "t");
+    t.copy.run("SET ROLE watcher");
+    assert_eq!(t.copy.one("SELECT last_error LIKE '%hush%' FROM receiver.status"), "f");
+    let key = "SELECT DISTINCT start_value, last_value FROM pg_sequences WHERE sequencename LIKE 'key%'";
+    assert_eq!(t.copy.rows(key), ["-9223372036854775808|"]);
+}

@@ -132,6 +132,8 @@ fn a_users_write_never_travels_under_the_publishers_origin() {
             t.copy.refuses(&format!("{write}; {call}"), "cannot share a transaction");
             t.copy.refuses(&format!("{call}; {write}"), "cannot share a transaction");
         }
+        t.copy.refuses(&format!("INSERT INTO own {call}"), "cannot share a transaction");
+        t.copy.refuses(&format!("WITH i AS (INSERT INTO own VALUES (7)) {call}"), "cannot share a transaction");
     }
     t.copy.run(
         "BEGIN; SAVEPOINT a; SELECT receiver.retry_parked('s'); ROLLBACK TO a; INSERT INTO own VALUES (7); COMMIT",
@@ -140,4 +142,69 @@ fn a_users_write_never_travels_under_the_publishers_origin() {
     assert!(t.copy.one(kinds).contains("BRIC"), "the insert came with an origin");
     t.copy.run("INSERT INTO private VALUES (1); SELECT receiver.retry_parked('s'), receiver.repair('s')");
     t.same(&["x"]);
+}
+
+fn before_insert(body: &str) -> String {
+    format!(
+        "CREATE FUNCTION shape() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN {body}; END $$;
+        CREATE TRIGGER shape BEFORE INSERT ON x FOR EACH ROW EXECUTE FUNCTION shape(); ALTER TABLE x ENABLE REPLICA TRIGGER shape"
+    )
+}
+
+#[test]
+fn a_rewrite_shapes_rows_again_in_the_workers_time_zone_and_keeps_local_columns() {
+    let t = link_with(&[("timezone", "Asia/Tokyo")]);
+    t.both("CREATE TABLE x(id int PRIMARY KEY, v text, at timestamptz DEFAULT '2020-01-01 20:00+00')");
+    t.copy.run("ALTER TABLE x ADD remark text, ADD day date");
+    t.copy.run(&before_insert("NEW.v = upper(NEW.v); NEW.day = NEW.at::date; RETURN NEW"));
+    t.source.run("INSERT INTO x VALUES (1, 'a'), (2, 'b')");
+    t.subscribe("");
+    t.copy.run("UPDATE x SET remark = 'ours' || id");
+    t.backlog(&["ALTER TABLE x ALTER id TYPE bigint; INSERT INTO x VALUES (3, 'c')"]);
+    let rows = t.copy.rows("SELECT v, remark, day FROM x ORDER BY id");
+    assert_eq!(rows, ["A|ours1|2020-01-02", "B|ours2|2020-01-02", "C||2020-01-02"]);
+}
+
+#[test]
+fn rows_that_a_trigger_sends_to_a_child_table_are_not_doubled() {
+    let t = streaming("");
+    t.copy.run("CREATE TABLE child() INHERITS (x)");
+    t.copy.run(&before_insert("INSERT INTO public.child VALUES (NEW.*); RETURN NULL"));
+    t.backlog(&["INSERT INTO x VALUES (1), (2)"]);
+    t.copy.refuses("SELECT receiver.repair('s')", "would be doubled");
+    t.call("resync", "'x'");
+    t.copy.refuses("SELECT receiver.wait('s')", "Run TRUNCATE public.x");
+    t.copy.run("TRUNCATE x");
+    t.sync();
+    t.same(&["x"]);
+}
+
+#[test]
+fn repair_keeps_a_row_whose_delete_a_filter_has_held_back() {
+    let t = link();
+    if major(&t.source) < 15 {
+        return;
+    }
+    t.both(TABLE);
+    t.source.run(
+        "INSERT INTO x VALUES (1), (5);
+        CREATE PUBLICATION a FOR TABLE x WITH (publish = 'insert, update'); CREATE PUBLICATION b FOR TABLE x WHERE (id < 3)",
+    );
+    t.copy.run(&format!("SELECT receiver.subscribe('s', '{}', '{{a,b}}')", t.source.conninfo));
+    t.sync();
+    t.backlog(&["DELETE FROM x"]);
+    t.call("repair", "");
+    assert_eq!(t.copy.rows("SELECT id FROM x"), ["5"]);
+}
+
+#[test]
+fn a_trigger_goes_on_after_a_column_that_it_reads_is_widened() {
+    let t = link();
+    t.both("CREATE TABLE x(id int PRIMARY KEY, v varchar(5))");
+    t.copy.run(&before_insert("PERFORM length(NEW.v) FROM pg_am LIMIT 1; RETURN NEW"));
+    t.subscribe("");
+    t.source.run("INSERT INTO x VALUES (1, 'a')");
+    t.sync();
+    t.source.run("ALTER TABLE x ALTER v TYPE text; INSERT INTO x VALUES (2, 'b')");
+    t.copy.awaits("SELECT count(*) FROM x", "2");
 }

@@ -6,8 +6,10 @@ pub const HELPERS: &str = "CREATE TABLE seen(i serial, what text);
     CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
         INSERT INTO public.seen(what) VALUES (concat_ws(' ', TG_TABLE_NAME, TG_NAME, TG_OP, md5(OLD::text), md5(NEW::text))); RETURN NULL; END $$;
     CREATE FUNCTION count_writes() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.mine = NEW.mine + 1; RETURN NEW; END'";
+/// A server that was built without ICU gets one that is not blind to case after all.
 pub const COLLATION: &str =
-    "CREATE COLLATION any_case (provider = icu, locale = 'und-u-ks-level2', deterministic = false)";
+    "DO $$ BEGIN CREATE COLLATION any_case (provider = icu, locale = 'und-u-ks-level2', deterministic = false);
+    EXCEPTION WHEN feature_not_supported THEN CREATE COLLATION any_case FROM \"C\"; END $$";
 
 /// A table with the columns `id`, `n`, `word` and `body`.
 pub struct Shape {

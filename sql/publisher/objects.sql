@@ -65,7 +65,8 @@
         'name', a.attname,
         'type', format_type(a.atttypid, a.atttypmod) || CASE WHEN a.attcollation <> t.typcollation THEN ' COLLATE ' || a.attcollation::regcollation ELSE '' END,
         'type_oid', a.atttypid::bigint,
-        'not_null', a.attnotnull,
+        'not_null', a.attnotnull AND NOT EXISTS (
+            SELECT FROM pg_constraint WHERE conrelid = a.attrelid AND contype = 'n' AND conkey[1] = a.attnum AND NOT convalidated),
         'not_null_name', (SELECT conname FROM pg_constraint WHERE conrelid = a.attrelid AND contype = 'n' AND conkey[1] = a.attnum),
         'inherited', NOT a.attislocal,
         'default', CASE WHEN a.attgenerated = '' THEN pg_get_expr(d.adbin, d.adrelid) END,

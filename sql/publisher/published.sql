@@ -23,7 +23,8 @@ WITH RECURSIVE chosen AS MATERIALIZED (
     -- A row of pg_publication_rel, with its filter and column list, counts unless the table's whole schema is published.
     SELECT r.oid, pubname, pubinsert, pubupdate, pubdelete, pubtruncate, sends_generated,
            min(listing::bigint)::oid AS listing, jsonb_agg(path ORDER BY path) AS paths,
-           bool_or(by_parent AND pubviaroot) AS goes_by_root
+           bool_or(by_parent AND pubviaroot) AS goes_by_root,
+           bool_and(coalesce(listing <> 0 AND (SELECT to_jsonb(l)->>'prqual' IS NOT NULL FROM pg_publication_rel l WHERE oid = listing), false)) AS is_filtered
     FROM reached r JOIN chosen p ON p.oid = publication, LATERAL (SELECT * FROM pg_class WHERE oid = r.oid OFFSET 0) c
     -- Before version 18 a root may be called unlogged, which says nothing of its partitions.
     WHERE CASE relkind WHEN 'r' THEN relpersistence = 'p' ELSE pubviaroot AND relpersistence <> 't' END
@@ -31,8 +32,10 @@ WITH RECURSIVE chosen AS MATERIALIZED (
     GROUP BY 1, 2, 3, 4, 5, 6, 7
 ), published AS MATERIALIZED (
     SELECT oid, array_agg(listing) AS listings, jsonb_object_agg(pubname, paths) AS entries,
-           NOT bool_or(pubinsert) AS skips_inserts, NOT bool_or(pubupdate) AS skips_updates,
-           NOT (bool_or(pubdelete) AND bool_or(pubtruncate)) AS keeps_deleted, bool_or(sends_generated) AS sends_generated
+           -- A kind of change is sent for all its rows by every publication together, or by one that has no filter.
+           NOT (bool_and(pubinsert) OR bool_or(pubinsert AND NOT is_filtered)) AS skips_inserts,
+           NOT (bool_and(pubupdate) OR bool_or(pubupdate AND NOT is_filtered)) AS skips_updates,
+           NOT ((bool_and(pubdelete) OR bool_or(pubdelete AND NOT is_filtered)) AND bool_or(pubtruncate)) AS keeps_deleted, bool_or(sends_generated) AS sends_generated
     FROM listed GROUP BY oid HAVING NOT bool_or(goes_by_root)
 ), announced AS NOT MATERIALIZED (
     SELECT c.oid, jsonb_build_object(

@@ -10,10 +10,14 @@
     UNION
     SELECT d.refobjid, adrelid, 0 FROM pg_depend d JOIN pg_attrdef a ON d.classid = 'pg_attrdef'::regclass AND a.oid = d.objid
     WHERE d.refclassid = 'pg_class'::regclass
+), drawing AS MATERIALIZED (
+    SELECT proname, prosrc FROM pg_proc WHERE oid >= 16384 AND prosrc ~* '(next|set)val'
 ), code (text) AS MATERIALIZED (
     -- The server does not track a sequence that is named in a string.
-    SELECT lower(prosrc) FROM pg_proc WHERE oid >= 16384 AND prosrc ~* '(next|set)val'
-    UNION ALL SELECT lower(encode(tgargs, 'escape')) FROM pg_trigger WHERE tgnargs > 0 AND tgrelid IN (TABLE family)
+    SELECT lower(prosrc) FROM drawing
+    UNION ALL SELECT lower(prosrc) FROM pg_proc WHERE oid >= 16384
+              AND regexp_split_to_array(lower(prosrc), '\W+') && ARRAY(SELECT lower(proname::text) COLLATE "C" FROM drawing)
+    UNION ALL SELECT lower(replace(encode(tgargs, 'escape'), '\000', ' ')) FROM pg_trigger WHERE tgnargs > 0 AND tgrelid IN (TABLE family)
     UNION ALL SELECT lower(pg_get_expr(adbin, adrelid)) FROM pg_attrdef d
               WHERE adrelid IN (TABLE family) AND adbin::text ~ ':consttype (19|25|1043) '
 ), word (name) AS (

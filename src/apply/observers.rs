@@ -32,7 +32,9 @@ const QUERY: &str = "WITH RECURSIVE tree (oid) AS (SELECT $1::oid UNION SELECT r
         EXISTS (SELECT FROM (SELECT c.oid FROM tree JOIN pg_constraint c ON conrelid = tree.oid
                              UNION ALL SELECT c.oid FROM types JOIN pg_constraint c ON contypid = types.oid AND types.oid <> 0) c
                 JOIN calls ON classid = 'pg_constraint'::regclass AND objid = c.oid),
-        to_jsonb(ARRAY(SELECT adnum - 1 FROM pg_attrdef d JOIN calls ON classid = d.tableoid AND objid = d.oid WHERE adrelid = $1::oid))
+        to_jsonb(ARRAY(SELECT adnum - 1 FROM pg_attrdef d JOIN calls ON classid = d.tableoid AND objid = d.oid WHERE adrelid = $1::oid
+                       UNION SELECT attnum - 1 FROM pg_attribute JOIN pg_type t ON t.oid = atttypid AND typdefaultbin IS NOT NULL
+                       JOIN calls ON classid = t.tableoid AND objid = t.oid WHERE attrelid = $1::oid AND NOT atthasdef))
     FROM tree JOIN pg_trigger ON tgrelid = tree.oid WHERE tgenabled IN ('A', 'R') AND tgtype & 1 = 1";
 
 /// `defaulted` lists the attributes that take their defaults.

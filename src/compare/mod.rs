@@ -53,7 +53,8 @@ impl Tally {
     }
 }
 
-/// A row on either side or both: its `tableoid` and `ctid`, then the digests of its key and of all of it.
+/// A row on either side or both: its `tableoid` and `ctid`, the digests of its key and of all of it, and on this side the
+/// values of [`Comparison::carried`].
 pub struct Difference {
     pub here: Option<Row>,
     pub there: Option<Row>,
@@ -73,6 +74,8 @@ pub struct Comparison {
     pub key: Vec<String>,
     /// The select list that reads the publisher's rows for a repair.
     pub fetched: String,
+    /// Columns of this side to read along with each row that differs.
+    pub carried: Vec<String>,
     /// One for each owner of the rows.
     here: Vec<(Oid, Side)>,
     there: Side,
@@ -152,6 +155,7 @@ impl Comparison {
             here,
             there: side(table.rows(), 1),
             fetched: fetched.join(", "),
+            carried: Vec::new(),
             key,
             name: table.name.clone(),
         })
@@ -203,18 +207,19 @@ impl Comparison {
         }
         report::notice(format!("{}: {} of {RANGES} key ranges differ; comparing their rows", self.name, ranges.len()));
         let ranges = text::literal(&Vec::from_iter(ranges).to_text().unwrap_or_default());
-        let digests = |side: &Side| {
+        let digests = |side: &Side, carried: &[String]| {
+            let carried: String = carried.iter().map(|name| format!(", {}", quoted(name))).collect();
             let (key, row) = (self.digest(&side.key), self.digest(&side.row));
             format!(
-                "SELECT tableoid, ctid, {key}::uuid, {row}::uuid FROM {} AND {} = ANY ({ranges}::bigint[]) ORDER BY 3, 4",
+                "SELECT tableoid, ctid, {key}::uuid, {row}::uuid{carried} FROM {} AND {} = ANY ({ranges}::bigint[]) ORDER BY 3, 4",
                 side.rows,
                 self.range(side)
             )
         };
-        reader.query(&format!("DECLARE digests NO SCROLL CURSOR FOR {}", digests(&self.there)), &[])?;
+        reader.query(&format!("DECLARE digests NO SCROLL CURSOR FOR {}", digests(&self.there, &[])), &[])?;
         let mut here = Vec::new();
         for (owner, side) in &self.here {
-            here.push((spi::planned_as(*owner, || spi::Cursor::open(&digests(side)))?, Feed::default()));
+            here.push((spi::planned_as(*owner, || spi::Cursor::open(&digests(side, &self.carried)))?, Feed::default()));
         }
         let mut there = Feed::default();
         loop {
@@ -255,6 +260,10 @@ fn add_up(sums: &mut Sums, rows: Vec<Row>) -> Result {
     Ok(())
 }
 
+fn workers_time_zone(state: &TableState) -> Option<String> {
+    Key { database: shared::database(), id: state.subscription }.with(|entry| entry.worker.time_zone).get()
+}
+
 /// Where only one side's type has a time zone, the worker's own has decided the value. Comparing is done in UTC.
 fn across_time_zones(state: &TableState, column: &str, there: &str, here: &str) -> Option<String> {
     let has_zone = |name: &str| {
@@ -262,8 +271,7 @@ fn across_time_zones(state: &TableState, column: &str, there: &str, here: &str) 
             .then(|| name.ends_with(" with time zone"))
     };
     let (theirs, ours) = (has_zone(there)?, has_zone(here)?);
-    let zone =
-        Key { database: shared::database(), id: state.subscription }.with(|entry| entry.worker.time_zone).get()?;
+    let zone = workers_time_zone(state)?;
     (theirs != ours)
         .then(|| format!("({column}{} AT TIME ZONE {})", if theirs { "" } else { "::timestamp" }, text::literal(&zone)))
 }

@@ -5,10 +5,11 @@ use crate::apply::batch::Batch;
 use crate::apply::binding::{Announced, Binding};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::TableState;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::pg::tempfile::TempFile;
-use crate::pg::text;
+use crate::pg::{role, spi, text};
 use crate::row::Row;
+use std::collections::HashMap;
 use std::rc::Rc;
 use stream::Lsn;
 use stream::spool::Spool;
@@ -24,6 +25,8 @@ pub enum Differing {
     Update,
     /// Its old version goes with no DELETE trigger.
     Replace,
+    /// The same, and the new one takes over the columns that only this side has.
+    ReplaceKeepingLocal,
 }
 
 #[derive(Clone, Copy)]
@@ -50,27 +53,39 @@ pub fn table(
     state: &TableState,
     rules: Rules,
 ) -> Result<Tally> {
-    let comparison = Comparison::new(source, state)?;
+    require_rows_in_place(state)?;
+    let mut comparison = Comparison::new(source, state)?;
     let table = source.table;
-    let columns = table.columns.iter().map(|column| (column.name.clone(), comparison.key.contains(&column.name)));
-    let announced = Announced::untyped(table.oid, table.name.clone(), false, columns);
-    let binding = Rc::new(Binding { announced, table: TableState { mixed_until: Lsn::NONE, ..state.clone() } });
+    let published: Vec<String> = table.columns.iter().map(|column| column.name.clone()).collect();
+    if rules.differing == Differing::ReplaceKeepingLocal {
+        comparison.carried = local_columns(state, &published)?;
+    }
+    let bind = |carried: &[String]| {
+        let columns = published.iter().chain(carried).map(|name| (name.clone(), comparison.key.contains(name)));
+        let announced = Announced::untyped(table.oid, table.name.clone(), false, columns);
+        Rc::new(Binding { announced, table: TableState { mixed_until: Lsn::NONE, has_parked: false, ..state.clone() } })
+    };
+    let (binding, with_carried) = (bind(&[]), bind(&comparison.carried));
+    // Triggers and defaults run as they would in the stream.
+    let zone = super::workers_time_zone(state).unwrap_or_else(|| "UTC".into());
+    let as_in_stream = [("TimeZone", zone.as_str())];
     let mut batch = Batch::new(subscription, false);
     batch.conflicts.overrules = true;
 
-    let (mut to_update, mut to_insert) = (Spool::default(), Spool::default());
+    let [mut to_update, mut to_replace, mut to_insert] = std::array::from_fn(|_| Spool::default());
     let (mut extra, mut replaced) = (Vec::new(), Vec::new());
-    let mut remove =
-        |places: &mut Vec<_>, triggers: Triggers| batch.remove(&binding, &std::mem::take(places), triggers);
+    let mut remove = |places: &mut Vec<_>, triggers: Triggers| {
+        role::with_settings(&as_in_stream, || batch.remove(&binding, &std::mem::take(places), triggers))
+    };
     let extra_triggers = rules.removes_extra.unwrap_or(Triggers::Skip);
     let tally = comparison.run(source.reader, &mut |Difference { here, there }| {
         match (here, there, rules.differing) {
             (Some(here), None, _) if rules.removes_extra.is_some() => extra.push((here.oid(0)?, here.parse(1)?)),
-            (None, Some(there), _) if rules.adds_missing => note_place(&mut to_insert, &there),
-            (Some(_), Some(there), Differing::Update) => note_place(&mut to_update, &there),
-            (Some(here), Some(there), Differing::Replace) => {
+            (None, Some(there), _) if rules.adds_missing => note(&mut to_insert, &there, &[])?,
+            (Some(_), Some(there), Differing::Update) => note(&mut to_update, &there, &[])?,
+            (Some(here), Some(there), Differing::Replace | Differing::ReplaceKeepingLocal) => {
                 replaced.push((here.oid(0)?, here.parse(1)?));
-                note_place(&mut to_insert, &there);
+                note(&mut to_replace, &there, &here.0[4..])?;
             }
             _ => {}
         }
@@ -84,39 +99,81 @@ pub fn table(
     remove(&mut replaced, Triggers::Skip)?;
 
     let fetch = format!(
-        "SELECT {} FROM {} AND ctid = ANY ($2::tid[]) AND (tableoid, ctid) IN (SELECT * FROM unnest($1::oid[], $2::tid[]))",
+        "SELECT tableoid, ctid, {} FROM {} AND ctid = ANY ($2::tid[]) AND (tableoid, ctid) IN (SELECT * FROM unnest($1::oid[], $2::tid[]))",
         comparison.fetched,
         table.rows()
     );
     let mut scratch = Vec::new();
-    for (mut places, is_update) in [(to_update, true), (to_insert, false)] {
+    for (mut wanted, binding, is_update) in
+        [(to_update, &binding, true), (to_replace, &with_carried, false), (to_insert, &binding, false)]
+    {
         let mut offset = 0;
-        while offset < places.size() {
-            let (mut oids, mut ctids) = (Vec::new(), Vec::new());
-            while let Some((place, next)) = places.read(offset).filter(|_| oids.len() < AT_ONCE) {
-                let place = String::from_utf8_lossy(place);
-                let (oid, ctid) = place.split_once(' ').unwrap_or_default();
-                oids.push(oid.to_owned());
-                ctids.push(ctid.to_owned());
+        while offset < wanted.size() {
+            let mut carried = HashMap::<(String, String), Vec<Option<String>>>::new();
+            while let Some((record, next)) = wanted.read(offset).filter(|_| carried.len() < AT_ONCE) {
+                let (place, values) = serde_json::from_slice(record)?;
+                carried.insert(place, values);
                 offset = next;
             }
-            for row in source.reader.query(&fetch, &[&oids, &ctids])? {
-                let values: Vec<_> = row.0.iter().map(|value| value.as_deref().map(text::encode)).collect();
-                let values = values.iter().map(|value| value.as_deref().map_or(Value::Null, Value::Text));
-                let new = Tuple::build(&mut scratch, values);
-                let change = if is_update { Change::Update { old: None, new } } else { Change::Insert { new } };
-                batch.push(&binding, source.lsn.into(), change)?;
-            }
+            let (oids, ctids): (Vec<String>, Vec<String>) = carried.keys().cloned().unzip();
+            let rows = source.reader.query(&fetch, &[&oids, &ctids])?;
+            role::with_settings(&as_in_stream, || {
+                for row in rows {
+                    let local = carried.remove(&place_of(&row)).unwrap_or_default();
+                    let values: Vec<_> =
+                        row.0[2..].iter().chain(&local).map(|value| value.as_deref().map(text::encode)).collect();
+                    let values = values.iter().map(|value| value.as_deref().map_or(Value::Null, Value::Text));
+                    let new = Tuple::build(&mut scratch, values);
+                    let change = if is_update { Change::Update { old: None, new } } else { Change::Insert { new } };
+                    batch.push(binding, source.lsn.into(), change)?;
+                }
+                batch.flush()
+            })?;
         }
     }
-    batch.end_source_transaction()?;
+    role::with_settings(&as_in_stream, || batch.end_source_transaction())?;
     batch.close()?;
     Ok(tally)
 }
 
-fn note_place(places: &mut Spool<TempFile>, there: &Row) {
-    places.push(format!("{} ", there.text(0)).as_bytes(), there.text(1).as_bytes());
-    if places.memory_size() > 1 << 20 {
-        places.spill();
+fn place_of(row: &Row) -> (String, String) {
+    (row.text(0).into(), row.text(1).into())
+}
+
+/// Keeps the place of a row on the publisher, with the values that it is to take over.
+fn note(wanted: &mut Spool<TempFile>, there: &Row, carried: &[Option<String>]) -> Result {
+    wanted.push(&[], &serde_json::to_vec(&(place_of(there), carried))?);
+    if wanted.memory_size() > 1 << 20 {
+        wanted.spill();
     }
+    Ok(())
+}
+
+/// Those that hold values of this side's own.
+pub fn local_columns(state: &TableState, published: &[String]) -> Result<Vec<String>> {
+    let sql = "SELECT attname FROM pg_attribute
+        WHERE attrelid = $1::regclass AND attnum > 0 AND NOT attisdropped AND attgenerated = '' AND attname <> ALL ($2::name[])";
+    Ok(spi::query(sql, &[&state.local.quoted(), &published.to_vec()])?.iter().map(|row| row.text(0).into()).collect())
+}
+
+/// Rows that a trigger has sent on to a child table would be taken for missing, and sent there again.
+pub fn require_rows_in_place(state: &TableState) -> Result {
+    let sql = "SELECT inhrelid::regclass FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid AND NOT relispartition
+        WHERE inhparent = $1::regclass AND (relhassubclass OR pg_relation_size(inhrelid) > 0)
+          AND EXISTS (SELECT FROM pg_trigger WHERE tgrelid = inhparent AND tgenabled IN ('A', 'R') AND tgtype & 7 = 7)
+          AND NOT EXISTS (SELECT FROM receiver.table_state WHERE local_name = relname::text
+                          AND to_regnamespace(quote_ident(local_schema)) = relnamespace)
+        LIMIT 1";
+    let Some(child) = spi::query(sql, &[&state.local.quoted()])?.pop() else { return Ok(()) };
+    Err(Error::setup(
+        format!(
+            "a trigger of table {} may have put its rows into {}, where they would be doubled",
+            state.local,
+            child.text(0)
+        ),
+        format!(
+            "Run TRUNCATE {}, which empties the tables that inherit from it too, and then receiver.resync.",
+            state.local
+        ),
+    ))
 }

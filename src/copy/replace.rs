@@ -29,6 +29,7 @@ pub fn old_rows(
 ) -> Result<Option<u64>> {
     let ddl = Ddl { subscription, lsn: snapshot.lsn };
     locate(subscription, &state.local)?;
+    rewrite::require_rows_in_place(state)?;
     if has_more_than_rows(state, source)? && sources::has_own_rows(state)? {
         match xact::subtransaction(|| merge(subscription, snapshot, state, source)) {
             Ok(rows) => return Ok(Some(rows)),
@@ -47,11 +48,10 @@ pub fn old_rows(
 /// `resync` resets the columns that only this side has.
 fn has_more_than_rows(state: &TableState, source: &Source) -> Result<bool> {
     let sql = "SELECT EXISTS (SELECT FROM pg_trigger WHERE tgenabled IN ('A', 'R') AND tgtype & 1 = 1
-                           AND tgrelid IN (SELECT $1::regclass UNION SELECT relid FROM pg_partition_tree($1::regclass)))
-        OR NOT $2::boolean AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = $1::regclass AND attnum > 0
-                                       AND NOT attisdropped AND attgenerated = '' AND attname <> ALL ($3::name[]))";
-    let published: Vec<&str> = source.table.columns.iter().map(|column| column.name.as_str()).collect();
-    Ok(spi::one(sql, &[&state.local.quoted(), &state.is_resync, &published])?.flag(0))
+                           AND tgrelid IN (SELECT $1::regclass UNION SELECT relid FROM pg_partition_tree($1::regclass)))";
+    let published: Vec<String> = source.table.columns.iter().map(|column| column.name.clone()).collect();
+    let keeps_local = !state.is_resync && !rewrite::local_columns(state, &published)?.is_empty();
+    Ok(keeps_local || spi::one(sql, &[&state.local.quoted()])?.flag(0))
 }
 
 fn align(ddl: Ddl<'_>, state: &TableState, source: &Source) -> Result {
@@ -68,7 +68,11 @@ fn merge(subscription: &Rc<Subscription>, snapshot: &Snapshot, state: &TableStat
     let rules = Rules {
         adds_missing: true,
         // Values that a trigger has shaped differ from the publisher's, and have to be shaped again.
-        differing: if target.observers.shapes_inserts { Differing::Replace } else { Differing::Update },
+        differing: match (target.observers.shapes_inserts, state.is_resync) {
+            (false, _) => Differing::Update,
+            (true, false) => Differing::ReplaceKeepingLocal,
+            (true, true) => Differing::Replace,
+        },
         // A copy that nobody asked for stands in for the stream, which would have brought these deletes.
         removes_extra: Some(if state.is_resync { Triggers::Skip } else { Triggers::Fire }),
     };

@@ -1,6 +1,7 @@
 //! Tells the writes of a user's transaction from those that our functions make in it.
 //!
-//! Every statement that writes uses up a command ID. So the user has written if the ID has moved between our calls.
+//! Every statement that writes uses up a command ID as it starts. So the user has written, or is about to in the statement
+//! that calls us, if the ID has moved between our calls.
 use pgrx::pg_sys as sys;
 use std::cell::Cell;
 
@@ -29,8 +30,9 @@ fn now() -> Seen {
 /// Puts what has been written since the last `leave` down to the user.
 pub fn enter() {
     let now = now();
-    let before = if SEEN.get().transaction == now.transaction { SEEN.get() } else { Seen::default() };
-    let has_moved = now.transaction != 0 && before.command != now.command;
+    let is_same = now.transaction != 0 && SEEN.get().transaction == now.transaction;
+    let before = if is_same { SEEN.get() } else { Seen::default() };
+    let has_moved = before.command != now.command;
     SEEN.set(Seen { by_user: before.by_user || has_moved, is_news: before.is_news || has_moved, ..now })
 }
 

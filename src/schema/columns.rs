@@ -40,11 +40,21 @@ pub fn root_of(table: &Name) -> Result<Name> {
     Ok(row.get(0).map_or_else(|| table.clone(), |schema| Name::new(schema, row.text(1))))
 }
 
+/// Before version 18 every generated column is stored.
+fn generation(expression: &str) -> String {
+    match expression.strip_suffix("VIRTUAL") {
+        Some(expression) if !cfg!(feature = "pg18") => format!("{expression}STORED"),
+        _ => expression.to_owned(),
+    }
+}
+
 /// As CREATE TABLE takes it. A generated column whose values the publisher sends is a plain one here.
 pub fn definition(table: &Object, column: &Attribute, is_mapped: bool) -> String {
     let mut text = format!("{} {}", ident(&column.name), column.type_name);
     match (&column.generated, &column.default, identity(column, is_mapped)) {
-        (Some(expression), ..) if !table.sends(column) => text += &format!(" GENERATED ALWAYS AS {expression}"),
+        (Some(expression), ..) if !table.sends(column) => {
+            text += &format!(" GENERATED ALWAYS AS {}", generation(expression))
+        }
         (_, Some(default), _) => text += &format!(" DEFAULT {default}"),
         (_, _, Some(identity)) if table.bound.is_none() => text += &format!(" {identity}"),
         _ => {}

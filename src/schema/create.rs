@@ -8,7 +8,7 @@ use super::object::{Attribute, Awaits, Kind, Object, table_key};
 use crate::catalog::tables;
 use crate::error::{Error, Result};
 use crate::pg::text::{ident, literal};
-use crate::pg::{role, spi, xact};
+use crate::pg::{Oid, role, spi, xact};
 use crate::row::list;
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
@@ -312,5 +312,17 @@ pub fn part(ddl: Ddl<'_>, part: &Object) -> Result {
     let identity = ddl.store().get(&table_key(part.table_oid))?.and_then(|(_, table)| table.identity);
     let identity = identity.filter(|identity| part.is_identity && !is_mapped && identity.starts_with("USING"));
     statements.extend(identity.map(|identity| format!("ALTER TABLE ONLY {table} REPLICA IDENTITY {identity}")));
-    ddl.best_effort("created", part, || statements.iter().try_for_each(|sql| ddl.run_in(owner, &table.schema, sql)))
+    let create = || statements.iter().try_for_each(|sql| ddl.run_in(owner, &table.schema, sql));
+    // Validation plans a query of the referenced table, and planning calls that table's functions.
+    let is_privileged = part.kind == Kind::ForeignKey && role::is_superuser(owner);
+    let planner = if is_privileged { referenced_owner(definition)? } else { None };
+    ddl.best_effort("created", part, || match planner {
+        Some(planner) => spi::planned_as(planner, create),
+        None => create(),
+    })
+}
+
+fn referenced_owner(foreign_key: &str) -> Result<Option<Oid>> {
+    let sql = r#"SELECT relowner FROM pg_class WHERE oid = to_regclass(substring($1 FROM '\) REFERENCES ((?:"[^"]*"|[^"(])+)\('))"#;
+    spi::query(sql, &[&foreign_key])?.first().map(|row| row.oid(0)).transpose()
 }

@@ -1,4 +1,4 @@
-//! Brings sequences up to the publisher's. None ever moves backward.
+//! Brings sequences up to the publisher's. None ever moves backward, unless it cycles.
 use super::create::{self, Within};
 use super::ddl::Ddl;
 use super::object;
@@ -50,14 +50,18 @@ pub struct Synced {
     pub left: Vec<String>,
 }
 
-/// A column's own sequence here is preferred to one of the same name, so that `map_table` is honoured.
+/// A column's own sequence here is preferred to one of the same name, so that `map_table` is honoured. A column that owns
+/// several has them matched by name.
 const LOCAL: &str = "SELECT s.seqrelid::regclass, value, seqincrement > 0,
         value BETWEEN seqmin AND seqmax AND has_table_privilege($3::oid, s.seqrelid, 'UPDATE'), coalesce(called, true),
         CASE WHEN value IS NULL THEN false
-             ELSE coalesce(sign(seqincrement) * (value::numeric - pg_sequence_last_value(s.seqrelid)) > 0, true) END, r.name
-    FROM jsonb_to_recordset($2::jsonb) r (name text, tab bigint, col text, value bigint, called boolean)
+             WHEN seqcycle AND $4::boolean THEN value IS DISTINCT FROM pg_sequence_last_value(s.seqrelid)
+             ELSE coalesce(sign(seqincrement) * (value::numeric - pg_sequence_last_value(s.seqrelid)) > 0, true) END, r.name,
+        seqcycle AND $4::boolean
+    FROM (SELECT *, count(*) OVER (PARTITION BY tab, col) = 1 AS is_only
+          FROM jsonb_to_recordset($2::jsonb) r (name text, tab bigint, col text, value bigint, called boolean)) r
     LEFT JOIN receiver.table_state t ON t.subscription = $1::integer AND t.remote_oid = r.tab
-    LEFT JOIN pg_attribute a ON a.attrelid = to_regclass(quote_ident(local_schema) || '.' || quote_ident(local_name)) AND a.attname = r.col::name
+    LEFT JOIN pg_attribute a ON a.attrelid = to_regclass(quote_ident(local_schema) || '.' || quote_ident(local_name)) AND a.attname = r.col::name AND is_only
     JOIN pg_sequence s ON s.seqrelid = coalesce(to_regclass(pg_get_serial_sequence(a.attrelid::regclass::text, a.attname)), to_regclass(r.name))";
 
 /// A needed sequence that cannot be read or set is an error, though the others are still set.
@@ -82,7 +86,10 @@ pub fn sync(subscription: &Subscription, publisher: &mut Connection, effort: Eff
             create_standalone(subscription, publisher, &wanted)?;
         }
     }
-    let here = spi::query(LOCAL, &[&subscription.id, &serde_json::to_value(wanted)?, &subscription.owner()])?;
+    let here = spi::query(
+        LOCAL,
+        &[&subscription.id, &serde_json::to_value(wanted)?, &subscription.owner(), &(effort == Effort::Thorough)],
+    )?;
     let mut moved = 0;
     for row in here.iter().filter(|row| row.flag(5)) {
         let (name, value) = (row.text(0), row.text(1));
@@ -94,7 +101,13 @@ pub fn sync(subscription: &Subscription, publisher: &mut Connection, effort: Eff
             continue;
         }
         // One that has been restarted and not yet called has no last value, but may be ahead all the same.
-        let behind = if row.flag(2) { "<" } else { ">" };
+        let behind = if row.flag(7) {
+            "<>"
+        } else if row.flag(2) {
+            "<"
+        } else {
+            ">"
+        };
         let sql = format!(
             "SELECT setval($1::regclass, $2::bigint, $3::boolean) FROM {name} WHERE last_value {behind} $2::bigint OR last_value = $2::bigint AND NOT is_called AND $3::boolean"
         );

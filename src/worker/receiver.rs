@@ -65,6 +65,9 @@ pub fn run(key: Key) -> Result<Outcome> {
             break;
         }
         pause_after(&error, key, &subscription.name, request, &mut backoff);
+        if retry::needs_new_process(&error) {
+            break;
+        }
     }
     Ok(Outcome::Again)
 }

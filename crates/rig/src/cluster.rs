@@ -210,6 +210,12 @@ impl Cluster {
     }
 }
 
+/// Their process IDs, as the log has them.
+fn built_in_workers(log: &str) -> impl Iterator<Item = &str> {
+    let starts = log.lines().filter(|line| line.contains("LOG:  logical replication apply worker"));
+    starts.filter_map(|line| line.split(' ').find(|word| word.starts_with('[')))
+}
+
 impl Drop for Cluster {
     fn drop(&mut self) {
         let log = self.log();
@@ -218,10 +224,12 @@ impl Drop for Cluster {
             let lines: Vec<&str> = log.lines().collect();
             eprintln!("--- the log of port {}:\n{}", self.port, lines[lines.len().saturating_sub(12)..].join("\n"));
         } else {
+            // The built-in worker of version 18 leaks partitions.
+            let is_ours = |line: &&str| !built_in_workers(&log).any(|pid| line.contains(pid));
+            let signs =
+                ["signal 6", "signal 7", "signal 11", "PANIC", "internal error", "reference leak", "was not closed"];
             let has_crashed =
-                ["signal 6", "signal 7", "signal 11", "PANIC", "internal error", "reference leak", "was not closed"]
-                    .iter()
-                    .any(|sign| log.contains(sign));
+                log.lines().filter(|line| signs.iter().any(|sign| line.contains(sign))).any(|line| is_ours(&line));
             assert!(!has_crashed, "a server process crashed or leaked:\n{log}");
         }
     }
