@@ -11,6 +11,9 @@ lint() {
     # Clippy is the compiler's type check as well.
     cargo_for "$(pg_config_of 15)" "" clippy -- -D warnings
     cargo_for "$(pg_config_of 15)" failpoints clippy -- -D warnings
+    for major in 14 18; do
+        cargo_for "$(pg_config_of "$major")" "" clippy -- -D warnings
+    done
     cargo clippy --locked --workspace --exclude pg_receiver --all-targets -- -D warnings
 }
 

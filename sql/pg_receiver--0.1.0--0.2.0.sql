@@ -10,7 +10,8 @@ BEGIN
 END
 $$;
 
-ALTER TABLE receiver.table_state ADD is_resync boolean NOT NULL DEFAULT false;
+ALTER TABLE receiver.table_state ADD is_resync boolean NOT NULL DEFAULT false, ADD generation bigint NOT NULL DEFAULT 0,
+    ADD local_oid bigint, ADD local_node text;
 COMMENT ON TABLE receiver.subscription IS 'Internal: each subscription and its options. Holds encrypted passwords';
 
 -- The key with which conninfos are encrypted. src/catalog/secrets.rs says why it is kept in sequences.

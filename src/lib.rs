@@ -13,7 +13,8 @@ mod copy; // the first copy of a table
 
 mod compare; // finding and rewriting the rows that differ
 
-mod apply; // changes to rows
+mod apply;
+mod background; // changes to rows
 
 mod schema; // creating tables and following their changes
 

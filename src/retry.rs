@@ -59,7 +59,7 @@ pub fn may_lack_schema(subscription: &Subscription, error: &Error) -> bool {
 /// Whether the stream can go on after this has ended work on a second connection: a lock, a lack of connections or a
 /// right that has been taken away there does not concern the one that is open.
 pub fn spares_stream(error: &Error) -> bool {
-    matches!(error.kind, Kind::Publisher | Kind::Network)
+    matches!(error.kind, Kind::Publisher | Kind::Network | Kind::Timeout)
 }
 
 /// Whether only a new process can get past this: PL/pgSQL keeps a trigger's plans when a column's type changes.

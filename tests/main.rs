@@ -9,6 +9,7 @@ mod executor;
 mod faults;
 mod following;
 mod indexes;
+mod lifecycle;
 mod manual;
 mod migration;
 mod ownership;

@@ -152,3 +152,98 @@ fn a_triggers_refusal_is_parked_under_any_code_but_one_that_passes() {
     t.source.run("INSERT INTO x VALUES (9, '40001')");
     t.fails("retrying", "refused 9");
 }
+
+#[test]
+fn the_copy_and_its_stash_park_bad_rows_in_source_order() {
+    let t = link();
+    t.both(&format!("{TABLE}; CREATE TABLE other(id int PRIMARY KEY)"));
+    t.source.run("INSERT INTO x SELECT g, CASE g WHEN 7 THEN 'bad' END FROM generate_series(1, 100) g; CREATE PUBLICATION p FOR TABLE other");
+    t.copy.run(
+        "CREATE FUNCTION gate(text) RETURNS bool LANGUAGE plpgsql AS $$ BEGIN PERFORM pg_advisory_xact_lock_shared(1); RETURN $1 <> 'bad'; END $$;
+        ALTER TABLE x ADD CONSTRAINT good CHECK (gate(v)); ALTER TABLE other ADD CONSTRAINT small CHECK (id < 9)",
+    );
+    t.subscribe("on_error => 'park'");
+    t.copy.run("SELECT pg_advisory_lock(1)");
+    t.source.run("ALTER PUBLICATION p ADD TABLE x");
+    t.call("refresh", "");
+    t.copy.awaits("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND NOT granted", "1");
+    for sql in [
+        "UPDATE x SET v = 'mended' WHERE id = 7",
+        "INSERT INTO x VALUES (200, 'bad')",
+        "INSERT INTO x VALUES (201)",
+        // The stream parks this at once, before the stash parks the insert that it needs.
+        "UPDATE x SET v = 'later' WHERE id = 200; INSERT INTO other VALUES (9)",
+        "INSERT INTO other VALUES (1)",
+    ] {
+        t.source.run(sql);
+    }
+    t.copy.awaits("SELECT count(*) FROM other", "1");
+    t.copy.run("SELECT pg_advisory_unlock(1)");
+    t.sync();
+    assert_eq!(t.copy.one("SELECT count(*), (SELECT count(*) FROM receiver.parked) FROM x"), "100|4");
+    t.copy.run("ALTER TABLE x DROP CONSTRAINT good; ALTER TABLE other DROP CONSTRAINT small");
+    assert_eq!(t.call("retry_parked", ""), ["4"]);
+    t.same(&["x", "other"]);
+}
+
+#[test]
+fn a_copy_whose_rows_are_all_bad_stops_rather_than_park_them() {
+    let t = link();
+    t.both(TABLE);
+    t.source.run("INSERT INTO x SELECT generate_series(1, 1100)");
+    t.copy.run("ALTER TABLE x ALTER v SET NOT NULL");
+    t.create("on_error => 'park'");
+    t.fails("failed", "Too many other rows");
+    t.copy.run("ALTER TABLE x ALTER v DROP NOT NULL");
+    t.sync();
+    t.same(&["x"]);
+    assert_eq!(t.copy.one("SELECT count(*) FROM receiver.parked"), "0");
+}
+
+#[test]
+fn a_row_waits_for_a_parked_one_that_it_could_collide_with_by_expression_or_exclusion() {
+    for rule in ["CREATE UNIQUE INDEX ON x (lower(v))", "ALTER TABLE x ADD EXCLUDE USING btree (lower(v) WITH =)"] {
+        let t = streaming("on_error => 'park'");
+        t.copy.run(&format!("{rule}; ALTER TABLE x ADD CONSTRAINT late CHECK (id > 1)"));
+        t.backlog(&[
+            "INSERT INTO x VALUES (1, 'ann')",
+            "DELETE FROM x",
+            "INSERT INTO x VALUES (2, 'ANN')",
+            "INSERT INTO x VALUES (3, 'bo')",
+        ]);
+        assert_eq!(t.copy.one("SELECT count(*) FROM x"), if rule.contains("UNIQUE") { "1" } else { "0" });
+        t.copy.run("ALTER TABLE x DROP CONSTRAINT late");
+        t.call("retry_parked", "");
+        t.same(&["x"]);
+    }
+}
+
+#[test]
+fn a_transaction_can_be_retried_after_one_of_its_tables_has_gone() {
+    let t = streaming("on_error => 'park'");
+    t.both("CREATE TABLE kept(id int); CREATE TABLE gone(id int)");
+    t.sync();
+    t.copy.run("ALTER TABLE x ADD CONSTRAINT late CHECK (id > 1)");
+    t.backlog(&[
+        "INSERT INTO x VALUES (1); INSERT INTO kept VALUES (1); INSERT INTO gone VALUES (1)",
+        "DROP TABLE kept, gone",
+    ]);
+    t.copy.run("DROP TABLE gone; ALTER TABLE x DROP CONSTRAINT late");
+    assert_eq!(t.call("retry_parked", ""), ["1"]);
+    assert_eq!(t.copy.one("SELECT x.id, kept.id FROM x, kept"), "1|1");
+}
+
+#[test]
+fn a_row_that_only_lacks_its_partition_or_enum_label_is_not_parked() {
+    let t = link();
+    t.source.run(
+        "CREATE TYPE mood AS ENUM ('calm'); CREATE TABLE x(id int PRIMARY KEY, m mood) PARTITION BY LIST (id);
+        CREATE TABLE x1 PARTITION OF x FOR VALUES IN (1); CREATE PUBLICATION p FOR ALL TABLES WITH (publish_via_partition_root)",
+    );
+    t.subscribe("on_error => 'park'");
+    t.source.run("CREATE TABLE x2 PARTITION OF x FOR VALUES IN (2); INSERT INTO x VALUES (2, 'calm')");
+    t.copy.awaits("SELECT count(*) FROM x", "1");
+    t.source.run("ALTER TYPE mood ADD VALUE 'wild'");
+    t.source.run("INSERT INTO x VALUES (1, 'wild')");
+    t.copy.awaits("SELECT count(*), (SELECT count(*) FROM receiver.parked) FROM x", "2|0");
+}

@@ -230,3 +230,37 @@ fn a_backlog_arrives_whole_over_a_unix_socket() {
     t.backlog(&[&each(20_000, "INSERT INTO x VALUES (g, 'v')"), &format!("UPDATE x SET v = {BIG} WHERE id < 200")]);
     t.same(&["x"]);
 }
+
+#[test]
+fn a_transaction_in_progress_is_applied_early_and_kept_only_if_it_commits_whole() {
+    let t = link_with(&[("logical_decoding_work_mem", "64kB"), ("log_min_messages", "debug1")]);
+    t.both(TABLE);
+    t.subscribe("");
+    let early = || t.subscriber.log().matches("was applied early").count();
+    let load = t.source.another();
+    for ending in ["COMMIT", "ROLLBACK TO half; COMMIT", "ROLLBACK"] {
+        t.backlog(&["TRUNCATE x"]);
+        load.run("BEGIN; INSERT INTO x VALUES (0); SAVEPOINT half; INSERT INTO x SELECT g, g FROM generate_series(1, 20000) g");
+        t.source.run("CHECKPOINT");
+        t.copy.awaits("SELECT pg_relation_size('x') > 0, (SELECT count(*) FROM x)", "t|0");
+        load.run(ending);
+        t.sync();
+        t.same(&["x"]);
+        assert_eq!(early(), 1, "{ending}");
+    }
+}
+
+#[test]
+fn rows_flow_while_the_check_of_the_catalog_waits_for_the_publisher() {
+    let t = streaming("");
+    let blocker = t.source.another();
+    // A new session reads this catalog as it logs in, before it can set a timeout.
+    blocker.run("BEGIN; LOCK pg_db_role_setting");
+    t.call("refresh", "");
+    t.source
+        .awaits("SELECT count(*) FROM pg_locks WHERE relation = 'pg_db_role_setting'::regclass AND NOT granted", "1");
+    t.source.run("INSERT INTO x VALUES (1)");
+    t.copy.awaits("SELECT count(*) FROM x", "1");
+    assert_eq!(t.copy.one("SELECT count(*) FROM receiver.sessions"), "1");
+    assert_eq!(t.source.one("SELECT count(*) FROM pg_locks WHERE NOT granted"), "1");
+}

@@ -88,6 +88,9 @@ CREATE TABLE receiver.table_state (
     rows_copied bigint NOT NULL DEFAULT 0,
     rows_expected bigint,
     is_resync boolean NOT NULL DEFAULT false,  -- a person has asked for the copy that replaces its rows
+    generation bigint NOT NULL DEFAULT 0,  -- moves whenever work that is under way on it becomes void
+    local_oid bigint,  -- the local table that has its rows
+    local_node text,  -- a digest of the database in which that OID holds
     UNIQUE (subscription, remote_schema, remote_name)
 );
 -- Neither starts with a column that many rows share, or a plan made while the table is empty might search by that alone.

@@ -2,7 +2,9 @@
 -- runs on every version from 14, which is why newer catalog columns are read in roundabout ways. It uses neither
 -- pg_publication_tables nor pg_partition_tree: they ignore the snapshot, and wait for locks on tables not asked about.
 WITH RECURSIVE chosen AS MATERIALIZED (
-    SELECT *, to_jsonb(p)->>'pubgencols' = 's' AS sends_generated FROM pg_publication p WHERE pubname = ANY ($1::text[])
+    SELECT *, to_jsonb(p)->>'pubgencols' = 's' AS sends_generated,
+           jsonb_build_object('options', encode(sha256(textsend((to_jsonb(p) - 'oid')::text)), 'base64'), 'row', oid || ':' || xmin) AS version
+    FROM pg_publication p WHERE pubname = ANY ($1::text[])
 ), reached (publication, oid, listing, path, by_parent) AS (
     -- A row for each way in which a publication has a table. `path` changes if that way is cut and made again.
     SELECT p.oid, c.oid, 0::oid, 0::bigint, false FROM chosen p JOIN pg_class c ON puballtables AND relkind IN ('r', 'p') AND c.oid >= 16384
@@ -21,7 +23,7 @@ WITH RECURSIVE chosen AS MATERIALIZED (
     WHERE (SELECT relkind FROM pg_class WHERE oid = r.oid) = 'p'
 ), listed AS MATERIALIZED (
     -- A row of pg_publication_rel, with its filter and column list, counts unless the table's whole schema is published.
-    SELECT r.oid, pubname, pubinsert, pubupdate, pubdelete, pubtruncate, sends_generated,
+    SELECT r.oid, pubname, pubinsert, pubupdate, pubdelete, pubtruncate, sends_generated, version,
            min(listing::bigint)::oid AS listing, jsonb_agg(path ORDER BY path) AS paths,
            bool_or(by_parent AND pubviaroot) AS goes_by_root,
            bool_and(coalesce(listing <> 0 AND (SELECT to_jsonb(l)->>'prqual' IS NOT NULL FROM pg_publication_rel l WHERE oid = listing), false)) AS is_filtered
@@ -29,9 +31,9 @@ WITH RECURSIVE chosen AS MATERIALIZED (
     -- Before version 18 a root may be called unlogged, which says nothing of its partitions.
     WHERE CASE relkind WHEN 'r' THEN relpersistence = 'p' ELSE pubviaroot AND relpersistence <> 't' END
       AND relnamespace IS DISTINCT FROM to_regnamespace('receiver')
-    GROUP BY 1, 2, 3, 4, 5, 6, 7
+    GROUP BY 1, 2, 3, 4, 5, 6, 7, 8
 ), published AS MATERIALIZED (
-    SELECT oid, array_agg(listing) AS listings, jsonb_object_agg(pubname, paths) AS entries,
+    SELECT oid, array_agg(listing) AS listings, jsonb_object_agg(pubname, paths) AS entries, jsonb_object_agg(pubname, version) AS versions,
            -- A kind of change is sent for all its rows by every publication together, or by one that has no filter.
            NOT (bool_and(pubinsert) OR bool_or(pubinsert AND NOT is_filtered)) AS skips_inserts,
            NOT (bool_and(pubupdate) OR bool_or(pubupdate AND NOT is_filtered)) AS skips_updates,
@@ -43,7 +45,7 @@ WITH RECURSIVE chosen AS MATERIALIZED (
         'name', jsonb_build_object('schema', n.nspname, 'name', c.relname),
         'partitioned', c.relkind = 'p',
         'identity', c.relreplident,
-        'membership', jsonb_build_object('filter', listing.filter, 'entries', p.entries, 'keeps_deleted', p.keeps_deleted,
+        'membership', jsonb_build_object('filter', listing.filter, 'entries', p.entries, 'versions', p.versions, 'keeps_deleted', p.keeps_deleted,
             'skips_inserts', p.skips_inserts, 'skips_updates', p.skips_updates, 'partitions', below.attachments, 'numbers', sent.numbers,
             'partial_key', (SELECT coalesce(jsonb_agg(attname) FILTER (WHERE sent.numbers ? attname), '[]') FROM pg_attribute
                             WHERE attrelid = c.oid AND attnum = ANY (identity.attnums) HAVING NOT bool_and(sent.numbers ? attname))),

@@ -6,7 +6,7 @@ use crate::error::{Error, Kind, Result};
 use crate::pg::{process, report, spi, xact};
 use crate::publisher::Publisher;
 use crate::publisher::catalog::{self, PUBLISHED};
-use crate::schema::sequences::{self, Effort};
+use crate::schema::sequences;
 use std::time::{Duration, Instant};
 use stream::Lsn;
 
@@ -28,7 +28,7 @@ pub fn run(subscription: &Subscription, deadline: Option<Instant>) -> Result<Lsn
         let before = applied();
         process::poll(Some(Instant::now() + QUIET), || Ok((applied() != before).then_some(())))?;
         let open = publisher.one(&writers, &[&subscription.publications])?;
-        let end = catalog::current_position(&mut publisher)?;
+        let end = crate::background::to_end(catalog::current_position(&mut publisher))?;
         if !wait(subscription, Some(end), deadline)? {
             break;
         }
@@ -37,7 +37,7 @@ pub fn run(subscription: &Subscription, deadline: Option<Instant>) -> Result<Lsn
             _ if applied() != before => "writes are still arriving from the publisher".into(),
             Some(writers) => format!("published tables are still being written to, by {writers}"),
             None => {
-                let synced = sequences::sync(subscription, &mut publisher, Effort::Thorough)?;
+                let synced = sequences::sync(subscription, &mut publisher)?;
                 name_left_sequences(subscription, &synced.left, end)?;
                 subscription.set_started(false)?;
                 return Ok(end);

@@ -2,22 +2,22 @@
 use super::{options, required};
 use crate::catalog::progress::{self, Progress, Stage};
 use crate::catalog::registry::{self, Key};
-use crate::catalog::subscription::{Format, Subscription};
-use crate::catalog::{control, origins, secrets};
+use crate::catalog::subscription::{self, Format, Subscription};
+use crate::catalog::{control, origins};
 use crate::error::{Error, Kind, Result};
 use crate::pg::call::Call;
 use crate::pg::text::literal;
 use crate::pg::{hooks, process, report, role, shared, spi, xact};
 use crate::publisher::{Publisher, raw, replication};
 use crate::schema::capture;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 use stream::Lsn;
 
 const KEEP_SLOT: &str =
     "To remove the subscription all the same, use drop_slot => false, and drop the slot on the publisher yourself.";
 
 pub fn subscribe(call: &Call) -> Result {
-    let (name, mut given) = (required(call, "name")?, options::given(call)?);
+    let (name, given) = (required(call, "name")?, options::given(call)?);
     required(call, "conninfo")?;
     if call.get("start_lsn").is_some() && call.get("create_slot") != Some("f") {
         return Err(Error::argument(
@@ -25,8 +25,6 @@ pub fn subscribe(call: &Call) -> Result {
             "Use an existing slot, with create_slot => false.",
         ));
     }
-    let plugin = if call.get("format") == Some("raw") { "pg_receiver" } else { "pgoutput" };
-    given.entry("plugin").or_insert(plugin.into());
     let subscription = insert(name, given)?;
     options::check_there(&subscription, true)?;
     if subscription.format == Format::Raw {
@@ -47,24 +45,8 @@ pub(super) fn insert(name: &str, given: Map<String, Value>) -> Result<Subscripti
     if elsewhere + Subscription::all()?.len() >= registry::MAX_SUBSCRIPTIONS {
         return Err(control::too_many());
     }
-    let defaults = json!({
-        "name": name, "publications": "{}", "slot_name": name, "create_slot": true, "create_tables": true, "copy_data": true, "format": "pgoutput",
-        "plugin": "pgoutput", "plugin_options": {}, "follow_ddl": true, "on_conflict": "stop", "on_error": "stop", "origin": "any", "apply_workers": 1,
-        "copy_workers": 2, "apply_delay": "0", "failover": false, "declared": false, "capturing": false, "owner": role::caller().to_u32().to_string(),
-    });
-    let sql = "INSERT INTO receiver.subscription SELECT * FROM jsonb_populate_record(NULL::receiver.subscription,
-        $1::jsonb || $2::jsonb || jsonb_build_object('id', nextval('receiver.subscription_id_seq'), 'created_at', now()))";
-    spi::execute(sql, &[&defaults, &sealed(given)?])?;
-    let subscription = Subscription::named(name)?;
+    let subscription = Subscription::insert(name, role::caller(), given)?;
     options::check_here(&subscription).map(|()| subscription)
-}
-
-/// Not even for a moment may the table hold a conninfo as it was given: logical decoding shows every version of a row.
-fn sealed(mut options: Map<String, Value>) -> Result<Value> {
-    if let Some(Value::String(conninfo)) = options.get_mut("conninfo").filter(|conninfo| *conninfo != "") {
-        *conninfo = secrets::seal(conninfo)?;
-    }
-    Ok(Value::Object(options))
 }
 
 pub fn alter(call: &Call) -> Result {
@@ -98,7 +80,7 @@ pub fn alter(call: &Call) -> Result {
     let sql = format!(
         "UPDATE receiver.subscription s SET ({columns}) = (SELECT {columns} FROM jsonb_populate_record(s, $2::jsonb)) WHERE id = $1::integer"
     );
-    spi::dynamic(&sql, &[&old.id, &sealed(given)?])?;
+    spi::dynamic(&sql, &[&old.id, &subscription::sealed(given)?])?;
     let new = Subscription::named(&old.name)?;
     options::check_here(&new)?;
     if changes(&["conninfo", "publications", "slot_name", "failover", "plugin", "start_lsn"]).is_some() {

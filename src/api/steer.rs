@@ -29,6 +29,11 @@ pub fn resync(subscription: &Subscription, table: Option<Name>) -> Result {
         None if progress::load(subscription.id)?.is_none() => return Ok(()),
         None => 0,
     };
+    if id == 0 {
+        // They may be from a history that the publisher has lost.
+        let sql = "UPDATE receiver.subscription SET start_lsn = NULL, skip_lsn = NULL WHERE id = $1::integer";
+        spi::execute(sql, &[&subscription.id])?;
+    }
     spi::execute(
         "INSERT INTO receiver.resync_request VALUES ($1::integer, $2::integer) ON CONFLICT DO NOTHING",
         &[&subscription.id, &id],
@@ -158,5 +163,5 @@ pub fn schema_at(subscription: &Subscription, lsn: Lsn) -> Result<Vec<Row>> {
 
 pub fn sync_sequences(subscription: &Subscription) -> Result<u64> {
     subscription.require_catalog("read sequences")?;
-    Ok(sequences::sync(subscription, &mut Publisher::of(subscription)?.sql()?, sequences::Effort::Thorough)?.moved)
+    Ok(sequences::sync(subscription, &mut Publisher::of(subscription)?.sql()?)?.moved)
 }

@@ -6,8 +6,8 @@
 use super::Triggers;
 use super::binding::Binding;
 use super::conflict::Conflicts;
-use super::park;
-use super::target::Target;
+use super::park::{self, Parking};
+use super::target::{Target, require_readable};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables;
 use crate::error::{Error, Result};
@@ -31,6 +31,8 @@ struct Open {
 pub struct Batch {
     subscription: Rc<Subscription>,
     pub conflicts: Conflicts,
+    /// While this is set, changes go there rather than to their tables.
+    pub parking: Option<Parking>,
     open: Vec<Open>,
     by_id: HashMap<u32, usize>,
     /// The table of the last change, which is usually that of the next.
@@ -51,6 +53,7 @@ impl Batch {
         Batch {
             subscription: Rc::clone(subscription),
             conflicts: Conflicts::new(Rc::clone(subscription), careful),
+            parking: None,
             open: Vec::new(),
             by_id: HashMap::new(),
             last: 0,
@@ -111,7 +114,11 @@ impl Batch {
             }
             size += row.size();
         }
-        park::require_turn(binding, commit, Some(change))?;
+        if let Some(parking) = &mut self.parking {
+            require_readable(&binding.announced, change)?;
+            return parking.change(binding, change);
+        }
+        self.require_turn(binding, commit, Some(change))?;
         let at = self.position(binding)?;
         if self.conflicts.careful || self.open[at].target.in_turn || size > self.limit {
             let target = &self.open[at].target;
@@ -136,6 +143,15 @@ impl Batch {
         queue.push(commit, change);
         self.held += size;
         if self.held > self.limit { self.flush() } else { Ok(()) }
+    }
+
+    /// Refuses a change, or with `None` a truncate, that has to come after a parked one. A retry has seen to its turn.
+    #[inline]
+    pub(super) fn require_turn(&self, binding: &Binding, commit: CommitAt, change: Option<Change<'_>>) -> Result {
+        if !binding.table.has_parked || self.conflicts.since.is_some() {
+            return Ok(());
+        }
+        park::require_turn(binding, commit, change)
     }
 
     /// Whether a row collides is known only once its BEFORE triggers have run. False, with all undone, if it does.
@@ -165,8 +181,11 @@ impl Batch {
 
     /// Empties these tables together, for the source transaction that commits at `lsn`.
     pub fn truncate(&mut self, bindings: &[Rc<Binding>], lsn: Lsn, restart_identity: bool) -> Result {
-        bindings.iter().try_for_each(|binding| park::require_turn(binding, lsn.into(), None))?;
         self.close()?;
+        if let Some(parking) = &mut self.parking {
+            return parking.truncate(bindings, restart_identity);
+        }
+        bindings.iter().try_for_each(|binding| self.require_turn(binding, lsn.into(), None))?;
         let tables: Vec<_> = bindings.iter().map(|binding| &binding.table).collect();
         super::truncate::truncate(&self.subscription, &tables, restart_identity)
     }

@@ -5,6 +5,7 @@ mod applier;
 pub mod batch;
 pub mod binding;
 mod conflict;
+pub mod feed;
 pub mod locate;
 mod observers;
 pub mod parallel;

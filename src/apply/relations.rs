@@ -2,6 +2,7 @@
 use super::batch::Batch;
 use super::binding::{Announced, Binding, remote_type};
 use crate::catalog::subscription::{Format, Subscription};
+use crate::catalog::tables::Phase;
 use crate::error::{Error, Result};
 use crate::pg::text::{self, Name};
 use crate::publisher::raw;
@@ -106,6 +107,7 @@ impl Relations {
             self.work_out(at, subscription, batch)?;
         }
         Ok(match &self.known[self.last].binding {
+            Some(binding) if binding.table.state == Phase::Unpublished => Destination::Nowhere,
             Some(binding) if !binding.table.is_live() => Destination::Stash(binding),
             Some(binding) if !at.is_before(binding.table.from_lsn) => Destination::Table(binding),
             _ => Destination::Nowhere,
@@ -148,7 +150,8 @@ impl Relations {
         if seen.lsn < table.from_lsn.max(table.mixed_until) {
             super::require_commit(at)?;
         }
-        let followed = !table.is_live() || !at.is_before(table.from_lsn);
+        let is_being_copied = !table.is_live() && table.state != Phase::Unpublished;
+        let followed = is_being_copied || !at.is_before(table.from_lsn);
         let binding = Some(Rc::new(Binding { announced: known.announced.clone(), table }));
         if changed {
             // Another announcement may be of the same table, under its old OID or name.

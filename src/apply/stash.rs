@@ -1,13 +1,15 @@
 //! Changes to a table that is being copied while the others stream. They commit with the stream's progress, and are
 //! applied once the copy is in, less those that its snapshot already saw.
 use super::batch::Batch;
-use super::binding::Binding;
+use super::binding::{Announced, Binding};
+use super::feed::Feed;
+use super::park;
 use super::relations::{Destination, Relations};
-use super::truncate::truncate;
 use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::catalog::tables::TableState;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::pg::spi;
+use crate::pg::text::{self, Name};
 use std::collections::HashMap;
 use std::rc::Rc;
 use stream::message::{Begin, Message};
@@ -60,34 +62,75 @@ impl Stash {
     }
 }
 
+/// What one chunk has of a source transaction, under one announcement.
+struct Unit<'a> {
+    announced: Rc<Announced>,
+    lsn: Lsn,
+    messages: Vec<Message<'a>>,
+}
+
 /// Applies and empties the stash of a table that has just gone live. If that shows a need to copy it again, the rest
 /// is dropped, as the next copy will be later than all of it.
 pub fn replay(subscription: &Rc<Subscription>, table: &TableState) -> Result {
-    let (mut relations, mut lsn, mut after) = (Relations::default(), Lsn::NONE, String::from("0"));
-    let mut batch = Batch::new(subscription, subscription.on_conflict != OnConflict::Stop);
-    batch.conflicts.remote.time = i64::MAX;
+    let mut feed = Feed::new(subscription, subscription.on_conflict != OnConflict::Stop, i64::MAX);
+    let mut last = table.from_lsn;
+    let mut after = String::from("0");
     let next =
         "SELECT id, messages FROM receiver.stash WHERE table_id = $1::integer AND id > $2::bigint ORDER BY id LIMIT 1";
-    while let Some((id, messages)) = spi::blob(next, &[&table.id, &after])? {
+    while let Some((id, chunk)) = spi::blob(next, &[&table.id, &after])? {
         after = id;
-        for message in frame::unpack(&messages) {
-            match Message::parse(message?)? {
-                Message::Type { oid, schema, name } => relations.name_type(oid, schema, name),
-                Message::Relation(relation) => relations.announce_message(&relation)?,
-                Message::Begin(begin) => lsn = batch.end_source_transaction().map(|()| begin.commit_lsn)?,
-                _ if lsn < table.from_lsn => {}
-                Message::Change { relation, change } => {
-                    if let Destination::Table(binding) =
-                        relations.destination(relation, lsn.into(), subscription, &mut batch)?
-                    {
-                        batch.push(binding, lsn.into(), change)?;
-                    }
+        let mut units = units(&chunk)?;
+        units.retain(|unit| unit.lsn >= table.from_lsn);
+        last = units.last().map_or(last, |unit| unit.lsn);
+        feed.write(&units, &|unit| unit.lsn, &|units, batch| push(subscription, units, batch))?;
+    }
+    feed.finish(last)?;
+    park::restore_order(subscription.id)?;
+    table.forget_stash()
+}
+
+fn units(chunk: &[u8]) -> Result<Vec<Unit<'_>>> {
+    let mut units = Vec::<Unit>::new();
+    let mut types = HashMap::new();
+    let mut announced = None;
+    let mut lsn = Lsn::NONE;
+    for message in frame::unpack(chunk) {
+        match Message::parse(message?)? {
+            Message::Type { oid, schema, name } => {
+                types.insert(oid, Name { schema: text::decode(schema), name: text::decode(name) });
+            }
+            Message::Relation(relation) => announced = Some(Rc::new(Announced::from_message(&relation, &types))),
+            Message::Begin(begin) => lsn = begin.commit_lsn,
+            message => {
+                let announced = announced.as_ref().ok_or_else(|| Error::protocol("a stashed change to no table"))?;
+                match units.last_mut().filter(|unit| unit.lsn == lsn && Rc::ptr_eq(&unit.announced, announced)) {
+                    Some(unit) => unit.messages.push(message),
+                    None => units.push(Unit { announced: Rc::clone(announced), lsn, messages: vec![message] }),
                 }
-                _ => batch.close().and_then(|()| truncate(subscription, &[table], false))?,
             }
         }
     }
-    batch.close()?;
-    batch.copy_again_if_wanted(lsn)?;
-    spi::execute("DELETE FROM receiver.stash WHERE table_id = $1::integer", &[&table.id])
+    Ok(units)
+}
+
+fn push(subscription: &Subscription, units: &[Unit<'_>], batch: &mut Batch) -> Result {
+    let mut relations = Relations::default();
+    for Unit { announced, lsn, messages } in units {
+        if relations.announced(announced.id) != Some(announced) {
+            relations.announce((**announced).clone());
+        }
+        for message in messages {
+            let Destination::Table(binding) =
+                relations.destination(announced.id, (*lsn).into(), subscription, batch)?
+            else {
+                continue;
+            };
+            match *message {
+                Message::Change { change, .. } => batch.push(binding, (*lsn).into(), change)?,
+                _ => batch.truncate(&[Rc::clone(binding)], *lsn, false)?,
+            }
+        }
+        batch.end_source_transaction()?;
+    }
+    Ok(())
 }

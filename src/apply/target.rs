@@ -63,6 +63,10 @@ pub struct Target {
 impl Target {
     pub fn open(subscription: &Subscription, binding: Rc<Binding>) -> Result<Target> {
         let table = Table::open(locate(subscription, &binding.table.local)?);
+        if binding.table.local_oid.is_some_and(|oid| oid != table.oid.to_u32()) {
+            let message = format!("table {} has been dropped and made again", binding.table.local);
+            return Err(Error::new(Kind::Reconnect, message).hint("Start the subscription, and let it catch up."));
+        }
         let columns = table.memory().run(|| Columns::match_up(&binding, &table, subscription.format))?;
         let stored = table
             .attributes

@@ -3,6 +3,7 @@ pub mod columns;
 pub mod control;
 pub mod extension;
 pub mod history;
+pub mod life;
 pub mod origins;
 pub mod progress;
 pub mod registry;
@@ -24,5 +25,20 @@ pub(crate) mod lsn_text {
 
     pub fn serialize<S: Serializer>(lsn: &Lsn, to: S) -> Result<S::Ok, S::Error> {
         lsn.known().map(|lsn| lsn.to_string()).serialize(to)
+    }
+}
+
+/// Serde for a phase, by its stored name.
+pub(crate) mod phase_text {
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+    use stream::life::Phase;
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Phase, D::Error> {
+        let name = String::deserialize(from)?;
+        Phase::ALL.into_iter().find(|phase| phase.name() == name).ok_or_else(|| D::Error::custom("an unknown phase"))
+    }
+
+    pub fn serialize<S: Serializer>(phase: &Phase, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(phase.name())
     }
 }

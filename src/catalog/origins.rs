@@ -135,9 +135,12 @@ pub fn slot_number(slot: &str) -> u32 {
     Hop::new("", "", slot).slot
 }
 
-/// As `activate`, with the route of changes that the publisher itself wrote, which the worker's origins have.
-pub fn activate_helper(key: Key, lane: &str) -> Result {
+/// The route of changes that the publisher itself wrote, which the worker's origins have.
+pub fn direct_route(key: Key) -> Result<Route> {
     let sql = "SELECT roname FROM pg_replication_origin WHERE starts_with(roname, $1) ORDER BY length(roname), roident DESC LIMIT 1";
-    let name = xact::transaction(|| spi::one(sql, &[&(prefix(key) + LEADER + "/")]))?;
-    activate(key, lane, &Route::of_origin(name.text(0)))
+    Ok(Route::of_origin(spi::one(sql, &[&(prefix(key) + LEADER + "/")])?.text(0)))
+}
+
+pub fn activate_helper(key: Key, lane: &str) -> Result {
+    activate(key, lane, &xact::transaction(|| direct_route(key))?)
 }

@@ -5,6 +5,7 @@ use crate::error::{Error, Kind, Result};
 use crate::pg::{Oid, role, shared, spi};
 use crate::row::Row;
 use serde::Deserialize;
+use serde_json::{Map, Value, json};
 use std::collections::BTreeMap;
 use stream::Lsn;
 
@@ -55,7 +56,7 @@ pub struct Subscription {
     pub start_lsn: Lsn,
     pub format: Format,
     pub plugin: String,
-    pub plugin_options: BTreeMap<String, serde_json::Value>,
+    pub plugin_options: BTreeMap<String, Value>,
     pub follow_ddl: bool,
     pub on_conflict: OnConflict,
     pub on_error: OnError,
@@ -92,6 +93,24 @@ impl Subscription {
 
     pub fn all() -> Result<Vec<Subscription>> {
         Subscription::select(None, None)
+    }
+
+    /// An option that is not given takes its default from the signature of `receiver.subscribe`.
+    pub fn insert(name: &str, owner: Oid, given: Map<String, Value>) -> Result<Subscription> {
+        let signature = "SELECT string_agg(format('%s AS %I', coalesce(pg_get_function_arg_default(oid, n::integer), 'NULL'), argument), ', ')
+            FROM pg_proc, unnest(proargnames) WITH ORDINALITY a (argument, n) WHERE oid = 'receiver.subscribe'::regproc";
+        let format = given.get("format").and_then(Value::as_str);
+        let derived = json!({
+            "name": name, "slot_name": name, "publications": [], "plugin": default_plugin(format == Some("raw")), "plugin_options": {},
+            "declared": false, "capturing": false, "owner": owner.to_u32().to_string(),
+        });
+        let sql = format!(
+            "INSERT INTO receiver.subscription SELECT s.* FROM (SELECT {}) defaults, jsonb_populate_record(NULL::receiver.subscription,
+                to_jsonb(defaults) || $1::jsonb || $2::jsonb || jsonb_build_object('id', nextval('receiver.subscription_id_seq'), 'created_at', now())) s",
+            spi::one(signature, &[])?.text(0)
+        );
+        spi::dynamic(&sql, &[&derived, &sealed(given)?])?;
+        Subscription::named(name)
     }
 
     fn select(id: Option<i32>, name: Option<&str>) -> Result<Vec<Subscription>> {
@@ -171,6 +190,18 @@ impl Subscription {
         let (key, name, slot) = (self.key(), self.name.clone(), self.slot_name.clone());
         crate::pg::hooks::after_commit(move || super::control::restart(key, &name, &slot));
     }
+}
+
+pub fn default_plugin(is_raw: bool) -> &'static str {
+    if is_raw { "pg_receiver" } else { "pgoutput" }
+}
+
+/// Not even for a moment may the table hold a conninfo as it was given: logical decoding shows every version of a row.
+pub fn sealed(mut options: Map<String, Value>) -> Result<Value> {
+    if let Some(Value::String(conninfo)) = options.get_mut("conninfo").filter(|conninfo| *conninfo != "") {
+        *conninfo = secrets::seal(conninfo)?;
+    }
+    Ok(Value::Object(options))
 }
 
 pub fn needs_commit_times() -> Error {

@@ -24,7 +24,6 @@ pub fn subscription(key: Key) -> Result {
         "resync_request",
         "table_map",
         "shape",
-        "remote_object",
         "parked_transaction",
         "parked_retry",
         "session_log",
@@ -32,6 +31,8 @@ pub fn subscription(key: Key) -> Result {
         "statement_log",
     ];
     delete(&direct, "subscription = $1::integer")?;
+    // What its tables are still owed is left for the next subscription that takes them on.
+    delete(&["remote_object"], "subscription = $1::integer AND coalesce(pending_for < 0, true)")?;
     // The rows that it put in a shared table stay marked for as long as another source could take them for its own.
     let shares = "EXISTS (SELECT FROM receiver.table_state o JOIN receiver.subscription s ON s.id = o.subscription
                           WHERE (o.local_schema, o.local_name) = (t.local_schema, t.local_name))";

@@ -1,5 +1,5 @@
 //! Each published table: where it goes, and how far its copy is.
-use super::subscription::{OnConflict, Origin, Subscription};
+use super::subscription::{Origin, Subscription};
 use crate::error::{Error, Result};
 use crate::pg::spi;
 use crate::pg::text::{Name, literal};
@@ -7,19 +7,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use stream::Lsn;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Phase {
-    Waiting,
-    Copying,
-    Indexing,
-    /// Its rows are in. What the stream brought meanwhile is still in the stash.
-    Copied,
-    /// The stream is applied to it, but has not yet reached the snapshot of its copy.
-    CatchingUp,
-    Ready,
-    Unpublished,
-}
+pub use stream::life::Phase;
 
 /// How a table is published.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,6 +16,8 @@ pub struct Membership {
     pub filter: Option<String>,
     /// By publication, a number for each way in which it has the table, which changes if the table leaves and comes back.
     pub entries: BTreeMap<String, Vec<u64>>,
+    /// By publication, the version of its own row, which changes if it stops sending a kind of change and starts again.
+    pub versions: BTreeMap<String, Version>,
     /// No publication sends its deletes, or none its truncates, so this side has rows that the publisher no longer does.
     pub keeps_deleted: bool,
     // The next three are left out when unset, so that a copy planned by version 0.1.0 is seen to be of the same table.
@@ -52,6 +42,14 @@ impl Membership {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Version {
+    /// A digest of its options and its owner.
+    pub options: String,
+    /// Its OID and `xmin`.
+    pub row: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Attachment {
     /// The transaction that made it a partition.
     pub by: u32,
@@ -66,7 +64,11 @@ pub struct TableState {
     pub remote: Name,
     pub remote_oid: u32,
     pub local: Name,
+    /// Unknown until it is live.
+    pub local_oid: Option<u32>,
+    #[serde(with = "super::phase_text")]
     pub state: Phase,
+    pub generation: i64,
     pub replace_rows: bool,
     /// A person has asked for that.
     pub is_resync: bool,
@@ -148,24 +150,22 @@ pub fn register(subscription: &Subscription, remote: &Name, oid: u32, phase: Pha
         || local != *remote
         || !spi::one(is_published, &[&local.schema, &local.name])?.flag(0);
     let sql = "INSERT INTO receiver.table_state (subscription, remote_schema, remote_name, remote_oid, local_schema, local_name, state, source_key)
-        VALUES ($1::integer, $2, $3, $4::bigint, $5, $6, $7::jsonb #>> '{}', (
+        VALUES ($1::integer, $2, $3, $4::bigint, $5, $6, $7, (
             SELECT '{}'::text[] FROM receiver.table_state o
             WHERE local_schema = $5 AND local_name = $6 AND $8::boolean AND o.subscription IN (SELECT id FROM receiver.subscription)
             HAVING bool_or(o.source_key IS NULL)))
         RETURNING id";
-    let phase = serde_json::to_value(phase)?;
     let id: i32 = spi::one(
         sql,
-        &[&subscription.id, &remote.schema, &remote.name, &oid, &local.schema, &local.name, &phase, &divides],
+        &[&subscription.id, &remote.schema, &remote.name, &oid, &local.schema, &local.name, &phase.name(), &divides],
     )?
     .parse(0)?;
     spi::one(select!("id = $1::integer"), &[&id])?.json(0)
 }
 
 impl TableState {
-    /// Whether the stream's changes go to the table, rather than to the stash.
     pub fn is_live(&self) -> bool {
-        matches!(self.state, Phase::CatchingUp | Phase::Ready)
+        self.state.is_live()
     }
 
     pub fn is_mapped(&self) -> bool {
@@ -178,62 +178,18 @@ impl TableState {
         Ok(!self.is_mapped() && spi::one(sql, &[&self.local.quoted()])?.flag(0))
     }
 
-    /// Stores all but `stale_at`, which the worker may set while a copier holds the table.
+    /// Stores its names and what is known of the publisher's table. Its phase and positions are for [`super::life`].
     pub fn save(&self) -> Result {
         let sql = "UPDATE receiver.table_state t
             SET remote_schema = j #>> '{remote,schema}', remote_name = j #>> '{remote,name}', remote_oid = n.remote_oid,
-                local_schema = j #>> '{local,schema}', local_name = j #>> '{local,name}', state = n.state, replace_rows = n.replace_rows,
-                from_lsn = coalesce(n.from_lsn, '0/0'), mixed_until = coalesce(n.mixed_until, '0/0'),
+                local_schema = j #>> '{local,schema}', local_name = j #>> '{local,name}', replace_rows = n.replace_rows,
                 storage = n.storage, membership = n.membership, is_resync = n.is_resync AND n.replace_rows
             FROM CAST($2 AS jsonb) j, jsonb_populate_record(NULL::receiver.table_state, j) n WHERE t.id = $1::integer";
         spi::execute(sql, &[&self.id, &serde_json::to_value(self)?])
     }
 
-    /// A copy under a snapshot from before `lsn` will have to be made again.
-    pub fn mark_stale(&self, lsn: Lsn) -> Result {
-        spi::execute(
-            "UPDATE receiver.table_state SET stale_at = greatest(stale_at, $2::pg_lsn) WHERE id = $1::integer",
-            &[&self.id, &lsn],
-        )
-    }
-
-    pub fn forget_parts(&self) -> Result {
-        spi::execute("DELETE FROM receiver.copy_part WHERE table_id = $1::integer", &[&self.id])
-    }
-
-    /// Has the table copied again. With `replace_rows` its rows give way to the copy; without, there must be none.
-    pub fn start_over(&mut self, replace_rows: bool) -> Result {
-        self.state = Phase::Waiting;
-        self.replace_rows = replace_rows;
-        self.forget_parts()?;
-        self.save()
-    }
-
-    /// As `start_over`, for a reason that we found ourselves. Where this side is written to as well, a person decides.
-    pub fn copy_again(&mut self, subscription: &Subscription, reason: &str, lsn: Lsn) -> Result {
-        subscription.require_catalog(&format!("copy table {} again, although {reason}", self.remote))?;
-        if self.membership.omits_changes()
-            || subscription.origin == Origin::None
-            || matches!(subscription.on_conflict, OnConflict::LocalWins | OnConflict::LatestWins)
-        {
-            let hint = format!(
-                "That would replace rows that only this side has. If it may, run {}.",
-                self.resync_call(subscription)
-            );
-            return Err(Error::setup(format!("table {} has to be copied again: {reason}", self.remote), hint));
-        }
-        super::history::record_statement(subscription.id, lsn, &format!("-- copy {} again", self.remote), reason)?;
-        self.start_over(true)
-    }
-
     pub fn resync_call(&self, subscription: &Subscription) -> String {
         format!("SELECT receiver.resync({}, {})", literal(&subscription.name), literal(&self.remote.to_string()))
-    }
-
-    pub fn remove(&self) -> Result {
-        self.forget_parts()?;
-        spi::execute("DELETE FROM receiver.stash WHERE table_id = $1::integer", &[&self.id])?;
-        spi::execute("DELETE FROM receiver.table_state WHERE id = $1::integer", &[&self.id])
     }
 }
 

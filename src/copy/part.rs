@@ -2,6 +2,8 @@
 use crate::apply::batch::Batch;
 use crate::apply::binding::{Announced, Binding};
 use crate::apply::commit_at;
+use crate::apply::feed::Feed;
+use crate::apply::target::Target;
 use crate::catalog::registry::Copier;
 use crate::catalog::sources;
 use crate::catalog::subscription::{OnConflict, Subscription};
@@ -15,13 +17,18 @@ use crate::publisher::catalog::Published;
 use crate::publisher::replication::Snapshot;
 use crate::schema::object::{Awaits, Object};
 use crate::schema::{Ddl, create};
+use crate::settings;
 use serde::{Deserialize, Serialize};
 use std::rc::Rc;
+use stream::life::Event;
 use stream::tuple::Change;
-use stream::{Lsn, copy};
+use stream::{Lsn, copy, frame};
 
 /// Rows are written whenever this much has come, so that both servers work at once.
 const WRITE_EVERY: usize = 256 << 10;
+
+/// A part with more bad rows than this has a fault that parking does not help with.
+const MOST_PARKED: u64 = 1000;
 
 #[derive(Serialize, Deserialize)]
 pub struct Source {
@@ -63,13 +70,13 @@ pub fn work(subscription: &Rc<Subscription>, reader: &mut Connection, snapshot: 
             commit_at(None, i64::from(subscription.on_conflict == OnConflict::LatestWins))?;
             // A crash should not cost a part of a large table. Small tables share a flush.
             part.get(3).inspect(|_| xact::flush());
-            Ok(Some(state.id))
+            Ok(Some(state))
         });
         show(Copier::default());
-        let Some(table) = table? else { return Ok(()) };
+        let Some(mut table) = table? else { return Ok(()) };
         failpoint::reach("after_part_commit")?;
-        if xact::transaction(|| end_rows(table))? {
-            build_indexes(subscription, table)?;
+        if xact::transaction(|| table.end_copy())? {
+            build_indexes(subscription, table.id)?;
         }
         process::report_statistics(false);
     }
@@ -94,20 +101,46 @@ fn copy_part(
     }
     let binding = Rc::new(Binding {
         announced: Announced::from_catalog(published),
-        table: TableState { mixed_until: Lsn::NONE, ..state.clone() },
+        table: TableState { mixed_until: Lsn::NONE, has_parked: false, ..state.clone() },
     });
-    let mut batch = Batch::new(subscription, false);
-    let target = batch.target(&binding)?;
+    let target = Target::open(subscription, Rc::clone(&binding))?;
     let (binary, has_key) = (target.takes_binary(reader.server_major()), target.has_unique_key);
+    target.close();
     // Collisions are possible only with rows that were there before.
-    batch.conflicts.careful = subscription.on_conflict != OnConflict::Stop && has_key && sources::has_rows(state)?;
+    let careful = subscription.on_conflict != OnConflict::Stop && has_key && sources::has_rows(state)?;
+    let mut feed = Feed::new(subscription, careful, 0);
+    feed.allowance = MOST_PARKED;
+    let write_every = if feed.may_park() { settings::batch_memory() / 4 } else { WRITE_EVERY };
+    // A parked row goes before all that the stream will apply, also where other parts are from an earlier snapshot.
+    let earliest = "SELECT least(min(copied_at), $2::pg_lsn) FROM receiver.copy_part WHERE table_id = $1::integer";
+    let earliest = spi::one(earliest, &[&state.id, &snapshot.lsn])?.lsn(0)?;
+    let push = |messages: &[&[u8]], batch: &mut Batch| {
+        let mut scratch = Vec::new();
+        for message in messages {
+            let row = match binary {
+                true => copy::binary_row(message, &mut scratch)?,
+                false => Some(copy::text_row(message, published.columns.len(), &mut scratch)?),
+            };
+            if let Some(new) = row {
+                batch.push(&binding, snapshot.lsn.into(), Change::Insert { new })?;
+            }
+        }
+        Ok(())
+    };
+    let mut write = |held: &mut Vec<u8>| {
+        feed.write(&frame::unpack(held).flatten().collect::<Vec<_>>(), &|_| earliest, &push)?;
+        held.clear();
+        Ok::<_, Error>(())
+    };
     let (columns, rows, range) = (published.column_list(), published.rows(), condition.unwrap_or("true"));
     reader.start_copy(&format!(
         "COPY (SELECT {columns} FROM {rows} AND {range}) TO STDOUT (FORMAT {})",
         if binary { "binary" } else { "text" }
     ))?;
 
-    let (mut buffer, mut scratch, mut rows, mut held) = (Buffer::default(), Vec::new(), 0, 0);
+    let mut buffer = Buffer::default();
+    let mut held = Vec::new();
+    let mut messages = 0_u64;
     loop {
         let message = match reader.copy_data(&mut buffer)? {
             Received::Data(message) => message,
@@ -117,27 +150,19 @@ fn copy_part(
             }
             Received::Done => break,
         };
-        let row = if binary {
-            copy::binary_row(message, &mut scratch)?
-        } else {
-            Some(copy::text_row(message, published.columns.len(), &mut scratch)?)
-        };
-        if let Some(new) = row {
-            batch.push(&binding, snapshot.lsn.into(), Change::Insert { new })?;
-            rows += 1;
-            held += message.len();
-        }
-        if held >= WRITE_EVERY {
-            batch.flush()?;
-            held = 0;
-            progress(rows);
+        frame::pack(&mut held, message);
+        messages += 1;
+        if held.len() >= write_every {
+            write(&mut held)?;
+            progress(messages);
         }
     }
     reader.rows()?;
     reader.query("COMMIT", &[])?;
-    batch.end_source_transaction()?;
-    batch.close()?;
-    Ok(rows)
+    write(&mut held)?;
+    feed.finish(snapshot.lsn)?;
+    // The binary format ends with a message that has no row.
+    Ok(messages.saturating_sub(binary.into()))
 }
 
 fn with_hint(error: Error) -> Error {
@@ -152,33 +177,23 @@ fn with_hint(error: Error) -> Error {
     }
 }
 
-/// True for the one process that finds the table's last part done.
-fn end_rows(table: i32) -> Result<bool> {
-    let sql = "UPDATE receiver.table_state
-        SET state = 'indexing', from_lsn = first, mixed_until = last, rows_copied = total, replace_rows = false, is_resync = false
-        FROM (SELECT min(copied_at), max(copied_at), sum(rows), count(*) = count(copied_at) FROM receiver.copy_part WHERE table_id = $1::integer) p (first, last, total, done)
-        WHERE id = $1::integer AND state = 'copying' AND done RETURNING true";
-    Ok(spi::one(sql, &[&table])?.flag(0))
-}
-
 fn build_indexes(subscription: &Subscription, id: i32) -> Result {
     xact::transaction(|| {
-        let Some(state) = tables::by_id(id)? else { return Ok(()) };
+        let Some(mut state) = tables::by_id(id)? else { return Ok(()) };
         process::show_activity(&format!("indexing table {}", state.local), true);
         let ddl = Ddl { subscription, lsn: state.mixed_until };
         create::pending_parts(ddl, Awaits::Rows(state.remote_oid))?
             .iter()
             .try_for_each(|part| create::part(ddl, part))?;
         state.forget_parts()?;
-        TableState { state: Phase::Copied, ..state }.save()
+        state.advance(Event::Indexed)
     })
 }
 
 /// Finishes what a crash or a helper's failure left between steps.
 pub fn finish_all(subscription: &Subscription) -> Result {
-    for state in xact::transaction(|| tables::unready(subscription.id))? {
-        if state.state == Phase::Indexing || state.state == Phase::Copying && xact::transaction(|| end_rows(state.id))?
-        {
+    for mut state in xact::transaction(|| tables::unready(subscription.id))? {
+        if state.state == Phase::Indexing || state.state == Phase::Copying && xact::transaction(|| state.end_copy())? {
             build_indexes(subscription, state.id)?;
         }
     }

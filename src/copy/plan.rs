@@ -19,6 +19,7 @@ use crate::schema::{Ddl, follow};
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use stream::Lsn;
+use stream::life::Event;
 
 /// Each holds a few locks until its transaction ends.
 const TABLES_A_TRANSACTION: usize = 100;
@@ -55,13 +56,18 @@ pub fn prepare(
             .collect::<Vec<String>>()
     };
     let missing = object::describe(reader, subscription, &keys(false))?;
-    let present = if subscription.capture_secret.is_some() {
+    let unfinished = xact::transaction(|| ddl.store().abandoned_tables())?;
+    let present = if subscription.capture_secret.is_some() || !unfinished.is_empty() {
         object::describe(reader, subscription, &keys(true))?
     } else {
         Vec::new()
     };
     let mut by_table = xact::transaction(|| {
         create::plan(ddl, &missing)?;
+        create::finish_abandoned(ddl, &unfinished, &present)?;
+        if subscription.capture_secret.is_none() {
+            return Ok(HashMap::new());
+        }
         store_present(ddl, &jobs, present, is_first)
     })?;
     create::tables_and_types(ddl, Within::OwnTransactions)?;
@@ -146,9 +152,7 @@ fn match_up(ddl: Ddl<'_>, published: Vec<Published>, scope: Scope) -> Result<Vec
     for mut state in waiting.into_iter().filter(|state| matches!(state.state, Phase::Waiting | Phase::Copying)) {
         let known = by_oid.get(&state.remote_oid).filter(|_| subscription.follow_ddl);
         let Some(&table) = known.or(by_name.get(&state.remote)) else {
-            state.forget_parts()?;
-            spi::execute("DELETE FROM receiver.stash WHERE table_id = $1::integer", &[&state.id])?;
-            TableState { state: Phase::Unpublished, ..state }.save()?;
+            state.leave(ddl.lsn)?;
             continue;
         };
         state.remote_oid = table.oid;
@@ -170,13 +174,15 @@ fn plan_table(
     let (subscription, table) = (ddl.subscription, &source.table);
     state.storage = table.storage.clone();
     state.membership = table.membership.clone();
-    let done = "SELECT count(copied_at) > 0, count(*) - count(copied_at), bool_and(source->'table' = $2::jsonb) FROM receiver.copy_part WHERE table_id = $1::integer";
+    let done = "SELECT count(copied_at) > 0, count(*) - count(copied_at), bool_and(source->'table' #- '{membership,versions}' = $2::jsonb #- '{membership,versions}') FROM receiver.copy_part WHERE table_id = $1::integer";
     let earlier = spi::one(done, &[&state.id, &serde_json::to_value(table)?])?;
     match (earlier.flag(0), earlier.flag(2)) {
+        (true, _) if earlier.text(1) == "0" => return Ok(0),
         (true, true) if can_resume(ddl, &state, table)? => return earlier.parse(1),
         (true, true) if !has_replica_triggers(&state)? => truncate(subscription, &[&state], false)?,
+        (true, _) => state.replace_rows = true,
         // Its columns may have changed since it was created, and the way of `replace_rows` deals with that.
-        _ => state.replace_rows |= earlier.flag(0) || earlier.get(2) == Some("f"),
+        (false, _) => state.replace_rows |= earlier.get(2) == Some("f") && !sources::has_own_rows(&state)?,
     }
     state.forget_parts()?;
     if !state.replace_rows {
@@ -201,8 +207,8 @@ fn plan_table(
     }
     let conditions = match size {
         None => Vec::new(),
-        // In one transaction, so that readers see the old rows until they see the new.
-        Some(_) if state.replace_rows => vec![None],
+        // In one transaction, so that readers see the old rows until they see the new, and a crash mixes none up.
+        Some(_) if state.replace_rows || sources::has_own_rows(&state)? => vec![None],
         Some(size) => split::conditions(reader, table, size, subscription.copy_workers as u64)?,
     };
     let sql = "INSERT INTO receiver.copy_part (table_id, source, condition) SELECT $1::integer, $2::jsonb, unnest($3::text[])";
@@ -211,7 +217,7 @@ fn plan_table(
         "UPDATE receiver.table_state SET rows_copied = 0, rows_expected = $2::bigint WHERE id = $1::integer",
         &[&state.id, &size.map(|size| size.rows)],
     )?;
-    TableState { state: if size.is_some() { Phase::Copying } else { Phase::Indexing }, ..state }.save()?;
+    state.advance(if size.is_some() { Event::Planned } else { Event::CopySkipped })?;
     Ok(conditions.len())
 }
 

@@ -1,6 +1,7 @@
 //! A libpq connection that never blocks: every wait goes through the latch, so that it can be interrupted.
 use super::process::{self, Ready};
 use super::text;
+use crate::background::{self, to_end};
 use crate::error::{Error, Kind, Result};
 use crate::row::{Params, Row};
 use libpq_sys as pq;
@@ -52,6 +53,15 @@ pub struct Connection {
     /// Past that, go on waiting for as long as the publisher takes a second connection.
     pub expects_long_commands: bool,
     options: Options,
+    waiting: Waiting,
+}
+
+/// How the `async` functions wait for the publisher. The others always wait in place.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Waiting {
+    InPlace,
+    /// By ending the step of a [`background::Background`].
+    InBackground,
 }
 
 // SAFETY: libpq allows any thread to use a connection, one at a time, which `&mut` ensures.
@@ -88,7 +98,7 @@ impl Drop for Buffer {
 }
 
 impl Connection {
-    pub fn open(options: &Options, timeout: Duration) -> Result<Connection> {
+    pub async fn open(options: &Options, timeout: Duration, waiting: Waiting) -> Result<Connection> {
         let (names, values): (Vec<CString>, Vec<CString>) =
             options.iter().map(|(name, value)| (text::to_c(name), text::to_c(value))).unzip();
         let pointers = |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).chain([null()]).collect::<Vec<_>>();
@@ -102,6 +112,7 @@ impl Connection {
                 patience: timeout,
                 expects_long_commands: false,
                 options: options.clone(),
+                waiting,
             };
             pq::PQsetNoticeReceiver(raw, Some(on_notice), (&raw mut *connection.notices).cast());
             // Only the verbose form of a failure to connect has the SQLSTATE, which tells what is worth retrying.
@@ -117,7 +128,7 @@ impl Connection {
                     Polling::PGRES_POLLING_READING => Ready::Readable(connection.socket()),
                     _ => Ready::Writable(connection.socket()),
                 };
-                await_socket(ready, deadline)?;
+                await_socket(ready, deadline, waiting).await?;
                 step = pq::PQconnectPoll(raw);
             }
             Err(connection.refusal())
@@ -259,6 +270,17 @@ impl Connection {
         self.query(sql, params).map(crate::row::first)
     }
 
+    /// As `one`.
+    pub async fn ask(&mut self, sql: &str, params: Params<'_>) -> Result<Row> {
+        self.send(sql, params)?;
+        // SAFETY: the connection is alive.
+        while unsafe { pq::PQisBusy(self.raw) } != 0 {
+            await_socket(self.flush()?, Instant::now() + self.patience, self.waiting).await?;
+            self.consume()?;
+        }
+        self.rows().map(crate::row::first)
+    }
+
     pub fn start_copy(&mut self, sql: &str) -> Result {
         self.send(sql, &[])?;
         match self.finish()? {
@@ -267,15 +289,20 @@ impl Connection {
         }
     }
 
+    /// Sends what is queued, and says what to wait for next.
+    fn flush(&mut self) -> Result<Ready> {
+        // SAFETY: the connection is alive.
+        match unsafe { pq::PQflush(self.raw) } {
+            0 if self.socket() >= 0 => Ok(Ready::Readable(self.socket())),
+            1 => Ok(Ready::Either(self.socket())),
+            _ => Err(self.lost()),
+        }
+    }
+
     /// Waits until more has arrived, sending what is queued meanwhile.
     pub fn await_input(&mut self) -> Result {
-        // SAFETY: the connection is alive.
-        let ready = match unsafe { pq::PQflush(self.raw) } {
-            0 if self.socket() >= 0 => Ready::Readable(self.socket()),
-            1 => Ready::Either(self.socket()),
-            _ => return Err(self.lost()),
-        };
-        while let Err(silence) = await_socket(ready, Instant::now() + self.patience) {
+        let ready = self.flush()?;
+        while let Err(silence) = to_end(await_socket(ready, Instant::now() + self.patience, Waiting::InPlace)) {
             if !self.expects_long_commands || self.prober()().is_err_and(|error| error.kind != Kind::Publisher) {
                 return Err(silence);
             }
@@ -287,7 +314,7 @@ impl Connection {
     pub fn prober(&self) -> impl FnOnce() -> Result + use<> {
         let (mut options, patience) = (self.options.clone(), self.patience);
         options.retain(|(name, _)| name != "replication");
-        move || Connection::open(&options, patience).map(drop)
+        move || to_end(Connection::open(&options, patience, Waiting::InPlace)).map(drop)
     }
 
     /// Reads once from the socket.
@@ -344,14 +371,17 @@ impl Drop for Connection {
     }
 }
 
-fn await_socket(ready: Ready, deadline: Instant) -> Result {
+async fn await_socket(ready: Ready, deadline: Instant, waiting: Waiting) -> Result {
     loop {
         let left = deadline.saturating_duration_since(Instant::now());
-        if process::wait(Some(ready), left) {
+        if process::wait(Some(ready), if waiting == Waiting::InPlace { left } else { Duration::ZERO }) {
             return Ok(());
         }
         if left.is_zero() {
             return Err(silence());
+        }
+        if waiting == Waiting::InBackground {
+            background::pause().await;
         }
     }
 }

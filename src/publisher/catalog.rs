@@ -92,7 +92,6 @@ pub fn require_publications(connection: &mut Connection, publications: &Vec<Stri
 pub struct Slot {
     pub plugin: String,
     pub confirmed: Lsn,
-    pub restart: Lsn,
     pub is_lost: bool,
     pub is_in_this_database: bool,
     /// `None` before version 17.
@@ -102,47 +101,39 @@ pub struct Slot {
 pub fn slot(connection: &mut Connection, name: &str) -> Result<Option<Slot>> {
     // No parameter, so that a walsender can answer too.
     let sql = format!(
-        "SELECT plugin, confirmed_flush_lsn, restart_lsn, to_jsonb(s)->>'wal_status' = 'lost', database = current_database(), (to_jsonb(s)->'failover')::boolean
+        "SELECT plugin, confirmed_flush_lsn, to_jsonb(s)->>'wal_status' = 'lost', database = current_database(), (to_jsonb(s)->'failover')::boolean
          FROM pg_replication_slots s WHERE slot_name = {}",
         crate::pg::text::literal(name)
     );
     let Some(row) = connection.query(&sql, &[])?.pop() else { return Ok(None) };
-    let failover = row.get(5).map(|_| row.flag(5));
+    let failover = row.get(4).map(|_| row.flag(4));
     Ok(Some(Slot {
         plugin: row.text(0).into(),
         confirmed: row.lsn(1)?,
-        restart: row.lsn(2)?,
-        is_lost: row.flag(3),
-        is_in_this_database: row.flag(4),
+        is_lost: row.flag(2),
+        is_in_this_database: row.flag(3),
         failover,
     }))
 }
 
-/// Whether the publisher's server is itself a subscriber.
-pub fn subscribes(connection: &mut Connection) -> Result<bool> {
-    Ok(connection.one("SELECT EXISTS (SELECT FROM pg_replication_origin)", &[])?.flag(0))
-}
+const FLUSHED: &str =
+    "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END";
 
 /// How far the publisher's log is on disk, and so can be sent.
 pub fn flushed_position(connection: &mut Connection) -> Result<Lsn> {
-    connection
-        .one(
-            "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END",
-            &[],
-        )?
-        .lsn(0)
+    connection.one(FLUSHED, &[])?.lsn(0)
 }
 
 /// A position after every commit so far, that the stream is sure to reach.
-pub fn current_position(connection: &mut Connection) -> Result<Lsn> {
+pub async fn current_position(connection: &mut Connection) -> Result<Lsn> {
     let sql = "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
         ELSE (SELECT lsn FROM pg_current_wal_insert_lsn() lsn WHERE lsn <= pg_current_wal_flush_lsn()) END";
-    if let Some(lsn) = connection.one(sql, &[])?.lsn(0)?.known() {
+    if let Some(lsn) = connection.ask(sql, &[]).await?.lsn(0)?.known() {
         return Ok(lsn);
     }
     // An asynchronous commit may be unflushed, and nothing need flush it soon. Committing an empty message does.
-    match connection.one("SELECT pg_logical_emit_message(true, 'pg_receiver', '')", &[]) {
-        Err(error) if error.code == "42501" => flushed_position(connection),
+    match connection.ask("SELECT pg_logical_emit_message(true, 'pg_receiver', '')", &[]).await {
+        Err(error) if error.code == "42501" => connection.ask(FLUSHED, &[]).await?.lsn(0),
         answer => answer?.lsn(0),
     }
 }

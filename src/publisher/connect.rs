@@ -1,7 +1,9 @@
 //! Opens connections, with the session settings that values depend on.
+use crate::background::to_end;
 use crate::catalog::secrets;
 use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Kind, Result};
+use crate::pg::libpq::Waiting;
 use crate::pg::libpq::{self, Connection, Options};
 use crate::pg::text;
 use crate::settings;
@@ -76,11 +78,15 @@ impl Publisher {
         walsender.set("replication", "database");
         // The walsender then says where its slot stands, which shows a gap with no SQL and no race.
         walsender.set("options", &format!("{} -c client_min_messages=log", self.get("options").unwrap_or_default()));
-        walsender.open()
+        to_end(walsender.open(Waiting::InPlace))
     }
 
     pub fn sql(&self) -> Result<Connection> {
-        self.open()
+        to_end(self.open(Waiting::InPlace))
+    }
+
+    pub async fn in_background(&self) -> Result<Connection> {
+        self.open(Waiting::InBackground).await
     }
 
     /// A read-only transaction under an exported snapshot.
@@ -93,7 +99,7 @@ impl Publisher {
     }
 
     /// libpq moves on from a silent host only when it may block, so here each host gets its own attempt.
-    fn open(&self) -> Result<Connection> {
+    async fn open(&self, waiting: Waiting) -> Result<Connection> {
         let limit =
             self.get("connect_timeout").and_then(|seconds| seconds.trim().parse().ok()).filter(|&seconds| seconds > 0);
         let left = |deadline: Instant| deadline.saturating_duration_since(Instant::now()).max(Duration::from_secs(1));
@@ -102,7 +108,7 @@ impl Publisher {
         let (mut attempt, mut left) = (self.clone(), self.hosts());
         loop {
             left -= 1;
-            match Connection::open(&attempt.options, timeout) {
+            match Connection::open(&attempt.options, timeout, waiting).await {
                 Err(error) if error.kind == Kind::Timeout && left > 0 => attempt.rotate_hosts(),
                 Err(error) => {
                     return Err(error.hint("Check the conninfo, that the publisher is running, and its pg_hba.conf."));
@@ -111,7 +117,7 @@ impl Publisher {
                 Ok(mut connection) => {
                     connection.patience = patience;
                     if self.speaks_sql && connection.server_major() >= 17 {
-                        connection.query("SET transaction_timeout = 0", &[])?;
+                        connection.ask("SET transaction_timeout = 0", &[]).await?;
                     }
                     return Ok(connection);
                 }

@@ -3,6 +3,7 @@ pub mod catalog;
 mod connect;
 pub mod raw;
 pub mod replication;
+pub mod survey;
 
 pub use connect::Publisher;
 
@@ -15,7 +16,7 @@ use stream::Lsn;
 pub fn position(subscription: &Subscription, deadline: Option<Instant>) -> Result<Lsn> {
     let publisher = Publisher::of(subscription)?.until(deadline);
     if subscription.speaks_sql() {
-        catalog::current_position(&mut publisher.sql()?)
+        crate::background::to_end(catalog::current_position(&mut publisher.sql()?))
     } else {
         Ok(replication::identify(&mut publisher.replication()?)?.position)
     }

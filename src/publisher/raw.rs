@@ -1,9 +1,12 @@
 //! What a raw stream does not say of its tables. Where the publisher may be sent no SQL, this side's stand in for them.
-use super::{Publisher, catalog};
+use super::Publisher;
+use crate::background::to_end;
 use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Kind, Result};
+use crate::pg::libpq::Connection;
 use crate::pg::spi;
 use crate::pg::text::Name;
+use crate::row::Row;
 
 const WITHOUT_IDENTITY: &str = "SELECT count(*), array_to_string((array_agg(c.oid::regclass::text ORDER BY c.oid))[:10], ', ')
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
@@ -18,14 +21,25 @@ pub struct Keyless {
 
 /// The tables with no replica identity, if there are any. Needs a transaction.
 pub fn keyless_tables(subscription: &Subscription) -> Result<Option<Keyless>> {
-    let (tables, plugin, side) = if subscription.speaks_sql() {
-        let mut publisher = Publisher::of(subscription)?.sql()?;
-        let plugin = catalog::slot(&mut publisher, &subscription.slot_name)?.map(|slot| slot.plugin);
-        (publisher.one(WITHOUT_IDENTITY, &[])?, plugin, "on the publisher")
+    if subscription.speaks_sql() {
+        to_end(keyless_on_publisher(&mut Publisher::of(subscription)?.sql()?, subscription))
     } else {
-        (spi::one(WITHOUT_IDENTITY, &[])?, None, "here, and so perhaps on the publisher")
-    };
-    let Some(names) = tables.get(1) else { return Ok(None) };
+        keyless_on_subscriber()
+    }
+}
+
+pub async fn keyless_on_publisher(publisher: &mut Connection, subscription: &Subscription) -> Result<Option<Keyless>> {
+    let sql = "SELECT plugin = 'pg_receiver' FROM pg_replication_slots WHERE slot_name = $1::name";
+    let is_ours = publisher.ask(sql, &[&subscription.slot_name]).await?.flag(0);
+    Ok(keyless(&publisher.ask(WITHOUT_IDENTITY, &[]).await?, "on the publisher", !is_ours))
+}
+
+pub fn keyless_on_subscriber() -> Result<Option<Keyless>> {
+    Ok(keyless(&spi::one(WITHOUT_IDENTITY, &[])?, "here, and so perhaps on the publisher", true))
+}
+
+fn keyless(tables: &Row, side: &str, may_be_silent: bool) -> Option<Keyless> {
+    let names = tables.get(1)?;
     let warning = Error::setup(
         format!(
             "a raw stream cannot carry updates and deletes of tables with no replica identity, and there are {} {side}: {names}",
@@ -33,7 +47,7 @@ pub fn keyless_tables(subscription: &Subscription) -> Result<Option<Keyless>> {
         ),
         "decoder_raw leaves those changes out without a word. Give each a primary key, or REPLICA IDENTITY FULL.",
     );
-    Ok(Some(Keyless { warning, may_be_silent: plugin.as_deref() != Some("pg_receiver") }))
+    Some(Keyless { warning, may_be_silent })
 }
 
 /// decoder_raw sends the new rows of a materialized view that is refreshed concurrently, but never takes any away.

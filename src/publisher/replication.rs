@@ -79,9 +79,22 @@ pub fn create_slot(walsender: &mut Connection, subscription: &Subscription) -> R
 }
 
 /// The answer comes once every transaction that is writing on the publisher has ended.
-pub fn ask_for_snapshot(walsender: &mut Connection) -> Result {
-    let name = format!("pg_receiver_{}_{}", process::pid(), xact::now());
+pub fn ask_for_snapshot(walsender: &mut Connection, prefix: &str) -> Result {
+    let name = format!("{prefix}_{}", xact::now());
     walsender.send(&format!("CREATE_REPLICATION_SLOT {name} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT"), &[])
+}
+
+/// A walsender that waits for its snapshot does not notice that its client has gone, and keeps its slot.
+pub fn end_waiting_snapshots(walsender: &mut Connection, prefix: &str) -> Result {
+    let sql = format!(
+        "SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots WHERE temporary AND starts_with(slot_name, {})",
+        literal(&format!("{prefix}_"))
+    );
+    match walsender.query(&sql, &[]) {
+        // The conninfo named another role then.
+        Err(error) if error.code == "42501" => Ok(()),
+        outcome => outcome.map(drop),
+    }
 }
 
 pub fn await_snapshot(walsender: &mut Connection) -> Result<Snapshot> {

@@ -51,6 +51,12 @@ pub fn install(publisher: &mut Connection, subscription: &Subscription, secret: 
     })
 }
 
+/// A publisher that has been restored from a backup may have lost the triggers.
+pub fn reinstall(publisher: &mut Connection, subscription: &Subscription, secret: &str) -> Result {
+    let is_missing = publisher.one("SELECT to_regnamespace($1) IS NULL", &[&schema(subscription)])?.flag(0);
+    if is_missing { install(publisher, subscription, secret) } else { Ok(()) }
+}
+
 pub fn remove(publisher: &mut Connection, subscription: &Subscription) -> Result {
     let schema = schema(subscription);
     // The farewell only lets the worker forget the secret, so triggers that are broken or gone need not send it.

@@ -7,7 +7,7 @@ use super::ddl::{Ddl, reference, relation_owner};
 use super::object::{Attribute, Awaits, Kind, Object, table_key};
 use crate::catalog::tables;
 use crate::error::{Error, Result};
-use crate::pg::text::{ident, literal};
+use crate::pg::text::{Name, ident, literal};
 use crate::pg::{Oid, role, spi, xact};
 use crate::row::list;
 use std::cmp::Reverse;
@@ -43,6 +43,22 @@ pub fn plan(ddl: Ddl<'_>, objects: &[Object]) -> Result {
             _ => ddl.local_owner(object)?.is_none().then_some(Awaits::Nothing),
         };
         ddl.store().put(object, ddl.lsn, awaits)?;
+    }
+    Ok(())
+}
+
+/// Takes on the indexes and constraints that a removed subscription still owed to `tables`, as the publisher has them now.
+pub fn finish_abandoned(ddl: Ddl<'_>, tables: &HashSet<Name>, objects: &[Object]) -> Result {
+    for object in objects {
+        let table = ddl.table_of(object)?;
+        if object.kind < Kind::Table || !tables.contains(&table) {
+            continue;
+        }
+        let is_owed = object.kind.is_part_of_table() && ddl.local_owner(object)?.is_none();
+        // Only checks that were never validated are owed. The others came with the table.
+        let awaits = if object.kind == Kind::Check { Awaits::AllTables } else { awaited_by(object) };
+        ddl.store().put(object, ddl.lsn, is_owed.then_some(awaits))?;
+        ddl.store().forget_abandoned(&table)?;
     }
     Ok(())
 }

@@ -2,7 +2,8 @@
 use super::columns::{Editor, local_columns};
 use super::ddl::{Ddl, reference};
 use super::object::{Kind, Object};
-use crate::catalog::{shapes, sources, tables};
+use crate::catalog::registry::Entry;
+use crate::catalog::{control, shapes, sources, tables};
 use crate::error::Result;
 use crate::pg::text::ident;
 use std::cmp::Reverse;
@@ -11,18 +12,22 @@ use std::cmp::Reverse;
 pub fn all(ddl: Ddl<'_>, dropped: &[(String, i32)]) -> Result {
     let mut known = Vec::new();
     for (key, column) in dropped {
+        let table = key.strip_prefix("pg_class:").and_then(|oid| oid.parse().ok()).filter(|_| *column == 0);
+        let state_of = || table.map(|oid| tables::by_oid(ddl.subscription.id, oid)).transpose().map(Option::flatten);
+        // A copier whose snapshot still has the table could create it after this.
+        if state_of()?.is_some_and(|state| !state.is_live() && state.state != tables::Phase::Unpublished) {
+            control::dismiss(ddl.subscription.key(), Entry::copier_pids)?;
+        }
         // A later description is from a copy, which had the change already.
         let Some((_, object)) = ddl.store().get(key)?.filter(|(lsn, _)| *lsn <= ddl.lsn) else {
             // A table that came and went before it could be copied still ends in the history.
-            let table = key.strip_prefix("pg_class:").and_then(|oid| oid.parse().ok()).filter(|_| *column == 0);
-            let state = table.map(|oid| tables::by_oid(ddl.subscription.id, oid)).transpose()?.flatten();
-            state.iter().try_for_each(|state| shapes::record(state, ddl.lsn, &[]))?;
+            state_of()?.iter().try_for_each(|state| shapes::record(state, ddl.lsn, &[]))?;
             continue;
         };
         // What has left the publications is this side's own.
         let state = tables::by_oid(ddl.subscription.id, object.under)?
             .filter(|_| object.kind >= Kind::Table || object.kind == Kind::Sequence);
-        if state.is_none_or(|state| state.state != tables::Phase::Unpublished) {
+        if state.is_none_or(|state| state.state != tables::Phase::Unpublished || ddl.lsn < state.from_lsn) {
             known.push((object, *column));
         }
     }

@@ -12,10 +12,11 @@ use crate::catalog::subscription::{Format, Subscription};
 use crate::catalog::tables::{self, Phase, TableState};
 use crate::error::{self, Error, Result};
 use crate::pg::text::{Name, ident};
-use crate::pg::{codec, report, spi};
+use crate::pg::{codec, spi};
 use crate::publisher::Publisher;
 use crate::publisher::catalog::Published;
 use stream::Lsn;
+use stream::life::Event;
 
 /// A table as the publisher has it at `lsn`.
 pub struct Seen<'a> {
@@ -40,7 +41,8 @@ pub fn follow(
     if seen.lsn < state.from_lsn || !state.is_live() && state.state != Phase::Unpublished {
         return Ok(state);
     }
-    if subscription.follows_schema() && ![0, seen.oid].contains(&state.remote_oid) {
+    let minds_oids = subscription.follows_schema() || subscription.reads_catalog() && subscription.copy_data;
+    if minds_oids && ![0, seen.oid].contains(&state.remote_oid) {
         // Its copy refuses to start while the rows of the table that had the name before are still here.
         before_change()?;
         state.remote_oid = seen.oid;
@@ -48,8 +50,8 @@ pub fn follow(
     }
     if state.state == Phase::Unpublished {
         before_change()?;
-        state.state = Phase::Ready;
-        missed_changes(ddl, &mut state, "it was out of the publications for a while")?;
+        state.advance(Event::Returned)?;
+        state.missed_changes(subscription, "it was out of the publications for a while", seen.lsn)?;
     }
     if state.is_live() && state.remote != *seen.name {
         before_change()?;
@@ -63,19 +65,6 @@ pub fn follow(
         }
     }
     Ok(state)
-}
-
-/// The stream has left out changes to a table.
-pub fn missed_changes(ddl: Ddl<'_>, state: &mut TableState, reason: &str) -> Result {
-    if ddl.subscription.copy_data {
-        return state.copy_again(ddl.subscription, reason, ddl.lsn);
-    }
-    report::warning(&Error::setup(
-        format!("table {} may lack changes: {reason}", state.remote),
-        format!("{} copies it again.", state.resync_call(ddl.subscription)),
-    ));
-    ddl.note(&format!("-- copy {} again", state.remote), &format!("not done, as copy_data is off: {reason}"))?;
-    state.save()
 }
 
 fn newcomer(subscription: &Subscription, seen: &Seen<'_>) -> Result<TableState> {
@@ -96,7 +85,9 @@ pub fn missing_table(name: &Name) -> Error {
 /// Takes on a table that is known to be empty on the publisher at this point.
 pub fn adopt(ddl: Ddl<'_>, name: &Name, oid: u32) -> Result<TableState> {
     tables::by_name(ddl.subscription.id, name)?.iter().try_for_each(TableState::remove)?;
-    Ok(TableState { from_lsn: ddl.lsn, ..tables::register(ddl.subscription, name, oid, Phase::Ready)? })
+    let mut state = tables::register(ddl.subscription, name, oid, Phase::Ready)?;
+    state.holds_all_before(ddl.lsn)?;
+    Ok(state)
 }
 
 /// The publisher's table, known by its OID, may have a new name.
@@ -113,6 +104,7 @@ pub fn rename(ddl: Ddl<'_>, state: &mut TableState, name: &Name) -> Result {
     }
     // The name's last holder has been dealt with by hand, or the rename above would have been refused.
     tables::by_name(state.subscription, name)?.iter().try_for_each(TableState::remove)?;
+    ddl.store().rename_table(&state.remote, name)?;
     state.remote = name.clone();
     state.save()?;
     shapes::latest(state.id)?.map_or(Ok(()), |columns| shapes::record(state, ddl.lsn, &columns))

@@ -6,6 +6,7 @@ use crate::pg::spi;
 use crate::pg::text::Name;
 use crate::publisher::catalog::{PUBLISHED, Published};
 use serde::{Deserialize, Serialize};
+use std::collections::HashSet;
 use stream::Lsn;
 
 /// In the order in which they can be created, but that types and functions may need each other.
@@ -229,6 +230,30 @@ impl Store {
             "DELETE FROM receiver.remote_object WHERE subscription = $1::integer AND key = $2",
             &[&self.0, &key],
         )
+    }
+
+    /// The tables that a subscription created, and had not given their indexes when it was removed.
+    pub fn abandoned_tables(&self) -> Result<HashSet<Name>> {
+        let sql = "SELECT DISTINCT definition->'table' FROM receiver.remote_object
+            WHERE pending_for >= 0 AND subscription NOT IN (SELECT id FROM receiver.subscription)";
+        spi::query(sql, &[])?.iter().map(|row| row.json(0)).collect()
+    }
+
+    pub fn forget_abandoned(&self, table: &Name) -> Result {
+        let sql = "DELETE FROM receiver.remote_object WHERE pending_for >= 0 AND definition->'table' = $1::jsonb
+            AND subscription NOT IN (SELECT id FROM receiver.subscription)";
+        spi::execute(sql, &[&serde_json::to_value(table)?])
+    }
+
+    /// For the indexes and constraints that are not made yet: its own, and the foreign keys that refer to it.
+    pub fn rename_table(&self, old: &Name, new: &Name) -> Result {
+        let sql = "UPDATE receiver.remote_object
+            SET definition = definition || jsonb_build_object(
+                'table', CASE definition->'table' WHEN $2::jsonb THEN $3::jsonb ELSE definition->'table' END,
+                'definition', replace(definition->>'definition', ') REFERENCES ' || $4 || '(', ') REFERENCES ' || $5 || '('))
+            WHERE subscription = $1::integer AND pending_for >= 0 AND (definition->'table' = $2::jsonb OR definition->>'kind' = 'foreign_key')";
+        let names = [serde_json::to_value(old)?, serde_json::to_value(new)?];
+        spi::execute(sql, &[&self.0, &names[0], &names[1], &old.to_string(), &new.to_string()])
     }
 
     pub fn rename_schema(&self, old: &str, new: &str) -> Result {

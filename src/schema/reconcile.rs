@@ -4,20 +4,20 @@ use super::ddl::Ddl;
 use super::follow::{self, Seen};
 use super::object::{self, Kind, Object};
 use super::{alter, create};
-use crate::catalog::shapes;
+use crate::background::to_end;
 use crate::catalog::subscription::Subscription;
-use crate::catalog::tables::{self, Attachment, Membership, Phase, TableState};
+use crate::catalog::tables::{self, Attachment, Membership, TableState};
 use crate::error::Result;
 use crate::pg::libpq::Connection;
 use crate::pg::text::Name;
 use crate::pg::xact;
 use crate::publisher::Publisher;
-use crate::publisher::catalog::{self, Published};
+use crate::publisher::catalog::Published;
+use crate::publisher::survey::{self, Catalog, Enum};
 use stream::Lsn;
 
 /// Brings the tables into line with `published`. The stream has passed `lsn`, and changed no table since it was read.
 pub fn reconcile(subscription: &Subscription, published: &[Published], lsn: Lsn) -> Result {
-    let ddl = Ddl { subscription, lsn };
     for table in published {
         let seen = Seen { oid: table.oid, name: &table.name, columns: &table.columns, lsn };
         let mut state = follow::follow(subscription, &seen, &mut || Ok(()))?;
@@ -29,40 +29,68 @@ pub fn reconcile(subscription: &Subscription, published: &[Published], lsn: Lsn)
         }
         let old = std::mem::replace(&mut state.membership, table.membership.clone());
         state.storage = table.storage.clone();
-        if let Some(reason) = gap_between(&old, &table.membership, subscription.capture_secret.is_some()) {
-            follow::missed_changes(ddl, &mut state, reason)?;
-        }
         state.save()?;
+        if let Some(reason) = gap_between(subscription, &old, &table.membership) {
+            state.missed_changes(subscription, reason, lsn)?;
+        }
     }
     let names: std::collections::HashSet<&Name> = published.iter().map(|table| &table.name).collect();
-    unpublish(ddl, |state| !names.contains(&state.remote))
+    unpublish(Ddl { subscription, lsn }, |state| !names.contains(&state.remote))
 }
 
 /// Why the stream alone cannot have kept a table right, if it has gone from one way of being published to the other.
-fn gap_between(old: &Membership, new: &Membership, is_captured: bool) -> Option<&'static str> {
+fn gap_between(subscription: &Subscription, old: &Membership, new: &Membership) -> Option<&'static str> {
     let is_attached =
         |(oid, now): (&u32, &Attachment)| now.with_rows && old.partitions.get(oid).is_none_or(|then| then.by != now.by);
     let is_replaced = |(name, number): (&String, &i16)| old.numbers.get(name).is_some_and(|old| old != number);
-    let is_relisted = |(name, old): (&String, &Vec<u64>)| {
-        new.entries.get(name).is_some_and(|new| old.iter().all(|path| !new.contains(path)))
+    if old.entries.is_empty() {
+        None
+    } else if old.filter != new.filter {
+        Some("its row filter has changed")
+    } else if new.partitions.iter().any(is_attached) {
+        Some("a partition was attached with its rows")
+    } else if subscription.capture_secret.is_none() && new.numbers.iter().any(is_replaced) {
+        Some("another column has taken the name of one that it had")
+    } else {
+        was_interrupted(subscription, old, new).then_some(INTERRUPTED)
+    }
+}
+
+const INTERRUPTED: &str = "its publications may not have sent all its changes for a while";
+
+/// Whether no publication is known to have had the table, and sent the same kinds of change, all the time in between.
+fn was_interrupted(subscription: &Subscription, old: &Membership, new: &Membership) -> bool {
+    let is_cut = |(name, paths): (&String, &Vec<u64>)| {
+        let is_relisted = new.entries.get(name).is_none_or(|now| paths.iter().all(|path| !now.contains(path)));
+        let versions = old.versions.get(name).zip(new.versions.get(name));
+        let is_changed_back = versions.is_some_and(|(then, now)| then.options == now.options && then.row != now.row);
+        // Whoever names other publications with `alter` vouches for the change-over.
+        subscription.publications.contains(name) && (is_relisted || is_changed_back)
     };
-    let reasons = [
-        (old.filter != new.filter, "its row filter has changed"),
-        (new.partitions.iter().any(is_attached), "a partition was attached with its rows"),
-        (!is_captured && new.numbers.iter().any(is_replaced), "another column has taken the name of one that it had"),
-        (old.entries.iter().all(is_relisted), "it was taken out of its publication and put back"),
-    ];
-    reasons.into_iter().find(|(holds, _)| *holds && !old.entries.is_empty()).map(|(_, reason)| reason)
+    !old.entries.is_empty() && old.entries.iter().all(is_cut)
+}
+
+/// For a stream that has failed short of `lsn`, perhaps for want of the very changes that were left out. True if any
+/// table is to be copied again.
+pub fn copy_interrupted(subscription: &Subscription, published: &[Published], lsn: Lsn) -> Result<bool> {
+    let mut has_found = false;
+    for table in published {
+        let Some(mut state) = tables::by_oid(subscription.id, table.oid)?.filter(TableState::is_live) else { continue };
+        if subscription.copy_data && was_interrupted(subscription, &state.membership, &table.membership) {
+            state.copy_again(subscription, INTERRUPTED, lsn)?;
+            has_found = true;
+        }
+    }
+    Ok(has_found)
 }
 
 /// Their rows stay.
 pub fn unpublish(ddl: Ddl<'_>, has_left: impl Fn(&TableState) -> bool) -> Result {
-    for state in tables::all(ddl.subscription.id)?
+    for mut state in tables::all(ddl.subscription.id)?
         .into_iter()
         .filter(|state| state.is_live() && state.from_lsn <= ddl.lsn && has_left(state))
     {
-        shapes::record(&state, ddl.lsn, &[])?;
-        TableState { state: Phase::Unpublished, ..state }.save()?;
+        state.leave(ddl.lsn)?;
     }
     Ok(())
 }
@@ -70,17 +98,23 @@ pub fn unpublish(ddl: Ddl<'_>, has_left: impl Fn(&TableState) -> bool) -> Result
 /// Gets the partitions and enum labels that the publisher has now.
 pub fn catch_up(subscription: &Subscription) -> Result {
     let mut publisher = Publisher::of(subscription)?.sql()?;
-    let published = catalog::published(&mut publisher, &subscription.publications)?;
-    let ddl = Ddl { subscription, lsn: catalog::flushed_position(&mut publisher)? };
-    xact::transaction(|| {
-        add_enum_labels(ddl, &mut publisher)?;
-        add_partitions(ddl, &mut publisher, &published)
-    })
+    let catalog = to_end(survey::read_catalog(&mut publisher, subscription))?;
+    xact::transaction(|| add_missing(subscription, &mut publisher, &catalog))
+}
+
+/// Captured DDL brings these at their own place in the stream.
+pub fn add_missing(subscription: &Subscription, publisher: &mut Connection, catalog: &Catalog) -> Result {
+    if !subscription.follow_ddl || subscription.capture_secret.is_some() {
+        return Ok(());
+    }
+    let ddl = Ddl { subscription, lsn: catalog.flushed };
+    add_enum_labels(ddl, &catalog.enums)?;
+    add_partitions(ddl, publisher, &catalog.tables)
 }
 
 /// Creates the new partitions of tables that were created here and are published through their root. That does no
 /// harm ahead of the stream, whose rows need them.
-pub fn add_partitions(ddl: Ddl<'_>, publisher: &mut Connection, published: &[Published]) -> Result {
+fn add_partitions(ddl: Ddl<'_>, publisher: &mut Connection, published: &[Published]) -> Result {
     for table in published.iter().filter(|table| table.partitioned) {
         let may_lack = |state: TableState| {
             !state.is_mapped()
@@ -116,18 +150,15 @@ pub fn add_partitions(ddl: Ddl<'_>, publisher: &mut Connection, published: &[Pub
 
 /// Adds the labels that enums here lack. That does no harm ahead of the stream. An enum that has a label which the
 /// publisher's lacks is left alone, since that may be a rename.
-pub fn add_enum_labels(ddl: Ddl<'_>, publisher: &mut Connection) -> Result {
-    let sql = "SELECT nspname, typname, jsonb_agg(enumlabel ORDER BY enumsortorder)
-        FROM pg_enum JOIN pg_type t ON t.oid = enumtypid JOIN pg_namespace n ON n.oid = typnamespace GROUP BY 1, 2";
-    for row in publisher.query(sql, &[])? {
-        let (name, labels) = (Name::new(row.text(0), row.text(1)), row.json::<Vec<String>>(2)?);
-        let present = alter::local_labels(&name)?;
-        let object = Object { kind: Kind::Enum, name, ..Object::default() };
+fn add_enum_labels(ddl: Ddl<'_>, enums: &[Enum]) -> Result {
+    for Enum { name, labels } in enums {
+        let present = alter::local_labels(name)?;
+        let object = Object { kind: Kind::Enum, name: name.clone(), ..Object::default() };
         if (1..labels.len()).contains(&present.len())
             && present.iter().all(|label| labels.contains(label))
             && let Some(owner) = ddl.local_owner(&object)?
         {
-            ddl.attempt(|| alter::add_labels(ddl, owner, &object.name, &labels))?;
+            ddl.attempt(|| alter::add_labels(ddl, owner, name, labels))?;
         }
     }
     Ok(())

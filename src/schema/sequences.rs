@@ -7,6 +7,8 @@ use crate::error::{Error, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::spi;
 use crate::publisher::catalog::PUBLISHED;
+use crate::publisher::survey::SEQUENCES;
+use crate::row::Row;
 use serde::{Deserialize, Serialize};
 use std::collections::HashSet;
 
@@ -37,10 +39,8 @@ struct Sequence {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Effort {
-    /// Beside the stream: the needed sequences that are here and have been called.
+enum Effort {
     Routine,
-    /// For an application that is about to use them.
     Thorough,
 }
 
@@ -64,28 +64,38 @@ const LOCAL: &str = "SELECT s.seqrelid::regclass, value, seqincrement > 0,
     LEFT JOIN pg_attribute a ON a.attrelid = to_regclass(quote_ident(local_schema) || '.' || quote_ident(local_name)) AND a.attname = r.col::name AND is_only
     JOIN pg_sequence s ON s.seqrelid = coalesce(to_regclass(pg_get_serial_sequence(a.attrelid::regclass::text, a.attname)), to_regclass(r.name))";
 
+/// Beside the stream: sets the needed sequences that are here and have been called. `listed` answers [`SEQUENCES`].
+pub fn keep_up(subscription: &Subscription, listed: &Row) -> Result {
+    set(subscription, listed.json(0)?, Effort::Routine).map(drop)
+}
+
+/// For an application that is about to use them.
+pub fn sync(subscription: &Subscription, publisher: &mut Connection) -> Result<Synced> {
+    let mut all: Vec<Sequence> =
+        publisher.one(&format!("{PUBLISHED}{SEQUENCES}"), &[&subscription.publications])?.json(0)?;
+    // One that has been set or restarted and not called since shows its value only when it is read as a table.
+    for sequence in all.iter_mut().filter(|sequence| sequence.is_wanted(Effort::Thorough) && sequence.value.is_none()) {
+        let state = publisher.one(&format!("SELECT last_value, is_called FROM {}", sequence.name), &[])?;
+        sequence.value = Some(state.parse(0)?);
+        sequence.called = Some(state.flag(1));
+    }
+    if subscription.create_tables {
+        create_standalone(subscription, publisher, &all)?;
+    }
+    set(subscription, all, Effort::Thorough)
+}
+
+impl Sequence {
+    fn is_wanted(&self, effort: Effort) -> bool {
+        self.readable && (self.reach == Reach::Needed || self.reach == Reach::Nearby && effort == Effort::Thorough)
+    }
+}
+
 /// A needed sequence that cannot be read or set is an error, though the others are still set.
-pub fn sync(subscription: &Subscription, publisher: &mut Connection, effort: Effort) -> Result<Synced> {
-    let sql = format!("{PUBLISHED}{}", include_str!("../../sql/publisher/sequences.sql"));
-    let all: Vec<Sequence> = publisher.one(&sql, &[&subscription.publications])?.json(0)?;
+fn set(subscription: &Subscription, all: Vec<Sequence>, effort: Effort) -> Result<Synced> {
     let mut left: Vec<String> = all.iter().map(|sequence| sequence.name.clone()).collect();
     let mut failure = all.iter().find(|sequence| sequence.reach == Reach::Needed && !sequence.readable).map(unreadable);
-    let is_wanted = |sequence: &Sequence| {
-        sequence.reach == Reach::Needed || sequence.reach == Reach::Nearby && effort == Effort::Thorough
-    };
-    let mut wanted: Vec<Sequence> =
-        all.into_iter().filter(|sequence| sequence.readable && is_wanted(sequence)).collect();
-    if effort == Effort::Thorough {
-        // One that has been set or restarted and not called since shows its value only when it is read as a table.
-        for sequence in wanted.iter_mut().filter(|sequence| sequence.value.is_none()) {
-            let state = publisher.one(&format!("SELECT last_value, is_called FROM {}", sequence.name), &[])?;
-            sequence.value = Some(state.parse(0)?);
-            sequence.called = Some(state.flag(1));
-        }
-        if subscription.create_tables {
-            create_standalone(subscription, publisher, &wanted)?;
-        }
-    }
+    let wanted: Vec<Sequence> = all.into_iter().filter(|sequence| sequence.is_wanted(effort)).collect();
     let here = spi::query(
         LOCAL,
         &[&subscription.id, &serde_json::to_value(wanted)?, &subscription.owner(), &(effort == Effort::Thorough)],
@@ -128,7 +138,7 @@ fn unreadable(Sequence { name, .. }: &Sequence) -> Error {
 /// No table has brought these here, but the application will need them.
 fn create_standalone(subscription: &Subscription, publisher: &mut Connection, sequences: &[Sequence]) -> Result {
     let mut keys = Vec::new();
-    for sequence in sequences.iter().filter(|sequence| sequence.standalone && sequence.reach == Reach::Needed) {
+    for sequence in sequences.iter().filter(|sequence| sequence.standalone && sequence.is_wanted(Effort::Routine)) {
         if spi::one("SELECT to_regclass($1) IS NULL", &[&sequence.name])?.flag(0) {
             keys.push(object::table_key(sequence.oid));
         }

@@ -43,7 +43,11 @@ impl Holding {
         let me = process::pid();
         process::poll(None, || {
             let first = Hold { by: me, at: Lsn::NONE };
-            Ok(key.with(|entry| entry.requests.hold.is_none().then(|| entry.requests.hold = Some(first))))
+            let holder = key.with(|entry| entry.requests.hold.get_or_insert(first).by);
+            if is_blocking(holder)? {
+                return Err(Error::setup("another repair is waiting for this transaction", "Commit first."));
+            }
+            Ok((holder == me).then_some(()))
         })?;
         // A backend that is terminated runs no destructors.
         hooks::at_end(move || drop(Holding(key)));
@@ -67,6 +71,11 @@ impl Drop for Holding {
     }
 }
 
+/// The deadlock detector cannot see that we wait for a hold, or for the stream.
+fn is_blocking(pid: i32) -> Result<bool> {
+    Ok(spi::one("SELECT pg_backend_pid() = ANY (pg_blocking_pids($1::integer))", &[&pid])?.flag(0))
+}
+
 pub fn is_streaming(subscription: &Subscription) -> bool {
     subscription.started
         && subscription
@@ -74,7 +83,8 @@ pub fn is_streaming(subscription: &Subscription) -> bool {
             .with(|entry| entry.status.state != State::Failed && entry.requests.suspended_by != process::pid())
 }
 
-/// Runs `work` with the local snapshot active. With `keep_holding`, the stream stays where it is until that ends.
+/// Runs `work` with the local snapshot active. With `keep_holding`, the stream stays where it is until that ends, and
+/// the tables are leased.
 pub fn with_both_sides<T>(
     subscription: &Subscription,
     tables: &[TableState],
@@ -108,6 +118,17 @@ pub fn with_both_sides<T>(
         }
         report::notice("the subscription is not streaming, so changes that it has not applied count as differences");
     }
+    // Not earlier, since the stream may need a lease to get here; nor later, since the last holder's rows have to show.
+    for table in tables.iter().filter(|_| keep_holding) {
+        let mut table = table.clone();
+        table.take_lease()?;
+        if table.from_lsn > snapshot.lsn {
+            return Err(Error::setup(
+                format!("table {} has been repaired meanwhile", table.remote),
+                "Call receiver.repair again.",
+            ));
+        }
+    }
     // TRUNCATE would empty a table even for an older snapshot.
     tables.iter().try_for_each(|table| {
         spi::dynamic(&format!("LOCK {} IN ACCESS SHARE MODE", table.local.quoted()), &[]).map(drop)
@@ -122,7 +143,7 @@ pub fn with_both_sides<T>(
 /// `None` if the stream has been let past it after all.
 fn take_snapshot(walsender: &mut Connection, reader: &mut Connection, holding: &Holding) -> Result<Option<Snapshot>> {
     let (mut allowed, mut notice_at) = (Lsn::NONE, Some(Instant::now() + NOTICE_AFTER));
-    replication::ask_for_snapshot(walsender)?;
+    replication::ask_for_snapshot(walsender, &format!("pg_receiver_{}", process::pid()))?;
     process::poll(None, || {
         let position = catalog::flushed_position(reader)?;
         if reader.one("SELECT pg_blocking_pids($1::integer) <> '{}'", &[&walsender.server_pid()])?.flag(0) {
@@ -147,7 +168,7 @@ fn arrives(subscription: &Subscription, lsn: Lsn) -> Result<bool> {
         if applied >= lsn {
             return Ok(Some(true));
         }
-        if spi::one("SELECT pg_backend_pid() = ANY (pg_blocking_pids($1::integer))", &[&worker])?.flag(0) {
+        if is_blocking(worker)? {
             return Err(Error::setup(
                 "the stream is waiting for a lock that this transaction holds",
                 "Commit first. One call of receiver.repair with no table repairs them all.",

@@ -6,7 +6,7 @@ use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, TableState};
 use crate::compare::rewrite::{self, Differing, Rules};
 use crate::error::{Error, Result};
-use crate::pg::{report, spi, xact};
+use crate::pg::{report, xact};
 use std::rc::Rc;
 
 /// Returns how many rows it rewrote.
@@ -61,10 +61,6 @@ pub fn table(subscription: &Rc<Subscription>, aligned: &mut Aligned, state: &Tab
             format!("{} replaces all its rows.", state.resync_call(subscription)),
         ));
     }
-    // The table now holds every change before the snapshot, whether the stream has got there or not, parked or not.
-    spi::execute(
-        "UPDATE receiver.table_state SET from_lsn = greatest(from_lsn, $2::pg_lsn) WHERE id = $1::integer",
-        &[&state.id, &source.lsn],
-    )?;
+    state.clone().holds_all_before(source.lsn)?;
     Ok(rules.rewritten(tally))
 }

@@ -1,11 +1,12 @@
 //! A short visit to one database: finds its subscriptions, and keeps `default` as postgresql.conf declares it.
 use super::Outcome;
 use crate::catalog::registry::{self, Key};
-use crate::catalog::subscription::Subscription;
+use crate::catalog::subscription::{self, Subscription};
 use crate::catalog::{control, extension, secrets, sweep};
 use crate::error::{Error, Result};
-use crate::pg::{process, report, shared, spi, text, xact};
+use crate::pg::{process, report, role, shared, spi, text, xact};
 use crate::settings;
+use serde_json::json;
 
 pub fn run(key: Key) -> Result<Outcome> {
     process::reload_settings();
@@ -44,18 +45,22 @@ fn declare() -> Result {
     let publications = text::split_names(&declared.publications).ok_or_else(|| {
         Error::setup("pg_receiver.publications is not a list of names", "Separate the names with commas.")
     })?;
-    let (format, plugin) = if declared.raw { ("raw", "pg_receiver") } else { ("pgoutput", "pgoutput") };
-    let sql = "INSERT INTO receiver.subscription AS s (name, owner, conninfo, publications, slot_name, create_slot, create_tables, copy_data, format, plugin,
-            plugin_options, follow_ddl, on_conflict, on_error, origin, apply_workers, copy_workers, apply_delay, failover, declared, created_at, capturing)
-        VALUES ('default', quote_ident(session_user)::regrole, $1, $2::text[], $3, true, true, true, $4, $5, '{}', true, 'stop', 'stop', 'any', 1, 2, '0', false, true, now(), false)
-        ON CONFLICT (name) DO UPDATE SET conninfo = $1, publications = $2::text[], slot_name = $3, format = $4, plugin = CASE s.format WHEN $4 THEN s.plugin ELSE $5 END
-        WHERE $6::boolean OR (s.publications, s.slot_name, s.format) <> ($2::text[], $3, $4) RETURNING true";
-    let has_moved = existing.as_ref().is_some_and(|old| old.conninfo != declared.conninfo);
+    let format = if declared.raw { "raw" } else { "pgoutput" };
+    let Some(old) = existing else {
+        let given = json!({
+            "conninfo": declared.conninfo, "publications": publications, "slot_name": declared.slot_name, "format": format, "declared": true,
+        });
+        return Subscription::insert("default", role::current(), serde_json::from_value(given)?)?.set_started(true);
+    };
+    let sql = "UPDATE receiver.subscription
+        SET conninfo = $1, publications = $2::text[], slot_name = $3, format = $4, plugin = CASE format WHEN $4 THEN plugin ELSE $5 END
+        WHERE name = 'default' AND ($6::boolean OR (publications, slot_name, format) <> ($2::text[], $3, $4)) RETURNING true";
+    let has_moved = old.conninfo != declared.conninfo;
     let conninfo = secrets::seal(&declared.conninfo)?;
+    let plugin = subscription::default_plugin(declared.raw);
     if !spi::one(sql, &[&conninfo, &publications, &declared.slot_name, &format, &plugin, &has_moved])?.flag(0) {
         return Ok(());
     }
     // One that was stopped by a call stays stopped.
-    let new = Subscription::named("default")?;
-    new.set_started(new.started || existing.is_none_or(|old| old.conninfo.is_empty()))
+    Subscription::named("default")?.set_started(old.started || old.conninfo.is_empty())
 }

@@ -39,7 +39,10 @@ pub fn with_snapshot(subscription: &Subscription, work: impl FnOnce(&Snapshot) -
     process::show_activity("taking a snapshot, once the publisher's open transactions have ended", true);
     let mut walsender = Publisher::of(subscription)?.replication()?;
     walsender.expects_long_commands = true;
-    replication::ask_for_snapshot(&mut walsender)?;
+    // The subscription's slot is its own on that server, and it takes one snapshot at a time.
+    let prefix = format!("pg_receiver_copy_{:08x}", origins::slot_number(&subscription.slot_name));
+    replication::end_waiting_snapshots(&mut walsender, &prefix)?;
+    replication::ask_for_snapshot(&mut walsender, &prefix)?;
     work(&replication::await_snapshot(&mut walsender)?)
 }
 

@@ -1,4 +1,5 @@
 //! The background processes. Each is crash-only: whenever it ends, the next starts from what is on disk.
+mod check;
 mod discovery;
 mod helpers;
 mod launcher;

@@ -4,7 +4,7 @@ use super::session::{self, Memory};
 use crate::catalog::registry::{Failure, Key, State};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::{control, extension, history, origins, progress, secrets, sweep};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::pg::shared::Text;
 use crate::pg::{origin, process, report, spi, xact};
 use crate::retry::{self, Backoff};
@@ -48,6 +48,7 @@ pub fn run(key: Key) -> Result<Outcome> {
             backoff.reset();
         }
         let error = retry::advise(error);
+        memory.has_failed_to_apply = error.kind == Kind::Local;
         let ended = xact::transaction(|| {
             history::close_session(
                 key.id,

@@ -34,6 +34,8 @@ const PROBE_EVERY: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub struct Memory {
     pub needs_text: bool,
+    /// The last session ended with an error of this server's.
+    pub has_failed_to_apply: bool,
     copier: Copier,
     /// The last session had begun to stream when it ended.
     was_streaming: bool,
@@ -82,8 +84,8 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
         pinged: false,
         probed_at: now,
     };
-    let mut upkeep = Upkeep::new(&mut memory.copier);
-    upkeep.run(&mut session.pipeline.applier, position)?;
+    let mut upkeep =
+        Upkeep::start(&mut memory.copier, &mut session.pipeline.applier, position, memory.has_failed_to_apply)?;
     process::show_activity("streaming", true);
     memory.was_streaming = true;
     // A stream that failed stays `failed` until it has got past the cause, rather than flicker at every attempt.
@@ -119,7 +121,8 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
         }
         session.acknowledge()?;
         session.show(failure.is_none());
-        session.wait(has_read)?;
+        let next_step_in = upkeep.check.next_step_in().filter(|_| session.pipeline.sequencer.is_at_rest());
+        session.wait(has_read, next_step_in.unwrap_or(Duration::MAX).min(settings::idle_time()))?;
     }
 }
 
@@ -261,9 +264,9 @@ impl Session {
         process::nap(self.pace.nap(Instant::now()))
     }
 
-    fn wait(&mut self, has_read: bool) -> Result {
+    fn wait(&mut self, has_read: bool, longest: Duration) -> Result {
         if let Some(begin) = self.pipeline.sequencer.paused_at() {
-            return self.stand_by(begin.commit_time);
+            return self.stand_by(begin.commit_time, longest);
         }
         let has_work = self.pipeline.sequencer.has_work();
         if has_read && !has_work && self.may_nap() {
@@ -276,7 +279,7 @@ impl Session {
             return Ok(());
         }
         let socket = self.link.line().connection.socket();
-        if process::wait(Some(Ready::Readable(socket)), settings::idle_time().min(settings::timeout() / 4)) {
+        if process::wait(Some(Ready::Readable(socket)), longest.min(settings::timeout() / 4)) {
             // Part of a large message counts as well.
             self.heard_at = Instant::now();
             self.pinged = false;
@@ -290,7 +293,7 @@ impl Session {
 
     /// Waits out `apply_delay` or a hold. The publisher cannot shut down while it has a client that is alive but has
     /// not acknowledged everything, so it is asked now and then whether it is trying to.
-    fn stand_by(&mut self, commit_time: i64) -> Result {
+    fn stand_by(&mut self, commit_time: i64, longest: Duration) -> Result {
         if self.probed_at.elapsed() >= PROBE_EVERY {
             self.probed_at = Instant::now();
             let probe = self.link.line().connection.prober();
@@ -300,10 +303,7 @@ impl Session {
         }
         let due_in =
             commit_time.saturating_add(self.pipeline.applier.subscription.delay_micros).saturating_sub(xact::now());
-        process::wait(
-            None,
-            u64::try_from(due_in).map_or(Duration::MAX, Duration::from_micros).min(settings::idle_time()),
-        );
+        process::wait(None, u64::try_from(due_in).map_or(Duration::MAX, Duration::from_micros).min(longest));
         self.heard_at = Instant::now();
         Ok(())
     }

@@ -4,7 +4,7 @@ use crate::catalog::progress::{self, Progress, Stage};
 use crate::catalog::registry::{Entry, State};
 use crate::catalog::subscription::{Format, OnConflict, Subscription};
 use crate::catalog::tables::{self, Phase};
-use crate::catalog::{control, origins, secrets};
+use crate::catalog::{control, life, origins, secrets};
 use crate::copy;
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
@@ -12,6 +12,7 @@ use crate::pg::text::{self, literal};
 use crate::pg::{origin, process, spi, table, xact};
 use crate::publisher::replication::{self, Snapshot, System};
 use crate::publisher::{Publisher, catalog};
+use crate::schema::capture;
 use std::rc::Rc;
 use stream::Lsn;
 use stream::route::{Hop, Route};
@@ -49,7 +50,12 @@ pub fn start(subscription: &Rc<Subscription>, binary: bool) -> Result<Started> {
     if stage == Stage::CreatingSlot {
         process::show_activity("creating the slot, once the publisher's open transactions have ended", true);
         replication::drop_slot(&mut walsender, &subscription.slot_name)?;
+        if let Some(secret) = subscription.capture_secret.as_ref().filter(|_| subscription.capturing) {
+            xact::transaction(|| capture::reinstall(&mut Publisher::of(subscription)?.sql()?, subscription, secret))?;
+        }
         let created = replication::create_slot(&mut walsender, subscription)?;
+        xact::transaction(|| life::start_history(key.id, created.lsn))?;
+        key.with(|entry| entry.status.set_applied(created.lsn));
         crate::failpoint::reach("after_create_slot")?;
         stage = Stage::Copying;
         position = created.lsn;

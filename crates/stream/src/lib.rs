@@ -5,6 +5,7 @@ pub mod ack;
 pub mod copy;
 pub mod encode;
 pub mod frame;
+pub mod life;
 mod lsn;
 pub mod message;
 pub mod pace;

@@ -1,7 +1,7 @@
 //! Takes one source transaction, message by message, into the open local one.
 use super::Applier;
 use crate::apply::conflict::Stamp;
-use crate::apply::park::{self, Parking};
+use crate::apply::park::Parking;
 use crate::apply::relations::Destination;
 use crate::apply::require_commit;
 use crate::apply::target::require_readable;
@@ -34,7 +34,6 @@ pub(super) struct Current {
     has_entered: bool,
     /// Nothing may follow it in the same local transaction.
     ends_batch: bool,
-    parking: Option<Parking>,
     rewritten: Vec<u32>,
 }
 
@@ -48,7 +47,6 @@ impl Default for Current {
             new_route: None,
             has_entered: false,
             ends_batch: false,
-            parking: None,
             rewritten: Vec::new(),
         }
     }
@@ -142,7 +140,7 @@ impl Applier {
         let stamp = Stamp { time: self.current.commit_time, node: self.route.first_writer().unwrap_or(0) };
         if let (Mode::Park, Some(error)) = (self.current.mode, &self.reason_to_park) {
             let lsn = require_commit(self.current.at)?;
-            self.current.parking = Some(Parking::begin(&self.subscription, lsn, stamp, &self.route, error)?);
+            self.batch.parking = Some(Parking::begin(&self.subscription, lsn, stamp, &self.route, error)?);
         }
         self.current.has_entered = true;
         self.batch.conflicts.remote = stamp;
@@ -156,21 +154,19 @@ impl Applier {
         }
         let at = self.current.at;
         let destination = self.relations.destination(relation, at, &self.subscription, &mut self.batch)?;
-        match (destination, &mut self.current.parking) {
-            (Destination::Table(binding), None) => {
-                self.local.iter_mut().for_each(|local| local.counts.count(change));
-                self.batch.push(binding, at, change)
-            }
-            (Destination::Table(binding) | Destination::Stash(binding), Some(parking)) => {
+        match destination {
+            Destination::Stash(binding) if self.current.mode != Mode::Park => {
                 require_readable(&binding.announced, change)?;
-                parking.change(binding, change)
-            }
-            (Destination::Stash(binding), None) => {
-                require_readable(&binding.announced, change)?;
-                park::require_turn(binding, at, Some(change))?;
+                self.batch.require_turn(binding, at, Some(change))?;
                 self.stash.push(binding, require_commit(at)?, bytes)
             }
-            (Destination::Nowhere, _) => Ok(()),
+            Destination::Table(binding) | Destination::Stash(binding) => {
+                if let Some(local) = self.local.as_mut().filter(|_| self.current.mode != Mode::Park) {
+                    local.counts.count(change);
+                }
+                self.batch.push(binding, at, change)
+            }
+            Destination::Nowhere => Ok(()),
         }
     }
 
@@ -183,8 +179,8 @@ impl Applier {
         let mut bindings = Vec::new();
         for &relation in relations {
             match self.relations.destination(relation, lsn.into(), &self.subscription, &mut self.batch)? {
-                Destination::Stash(binding) if self.current.parking.is_none() => {
-                    park::require_turn(binding, lsn.into(), None)?;
+                Destination::Stash(binding) if self.current.mode != Mode::Park => {
+                    self.batch.require_turn(binding, lsn.into(), None)?;
                     let alone = Message::Truncate { relations: vec![relation], restart_identity };
                     self.stash.push(binding, lsn, &alone.to_bytes())?
                 }
@@ -193,17 +189,14 @@ impl Applier {
             }
         }
         self.current.ends_batch = true;
-        match &mut self.current.parking {
-            Some(parking) => parking.truncate(&bindings, restart_identity),
-            None => self.batch.truncate(&bindings, lsn, restart_identity),
-        }
+        self.batch.truncate(&bindings, lsn, restart_identity)
     }
 
     fn statement(&mut self, sql: &[u8]) -> Result {
         if !self.enter()? {
             return Ok(());
         }
-        let translation = match &mut self.current.parking {
+        let translation = match &mut self.batch.parking {
             None => self.translator.translate(&self.subscription, sql)?,
             Some(parking) => match xact::subtransaction(|| self.translator.translate(&self.subscription, sql)) {
                 Ok(translation) => translation,
@@ -249,7 +242,7 @@ impl Applier {
         let is_slow = self.batch.has_written() || local.counts.transactions % 64 == 1;
         let is_due =
             is_slow && (local.began.elapsed() >= settings::batch_time() || self.batch.relations() > MOST_RELATIONS);
-        if self.current.parking.take().is_some() {
+        if self.batch.parking.take().is_some() {
             self.relations.reload();
         }
         Ok(self.current.ends_batch || is_due || settings::batch_time().is_zero())

@@ -133,6 +133,22 @@ pub fn select(subscription: i32, id: Option<&str>) -> Result<Vec<(i64, String)>>
     spi::query(sql, &[&subscription, &id])?.iter().map(|row| Ok((row.parse(0)?, row.text(1).into()))).collect()
 }
 
+/// Turns go by ID. A copy or a stash can park what is older than the stream has parked already, and then the later
+/// transactions take new IDs.
+pub fn restore_order(subscription: i32) -> Result {
+    let sql = "SELECT id FROM receiver.parked_transaction WHERE subscription = $1::integer ORDER BY lsn, id";
+    let renumber = "WITH new AS (UPDATE receiver.parked_transaction SET id = DEFAULT WHERE id = $1::bigint RETURNING id),
+             keys AS (UPDATE receiver.parked_key SET parked = (TABLE new) WHERE parked = $1::bigint AND EXISTS (TABLE new)),
+             changes AS (UPDATE receiver.parked_change SET parked = (TABLE new) WHERE parked = $1::bigint AND EXISTS (TABLE new))
+        TABLE new";
+    let mut highest = 0_i64;
+    for row in spi::query(sql, &[&subscription])? {
+        let id = row.parse(0)?;
+        highest = if id > highest { id } else { spi::one(renumber, &[&id])?.parse(0).unwrap_or(highest) };
+    }
+    Ok(())
+}
+
 pub fn discard(id: i64) -> Result {
     let sql = "WITH keys AS (DELETE FROM receiver.parked_key WHERE parked = $1::bigint),
                     changes AS (DELETE FROM receiver.parked_change WHERE parked = $1::bigint)

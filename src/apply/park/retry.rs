@@ -11,9 +11,9 @@ use crate::catalog::sources;
 use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::catalog::tables::{self, TableState};
 use crate::error::{Error, Result};
-use crate::pg::{spi, text, xact};
+use crate::pg::{spi, table, text, xact};
 use serde_json::{Map, Value as Json};
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use stream::Lsn;
 use stream::message::Message;
@@ -54,7 +54,15 @@ fn apply(subscription: &Rc<Subscription>, id: i64, retries: &Rc<HashSet<u32>>) -
     note_retry(subscription)?;
     let row =
         spi::one("SELECT lsn, source_time, route FROM receiver.parked_transaction WHERE id = $1::bigint", &[&id])?;
-    let mut retry = Retry { subscription, id, lsn: row.lsn(0)?, batch: Batch::new(subscription, true), binding: None };
+    let lsn = row.lsn(0)?;
+    let mut retry = Retry {
+        subscription,
+        id,
+        lsn,
+        tables: lease_tables(id, lsn)?,
+        batch: Batch::new(subscription, true),
+        binding: None,
+    };
     retry.batch.conflicts.remote =
         Stamp { time: row.parse(1)?, node: Route::parse(row.text(2)).first_writer().unwrap_or(0) };
     let sql = "SELECT to_jsonb(tables), change, found FROM receiver.parked_change WHERE parked = $1::bigint AND position = $2::bigint";
@@ -67,7 +75,22 @@ fn apply(subscription: &Rc<Subscription>, id: i64, retries: &Rc<HashSet<u32>>) -
     retry.batch.close()
 }
 
+/// The tables of a parked transaction that still lack it: not those that have gone, or been copied or repaired since.
+fn lease_tables(parked: i64, lsn: Lsn) -> Result<HashMap<i32, TableState>> {
+    let sql = "SELECT DISTINCT unnest(tables) FROM receiver.parked_change WHERE parked = $1::bigint ORDER BY 1";
+    let mut leased = HashMap::new();
+    for row in spi::query(sql, &[&parked])? {
+        let Some(mut state) = tables::by_id(row.parse(0)?)? else { continue };
+        state.take_lease()?;
+        if lsn >= state.from_lsn && (state.is_live() || table::find(&state.local).is_some()) {
+            leased.insert(state.id, state);
+        }
+    }
+    Ok(leased)
+}
+
 struct Retry<'a> {
+    tables: HashMap<i32, TableState>,
     subscription: &'a Rc<Subscription>,
     id: i64,
     lsn: Lsn,
@@ -81,19 +104,8 @@ impl Retry<'_> {
             return self.statement(sql);
         }
         let mut tables = Vec::new();
-        for table in table_ids.iter().filter_map(|&id| tables::by_id(id).transpose()) {
-            match table? {
-                table if !table.is_live() => {
-                    return Err(Error::setup(
-                        format!("table {} is being copied", table.remote),
-                        "Retry once receiver.wait returns.",
-                    ));
-                }
-                // A later copy holds the change already.
-                table if self.lsn < table.from_lsn => {}
-                // `require_first` has seen to its turn.
-                table => tables.push(TableState { has_parked: false, ..table }),
-            }
+        for id in table_ids {
+            tables.extend(self.tables.get(id).cloned());
         }
         if stored.op == "TRUNCATE" {
             self.batch.close()?;

@@ -5,8 +5,10 @@
 use crate::apply::binding::Binding;
 use crate::apply::render;
 use crate::catalog::sources::ONE_TIME_ZONE;
+use crate::catalog::tables::TableState;
 use crate::error::{Error, Kind, Result};
-use crate::pg::{role, spi};
+use crate::pg::{role, spi, xact};
+use crate::retry;
 use serde_json::{Value as Json, json};
 use stream::CommitAt;
 use stream::tuple::{Change, Tuple};
@@ -61,6 +63,7 @@ impl Keys {
                     .filter(|names| names.iter().all(|name| !new[name].is_null()))
                     .map(|names| key(new, names)),
             );
+            keys.extend(computed_keys(&binding.table, new)?);
         }
         Ok(Keys {
             scheme: identity.iter().map(|column| json!([column.name, column.type_oid]).to_string()).collect(),
@@ -76,20 +79,50 @@ impl Keys {
     }
 }
 
-/// Refuses a change, or with `None` a truncate, that has to come after a transaction that is parked.
-#[inline]
-pub fn require_turn(binding: &Binding, at: CommitAt, change: Option<Change<'_>>) -> Result {
-    if binding.table.has_parked { check_turn(binding, at, change) } else { Ok(()) }
+/// The values that a row takes in unique indexes on expressions. Under an exclusion constraint any two rows may collide,
+/// so they all take the same.
+fn computed_keys(table: &TableState, row: &Json) -> Result<Vec<String>> {
+    let sql = "SELECT indexrelid::regclass, indisexclusion, relowner,
+            (SELECT string_agg(pg_get_indexdef(indexrelid, n, false), ', ' ORDER BY n) FROM generate_series(1, indnkeyatts) n),
+            (SELECT string_agg(format('($1::jsonb->>%L)::%s AS %I', attname, format_type(atttypid, atttypmod), attname), ', ')
+             FROM pg_attribute WHERE attrelid = indrelid AND attnum > 0 AND (attnum = ANY (indkey) OR attnum IN (
+                 SELECT refobjsubid FROM pg_depend WHERE (classid, objid, refobjid) = (t.tableoid, indexrelid, indrelid))))
+        FROM pg_index JOIN pg_class t ON t.oid = indrelid
+        WHERE indrelid = to_regclass($1) AND (indisexclusion OR indisunique AND indexprs IS NOT NULL)";
+    let mut keys = Vec::new();
+    for index in spi::query(sql, &[&table.local.quoted()])? {
+        if index.flag(1) {
+            keys.push(index.text(0).into());
+            continue;
+        }
+        let owner = index.oid(2)?;
+        let sql = format!(
+            "SELECT ROW({0})::text FROM (SELECT {1}) row WHERE num_nulls({0}) = 0",
+            index.text(3),
+            index.text(4)
+        );
+        let compute = || role::run_as(owner, || role::with_settings(&ONE_TIME_ZONE, || spi::dynamic(&sql, &[row])));
+        match xact::subtransaction(compute) {
+            Ok(values) => keys.extend(values.iter().map(|value| format!("{} {}", index.text(3), value.text(0)))),
+            Err(error) if retry::passes_by_itself(&error) => return Err(error),
+            // The row cannot be written as it is, and so takes no value.
+            Err(_) => {}
+        }
+    }
+    Ok(keys)
 }
 
-fn check_turn(binding: &Binding, at: CommitAt, change: Option<Change<'_>>) -> Result {
+/// Refuses a change, or with `None` a truncate, that has to come after a transaction that is parked.
+pub fn require_turn(binding: &Binding, at: CommitAt, change: Option<Change<'_>>) -> Result {
     let Keys { scheme, keys } = change.map_or_else(|| Ok(Keys::of_truncate()), |change| Keys::of(binding, change))?;
     // What a later copy holds already is in nobody's way.
-    let sql = "SELECT id FROM receiver.parked_transaction WHERE lsn >= $4::pg_lsn AND lsn < coalesce($5::pg_lsn, lsn + 1) AND id = ANY (ARRAY(
-            SELECT (SELECT max(parked) FROM receiver.parked_key k WHERE (table_id, k.scheme, k.key) = ($1::integer, sha256(textsend($2)), sha256(textsend(wanted))))
-            FROM unnest($3::text[]) wanted
-            UNION ALL SELECT max(parked) FROM receiver.parked_key
-            WHERE table_id = $1::integer AND (scheme < sha256(textsend($2)) OR scheme > sha256(textsend($2)))))
+    let sql = "WITH holders AS NOT MATERIALIZED (
+            SELECT scheme, key, parked FROM receiver.parked_key WHERE table_id = $1::integer
+               AND (SELECT lsn BETWEEN $4::pg_lsn AND coalesce($5::pg_lsn, lsn) FROM receiver.parked_transaction WHERE id = parked))
+        SELECT latest.parked FROM unnest($3::text[]) wanted, LATERAL (
+            SELECT parked FROM holders WHERE (scheme, key) = (sha256(textsend($2)), sha256(textsend(wanted))) ORDER BY parked DESC LIMIT 1) latest
+        UNION ALL SELECT parked FROM holders WHERE scheme < sha256(textsend($2))
+        UNION ALL SELECT parked FROM holders WHERE scheme > sha256(textsend($2))
         LIMIT 1";
     // The lock waits for a retry that is under way. If that takes this one away, an earlier one may be left.
     let lock = "SELECT id FROM receiver.parked_transaction WHERE id = $1::bigint FOR KEY SHARE";

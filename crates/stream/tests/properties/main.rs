@@ -1,5 +1,6 @@
 mod acks;
 mod batching;
+mod life;
 mod pace;
 mod parser;
 mod passwords;

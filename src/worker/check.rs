@@ -1,0 +1,223 @@
+//! The routine check of the publisher's catalog, for what the stream does not announce.
+//!
+//! It is read beside the stream. Tables are brought into line with it only once the stream has reached the time of reading.
+use crate::apply::Applier;
+use crate::background::Background;
+use crate::catalog::origins;
+use crate::catalog::registry::{Failure, State};
+use crate::catalog::subscription::{Format, Subscription};
+use crate::error::{Error, Result};
+use crate::pg::{process, report, xact};
+use crate::publisher::Publisher;
+use crate::publisher::catalog::{self, Published};
+use crate::publisher::raw::{self, Keyless};
+use crate::publisher::survey::{self, Survey};
+use crate::retry::{self, Backoff};
+use crate::schema::{reconcile, sequences};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+use stream::Lsn;
+
+const EVERY: Duration = Duration::from_secs(10);
+const AGAIN_AFTER: Duration = Duration::from_secs(1);
+
+enum Answer {
+    Survey(Box<Survey>),
+    Raw(Option<Keyless>),
+}
+
+enum Stage {
+    Idle {
+        until: Instant,
+    },
+    Reading(Background<Result<Answer>>),
+    /// Until the stream is at `lsn`.
+    Waiting {
+        tables: Vec<Published>,
+        lsn: Lsn,
+    },
+}
+
+pub struct Check {
+    subscription: Rc<Subscription>,
+    stage: Stage,
+    /// When the latest check began, the request that it answers, and the count of table changes then.
+    began: Instant,
+    request: u64,
+    table_changes: u64,
+    /// The tables as the last check that was acted on found them, and the count of changes after it.
+    known: Option<(Rc<Vec<Published>>, u64)>,
+    warnings: Backoff,
+}
+
+impl Check {
+    pub fn new(subscription: &Rc<Subscription>) -> Check {
+        let now = Instant::now();
+        Check {
+            subscription: Rc::clone(subscription),
+            stage: Stage::Idle { until: now },
+            began: now,
+            request: 0,
+            table_changes: 0,
+            known: None,
+            warnings: Backoff::default(),
+        }
+    }
+
+    /// How soon it should be run again, while it is reading.
+    pub fn next_step_in(&self) -> Option<Duration> {
+        let pause = || (self.began.elapsed() / 20).clamp(Duration::from_millis(1), Duration::from_millis(50));
+        matches!(self.stage, Stage::Reading(_)).then(pause)
+    }
+
+    /// Reads to the end, since the first rows may need a partition or an enum label.
+    pub fn before_streaming(&mut self, applier: &mut Applier, request: u64, has_failed: bool) -> Result {
+        process::poll(None, || {
+            self.read(applier, request)?;
+            Ok(self.next_step_in().is_none().then_some(()))
+        })?;
+        if let (Stage::Waiting { tables, lsn }, true) = (&self.stage, has_failed) {
+            let copy = || reconcile::copy_interrupted(&self.subscription, tables, *lsn);
+            if xact::transaction(copy)? {
+                applier.reload_tables();
+            }
+        }
+        Ok(())
+    }
+
+    /// Starts a check if one is due, and takes its reading a step further.
+    pub fn read(&mut self, applier: &Applier, request: u64) -> Result {
+        let is_due = match self.stage {
+            Stage::Idle { until } => request != self.request || Instant::now() >= until,
+            Stage::Reading(_) => false,
+            // The catalog may have been read before a change that the stream has made since.
+            Stage::Waiting { .. } => self.table_changes != applier.table_changes(),
+        };
+        if is_due {
+            self.begin(applier.table_changes(), request)?;
+        }
+        let Stage::Reading(reading) = &mut self.stage else { return Ok(()) };
+        let Some(answer) = reading.step() else { return Ok(()) };
+        // With thousands of tables a check takes a while, and it stays under a hundredth of the time.
+        let pause = EVERY.max(self.began.elapsed().min(Duration::from_secs(3)) * 100);
+        self.stage = Stage::Idle { until: Instant::now() + pause };
+        match answer.and_then(|answer| self.take(answer)) {
+            Err(error) if retry::spares_stream(&error) => self.turned_away(error),
+            outcome => outcome?,
+        }
+        Ok(())
+    }
+
+    fn begin(&mut self, table_changes: u64, request: u64) -> Result {
+        self.began = Instant::now();
+        self.request = request;
+        self.table_changes = table_changes;
+        let subscription = Rc::clone(&self.subscription);
+        let known = self.known.clone().filter(|(_, changes)| *changes == table_changes).map(|(tables, _)| tables);
+        if subscription.reads_catalog() {
+            let survey = async { Ok(Answer::Survey(Box::new(survey::take(subscription, known).await?))) };
+            self.stage = Stage::Reading(Background::new(survey));
+            return Ok(());
+        }
+        self.answer_request();
+        self.stage = Stage::Idle { until: self.began + EVERY };
+        match subscription.format {
+            Format::Raw if subscription.speaks_sql() => {
+                let keyless = async move {
+                    let mut publisher = Publisher::of(&subscription)?.in_background().await?;
+                    raw::keyless_on_publisher(&mut publisher, &subscription).await.map(Answer::Raw)
+                };
+                self.stage = Stage::Reading(Background::new(keyless));
+                Ok(())
+            }
+            Format::Raw => self.take(Answer::Raw(xact::transaction(raw::keyless_on_subscriber)?)),
+            Format::Pgoutput => Ok(()),
+        }
+    }
+
+    fn take(&mut self, answer: Answer) -> Result {
+        match answer {
+            Answer::Survey(survey) => return self.take_survey(*survey),
+            Answer::Raw(Some(keyless)) if keyless.may_be_silent => self.warn(keyless.warning),
+            Answer::Raw(_) => {}
+        }
+        Ok(())
+    }
+
+    /// Does what is harmless ahead of the stream.
+    fn take_survey(&mut self, survey: Survey) -> Result {
+        let Survey { mut connection, catalog, sequences, changed_by } = survey;
+        let subscription = Rc::clone(&self.subscription);
+        subscription.key().with(|entry| {
+            entry.status.restart_lsn = catalog.restart;
+            entry.status.publisher_lsn = entry.status.publisher_lsn.max(catalog.flushed);
+        });
+        xact::transaction(|| {
+            if !catalog.has_all_publications {
+                catalog::require_publications(&mut connection, &subscription.publications)?;
+            }
+            reconcile::add_missing(&subscription, &mut connection, &catalog)
+        })?;
+        let synced = xact::transaction(|| {
+            // In a loop of subscriptions every node is written to, and its sequences are its own.
+            if catalog.subscribes && origins::has_subscribers()? {
+                return Ok(());
+            }
+            sequences::keep_up(&subscription, &sequences?)
+        });
+        if let Some(error) = synced.err().filter(|error| !retry::passes_by_itself(error)) {
+            self.warn(error.during("keeping sequences up, while the stream goes on"));
+        }
+        subscription.key().with(|entry| entry.status.check_failed = false);
+        match changed_by {
+            Some(lsn) => self.stage = Stage::Waiting { tables: catalog.tables, lsn },
+            None => self.answer_request(),
+        }
+        Ok(())
+    }
+
+    /// Brings the tables into line with the check, if the stream has reached it. Then `review` sees to their phases.
+    pub fn act(&mut self, applier: &mut Applier, position: Lsn, review: impl FnOnce(&mut Applier) -> Result) -> Result {
+        let Stage::Waiting { tables, lsn } = &mut self.stage else { return Ok(()) };
+        if position < *lsn || self.table_changes != applier.table_changes() {
+            return Ok(());
+        }
+        xact::transaction(|| reconcile::reconcile(&self.subscription, tables, *lsn))?;
+        applier.reload_tables();
+        review(applier)?;
+        self.known = Some((Rc::new(std::mem::take(tables)), applier.table_changes()));
+        self.stage = Stage::Idle { until: Instant::now() + EVERY };
+        self.answer_request();
+        Ok(())
+    }
+
+    fn answer_request(&self) {
+        self.subscription.key().with(|entry| entry.status.checked_for = entry.status.checked_for.max(self.request))
+    }
+
+    fn turned_away(&mut self, error: Error) {
+        if retry::passes_by_itself(&error) {
+            self.stage = Stage::Idle { until: Instant::now() + AGAIN_AFTER };
+            return;
+        }
+        self.warn(error.during("checking the publisher's catalog, while the stream goes on"));
+        self.subscription.key().with(|entry| {
+            entry.status.check_failed = true;
+            entry.status.failed_for = self.request;
+        });
+    }
+
+    /// Shows an error that does not stop the stream, unless one that does is being shown.
+    fn warn(&mut self, mut error: Error) {
+        let failure = Failure::new(&error);
+        self.subscription.key().with(|entry| {
+            if entry.status.shown_state() != State::Failed {
+                entry.status.failure = failure;
+            }
+        });
+        if self.warnings.is_news(&error) {
+            error.message = format!("subscription \"{}\": {}", self.subscription.name, error.message);
+            report::warning(&error);
+        }
+    }
+}
