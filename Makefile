@@ -1,5 +1,5 @@
 # Every target installs what it needs. docs/development.md says what each does.
-.PHONY: install demo test matrix soak fuzz bench package
+.PHONY: install demo test matrix cassert soak fuzz bench package
 
 install:
 	@PG_CONFIG="$(PG_CONFIG)" scripts/install.sh
@@ -7,7 +7,7 @@ install:
 demo package:
 	@scripts/$@.sh
 
-test matrix soak fuzz:
+test matrix cassert soak fuzz:
 	@scripts/test.sh $@ $(ONLY)
 
 bench:

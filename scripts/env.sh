@@ -25,8 +25,35 @@ need_toolchain() {
     command -v cargo >/dev/null || curl -sSf https://sh.rustup.rs | sh -s -- -y --no-modify-path --default-toolchain 1.95.0 >&2
 }
 
-# The pg_config of a major version: Debian's for 15, conda-forge's for the others.
+# Builds PostgreSQL 15 with assertions into $1. The source is that of Debian's main suite, which is always there.
+build_with_assertions() (
+    need_packages bison flex libicu-dev liblz4-dev libssl-dev libxml2-dev zlib1g-dev
+    work=$(mktemp -d)
+    trap 'rm -rf "$work"' EXIT
+    cd "$work"
+    mkdir -p lists/partial
+    suite=$(. /etc/os-release && echo "$VERSION_CODENAME")
+    as_root apt-get update -qq
+    mirror=$(apt-get indextargets --format '$(REPO_URI)' "Release: $suite" 'Component: main' 'Identifier: Packages' | sed -n 1p)
+    echo "deb-src $mirror $suite main" > source.list
+    options=(-qq -o Dir::Etc::SourceList="$work/source.list" -o Dir::Etc::SourceParts=- -o Dir::State::Lists="$work/lists"
+             -o Dir::Cache::pkgcache= -o Dir::Cache::srcpkgcache=)
+    apt-get "${options[@]}" update
+    apt-get "${options[@]}" source --download-only postgresql-15
+    mkdir source && tar -xf postgresql-15_*.orig.tar.* -C source --strip-components 1 && cd source
+    ./configure -q --prefix="$1" --enable-cassert --enable-debug --without-readline --with-{icu,libxml,lz4,openssl} CFLAGS=-Og
+    # PostgreSQL makes its generated headers only in a make that no other has called.
+    env -u MAKELEVEL -u MAKEFLAGS make -s -j "$(nproc)" install-world-bin
+    touch "$1/done"
+)
+
+# The pg_config of a major version: Debian's for 15, conda-forge's for the others. "cassert" is 15 with assertions.
 pg_config_of() {
+    if [ "$1" = cassert ]; then
+        [ -e "$CACHE/cassert/done" ] || build_with_assertions "$CACHE/cassert" >&2
+        echo "$CACHE/cassert/bin/pg_config"
+        return
+    fi
     if [ "$1" = 15 ]; then
         need_packages postgresql-15 postgresql-server-dev-15
         echo "$DEBIAN_PG_CONFIG"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# test.sh test|matrix|soak|fuzz [FILTER...]
+# test.sh test|matrix|cassert|soak|fuzz [FILTER...]
 set -euo pipefail
 . "$(dirname "$0")/env.sh"
 FIRST_RELEASE=53247d1ac1f8cd212b953e8fb0c5765a907b1ba4
@@ -42,7 +42,7 @@ case $what in
 test)
     if [ $# = 0 ]; then
         lint
-        cargo test --locked -p stream --test properties
+        cargo test --locked -p stream -p description --tests
     fi
     on_servers "${PG:-15}" "$@"
     ;;
@@ -51,6 +51,12 @@ matrix)
         echo "PostgreSQL $major"
         on_servers "$major" "$@"
     done
+    ;;
+cassert)
+    # Its bindings would otherwise displace those of Debian's 15 at every change-over.
+    export CARGO_TARGET_DIR=$TARGET/cassert
+    TARGET=$CARGO_TARGET_DIR
+    on_servers cassert "$@"
     ;;
 soak) MEGABYTES=2000 TRANSACTIONS=1000000 on_servers "${PG:-15}" --include-ignored --nocapture soak memory_is_bounded ;;
 fuzz) PROPTEST_CASES=${CASES:-1000000} PROPTEST_RNG_SEED=${SEED:-$RANDOM} cargo test --locked -p stream --test properties fuzz ;;

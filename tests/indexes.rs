@@ -83,3 +83,18 @@ fn a_null_that_only_this_side_refuses_stops_the_stream() {
     t.fails("", "not-null constraint");
     assert_eq!(t.copy.one("SELECT count(*) FROM x"), "0");
 }
+
+#[test]
+fn types_functions_and_tables_are_created_in_the_order_of_their_dependencies() {
+    let t = link();
+    t.source.run(
+        "CREATE TABLE z(id int PRIMARY KEY); CREATE TYPE pair AS (rows z[], n int); CREATE DOMAIN pairs AS pair[];
+        CREATE FUNCTION first_of(pairs) RETURNS int IMMUTABLE LANGUAGE sql AS 'SELECT ($1[1]).n';
+        CREATE DOMAIN small AS int CHECK (VALUE < 9); CREATE TYPE span AS RANGE (SUBTYPE = small);
+        CREATE DOMAIN spans AS span_multirange; CREATE DOMAIN led AS int DEFAULT first_of(NULL);
+        CREATE TABLE x(id int PRIMARY KEY, p pairs CHECK (first_of(p) > 0), s spans, l led) PARTITION BY LIST (id);
+        CREATE TABLE x1 PARTITION OF x DEFAULT",
+    );
+    t.subscribe("");
+    same_schema(&t, "public");
+}

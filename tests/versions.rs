@@ -63,3 +63,15 @@ fn generated_columns_that_18_publishes_serve_as_a_key() {
     t.backlog(&["DELETE FROM x WHERE email = 'Cy'", "UPDATE x SET email = 'Bo'"]);
     t.same(&["x"]);
 }
+
+#[test]
+fn virtual_columns_and_unvalidated_not_nulls_of_18_do_not_stop_the_copy() {
+    let t = Link::new(Install::named("NEWEST_PG_BIN"), &[]);
+    t.source.run(
+        "CREATE TABLE x(id int PRIMARY KEY, n int, twice int GENERATED ALWAYS AS (id * 2) VIRTUAL); INSERT INTO x VALUES (1);
+        ALTER TABLE x ADD CONSTRAINT known NOT NULL n NOT VALID",
+    );
+    t.subscribe("");
+    t.backlog(&["INSERT INTO x VALUES (2, 2)"]);
+    t.same(&["(SELECT id, n, twice FROM x)"]);
+}

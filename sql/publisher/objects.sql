@@ -176,6 +176,21 @@
         'table_oid', coalesce(t.oid::bigint, 0),
         'under', coalesce((SELECT jsonb_object_agg(oid, under) FROM family)->d.parent::text, '0'),
         'depth', CASE WHEN t.relispartition THEN (SELECT count(*) - 1 FROM pg_partition_ancestors(t.oid)) ELSE 0 END,
+        'needs', CASE WHEN kind IN ('range', 'domain', 'composite', 'function', 'domain_check', 'table') THEN ARRAY(
+            -- What it refers to, with its defaults, checks and attributes. An array or row type stands for its element or table.
+            SELECT DISTINCT format('%s:%s', coalesce(root.refclassid, maker.refclassid, r.refclassid)::regclass,
+                                   coalesce(root.refobjid, maker.refobjid, r.refobjid))
+            FROM (SELECT class, d.oid
+                  UNION ALL SELECT classid, objid FROM pg_depend WHERE refclassid = class AND refobjid = d.oid AND deptype IN ('a', 'i')
+                      AND (classid = 'pg_attrdef'::regclass OR classid = 'pg_class'::regclass AND kind = 'composite'
+                           OR classid = 'pg_constraint'::regclass AND kind = 'table' AND (SELECT contype FROM pg_constraint WHERE oid = objid) = 'c')
+                 ) member (class, oid)
+            CROSS JOIN LATERAL (SELECT * FROM pg_depend WHERE classid = member.class AND objid = member.oid AND deptype IN ('n', 'a') OFFSET 0) r
+            LEFT JOIN LATERAL (SELECT * FROM pg_depend WHERE (classid, objid, deptype) = (r.refclassid, r.refobjid, 'i')
+                               AND classid = 'pg_type'::regclass LIMIT 1) maker ON true
+            LEFT JOIN LATERAL (SELECT * FROM pg_depend WHERE (classid, objid, deptype) = (maker.refclassid, maker.refobjid, 'i')
+                               AND classid = 'pg_type'::regclass LIMIT 1) root ON true
+        ) ELSE '{}' END,
         'comment', obj_description(d.oid, class::regclass::name)
     ) ORDER BY d.oid), '[]') AS list
     FROM described d

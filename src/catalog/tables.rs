@@ -29,7 +29,7 @@ pub struct Membership {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub partial_key: Option<Vec<String>>,
     /// By OID.
-    pub partitions: BTreeMap<u32, Attachment>,
+    pub partitions: BTreeMap<String, Attachment>,
     /// The published columns' numbers, which the stream does not show.
     pub numbers: BTreeMap<String, i16>,
 }

@@ -14,7 +14,8 @@ use crate::publisher::Publisher;
 use crate::publisher::catalog::{self, Published};
 use crate::publisher::replication::Snapshot;
 use crate::schema::create::{self, Within};
-use crate::schema::object::{self, Awaits, Kind, Object};
+use crate::schema::object::{self, Kind, Object};
+use crate::schema::store::Awaits;
 use crate::schema::{Ddl, follow};
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
@@ -99,7 +100,7 @@ fn store_present(
     is_first: bool,
 ) -> Result<HashMap<u32, Vec<Object>>> {
     let mut known = HashSet::new();
-    for table in present.iter().filter(|object| object.kind == Kind::Table) {
+    for table in present.iter().filter(|object| object.kind() == Kind::Table) {
         known.extend(ddl.store().get(&table.key)?.map(|_| table.oid));
     }
     let mut states = HashMap::new();
@@ -112,9 +113,9 @@ fn store_present(
             .get(&object.under)
             .filter(|(_, mirrors_partitions)| object.table_oid == object.under || *mirrors_partitions)
             .map(|(state, _)| state);
-        let is_replaced = state.is_some_and(|state| state.replace_rows) && object.kind >= Kind::Table;
+        let is_replaced = state.is_some_and(|state| state.replace_rows) && object.kind() >= Kind::Table;
         if !is_replaced && ddl.store().get(&object.key)?.is_none() {
-            let awaits = match object.kind {
+            let awaits = match object.kind() {
                 // Made since an earlier attempt, so its report will be passed over as older than this description.
                 Kind::Table => state.map(|_| Awaits::Nothing),
                 kind if kind.is_part_of_table() => state.map(|_| create::awaited_by(&object)),
@@ -237,8 +238,8 @@ fn can_resume(ddl: Ddl<'_>, state: &TableState, published: &Published) -> Result
     let (has_key, objects) = (target.has_unique_key, target.observers.triggers || target.has_other_constraints());
     target.close();
     let pending = ddl.store().pending(Awaits::Rows(published.oid))?;
-    for index in pending.iter().filter(|part| part.unique && !part.is_identity) {
+    for index in pending.iter().filter(|part| part.is_unique() && !part.is_identity()) {
         ddl.store().set_pending(&index.key, Some(Awaits::AllTables))?;
     }
-    Ok(!objects && (has_key || pending.iter().any(|part| part.is_identity)))
+    Ok(!objects && (has_key || pending.iter().any(Object::is_identity)))
 }

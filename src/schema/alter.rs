@@ -1,128 +1,88 @@
-//! Makes the changes between two descriptions of an object.
+//! Takes the steps that [`diff`] finds between two descriptions of an object.
 use super::columns::{self, Editor};
 use super::create;
 use super::ddl::{Ddl, reference, relation_owner};
-use super::object::{Awaits, Kind, Object, table_key};
+use super::object::{Details, Kind, Object, Table, table_key};
+use super::statements;
+use super::store::Awaits;
 use crate::catalog::{sources, tables};
 use crate::error::Result;
 use crate::pg::text::{Name, ident, literal};
 use crate::pg::{Oid, spi};
-use crate::row::list;
+use description::diff::{self, Step, TableStep};
 
 /// For anything but a table. Does nothing if the object is not here.
 pub fn object(ddl: Ddl<'_>, old: &Object, new: &Object) -> Result {
-    // A part is found by its table, which has been renamed already.
-    let old = &Object { table: new.table.clone(), domain: new.domain.clone(), ..old.clone() };
+    // All that it is found by but its own name, such as its table, has been renamed already.
+    let unrenamed = Object { name: old.name.clone(), ..new.clone() };
     if old.name != new.name
         && ddl.local_owner(new)?.is_none()
-        && let Some(owner) = ddl.local_owner(old)?
+        && let Some(owner) = ddl.local_owner(&unrenamed)?
     {
-        rename(ddl, owner, old, new)?;
+        rename(ddl, owner, &unrenamed, &new.name)?;
     }
     let Some(owner) = ddl.local_owner(new)? else { return Ok(()) };
-    let run = |action: &str| {
-        ddl.run_in(owner, &new.name.schema, &format!("ALTER {} {} {action}", new.kind.word(), reference(new)))
-    };
-    match new.kind {
-        Kind::Enum => {
-            for (oid, label) in &new.labels {
-                if let Some((_, was)) = old.labels.iter().find(|was| was.0 == *oid && was.1 != *label)
-                    && local_labels(&new.name)?.contains(was)
-                {
-                    run(&format!("RENAME VALUE {} TO {}", literal(was), literal(label)))?;
-                }
-            }
-            add_labels(ddl, owner, &new.name, &new.labels.iter().map(|(_, label)| label.clone()).collect::<Vec<_>>())
-        }
-        Kind::Domain => {
-            if old.default != new.default {
-                run(&new.default.as_ref().map_or("DROP DEFAULT".into(), |default| format!("SET DEFAULT {default}")))?;
-            }
-            if old.not_null == new.not_null {
-                Ok(())
-            } else {
-                run(if new.not_null { "SET NOT NULL" } else { "DROP NOT NULL" })
-            }
-        }
-        Kind::Composite => {
-            for gone in old.columns.iter().filter(|column| new.columns.iter().all(|kept| kept.number != column.number))
-            {
-                run(&format!("DROP ATTRIBUTE IF EXISTS {}", ident(&gone.name)))?;
-            }
-            for column in &new.columns {
-                let (name, is_here) = (
-                    ident(&column.name),
-                    columns::local_columns(&new.name)?.iter().any(|here| here.name == column.name),
-                );
-                match old.columns.iter().find(|was| was.number == column.number) {
-                    None if !is_here => run(&format!("ADD ATTRIBUTE {name} {}", column.type_name))?,
-                    Some(was) if !is_here => run(&format!("RENAME ATTRIBUTE {} TO {name}", ident(&was.name)))?,
-                    Some(was) if was.type_name != column.type_name && new.asked => {
-                        run(&format!("ALTER ATTRIBUTE {name} TYPE {}", column.type_name))?
-                    }
-                    _ => {}
-                }
-            }
-            Ok(())
-        }
-        Kind::Sequence if old.definition != new.definition => run(&new.definition),
-        Kind::Function if old.definition != new.definition && new.asked => {
-            ddl.run_in(owner, &new.name.schema, &new.definition)
-        }
-        Kind::Check | Kind::ForeignKey if old.not_valid && !new.not_valid => {
-            let sql = format!("ALTER TABLE {} VALIDATE CONSTRAINT {}", ddl.table_of(new)?, ident(&new.name.name));
-            ddl.best_effort("validated", new, || ddl.run(owner, &sql))
-        }
-        _ => Ok(()),
-    }
+    diff::object(&old.details, &new.details, new.asked).into_iter().try_for_each(|step| take(ddl, owner, new, step))
 }
 
-fn rename(ddl: Ddl<'_>, owner: Oid, old: &Object, new: &Object) -> Result {
-    let (from, to) = (ident(&old.name.name), ident(&new.name.name));
-    match new.kind {
-        Kind::Extension => Ok(()),
-        Kind::Schema => {
+fn take(ddl: Ddl<'_>, owner: Oid, object: &Object, step: Step<'_>) -> Result {
+    let name = &object.name;
+    let has_attribute = |wanted: &str| columns::local_columns(name).map(|all| all.iter().any(|one| one.name == wanted));
+    let action = match step {
+        Step::RenameLabel { from, .. } if !local_labels(name)?.iter().any(|label| label == from) => return Ok(()),
+        Step::RenameLabel { from, to } => format!("RENAME VALUE {} TO {}", literal(from), literal(to)),
+        Step::HaveLabels(labels) => return add_labels(ddl, owner, name, &labels),
+        Step::SetDefault(Some(default)) => format!("SET DEFAULT {default}"),
+        Step::SetDefault(None) => "DROP DEFAULT".into(),
+        Step::SetNotNull(true) => "SET NOT NULL".into(),
+        Step::SetNotNull(false) => "DROP NOT NULL".into(),
+        Step::DropAttribute(attribute) => format!("DROP ATTRIBUTE IF EXISTS {}", ident(attribute)),
+        Step::AddAttribute(column) if has_attribute(&column.name)? => return Ok(()),
+        Step::AddAttribute(column) => format!("ADD ATTRIBUTE {} {}", ident(&column.name), column.type_name),
+        Step::RenameAttribute { to, .. } if has_attribute(to)? => return Ok(()),
+        Step::RenameAttribute { from, to } => format!("RENAME ATTRIBUTE {} TO {}", ident(from), ident(to)),
+        Step::RetypeAttribute(column) => format!("ALTER ATTRIBUTE {} TYPE {}", ident(&column.name), column.type_name),
+        Step::SetSequenceOptions(options) => options.into(),
+        Step::ReplaceFunction(statement) => return ddl.run_in(owner, &name.schema, statement),
+        Step::Validate => {
+            let sql = format!("ALTER TABLE {} VALIDATE CONSTRAINT {}", ddl.table_of(object)?, ident(&name.name));
+            return ddl.best_effort("validated", object, || create::validating(owner, object, || ddl.run(owner, &sql)));
+        }
+    };
+    ddl.run_in(owner, &name.schema, &format!("ALTER {} {} {action}", object.kind().word(), reference(object)))
+}
+
+fn rename(ddl: Ddl<'_>, owner: Oid, old: &Object, new: &Name) -> Result {
+    let (from, to) = (ident(&old.name.name), ident(&new.name));
+    let sql = match &old.details {
+        Details::Extension => return Ok(()),
+        Details::Schema => {
             ddl.run(ddl.subscription.owner(), &format!("ALTER SCHEMA {from} RENAME TO {to}"))?;
-            ddl.store().rename_schema(&old.name.name, &new.name.name)
+            return ddl.store().rename_schema(&old.name.name, &new.name);
         }
-        Kind::DomainCheck => ddl.run(
-            owner,
-            &format!("ALTER DOMAIN {} RENAME CONSTRAINT {from} TO {to}", new.domain.as_deref().unwrap_or_default()),
-        ),
-        Kind::Index => ddl.run_in(
-            owner,
-            &new.name.schema,
-            &format!("ALTER INDEX {}.{from} RENAME TO {to}", ident(&ddl.table_of(new)?.schema)),
-        ),
-        Kind::Check | Kind::Key | Kind::ForeignKey => ddl.run_in(
-            owner,
-            &new.name.schema,
-            &format!("ALTER TABLE {} RENAME CONSTRAINT {from} TO {to}", ddl.table_of(new)?),
-        ),
+        Details::DomainCheck { domain, .. } => format!("ALTER DOMAIN {domain} RENAME CONSTRAINT {from} TO {to}"),
+        Details::Index(_) => format!("ALTER INDEX {}.{from} RENAME TO {to}", ident(&ddl.table_of(old)?.schema)),
+        Details::Check(_) | Details::Key(_) | Details::ForeignKey(_) => {
+            format!("ALTER TABLE {} RENAME CONSTRAINT {from} TO {to}", ddl.table_of(old)?)
+        }
         // It moves to another schema with its table.
-        Kind::Sequence if new.table.is_some() && old.name.name == new.name.name => Ok(()),
-        kind => move_and_rename(ddl, owner, kind, &old.name, &new.name, &old.arguments),
-    }
+        Details::Sequence { .. } if old.table.is_some() && old.name.name == new.name => return Ok(()),
+        _ => return move_and_rename(ddl, owner, old.clone(), new),
+    };
+    ddl.run_in(owner, &new.schema, &sql)
 }
 
-pub fn move_and_rename(ddl: Ddl<'_>, owner: Oid, kind: Kind, old: &Name, new: &Name, arguments: &str) -> Result {
-    let alter = |name: &Name| {
-        format!(
-            "ALTER {} {}",
-            kind.word(),
-            reference(&Object { kind, name: name.clone(), arguments: arguments.into(), ..Object::default() })
-        )
+pub fn move_and_rename(ddl: Ddl<'_>, owner: Oid, mut object: Object, new: &Name) -> Result {
+    let alter = |object: &Object, action: String| {
+        ddl.run_in(owner, &new.schema, &format!("ALTER {} {} {action}", object.kind().word(), reference(object)))
     };
-    if old.schema != new.schema {
+    if object.name.schema != new.schema {
         ddl.ensure_schema(&new.schema)?;
-        ddl.run_in(owner, &new.schema, &format!("{} SET SCHEMA {}", alter(old), ident(&new.schema)))?;
+        alter(&object, format!("SET SCHEMA {}", ident(&new.schema)))?;
+        object.name.schema = new.schema.clone();
     }
-    if old.name != new.name {
-        ddl.run_in(
-            owner,
-            &new.schema,
-            &format!("{} RENAME TO {}", alter(&Name::new(&new.schema, &old.name)), ident(&new.name)),
-        )?;
+    if object.name.name != new.name {
+        alter(&object, format!("RENAME TO {}", ident(&new.name)))?;
     }
     Ok(())
 }
@@ -133,8 +93,9 @@ pub fn local_labels(name: &Name) -> Result<Vec<String>> {
 }
 
 /// Adds those of `labels` that the enum lacks, each in its place.
-pub fn add_labels(ddl: Ddl<'_>, owner: Oid, name: &Name, labels: &[String]) -> Result {
+pub fn add_labels(ddl: Ddl<'_>, owner: Oid, name: &Name, labels: &[&str]) -> Result {
     let present = local_labels(name)?;
+    let present: Vec<&str> = present.iter().map(String::as_str).collect();
     for (at, label) in labels.iter().enumerate().filter(|(_, label)| !present.contains(label)) {
         let next = labels[at..].iter().find(|later| present.contains(later));
         let place = next.map(|next| format!(" BEFORE {}", literal(next))).unwrap_or_default();
@@ -145,7 +106,8 @@ pub fn add_labels(ddl: Ddl<'_>, owner: Oid, name: &Name, labels: &[String]) -> R
 
 /// Ties a sequence to the column that owns it on the publisher.
 pub fn own(ddl: Ddl<'_>, sequence: &Object) -> Result {
-    let (Some(column), Some(owner)) = (&sequence.owned_by, ddl.local_owner(sequence)?) else { return Ok(()) };
+    let Details::Sequence { owned_by: Some(column), .. } = &sequence.details else { return Ok(()) };
+    let Some(owner) = ddl.local_owner(sequence)? else { return Ok(()) };
     let (name, table) = (&sequence.name, ddl.table_of(sequence)?);
     let owned = "SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = to_regclass($1) AND refobjid = to_regclass($2)";
     if spi::query(owned, &[&name.quoted(), &table.quoted()])?.is_empty() {
@@ -160,7 +122,8 @@ fn is_attached(table: &Name) -> Result<bool> {
 
 /// With `is_empty` the table's rows are about to be copied. A table that several sources share loses no column.
 pub fn table(ddl: Ddl<'_>, old: &Object, new: &Object, is_empty: bool, is_shared: bool) -> Result {
-    if new.published.is_none() {
+    let (Some(before), Some(now)) = (old.as_table(), new.as_table()) else { return Ok(()) };
+    if now.published.is_none() {
         super::follow::rename_table(ddl, &old.name, &new.name)?;
     }
     let name = ddl.table_of(new)?;
@@ -169,74 +132,68 @@ pub fn table(ddl: Ddl<'_>, old: &Object, new: &Object, is_empty: bool, is_shared
     }
     let Some(owner) = relation_owner(&name)? else { return Ok(()) };
     let editor = Editor { ddl, table: name.clone(), owner };
-    editor.follow(old, new, is_empty, !is_shared)?;
+    editor.follow(before, now, is_empty, !is_shared)?;
     if name != new.name {
         return Ok(());
     }
-    for gone in old.partitions.iter().filter(|oid| !new.partitions.contains(oid)) {
-        if let Some((_, child)) = ddl.store().get(&table_key(*gone))?
-            && is_attached(&child.name)?
-        {
-            editor.alter(&format!("DETACH PARTITION {}", child.name))?;
-            // It may now be published in its own right, and then the rows that it has are ours to replace.
-            if tables::by_name(ddl.subscription.id, &child.name)?.is_none() {
-                tables::register(ddl.subscription, &child.name, child.oid, tables::Phase::Unpublished)?;
-            }
-            ddl.store().put(&Object { bound: None, parents: Vec::new(), ..child }, ddl.lsn, None)?;
-        }
+    for step in diff::table(before, now, is_empty) {
+        let attempt = |action: String| ddl.attempt(|| editor.alter(&action)).map(drop);
+        let tune = |action: String| ddl.best_effort("tuned", new, || editor.alter(&action));
+        match step {
+            TableStep::Detach(partition) => detach(&editor, partition),
+            TableStep::Attach if is_attached(&name)? => Ok(()),
+            TableStep::Attach => ddl.best_effort("attached", new, || {
+                if is_empty && !is_shared {
+                    // Emptying its root has not reached it.
+                    sources::delete_all_rows(&name)?;
+                }
+                statements::attach(&name, now).map_or(Ok(()), |sql| ddl.run_in(owner, &name.schema, &sql))
+            }),
+            // These fail, harmlessly, if the parent has only been renamed.
+            TableStep::NoInherit(parent) => attempt(format!("NO INHERIT {parent}")),
+            TableStep::Inherit(parent) => attempt(format!("INHERIT {parent}")),
+            TableStep::ResetOptions(names) => tune(format!("RESET ({})", names.join(", "))),
+            TableStep::SetOptions(options) => tune(format!("SET ({options})")),
+            // One that names a new index is set when that is made.
+            TableStep::SetIdentity(identity) => attempt(format!("REPLICA IDENTITY {identity}")),
+        }?;
     }
-    if let Some(attach) = create::attach(new).filter(|_| old.bound.is_none() || is_empty)
-        && !is_attached(&name)?
-    {
-        ddl.best_effort("attached", new, || {
-            if is_empty && !is_shared {
-                // Emptying its root has not reached it.
-                sources::delete_all_rows(&name)?;
-            }
-            ddl.run_in(owner, &name.schema, &attach)
-        })?;
+    Ok(())
+}
+
+fn detach(parent: &Editor<'_>, partition: u32) -> Result {
+    let ddl = parent.ddl;
+    let Some((_, mut child)) = ddl.store().get(&table_key(partition))? else { return Ok(()) };
+    if !is_attached(&child.name)? {
+        return Ok(());
     }
-    for (verb, these, those) in [("NO INHERIT", old, new), ("INHERIT", new, old)]
-        .into_iter()
-        .filter(|_| old.bound.is_none() && new.bound.is_none())
-    {
-        for parent in these.parents.iter().filter(|parent| !those.parents.contains(parent)) {
-            // It fails, harmlessly, if the parent has only been renamed.
-            ddl.attempt(|| editor.alter(&format!("{verb} {parent}")))?;
-        }
+    parent.alter(&format!("DETACH PARTITION {}", child.name))?;
+    // It may now be published in its own right, and then the rows that it has are ours to replace.
+    if tables::by_name(ddl.subscription.id, &child.name)?.is_none() {
+        tables::register(ddl.subscription, &child.name, child.oid, tables::Phase::Unpublished)?;
     }
-    if old.definition != new.definition && !old.definition.is_empty() {
-        let names = list(old.definition.split(", "), |option| option.split(" = ").next().unwrap_or_default().into());
-        ddl.best_effort("tuned", new, || editor.alter(&format!("RESET ({names})")))?;
+    if let Details::Table(table) = &mut child.details {
+        **table = Table { bound: None, parents: Vec::new(), ..std::mem::take(table) };
     }
-    if old.definition != new.definition && !new.definition.is_empty() {
-        ddl.best_effort("tuned", new, || editor.alter(&format!("SET ({})", new.definition)))?;
-    }
-    match &new.identity {
-        // One that names a new index is set when that is made.
-        Some(identity) if old.identity != new.identity => {
-            ddl.attempt(|| editor.alter(&format!("REPLICA IDENTITY {identity}"))).map(drop)
-        }
-        _ => Ok(()),
-    }
+    ddl.store().put(&child, ddl.lsn, None)
 }
 
 /// Brings a table that has been emptied for a new copy up to that copy's snapshot, across all captured DDL that was
 /// left out meanwhile. `objects` describes the table, its partitions, their parts and their sequences.
 pub fn realign(ddl: Ddl<'_>, objects: &[Object], is_shared: bool) -> Result {
     let (sequences, mut objects): (Vec<&Object>, Vec<&Object>) =
-        objects.iter().partition(|object| object.kind == Kind::Sequence);
-    objects.sort_by_key(|object| (object.kind, object.depth));
+        objects.iter().partition(|object| object.kind() == Kind::Sequence);
+    objects.sort_by_key(|object| (object.kind(), object.depth));
     for &new in &objects {
         let old = ddl.store().get(&new.key)?.map(|(_, old)| old);
-        match (new.kind, &old) {
+        match (new.kind(), &old) {
             (Kind::Table, Some(old)) => {
                 for part in
                     ddl.store().parts_of(new.oid)?.iter().filter(|part| objects.iter().all(|kept| kept.key != part.key))
                 {
                     // A change of type gives an index or constraint a new OID, under which it may be known already.
                     let namesake = objects.iter().find(|kept| {
-                        (kept.kind, &kept.name, kept.table_oid) == (part.kind, &part.name, part.table_oid)
+                        (kept.kind(), &kept.name, kept.table_oid) == (part.kind(), &part.name, part.table_oid)
                     });
                     match namesake.map(|kept| ddl.store().get(&kept.key)).transpose()?.flatten() {
                         Some(_) => ddl.store().forget(&part.key)?,
@@ -248,7 +205,7 @@ pub fn realign(ddl: Ddl<'_>, objects: &[Object], is_shared: bool) -> Result {
             (_, Some(old)) => object(ddl, old, new)?,
             _ => {}
         }
-        let awaits = match new.kind {
+        let awaits = match new.kind() {
             _ if old.is_some() => None,
             Kind::Table => Some(Awaits::Nothing),
             Kind::ForeignKey => Some(Awaits::AllTables),

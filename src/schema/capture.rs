@@ -1,7 +1,8 @@
 //! `capture_ddl`: the publisher's event triggers, and what is done with their reports.
 use super::create::{self, Within};
 use super::ddl::Ddl;
-use super::object::{self, Awaits, Kind, Object};
+use super::object::{self, Kind, Object, Table};
+use super::store::Awaits;
 use super::{alter, drop, follow};
 use crate::catalog::registry::Entry;
 use crate::catalog::subscription::Subscription;
@@ -132,7 +133,7 @@ enum Treatment {
 
 fn changed(ddl: Ddl<'_>, mut report: Report, rewritten: &[u32]) -> Result {
     let (store, subscription) = (ddl.store(), ddl.subscription);
-    report.objects.sort_by_key(|object| (object.kind, object.depth, object.oid));
+    report.objects.sort_by_key(|object| (object.kind(), object.depth, object.oid));
     let (mut known, mut objects) = (HashMap::new(), Vec::new());
     for object in &report.objects {
         let stored = store.get(&object.key)?;
@@ -142,7 +143,7 @@ fn changed(ddl: Ddl<'_>, mut report: Report, rewritten: &[u32]) -> Result {
             known.extend(stored.map(|(_, old)| (object.key.clone(), old)));
         }
     }
-    let concerns_us = |object: &&Object| match object.kind {
+    let concerns_us = |object: &&Object| match object.kind() {
         Kind::Table => true,
         Kind::Enum | Kind::Range | Kind::Domain | Kind::Composite if report.all_tables => true,
         _ => object.asked && known.contains_key(&object.key),
@@ -150,12 +151,12 @@ fn changed(ddl: Ddl<'_>, mut report: Report, rewritten: &[u32]) -> Result {
     if !objects.iter().any(concerns_us) {
         return Ok(());
     }
-    let of_kind = |wanted: fn(Kind) -> bool| objects.iter().copied().filter(move |object| wanted(object.kind));
+    let of_kind = |wanted: fn(Kind) -> bool| objects.iter().copied().filter(move |object| wanted(object.kind()));
 
     for new in of_kind(|kind| kind < Kind::Table) {
         match known.get(&new.key) {
             // The command took no lock on a type that it only uses, so another's change to that may have come between.
-            Some(old) if !new.asked && matches!(new.kind, Kind::Enum | Kind::Domain) => alter::object(ddl, old, old)?,
+            Some(old) if !new.asked && matches!(new.kind(), Kind::Enum | Kind::Domain) => alter::object(ddl, old, old)?,
             Some(old) => alter::object(ddl, old, new).and_then(|()| store.put(new, ddl.lsn, None))?,
             None => store.put(new, ddl.lsn, Some(Awaits::Nothing))?,
         }
@@ -170,8 +171,7 @@ fn changed(ddl: Ddl<'_>, mut report: Report, rewritten: &[u32]) -> Result {
     }
     let treatment_of = |object: &Object| treatments.get(&object.table_oid).copied().unwrap_or(Treatment::Leave);
     for object in of_kind(|kind| kind >= Kind::Table).filter(|object| treatment_of(object) == Treatment::Create) {
-        let is_inline = object.kind == Kind::Table || object.kind == Kind::Check && !object.not_valid;
-        store.put(object, ddl.lsn, is_inline.then_some(Awaits::Nothing))?;
+        store.put(object, ddl.lsn, object.comes_before_rows().then_some(Awaits::Nothing))?;
     }
     create::tables_and_types(ddl, Within::ThisTransaction)?;
     for new in of_kind(|kind| kind == Kind::Table).filter(|table| treatment_of(table) != Treatment::Leave) {
@@ -187,16 +187,16 @@ fn changed(ddl: Ddl<'_>, mut report: Report, rewritten: &[u32]) -> Result {
     create::sort_parts(&mut parts);
     // ADD CONSTRAINT … USING INDEX uses up an index without dropping it.
     for key in parts.iter().filter(|part| {
-        part.kind == Kind::Key && treatment_of(part) == Treatment::Alter && !known.contains_key(&part.key)
+        part.kind() == Kind::Key && treatment_of(part) == Treatment::Alter && !known.contains_key(&part.key)
     }) {
         let is_used_up = |index: &&Object| {
-            index.kind == Kind::Index && index.unique && report.objects.iter().all(|kept| kept.key != index.key)
+            index.kind() == Kind::Index && index.is_unique() && report.objects.iter().all(|kept| kept.key != index.key)
         };
         store.parts_of(key.table_oid)?.iter().filter(is_used_up).try_for_each(|index| drop::object(ddl, index))?;
     }
     let all_ready = tables::unready(subscription.id)?.is_empty();
     for part in &parts {
-        let must_wait = part.kind == Kind::ForeignKey && !all_ready && !known.contains_key(&part.key);
+        let must_wait = part.kind() == Kind::ForeignKey && !all_ready && !known.contains_key(&part.key);
         store.put(part, ddl.lsn, must_wait.then_some(Awaits::AllTables))?;
         match known.get(&part.key) {
             Some(old) => alter::object(ddl, old, part)?,
@@ -226,7 +226,7 @@ fn update_table(ddl: Ddl<'_>, old: Option<&Object>, new: &Object, treatment: Tre
         alter::table(ddl, old.unwrap_or(new), new, treatment == Treatment::AlterEmpty, is_shared)?;
         ddl.store().put(new, ddl.lsn, None)?;
     }
-    let Some(published) = &new.published else { return Ok(()) };
+    let Some(published) = new.as_table().and_then(|table| table.published.as_ref()) else { return Ok(()) };
     let mut state = state.map_or_else(|| follow::adopt(ddl, &new.name, new.oid), Ok)?;
     state.storage = published.storage.clone();
     state.save()?;
@@ -276,10 +276,10 @@ fn choose(
     if ddl.lsn < state.from_lsn || state.state == Phase::Unpublished {
         return Ok(Treatment::Leave);
     }
-    rewrite_treatment(ddl, &mut state, table, is_rewritten)
+    table.as_table().map_or(Ok(Treatment::Leave), |table| rewrite_treatment(ddl, &mut state, table, is_rewritten))
 }
 
-fn rewrite_treatment(ddl: Ddl<'_>, state: &mut TableState, table: &Object, is_rewritten: bool) -> Result<Treatment> {
+fn rewrite_treatment(ddl: Ddl<'_>, state: &mut TableState, table: &Table, is_rewritten: bool) -> Result<Treatment> {
     if !state.is_live() {
         state.mark_stale(ddl.lsn)?;
     } else if !is_rewritten {

@@ -1,10 +1,12 @@
 //! The columns of a local table or composite type, and the statements that change them.
 use super::ddl::Ddl;
-use super::object::{Attribute, Awaits, Kind, Object};
+use super::object::{Attribute, Details, Kind, Object, Part, Table, is_sent, replicated_columns};
+use super::store::Awaits;
 use crate::catalog::{self, sources::ONE_TIME_ZONE};
 use crate::error::Result;
 use crate::pg::text::{Name, ident, literal};
 use crate::pg::{Oid, role, spi};
+use description::diff::{self, ColumnStep};
 
 pub struct LocalColumn {
     pub name: String,
@@ -49,10 +51,10 @@ fn generation(expression: &str) -> String {
 }
 
 /// As CREATE TABLE takes it. A generated column whose values the publisher sends is a plain one here.
-pub fn definition(table: &Object, column: &Attribute, is_mapped: bool) -> String {
+pub fn definition(table: &Table, column: &Attribute, is_mapped: bool) -> String {
     let mut text = format!("{} {}", ident(&column.name), column.type_name);
     match (&column.generated, &column.default, identity(column, is_mapped)) {
-        (Some(expression), ..) if !table.sends(column) => {
+        (Some(expression), ..) if !is_sent(table, column) => {
             text += &format!(" GENERATED ALWAYS AS {}", generation(expression))
         }
         (_, Some(default), _) => text += &format!(" DEFAULT {default}"),
@@ -104,9 +106,9 @@ impl Editor<'_> {
     }
 
     /// Rows that are there already read as they do on the publisher, unless it computed a value for each.
-    pub fn add(&self, table: &Object, column: &Attribute, constrain: bool) -> Result {
+    pub fn add(&self, table: &Table, column: &Attribute, constrain: bool) -> Result {
         let name = ident(&column.name);
-        if column.generated.is_some() && !table.sends(column) {
+        if column.generated.is_some() && !is_sent(table, column) {
             return self.alter(&format!("ADD COLUMN {}", definition(table, column, false)));
         }
         let (value, add) = (missing_value(column)?, format!("ADD COLUMN {name} {}", column.type_name));
@@ -152,18 +154,16 @@ impl Editor<'_> {
 
     /// Makes the changes between two descriptions. Each is checked against the table as it is, since a statement on
     /// a parent may have made it already, or a person. With `is_empty` the table's rows are about to be copied.
-    pub fn follow(&self, old: &Object, new: &Object, is_empty: bool, may_drop: bool) -> Result {
+    pub fn follow(&self, old: &Table, new: &Table, is_empty: bool, may_drop: bool) -> Result {
         let mut present = local_columns(&self.table)?;
-        for gone in
-            old.columns.iter().filter(|column| may_drop && new.columns.iter().all(|kept| kept.number != column.number))
-        {
+        for gone in diff::dropped(&old.columns, &new.columns).filter(|_| may_drop) {
             if let Some(at) = present.iter().position(|here| here.name == gone.name && !here.inherited) {
                 self.remove(&present.remove(at).name)?;
             }
         }
         self.rename(old, new, &mut present)?;
-        for column in new.replicated_columns() {
-            let was = old.columns.iter().find(|known| known.number == column.number);
+        for column in replicated_columns(new) {
+            let was = diff::earlier(&old.columns, column);
             match (present.iter().find(|here| here.name == column.name), was) {
                 (None, _) => self.add(new, column, true)?,
                 (Some(here), Some(was)) => self.change(here, was, column, is_empty)?,
@@ -173,13 +173,13 @@ impl Editor<'_> {
         Ok(())
     }
 
-    fn rename(&self, old: &Object, new: &Object, present: &mut [LocalColumn]) -> Result {
+    fn rename(&self, old: &Table, new: &Table, present: &mut [LocalColumn]) -> Result {
         let source = |column: &Attribute| {
-            let was = old.columns.iter().find(|was| was.number == column.number && was.name != column.name)?;
+            let was = diff::earlier(&old.columns, column).filter(|was| was.name != column.name)?;
             present.iter().position(|here| here.name == was.name && !here.inherited)
         };
         let renames: Vec<(usize, &str)> =
-            new.replicated_columns().filter_map(|column| Some((source(column)?, column.name.as_str()))).collect();
+            replicated_columns(new).filter_map(|column| Some((source(column)?, column.name.as_str()))).collect();
         let set = |here: &mut LocalColumn, name: String| {
             self.alter(&format!("RENAME COLUMN {} TO {}", ident(&here.name), ident(&name)))?;
             catalog::columns::renamed(&self.table, &here.name, &name).map(|()| here.name = name)
@@ -200,42 +200,31 @@ impl Editor<'_> {
 
     fn change(&self, here: &LocalColumn, was: &Attribute, column: &Attribute, is_empty: bool) -> Result {
         let set = |action: &str| self.alter(&format!("ALTER COLUMN {} {action}", ident(&column.name)));
-        if was.generated.is_some() && column.generated.is_none() && here.is_generated && !here.inherited {
-            set("DROP EXPRESSION")?;
-        }
-        if was.identity.is_some() && column.identity.is_none() && here.is_identity {
-            set("DROP IDENTITY")?;
-        }
-        // A renamed type has its new name here already.
-        let is_retyped = (&was.type_name, was.type_oid) != (&column.type_name, column.type_oid)
-            && here.type_name != column.type_name
-            && !here.inherited;
-        if is_retyped {
-            self.retype(&column.name, &column.type_name, is_empty)?;
-        }
-        if (was.default != column.default || is_retyped && column.default.is_some())
-            && column.generated.is_none()
-            && column.identity.is_none()
-        {
-            self.set_default(column)?;
-        }
-        if was.not_null != column.not_null && here.not_null != column.not_null {
-            set(if column.not_null { "SET NOT NULL" } else { "DROP NOT NULL" })?;
-        }
-        match (&column.identity, identity(column, false)) {
-            (Some(when), _) if here.is_identity && was.identity != column.identity => {
-                set(&format!("SET GENERATED {when}"))
+        for step in diff::column(was, column) {
+            match step {
+                ColumnStep::DropExpression if here.is_generated && !here.inherited => set("DROP EXPRESSION")?,
+                ColumnStep::DropIdentity if here.is_identity => set("DROP IDENTITY")?,
+                // A renamed type has its new name already.
+                ColumnStep::Retype if here.type_name != column.type_name && !here.inherited => {
+                    self.retype(&column.name, &column.type_name, is_empty)?;
+                    // That may have dropped the default.
+                    if column.default.is_some() && column.default == was.default {
+                        self.set_default(column)?;
+                    }
+                }
+                ColumnStep::SetDefault => self.set_default(column)?,
+                ColumnStep::SetNotNull(true) if !here.not_null => set("SET NOT NULL")?,
+                ColumnStep::SetNotNull(false) if here.not_null => set("DROP NOT NULL")?,
+                ColumnStep::AddIdentity if !here.is_identity && !here.inherited => {
+                    set("DROP DEFAULT")?;
+                    set(&format!("ADD {}", identity(column, false).unwrap_or_default()))?;
+                }
+                ColumnStep::SetGenerated(when) if here.is_identity => set(&format!("SET GENERATED {when}"))?,
+                ColumnStep::SetStorage(storage) => set(&format!("SET STORAGE {storage}"))?,
+                _ => {}
             }
-            (_, Some(identity)) if !here.is_identity && !here.inherited && was.identity.is_none() => {
-                set("DROP DEFAULT").and_then(|()| set(&format!("ADD {identity}")))
-            }
-            _ => Ok(()),
-        }?;
-        column
-            .storage
-            .iter()
-            .filter(|_| was.storage != column.storage)
-            .try_for_each(|storage| set(&format!("SET STORAGE {storage}")))
+        }
+        Ok(())
     }
 }
 
@@ -249,8 +238,9 @@ pub fn lift(ddl: Ddl<'_>, table: &Name, kind: Kind, until: Awaits) -> Result {
         let (name, table) = (Name::new(row.text(2), row.text(1)), Name::new(row.text(2), row.text(3)));
         ddl.run(row.parse::<u32>(4)?.into(), &format!("ALTER TABLE {table} DROP CONSTRAINT {}", ident(&name.name)))?;
         let key = format!("lifted:{}", row.text(0));
-        let lifted =
-            Object { key, kind, name, table: Some(table), definition: row.text(5).into(), ..Object::default() };
+        let part = Part { definition: row.text(5).into(), ..Part::default() };
+        let details = if kind == Kind::ForeignKey { Details::ForeignKey(part) } else { Details::Check(part) };
+        let lifted = Object { key, table: Some(table), ..Object::named(name, details) };
         ddl.store().put(&lifted, ddl.lsn, Some(until))?;
     }
     Ok(())

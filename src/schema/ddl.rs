@@ -1,5 +1,6 @@
 //! Runs schema statements: one at a time, with the right role, and on the record.
-use super::object::{Kind, Object, Store};
+use super::object::{Details, Object};
+use super::store::Store;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::{history, tables};
 use crate::error::{Error, Result};
@@ -92,7 +93,7 @@ impl Ddl<'_> {
     }
 
     pub fn give_up(&self, verb: &str, object: &Object, error: &Error) -> Result {
-        let what = format!("{} {}", object.kind.word().to_lowercase(), object.name);
+        let what = format!("{} {}", object.kind().word().to_lowercase(), object.name);
         let statement = error.context.as_deref().and_then(|context| context.strip_prefix("running "));
         let warning = Error::setup(
             format!("subscription \"{}\": {what} was not {verb}: {}", self.subscription.name, error.message),
@@ -110,31 +111,33 @@ impl Ddl<'_> {
     /// The owner of the object's namesake here, if there is one.
     pub fn local_owner(&self, object: &Object) -> Result<Option<Oid>> {
         let (schema, name) = (&object.name.schema, &object.name.name);
-        owner(match object.kind {
-            Kind::Schema => spi::one("SELECT nspowner FROM pg_namespace WHERE nspname = $1::name", &[name]),
-            Kind::Extension => spi::one("SELECT extowner FROM pg_extension WHERE extname = $1::name", &[name]),
-            Kind::Collation => {
+        owner(match &object.details {
+            Details::Schema => spi::one("SELECT nspowner FROM pg_namespace WHERE nspname = $1::name", &[name]),
+            Details::Extension => spi::one("SELECT extowner FROM pg_extension WHERE extname = $1::name", &[name]),
+            Details::Collation { .. } => {
                 spi::one("SELECT collowner FROM pg_collation WHERE oid = to_regcollation($1)", &[&object.name.quoted()])
             }
-            Kind::Enum | Kind::Range | Kind::Domain | Kind::Composite => spi::one(
-                "SELECT typowner FROM pg_type WHERE typname = $2::name AND typnamespace = to_regnamespace(quote_ident($1))",
-                &[schema, name],
-            ),
-            Kind::Function => spi::one(
+            Details::Enum { .. } | Details::Range { .. } | Details::Domain { .. } | Details::Composite { .. } => {
+                spi::one(
+                    "SELECT typowner FROM pg_type WHERE typname = $2::name AND typnamespace = to_regnamespace(quote_ident($1))",
+                    &[schema, name],
+                )
+            }
+            Details::Function { arguments, .. } => spi::one(
                 "SELECT proowner FROM pg_proc WHERE proname = $2::name AND pronamespace = to_regnamespace(quote_ident($1)) AND oidvectortypes(proargtypes) = $3",
-                &[schema, name, &object.arguments],
+                &[schema, name, arguments],
             ),
-            Kind::Sequence => return relation_owner(&object.name),
-            Kind::Table => return relation_owner(&self.table_of(object)?),
-            Kind::DomainCheck => spi::one(
+            Details::Sequence { .. } => return relation_owner(&object.name),
+            Details::Table(_) => return relation_owner(&self.table_of(object)?),
+            Details::DomainCheck { domain, .. } => spi::one(
                 "SELECT typowner FROM pg_constraint JOIN pg_type t ON t.oid = contypid WHERE conname = $2::name AND t.oid = to_regtype($1)",
-                &[&object.domain, name],
+                &[domain, name],
             ),
-            Kind::Index => spi::one(
+            Details::Index(_) => spi::one(
                 "SELECT relowner FROM pg_index JOIN pg_class i ON i.oid = indexrelid WHERE indrelid = to_regclass($1) AND relname = $2::name",
                 &[&self.table_of(object)?.quoted(), name],
             ),
-            Kind::Check | Kind::Key | Kind::ForeignKey => spi::one(
+            Details::Check(_) | Details::Key(_) | Details::ForeignKey(_) => spi::one(
                 "SELECT relowner FROM pg_constraint JOIN pg_class t ON t.oid = conrelid WHERE conrelid = to_regclass($1) AND conname = $2::name",
                 &[&self.table_of(object)?.quoted(), name],
             ),
@@ -163,9 +166,9 @@ pub fn relation_owner(name: &Name) -> Result<Option<Oid>> {
 
 /// The object as ALTER, DROP and COMMENT name it, after its kind's word.
 pub fn reference(object: &Object) -> String {
-    match object.kind {
-        Kind::Schema | Kind::Extension => ident(&object.name.name),
-        Kind::Function => format!("{}({})", object.name, object.arguments),
+    match &object.details {
+        Details::Schema | Details::Extension => ident(&object.name.name),
+        Details::Function { arguments, .. } => format!("{}({arguments})", object.name),
         _ => object.name.to_string(),
     }
 }

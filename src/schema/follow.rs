@@ -5,7 +5,8 @@
 use super::columns::{self, Editor, LocalColumn};
 use super::create::{self, Within};
 use super::ddl::{Ddl, relation_owner};
-use super::object::{self, Attribute, Awaits, Kind, Object};
+use super::object::{self, Attribute, Details, Kind, Object, Table};
+use super::store::Awaits;
 use crate::catalog::shapes::{self, Column};
 use crate::catalog::sources;
 use crate::catalog::subscription::{Format, Subscription};
@@ -116,7 +117,9 @@ pub fn rename_table(ddl: Ddl<'_>, old: &Name, new: &Name) -> Result {
             format!("table {old} has been renamed to {new} on the publisher, but a table of that name exists here"),
             format!("Rename or drop {new} here."),
         )),
-        (Some(owner), None) => super::alter::move_and_rename(ddl, owner, Kind::Table, old, new, ""),
+        (Some(owner), None) => {
+            super::alter::move_and_rename(ddl, owner, Object::named(old.clone(), Details::Table(Box::default())), new)
+        }
         (None, _) => Ok(()),
     }
 }
@@ -204,21 +207,21 @@ fn rename_or_replacement(state: &TableState, old: &str, new: &str) -> Error {
 }
 
 /// The publisher's table as it is now, which may be later than the stream, and what it needs.
-fn describe(subscription: &Subscription, oid: u32) -> Result<(Object, Vec<Object>)> {
+fn describe(subscription: &Subscription, oid: u32) -> Result<(Table, Vec<Object>)> {
     let objects =
         object::describe(&mut Publisher::of(subscription)?.sql()?, subscription, &vec![object::table_key(oid)])?;
     Ok((
-        objects.iter().find(|object| object.kind == Kind::Table && object.oid == oid).cloned().unwrap_or_default(),
+        objects.iter().filter(|object| object.oid == oid).find_map(Object::as_table).cloned().unwrap_or_default(),
         objects,
     ))
 }
 
 /// `None` if the column has since been dropped, renamed or given another type.
-fn as_it_is_now<'a>(table: &'a Object, column: &Column) -> Option<&'a Attribute> {
+fn as_it_is_now<'a>(table: &'a Table, column: &Column) -> Option<&'a Attribute> {
     table.columns.iter().find(|current| current.name == column.name && current.plain_type() == column.type_name)
 }
 
-fn add_columns(editor: &Editor<'_>, table: &Object, objects: &[Object], added: &[&Column]) -> Result {
+fn add_columns(editor: &Editor<'_>, table: &Table, objects: &[Object], added: &[&Column]) -> Result {
     let ddl = editor.ddl;
     let current = |column: &Column| as_it_is_now(table, column);
     if added
@@ -227,7 +230,7 @@ fn add_columns(editor: &Editor<'_>, table: &Object, objects: &[Object], added: &
     {
         objects
             .iter()
-            .filter(|object| object.kind < Kind::Table)
+            .filter(|object| object.kind() < Kind::Table)
             .try_for_each(|object| ddl.store().put(object, ddl.lsn, Some(Awaits::Nothing)))?;
         create::tables_and_types(ddl, Within::ThisTransaction)?;
     }

@@ -12,6 +12,8 @@ pub mod follow;
 pub mod object;
 pub mod reconcile;
 pub mod sequences;
+mod statements;
+pub mod store;
 
 pub use alter::realign;
 pub use ddl::Ddl;

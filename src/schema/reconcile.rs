@@ -2,7 +2,8 @@
 //! publications without being written to, and new enum labels.
 use super::ddl::Ddl;
 use super::follow::{self, Seen};
-use super::object::{self, Kind, Object};
+use super::object::{self, Details, Object};
+use super::store::Awaits;
 use super::{alter, create};
 use crate::background::to_end;
 use crate::catalog::subscription::Subscription;
@@ -40,8 +41,9 @@ pub fn reconcile(subscription: &Subscription, published: &[Published], lsn: Lsn)
 
 /// Why the stream alone cannot have kept a table right, if it has gone from one way of being published to the other.
 fn gap_between(subscription: &Subscription, old: &Membership, new: &Membership) -> Option<&'static str> {
-    let is_attached =
-        |(oid, now): (&u32, &Attachment)| now.with_rows && old.partitions.get(oid).is_none_or(|then| then.by != now.by);
+    let is_attached = |(oid, now): (&String, &Attachment)| {
+        now.with_rows && old.partitions.get(oid).is_none_or(|then| then.by != now.by)
+    };
     let is_replaced = |(name, number): (&String, &i16)| old.numbers.get(name).is_some_and(|old| old != number);
     if old.entries.is_empty() {
         None
@@ -131,16 +133,14 @@ fn add_partitions(ddl: Ddl<'_>, publisher: &mut Connection, published: &[Publish
         }
         for new in object::describe(publisher, ddl.subscription, &vec![object::table_key(table.oid)])? {
             // Attaching a partition gives it its parent's indexes.
-            if (new.kind == Kind::Table || new.kind == Kind::Check && !new.not_valid)
-                && ddl.store().get(&new.key)?.is_none()
-            {
-                ddl.store().put(&new, ddl.lsn, Some(object::Awaits::Nothing))?;
+            if new.comes_before_rows() && ddl.store().get(&new.key)?.is_none() {
+                ddl.store().put(&new, ddl.lsn, Some(Awaits::Nothing))?;
             }
         }
         if let Some(error) = ddl.attempt(|| create::tables_and_types(ddl, create::Within::ThisTransaction))? {
             ddl.give_up(
                 "given its new partitions",
-                &Object { kind: Kind::Table, name: table.name.clone(), ..Object::default() },
+                &Object::named(table.name.clone(), Details::Table(Box::default())),
                 &error,
             )?;
         }
@@ -153,12 +153,14 @@ fn add_partitions(ddl: Ddl<'_>, publisher: &mut Connection, published: &[Publish
 fn add_enum_labels(ddl: Ddl<'_>, enums: &[Enum]) -> Result {
     for Enum { name, labels } in enums {
         let present = alter::local_labels(name)?;
-        let object = Object { kind: Kind::Enum, name: name.clone(), ..Object::default() };
+        let object = Object::named(name.clone(), Details::Enum { labels: Vec::new() });
         if (1..labels.len()).contains(&present.len())
             && present.iter().all(|label| labels.contains(label))
             && let Some(owner) = ddl.local_owner(&object)?
         {
-            ddl.attempt(|| alter::add_labels(ddl, owner, name, labels))?;
+            ddl.attempt(|| {
+                alter::add_labels(ddl, owner, name, &labels.iter().map(String::as_str).collect::<Vec<_>>())
+            })?;
         }
     }
     Ok(())

@@ -10,7 +10,7 @@ use crate::orders::{self, Task};
 use crate::pg::process::Child;
 use crate::pg::{hooks, xact};
 use crate::retry::Backoff;
-use crate::schema::object::Awaits;
+use crate::schema::store::Awaits;
 use crate::schema::{Ddl, create};
 use std::rc::Rc;
 use std::time::{Duration, Instant};

@@ -1,0 +1,191 @@
+//! What `sql/publisher/objects.sql` says of each kind of object, with no PostgreSQL and no I/O.
+//!
+//! Descriptions are stored, and sent by triggers that an earlier version has installed, so a field that is missing takes
+//! its default and one that is unknown is passed over.
+#![forbid(unsafe_code)]
+
+pub mod diff;
+pub mod order;
+
+use serde::{Deserialize, Serialize};
+
+/// `N` is a qualified name, and `P` says how a table is published.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Details<N, P> {
+    Schema,
+    Extension,
+    Collation {
+        definition: String,
+    },
+    /// Each label with its OID, which outlasts a rename.
+    Enum {
+        labels: Vec<(u32, String)>,
+    },
+    Range {
+        definition: String,
+    },
+    Domain {
+        definition: String,
+        default: Option<String>,
+        not_null: bool,
+    },
+    Composite {
+        columns: Vec<Attribute>,
+    },
+    Sequence {
+        definition: String,
+        owned_by: Option<String>,
+    },
+    /// `definition` is the whole statement.
+    Function {
+        definition: String,
+        arguments: String,
+    },
+    DomainCheck {
+        definition: String,
+        domain: String,
+    },
+    Table(Box<Table<N, P>>),
+    Check(Part),
+    /// A primary key, unique or exclusion constraint.
+    Key(Part),
+    Index(Part),
+    ForeignKey(Part),
+}
+
+/// In the order in which objects are created, as far as their dependencies allow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Schema,
+    Extension,
+    Collation,
+    Enum,
+    Range,
+    Domain,
+    Composite,
+    Sequence,
+    Function,
+    DomainCheck,
+    Table,
+    Check,
+    Key,
+    Index,
+    ForeignKey,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Table<N, P> {
+    pub columns: Vec<Attribute>,
+    pub published: Option<P>,
+    pub partition_key: Option<String>,
+    pub bound: Option<String>,
+    pub parents: Vec<N>,
+    pub partitions: Vec<u32>,
+    /// Its storage options, as `WITH (…)` takes them.
+    #[serde(rename = "definition")]
+    pub options: String,
+    /// What follows `REPLICA IDENTITY`.
+    pub identity: Option<String>,
+}
+
+impl<N, P> Default for Table<N, P> {
+    fn default() -> Table<N, P> {
+        Table {
+            columns: Vec::new(),
+            published: None,
+            partition_key: None,
+            bound: None,
+            parents: Vec::new(),
+            partitions: Vec::new(),
+            options: String::new(),
+            identity: None,
+        }
+    }
+}
+
+/// An index or constraint of a table.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Part {
+    pub definition: String,
+    pub unique: bool,
+    pub is_identity: bool,
+    pub not_valid: bool,
+    /// The partitioned index that it is a partition of.
+    pub inherits: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Attribute {
+    pub number: i32,
+    pub name: String,
+    /// With its collation.
+    #[serde(rename = "type")]
+    pub type_name: String,
+    pub type_oid: u32,
+    pub not_null: bool,
+    /// From version 18, NOT NULL is a constraint with a name.
+    pub not_null_name: Option<String>,
+    pub inherited: bool,
+    pub default: Option<String>,
+    pub generated: Option<String>,
+    pub identity: Option<String>,
+    /// The options of an identity's sequence.
+    pub sequence: Option<String>,
+    pub storage: Option<String>,
+    /// What rows older than the column read as: an array of that one value.
+    pub missing: Option<String>,
+}
+
+impl Attribute {
+    /// Without its collation.
+    pub fn plain_type(&self) -> &str {
+        self.type_name.split(" COLLATE ").next().unwrap_or_default()
+    }
+}
+
+impl<N, P> Details<N, P> {
+    pub fn kind(&self) -> Kind {
+        match self {
+            Details::Schema => Kind::Schema,
+            Details::Extension => Kind::Extension,
+            Details::Collation { .. } => Kind::Collation,
+            Details::Enum { .. } => Kind::Enum,
+            Details::Range { .. } => Kind::Range,
+            Details::Domain { .. } => Kind::Domain,
+            Details::Composite { .. } => Kind::Composite,
+            Details::Sequence { .. } => Kind::Sequence,
+            Details::Function { .. } => Kind::Function,
+            Details::DomainCheck { .. } => Kind::DomainCheck,
+            Details::Table(_) => Kind::Table,
+            Details::Check(_) => Kind::Check,
+            Details::Key(_) => Kind::Key,
+            Details::Index(_) => Kind::Index,
+            Details::ForeignKey(_) => Kind::ForeignKey,
+        }
+    }
+}
+
+impl Kind {
+    pub fn is_part_of_table(self) -> bool {
+        self > Kind::Table
+    }
+
+    /// As ALTER and DROP name it.
+    pub fn word(self) -> &'static str {
+        match self {
+            Kind::Schema => "SCHEMA",
+            Kind::Extension => "EXTENSION",
+            Kind::Collation => "COLLATION",
+            Kind::Enum | Kind::Range | Kind::Composite => "TYPE",
+            Kind::Domain => "DOMAIN",
+            Kind::Sequence => "SEQUENCE",
+            Kind::Function => "FUNCTION",
+            Kind::Table => "TABLE",
+            Kind::Index => "INDEX",
+            Kind::DomainCheck | Kind::Check | Kind::Key | Kind::ForeignKey => "CONSTRAINT",
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! The statements that create an object from its description.
+use super::columns;
+use super::ddl::{Ddl, reference};
+use super::object::{Attribute, Details, Kind, Object, Table, has_column_list, replicated_columns};
+use crate::error::Result;
+use crate::pg::text::{Name, ident, literal};
+use crate::pg::{Oid, role};
+use crate::row::list;
+
+/// `attached` holds a table's checks and sequences.
+pub fn create(ddl: Ddl<'_>, object: &Object, owner: Oid, attached: &[&Object]) -> Result<Vec<String>> {
+    let name = &object.name;
+    let sql = match &object.details {
+        Details::Table(details) => {
+            return Ok(table(ddl, object, details, attached)?.into_iter().chain(comment(ddl, object)?).collect());
+        }
+        Details::Schema => format!("CREATE SCHEMA {} AUTHORIZATION {}", ident(&name.name), ident(&role::name(owner))),
+        Details::Extension => format!("CREATE EXTENSION {} SCHEMA {} CASCADE", ident(&name.name), ident(&name.schema)),
+        Details::Collation { definition } => format!("CREATE COLLATION {name} {definition}"),
+        Details::Enum { labels } => {
+            format!("CREATE TYPE {name} AS ENUM ({})", list(labels, |(_, label)| literal(label)))
+        }
+        Details::Range { definition } => format!("CREATE TYPE {name} AS RANGE ({definition})"),
+        Details::Composite { columns } => {
+            let attribute = |column: &Attribute| format!("{} {}", ident(&column.name), column.type_name);
+            format!("CREATE TYPE {name} AS ({})", list(columns, attribute))
+        }
+        Details::Domain { definition, default, not_null } => {
+            let default = default.as_ref().map(|default| format!(" DEFAULT {default}")).unwrap_or_default();
+            format!("CREATE DOMAIN {name} AS {definition}{default}{}", if *not_null { " NOT NULL" } else { "" })
+        }
+        Details::Sequence { definition, .. } => format!("CREATE SEQUENCE {name} {definition}"),
+        Details::Function { definition, .. } => definition.clone(),
+        Details::DomainCheck { definition, domain } => {
+            format!("ALTER DOMAIN {domain} ADD CONSTRAINT {} {definition}", ident(&name.name))
+        }
+        Details::Check(_) | Details::Key(_) | Details::Index(_) | Details::ForeignKey(_) => return Ok(Vec::new()),
+    };
+    Ok([sql].into_iter().chain(comment(ddl, object)?).collect())
+}
+
+pub fn partition_by(table: &Table) -> String {
+    table.partition_key.as_ref().map(|key| format!(" PARTITION BY {key}")).unwrap_or_default()
+}
+
+fn comment(ddl: Ddl<'_>, object: &Object) -> Result<Option<String>> {
+    let target = match object.kind() {
+        Kind::Extension | Kind::DomainCheck => return Ok(None),
+        Kind::Table => ddl.table_of(object)?.to_string(),
+        _ => reference(object),
+    };
+    Ok(object.comment.as_ref().map(|text| format!("COMMENT ON {} {target} IS {}", object.kind().word(), literal(text))))
+}
+
+/// A table under another name is made plain: its partitions and parents would not be mapped with it.
+fn table(ddl: Ddl<'_>, object: &Object, table: &Table, attached: &[&Object]) -> Result<Vec<String>> {
+    let name = ddl.table_of(object)?;
+    let is_mapped = name != object.name;
+    let above =
+        table.parents.first().filter(|_| !is_mapped).map(columns::local_columns).transpose()?.unwrap_or_default();
+
+    let inherits = !is_mapped && table.bound.is_none() && !table.parents.is_empty();
+    let columns = replicated_columns(table).filter(|column| !(inherits && column.inherited));
+    let checks = attached.iter().filter(|_| !has_column_list(table)).filter_map(|part| match &part.details {
+        Details::Check(check) => Some(format!("CONSTRAINT {} {}", ident(&part.name.name), check.definition)),
+        _ => None,
+    });
+    let mut create = format!(
+        "CREATE TABLE {name} ({})",
+        list(columns.map(|column| columns::definition(table, column, is_mapped)).chain(checks), |part| part)
+    );
+    if inherits {
+        create += &format!(" INHERITS ({})", list(&table.parents, |parent| parent.to_string()));
+    }
+    if !is_mapped {
+        create += &partition_by(table);
+    }
+    if !table.options.is_empty() {
+        create += &format!(" WITH ({})", table.options);
+    }
+    let mut statements = vec![create];
+    for column in replicated_columns(table) {
+        let mut actions: Vec<String> = column.storage.iter().map(|storage| format!("SET STORAGE {storage}")).collect();
+        if let Some(inherited) = above.iter().find(|here| here.name == column.name && inherits && column.inherited) {
+            actions.extend(column.default.iter().map(|default| format!("SET DEFAULT {default}")));
+            actions.extend(
+                (inherited.not_null != column.not_null)
+                    .then(|| format!("{} NOT NULL", if column.not_null { "SET" } else { "DROP" })),
+            );
+        }
+        statements.extend(
+            actions
+                .iter()
+                .map(|action| format!("ALTER TABLE ONLY {name} ALTER COLUMN {} {action}", ident(&column.name))),
+        );
+    }
+    let identity = table.identity.iter().filter(|identity| ["FULL", "NOTHING"].contains(&identity.as_str()));
+    statements.extend(identity.map(|identity| format!("ALTER TABLE ONLY {name} REPLICA IDENTITY {identity}")));
+    statements.extend(attach(&name, table).filter(|_| !is_mapped));
+    for sequence in attached.iter().filter(|part| name.schema == part.name.schema) {
+        if let Details::Sequence { owned_by: Some(column), .. } = &sequence.details
+            && replicated_columns(table).any(|replicated| replicated.name == *column)
+        {
+            statements.push(format!("ALTER SEQUENCE {} OWNED BY {name}.{}", sequence.name, ident(column)));
+        }
+    }
+    Ok(statements)
+}
+
+pub fn attach(name: &Name, partition: &Table) -> Option<String> {
+    Some(format!("ALTER TABLE {} ATTACH PARTITION {name} {}", partition.parents.first()?, partition.bound.as_ref()?))
+}

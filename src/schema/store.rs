@@ -1,0 +1,108 @@
+//! The last known description of each object on the publisher, and which are still to be created.
+use super::object::Object;
+use crate::error::Result;
+use crate::pg::spi;
+use crate::pg::text::Name;
+use std::collections::HashSet;
+use stream::Lsn;
+
+/// What an object that is not created yet waits for.
+#[derive(Clone, Copy)]
+pub enum Awaits {
+    Nothing,
+    /// The rows of the published table with this OID.
+    Rows(u32),
+    AllTables,
+}
+
+impl Awaits {
+    fn number(self) -> i64 {
+        match self {
+            Awaits::Nothing => -1,
+            Awaits::Rows(table) => table.into(),
+            Awaits::AllTables => 0,
+        }
+    }
+}
+
+pub struct Store(pub i32);
+
+impl Store {
+    pub fn get(&self, key: &str) -> Result<Option<(Lsn, Object)>> {
+        let row = spi::one(
+            "SELECT lsn, definition FROM receiver.remote_object WHERE subscription = $1::integer AND key = $2",
+            &[&self.0, &key],
+        )?;
+        Ok(Some(row.lsn(0)?).zip(row.json::<Option<Object>>(1)?))
+    }
+
+    /// An object that is pending stays so. A newer description is kept.
+    pub fn put(&self, object: &Object, lsn: Lsn, awaits: Option<Awaits>) -> Result {
+        let sql = "INSERT INTO receiver.remote_object AS o VALUES ($1::integer, $2, $3::pg_lsn, $4::jsonb, $5::bigint)
+            ON CONFLICT (subscription, key) DO UPDATE
+            SET lsn = excluded.lsn, definition = excluded.definition, pending_for = coalesce(excluded.pending_for, o.pending_for) WHERE o.lsn <= excluded.lsn";
+        spi::execute(sql, &[&self.0, &object.key, &lsn, &serde_json::to_value(object)?, &awaits.map(Awaits::number)])
+    }
+
+    pub fn pending(&self, awaits: Awaits) -> Result<Vec<Object>> {
+        let sql = "SELECT definition FROM receiver.remote_object WHERE subscription = $1::integer AND pending_for = $2::bigint";
+        spi::query(sql, &[&self.0, &awaits.number()])?.iter().map(|row| row.json(0)).collect()
+    }
+
+    /// The indexes and constraints of a table.
+    pub fn parts_of(&self, table: u32) -> Result<Vec<Object>> {
+        let sql = "SELECT definition FROM receiver.remote_object WHERE subscription = $1::integer AND definition->'table_oid' = $2::jsonb";
+        let all: Result<Vec<Object>> = spi::query(sql, &[&self.0, &table])?.iter().map(|row| row.json(0)).collect();
+        Ok(all?.into_iter().filter(|object| object.kind().is_part_of_table()).collect())
+    }
+
+    /// REINDEX CONCURRENTLY gives an index another OID without a word, and then only its name finds it.
+    pub fn index_keys(&self, name: &Name) -> Result<Vec<String>> {
+        let sql = "SELECT key FROM receiver.remote_object WHERE subscription = $1::integer AND definition->>'kind' = 'index' AND definition->'name' = $2::jsonb";
+        Ok(spi::query(sql, &[&self.0, &serde_json::to_value(name)?])?.iter().map(|row| row.text(0).into()).collect())
+    }
+
+    pub fn set_pending(&self, key: &str, awaits: Option<Awaits>) -> Result {
+        let sql =
+            "UPDATE receiver.remote_object SET pending_for = $3::bigint WHERE subscription = $1::integer AND key = $2";
+        spi::execute(sql, &[&self.0, &key, &awaits.map(Awaits::number)])
+    }
+
+    pub fn forget(&self, key: &str) -> Result {
+        spi::execute(
+            "DELETE FROM receiver.remote_object WHERE subscription = $1::integer AND key = $2",
+            &[&self.0, &key],
+        )
+    }
+
+    /// The tables that a subscription created, and had not given their indexes when it was removed.
+    pub fn abandoned_tables(&self) -> Result<HashSet<Name>> {
+        let sql = "SELECT DISTINCT definition->'table' FROM receiver.remote_object
+            WHERE pending_for >= 0 AND subscription NOT IN (SELECT id FROM receiver.subscription)";
+        spi::query(sql, &[])?.iter().map(|row| row.json(0)).collect()
+    }
+
+    pub fn forget_abandoned(&self, table: &Name) -> Result {
+        let sql = "DELETE FROM receiver.remote_object WHERE pending_for >= 0 AND definition->'table' = $1::jsonb
+            AND subscription NOT IN (SELECT id FROM receiver.subscription)";
+        spi::execute(sql, &[&serde_json::to_value(table)?])
+    }
+
+    /// For the indexes and constraints that are not made yet: its own, and the foreign keys that refer to it.
+    pub fn rename_table(&self, old: &Name, new: &Name) -> Result {
+        let sql = "UPDATE receiver.remote_object
+            SET definition = definition || jsonb_build_object(
+                'table', CASE definition->'table' WHEN $2::jsonb THEN $3::jsonb ELSE definition->'table' END,
+                'definition', replace(definition->>'definition', ') REFERENCES ' || $4 || '(', ') REFERENCES ' || $5 || '('))
+            WHERE subscription = $1::integer AND pending_for >= 0 AND (definition->'table' = $2::jsonb OR definition->>'kind' = 'foreign_key')";
+        let names = [serde_json::to_value(old)?, serde_json::to_value(new)?];
+        spi::execute(sql, &[&self.0, &names[0], &names[1], &old.to_string(), &new.to_string()])
+    }
+
+    pub fn rename_schema(&self, old: &str, new: &str) -> Result {
+        let sql =
+            "UPDATE receiver.remote_object SET definition = jsonb_set(definition, ARRAY[$4, 'schema'], to_jsonb($3))
+            WHERE subscription = $1::integer AND definition->$4->>'schema' = $2";
+        ["name", "table"].iter().try_for_each(|field| spi::execute(sql, &[&self.0, &old, &new, field]))
+    }
+}
