@@ -1,6 +1,8 @@
 //! A row of a query's result, from either server, and the parameters of a query. Both are text.
 use crate::error::{Error, Kind, Result};
-use pgrx::pg_sys::Oid;
+use crate::pg::Oid;
+use crate::pg::erase::Place;
+use crate::pg::text::Name;
 use serde::de::DeserializeOwned;
 use std::str::FromStr;
 use stream::Lsn;
@@ -8,36 +10,107 @@ use stream::Lsn;
 #[derive(Clone, Debug, Default)]
 pub struct Row(pub Vec<Option<String>>);
 
+/// A struct with a field for each column of a query, in their order. [`record!`] declares one.
+pub trait Record: Sized {
+    fn read(row: Row) -> Result<Self>;
+}
+
+macro_rules! record {
+    ($(#[$meta:meta])* $visible:vis struct $name:ident { $($(#[$about:meta])* $shown:vis $field:ident: $type:ty),* $(,)? }) => {
+        $(#[$meta])* $visible struct $name { $($(#[$about])* $shown $field: $type),* }
+
+        impl $crate::row::Record for $name {
+            fn read(row: $crate::row::Row) -> $crate::error::Result<$name> {
+                let mut values = row.0.into_iter();
+                Ok($name { $($field: $crate::row::Field::read(values.next().flatten())?),* })
+            }
+        }
+    };
+}
+pub(crate) use record;
+
+/// What a column or an argument can be read as. NULL is an empty string, false, or [`Lsn::NONE`].
+pub trait Field: Sized {
+    fn read(text: Option<String>) -> Result<Self>;
+}
+
+fn parse<T: FromStr>(text: Option<String>) -> Result<T> {
+    let text = text.unwrap_or_default();
+    text.parse().map_err(|_| Error::new(Kind::Protocol, format!("unexpected value \"{text}\" in a query's result")))
+}
+
+macro_rules! fields {
+    ($($($type:ty),+ => $read:expr;)*) => {$($(
+        impl Field for $type {
+            fn read(text: Option<String>) -> Result<$type> {
+                let read: fn(Option<String>) -> Result<$type> = $read;
+                read(text)
+            }
+        }
+    )+)*};
+}
+fields! {
+    i32, i64, i128, u16, u32, u64, usize, f64, Place => parse;
+    String => |text| Ok(text.unwrap_or_default());
+    bool => |text| Ok(text.as_deref() == Some("t"));
+    Oid => |text| parse::<u32>(text).map(Oid::from);
+    Lsn => |text| if text.is_some() { parse(text) } else { Ok(Lsn::NONE) };
+}
+
+impl<T: Field> Field for Option<T> {
+    fn read(text: Option<String>) -> Result<Option<T>> {
+        text.map(|text| T::read(Some(text))).transpose()
+    }
+}
+
+pub struct Json<T>(pub T);
+
+impl<T: DeserializeOwned> Field for Json<T> {
+    fn read(text: Option<String>) -> Result<Json<T>> {
+        Ok(Json(serde_json::from_str(text.as_deref().unwrap_or("null"))?))
+    }
+}
+
+impl Record for Name {
+    fn read(row: Row) -> Result<Name> {
+        record! { struct Qualified { schema: String, name: String } }
+        row.read().map(|Qualified { schema, name }| Name { schema, name })
+    }
+}
+
+pub fn records<T: Record>(rows: Vec<Row>) -> Result<Vec<T>> {
+    rows.into_iter().map(T::read).collect()
+}
+
+/// All but `read` and `found` are for a row of one column.
 impl Row {
-    pub fn get(&self, column: usize) -> Option<&str> {
-        self.0.get(column)?.as_deref()
+    pub fn read<T: Record>(self) -> Result<T> {
+        T::read(self)
     }
 
-    /// Empty for NULL.
-    pub fn text(&self, column: usize) -> &str {
-        self.get(column).unwrap_or_default()
+    /// `None` for what [`first`] gives in place of a row.
+    pub fn found<T: Record>(self) -> Result<Option<T>> {
+        if self.0.is_empty() { Ok(None) } else { self.read().map(Some) }
     }
 
-    pub fn flag(&self, column: usize) -> bool {
-        self.get(column) == Some("t")
+    pub fn get(&self) -> Option<&str> {
+        self.0.first()?.as_deref()
     }
 
-    pub fn parse<T: FromStr>(&self, column: usize) -> Result<T> {
-        let text = self.text(column);
-        text.parse().map_err(|_| Error::new(Kind::Protocol, format!("unexpected value \"{text}\" in a query's result")))
+    pub fn text(&self) -> &str {
+        self.get().unwrap_or_default()
     }
 
-    pub fn oid(&self, column: usize) -> Result<Oid> {
-        self.parse::<u32>(column).map(Oid::from)
+    pub fn flag(&self) -> bool {
+        self.get() == Some("t")
     }
 
-    /// [`Lsn::NONE`] for NULL.
-    pub fn lsn(&self, column: usize) -> Result<Lsn> {
-        self.get(column).map_or(Ok(Lsn::NONE), |_| self.parse(column))
+    pub fn value<T: Field>(&self) -> Result<T> {
+        T::read(self.get().map(str::to_owned))
     }
 
-    pub fn json<T: DeserializeOwned>(&self, column: usize) -> Result<T> {
-        Ok(serde_json::from_str(self.get(column).unwrap_or("null"))?)
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
+        Ok(serde_json::from_str(self.get().unwrap_or("null"))?)
     }
 }
 

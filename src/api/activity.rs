@@ -5,7 +5,7 @@ use crate::pg::{shared, spi, xact};
 use crate::row::{Param, Row};
 
 fn entries(view: &str) -> Result<Vec<Entry>> {
-    let may_read = spi::one("SELECT has_any_column_privilege($1, 'SELECT')", &[&view])?.flag(0);
+    let may_read = spi::one("SELECT has_any_column_privilege($1, 'SELECT')", &[&view])?.flag();
     Ok(registry::entries(|key| may_read && key.database == shared::database() && key.id != 0))
 }
 
@@ -15,11 +15,11 @@ fn row(values: &[&dyn Param]) -> Row {
 
 fn timestamp(micros: i64) -> Result<Option<String>> {
     let sql = "SELECT timestamptz '2000-01-01 00:00+00' + nullif($1::bigint, 0) * interval '1 microsecond'";
-    Ok(spi::one(sql, &[&micros])?.get(0).map(str::to_owned))
+    Ok(spi::one(sql, &[&micros])?.get().map(str::to_owned))
 }
 
 pub fn subscriptions() -> Result<Vec<Row>> {
-    let sees_rows = spi::one("SELECT receiver.sees_rows()", &[])?.flag(0);
+    let sees_rows = spi::one("SELECT receiver.sees_rows()", &[])?.flag();
     let describe = |entry: &Entry| {
         let (pid, counts, failure) =
             (entry.worker.running.then_some(entry.worker.pid), entry.status.counts, &entry.status.failure);
@@ -63,7 +63,7 @@ pub fn subscriptions() -> Result<Vec<Row>> {
 
 fn lock_wait(pid: i32) -> Result<Option<String>> {
     let sql = "SELECT 'waiting for a lock held by process ' || nullif(array_to_string(pg_blocking_pids($1::integer), ', '), '')";
-    Ok(spi::one(sql, &[&pid])?.get(0).map(str::to_owned))
+    Ok(spi::one(sql, &[&pid])?.get().map(str::to_owned))
 }
 
 pub fn copies() -> Result<Vec<Row>> {

@@ -33,7 +33,7 @@ pub fn run(subscription: &Subscription, deadline: Option<Instant>) -> Result<Lsn
             break;
         }
         require_nothing_parked(subscription)?;
-        obstacle = match open.get(0) {
+        obstacle = match open.get() {
             _ if applied() != before => "writes are still arriving from the publisher".into(),
             Some(writers) => format!("published tables are still being written to, by {writers}"),
             None => {

@@ -1,5 +1,5 @@
 //! Making, changing, starting and removing subscriptions.
-use super::{options, required};
+use super::options;
 use crate::catalog::progress::{self, Progress, Stage};
 use crate::catalog::registry::{self, Key};
 use crate::catalog::subscription::{self, Format, Subscription};
@@ -17,20 +17,20 @@ const KEEP_SLOT: &str =
     "To remove the subscription all the same, use drop_slot => false, and drop the slot on the publisher yourself.";
 
 pub fn subscribe(call: &Call) -> Result {
-    let (name, given) = (required(call, "name")?, options::given(call)?);
-    required(call, "conninfo")?;
-    if call.get("start_lsn").is_some() && call.get("create_slot") != Some("f") {
+    let (name, given) = (call.required::<String>("name")?, options::given(call)?);
+    call.required::<String>("conninfo")?;
+    if call.text("start_lsn").is_some() && call.optional("create_slot")? != Some(false) {
         return Err(Error::argument(
             "a new slot cannot start at a given start_lsn",
             "Use an existing slot, with create_slot => false.",
         ));
     }
-    let subscription = insert(name, given)?;
+    let subscription = insert(&name, given)?;
     options::check_there(&subscription, true)?;
     if subscription.format == Format::Raw {
         raw::keyless_tables(&subscription)?.inspect(|keyless| report::warning(&keyless.warning));
     }
-    subscription.set_started(call.get("start") != Some("f"))
+    subscription.set_started(call.optional("start")?.unwrap_or(true))
 }
 
 pub(super) fn insert(name: &str, given: Map<String, Value>) -> Result<Subscription> {
@@ -50,8 +50,8 @@ pub(super) fn insert(name: &str, given: Map<String, Value>) -> Result<Subscripti
 }
 
 pub fn alter(call: &Call) -> Result {
-    let (old, mut given) = (Subscription::named(required(call, "name")?)?, options::given(call)?);
-    let changes = |options: &[&'static str]| options.iter().copied().find(|option| call.get(option).is_some());
+    let (old, mut given) = (Subscription::named(&call.required::<String>("name")?)?, options::given(call)?);
+    let changes = |options: &[&'static str]| options.iter().copied().find(|option| call.text(option).is_some());
     if let Some(option) = changes(&["conninfo", "publications", "slot_name", "format"]).filter(|_| old.declared) {
         return Err(Error::setup(
             format!("the {option} of subscription \"default\" is set in postgresql.conf"),
@@ -89,7 +89,7 @@ pub fn alter(call: &Call) -> Result {
     if new.capturing && new.publications != old.publications {
         super::steer::set_capture(&new, true)?;
     }
-    new.set_started(call.get("start").map_or(new.started, |start| start == "t"))
+    new.set_started(call.optional("start")?.unwrap_or(new.started))
 }
 
 pub fn set_started(name: Option<&str>, started: bool) -> Result {

@@ -61,38 +61,38 @@ pub fn dispatch(function: &str, call: &Call) -> Result<Reply> {
 
 /// Errors can quote rows, which are not for every role that may call one of our functions.
 fn caller_sees_rows() -> Result<bool> {
-    role::run_as(role::caller(), || Ok(spi::one("SELECT receiver.sees_rows()", &[])?.flag(0)))
+    role::run_as(role::caller(), || Ok(spi::one("SELECT receiver.sees_rows()", &[])?.flag()))
 }
 
 fn act(function: &str, call: &Call) -> Result<Reply> {
     match function {
         "subscribe" => lifecycle::subscribe(call).map(void),
         "alter" => lifecycle::alter(call).map(void),
-        "take_over" => take_over::run(required(call, "subscription")?).map(void),
-        "start" | "stop" => lifecycle::set_started(call.get("name"), function == "start").map(void),
+        "take_over" => take_over::run(&call.required::<String>("subscription")?).map(void),
+        "start" | "stop" => lifecycle::set_started(call.text("name"), function == "start").map(void),
         "check" => check::run(call).map(Reply::Rows),
-        _ => on_subscription(function, &Rc::new(Subscription::named(required(call, "name")?)?), call),
+        _ => on_subscription(function, &Rc::new(Subscription::named(&call.required::<String>("name")?)?), call),
     }
 }
 
 fn on_subscription(function: &str, subscription: &Rc<Subscription>, call: &Call) -> Result<Reply> {
     match function {
-        "unsubscribe" => lifecycle::unsubscribe(subscription, required(call, "drop_slot")? == "t").map(void),
-        "wait" => wait::wait(subscription, lsn(call)?, deadline(call)?).map(Reply::value),
+        "unsubscribe" => lifecycle::unsubscribe(subscription, call.required("drop_slot")?).map(void),
+        "wait" => wait::wait(subscription, call.optional("lsn")?, deadline(call)?).map(Reply::value),
         "cutover" => cutover::run(subscription, deadline(call)?).map(Reply::value),
         "refresh" => steer::refresh(subscription).map(void),
         "resync" => steer::resync(subscription, table(call, "tbl")?).map(void),
         "map_table" => steer::map_table(
             subscription,
-            &parse_table(required(call, "remote")?)?,
-            &parse_table(required(call, "local")?)?,
+            &parse_table(&call.required::<String>("remote")?)?,
+            &parse_table(&call.required::<String>("local")?)?,
         )
         .map(void),
-        "skip" => steer::skip(subscription, required(call, "lsn")?.parse()?).map(void),
-        "retry_parked" => steer::retry_parked(subscription, call.get("id")).map(Reply::value),
-        "discard_parked" => steer::discard_parked(subscription, call.get("id")).map(Reply::value),
+        "skip" => steer::skip(subscription, call.required("lsn")?).map(void),
+        "retry_parked" => steer::retry_parked(subscription, call.optional("id")?).map(Reply::value),
+        "discard_parked" => steer::discard_parked(subscription, call.optional("id")?).map(Reply::value),
         "capture_ddl" | "release_ddl" => steer::set_capture(subscription, function == "capture_ddl").map(void),
-        "schema_at" => steer::schema_at(subscription, required(call, "lsn")?.parse()?).map(Reply::Rows),
+        "schema_at" => steer::schema_at(subscription, call.required("lsn")?).map(Reply::Rows),
         "sync_sequences" => steer::sync_sequences(subscription).map(Reply::value),
         "verify" => crate::verify::verify(subscription, table(call, "tbl")?).map(Reply::Rows),
         "repair" => crate::verify::repair(subscription, table(call, "tbl")?).map(Reply::value),
@@ -107,27 +107,20 @@ fn void((): ()) -> Reply {
     Reply::VOID
 }
 
-fn required<'a>(call: &'a Call, name: &str) -> Result<&'a str> {
-    call.get(name).ok_or_else(|| Error::argument(format!("{name} must not be NULL"), format!("Give {name} a value.")))
-}
-
-fn lsn(call: &Call) -> Result<Option<stream::Lsn>> {
-    Ok(call.get("lsn").map(str::parse).transpose()?)
-}
-
 /// `None` for no timeout.
 fn deadline(call: &Call) -> Result<Option<Instant>> {
-    let seconds = spi::one("SELECT extract(epoch FROM $1::interval)", &[&call.get("timeout")])?.parse::<f64>(0).ok();
+    let seconds =
+        spi::one("SELECT extract(epoch FROM $1::interval)", &[&call.text("timeout")])?.value::<Option<f64>>()?;
     Ok(seconds.and_then(|seconds| Instant::now().checked_add(Duration::try_from_secs_f64(seconds.max(0.0)).ok()?)))
 }
 
 fn table(call: &Call, name: &str) -> Result<Option<Name>> {
-    call.get(name).map(parse_table).transpose()
+    call.text(name).map(parse_table).transpose()
 }
 
 /// A name with no schema is in `public`.
 fn parse_table(text: &str) -> Result<Name> {
-    match &spi::one("SELECT to_jsonb(parse_ident($1)::name[])", &[&text])?.json::<Vec<String>>(0)?[..] {
+    match &spi::one("SELECT to_jsonb(parse_ident($1)::name[])", &[&text])?.json::<Vec<String>>()?[..] {
         [name] => Ok(Name::new("public", name)),
         [schema, name] => Ok(Name::new(schema, name)),
         _ => Err(Error::argument(

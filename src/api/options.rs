@@ -5,6 +5,7 @@ use crate::error::{Error, Result};
 use crate::pg::call::Call;
 use crate::pg::{origin, spi};
 use crate::publisher::{Publisher, catalog, replication};
+use crate::row::record;
 use serde_json::{Map, Value};
 
 const CHOICES: [(&str, &[&str]); 4] = [
@@ -17,7 +18,7 @@ const CHOICES: [(&str, &[&str]); 4] = [
 /// The arguments that are not NULL, as `jsonb_populate_record` takes them.
 pub fn given(call: &Call) -> Result<Map<String, Value>> {
     for (option, choices) in CHOICES {
-        if let Some(value) = call.get(option).filter(|value| !choices.contains(value)) {
+        if let Some(value) = call.text(option).filter(|value| !choices.contains(value)) {
             return Err(Error::argument(
                 format!("invalid value for {option}: \"{value}\""),
                 format!("Choose one of: {}.", choices.join(", ")),
@@ -25,10 +26,7 @@ pub fn given(call: &Call) -> Result<Map<String, Value>> {
         }
     }
     for option in ["apply_workers", "copy_workers"] {
-        if call
-            .get(option)
-            .is_some_and(|count| !count.parse().is_ok_and(|count: usize| (1..=MAX_WORKERS).contains(&count)))
-        {
+        if call.optional::<i64>(option)?.is_some_and(|count| !(1..=MAX_WORKERS as i64).contains(&count)) {
             return Err(Error::argument(
                 format!("{option} must be from 1 to {MAX_WORKERS}"),
                 "Each is a background worker, within max_worker_processes.",
@@ -37,13 +35,16 @@ pub fn given(call: &Call) -> Result<Map<String, Value>> {
     }
     let sql = "SELECT $1::interval NOT BETWEEN '0' AND '10 years', array_ndims($2::text[]) > 1 OR EXISTS (SELECT FROM unnest($2::text[]) p WHERE coalesce(p, '') = ''),
         jsonb_typeof($3::jsonb) <> 'object'";
-    let faults = spi::one(sql, &[&call.get("apply_delay"), &call.get("publications"), &call.get("plugin_options")])?;
+    record! { struct Faults { delay: bool, publications: bool, options: bool } }
+    let faults: Faults =
+        spi::one(sql, &[&call.text("apply_delay"), &call.text("publications"), &call.text("plugin_options")])?
+            .read()?;
     let complaints = [
-        ("apply_delay must be from 0 to 10 years", "Give an interval such as '1 hour'."),
-        ("publications must be a list of names", "Write it as '{first,second}'."),
-        ("plugin_options must be a JSON object", "Write it as '{\"option\": \"value\"}'."),
+        (faults.delay, "apply_delay must be from 0 to 10 years", "Give an interval such as '1 hour'."),
+        (faults.publications, "publications must be a list of names", "Write it as '{first,second}'."),
+        (faults.options, "plugin_options must be a JSON object", "Write it as '{\"option\": \"value\"}'."),
     ];
-    if let Some((_, (message, hint))) = complaints.iter().enumerate().find(|(at, _)| faults.flag(*at)) {
+    if let Some((_, message, hint)) = complaints.iter().find(|(holds, ..)| *holds) {
         return Err(Error::argument(*message, *hint));
     }
     let value =

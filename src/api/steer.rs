@@ -88,7 +88,7 @@ pub fn skip(subscription: &Subscription, lsn: Lsn) -> Result {
     Ok(())
 }
 
-fn parked(subscription: &Subscription, id: Option<&str>) -> Result<Vec<(i64, String)>> {
+fn parked(subscription: &Subscription, id: Option<i64>) -> Result<Vec<park::Parked>> {
     match (park::select(subscription.id, id)?, id) {
         (none, Some(id)) if none.is_empty() => Err(Error::argument(
             format!("subscription \"{}\" has no parked transaction {id}", subscription.name),
@@ -98,13 +98,12 @@ fn parked(subscription: &Subscription, id: Option<&str>) -> Result<Vec<(i64, Str
     }
 }
 
-pub fn retry_parked(subscription: &Rc<Subscription>, id: Option<&str>) -> Result<usize> {
+pub fn retry_parked(subscription: &Rc<Subscription>, id: Option<i64>) -> Result<usize> {
     let all = parked(subscription, id)?;
     // A transaction has one origin, which is all that tells the next node of a ring what it has had already.
-    let route = all.first().map(|(_, route)| route.as_str());
+    let route = all.first().map(|first| first.route.as_str());
     let is_relayed = origins::has_subscribers()?;
-    let ids: Vec<i64> =
-        all.iter().filter(|(_, other)| !is_relayed || route == Some(other)).map(|(id, _)| *id).collect();
+    let ids: Vec<i64> = all.iter().filter(|one| !is_relayed || route == Some(&one.route)).map(|one| one.id).collect();
     if ids.len() < all.len() {
         report::notice(format!("{} that came by another route are left for the next call", all.len() - ids.len()));
     }
@@ -122,9 +121,9 @@ pub fn retry_parked(subscription: &Rc<Subscription>, id: Option<&str>) -> Result
     Ok(ids.len() - failed.len())
 }
 
-pub fn discard_parked(subscription: &Subscription, id: Option<&str>) -> Result<usize> {
+pub fn discard_parked(subscription: &Subscription, id: Option<i64>) -> Result<usize> {
     let ids = parked(subscription, id)?;
-    ids.iter().try_for_each(|(id, _)| park::discard(*id)).map(|()| ids.len())
+    ids.iter().try_for_each(|parked| park::discard(parked.id)).map(|()| ids.len())
 }
 
 pub fn set_capture(subscription: &Subscription, capturing: bool) -> Result {

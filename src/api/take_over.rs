@@ -5,7 +5,9 @@ use crate::error::{Error, Kind, Result};
 use crate::pg::text::ident;
 use crate::pg::{report, role, shared, spi};
 use crate::publisher::{Publisher, catalog};
+use crate::row::{Json, record};
 use serde_json::{Map, Value};
+use stream::Lsn;
 
 /// The built-in subscription is left disabled and without its slot, so that dropping it is harmless.
 pub fn run(name: &str) -> Result {
@@ -20,27 +22,27 @@ pub fn run(name: &str) -> Result {
                 OR coalesce(to_jsonb(s)->>'subtwophasestate', 'd') <> 'd',
             pg_replication_origin_progress('pg_' || s.oid, true)
         FROM pg_subscription s WHERE subname = $1::name AND subdbid = $2::oid";
-    let (built_in, quoted) = (spi::one(sql, &[&name, &shared::database()])?, ident(name));
-    let given = built_in.json::<Option<Map<String, Value>>>(0)?;
-    let given = given.ok_or_else(|| {
+    record! { struct BuiltIn { options: Json<Map<String, Value>>, is_running: bool, is_unfit: bool, position: Lsn } }
+    let quoted = ident(name);
+    let built_in: BuiltIn = spi::one(sql, &[&name, &shared::database()])?.found()?.ok_or_else(|| {
         Error::argument(
             format!("there is no built-in subscription \"{name}\" in this database"),
             "pg_subscription lists them.",
         )
     })?;
-    if built_in.flag(1) {
+    if built_in.is_running {
         return Err(Error::setup(
             format!("built-in subscription \"{name}\" is still running"),
             format!("Run ALTER SUBSCRIPTION {quoted} DISABLE, let its worker exit, and try again."),
         ));
     }
-    if built_in.flag(2) {
+    if built_in.is_unfit {
         return Err(Error::setup(
             format!("built-in subscription \"{name}\" has no slot, is still copying or uses two_phase"),
             "Let it finish its copy, with two_phase off.",
         ));
     }
-    let subscription = insert(name, given)?;
+    let subscription = insert(name, built_in.options.0)?;
     options::check_there(&subscription, true)?;
     let mut publisher = Publisher::of(&subscription)?.sql()?;
     let known = "SELECT FROM pg_subscription_rel JOIN pg_subscription s ON s.oid = srsubid WHERE subname = $1::name AND srrelid = to_regclass($2)";
@@ -54,7 +56,7 @@ pub fn run(name: &str) -> Result {
     }
     // It acknowledges idle positions without storing them, so the slot may rightly be ahead of its origin.
     let slot = catalog::slot(&mut publisher, &subscription.slot_name)?;
-    let start = built_in.lsn(3)?.max(slot.map(|slot| slot.confirmed).unwrap_or_default());
+    let start = built_in.position.max(slot.map(|slot| slot.confirmed).unwrap_or_default());
     spi::execute(
         "UPDATE receiver.subscription SET start_lsn = $2::pg_lsn WHERE id = $1::integer",
         &[&subscription.id, &start],

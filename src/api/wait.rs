@@ -13,7 +13,7 @@ const NOTICE_EVERY: Duration = Duration::from_secs(2);
 pub fn wait(subscription: &Subscription, lsn: Option<Lsn>, deadline: Option<Instant>) -> Result<bool> {
     let key = subscription.key();
     let is_uncommitted = spi::one("SELECT xmin FROM receiver.started WHERE subscription = $1::integer", &[&key.id])?
-        .parse(0)
+        .value()
         .is_ok_and(xact::is_current);
     if is_uncommitted {
         return Err(Error::setup(
@@ -86,6 +86,6 @@ fn tell_progress(subscription: &Subscription, target: Option<Lsn>, error: Option
              FROM receiver.tables t WHERE subscription = name AND t.state IN ('copying', 'indexing')),
             CASE WHEN $2::pg_lsn > applied_lsn THEN pg_size_pretty($2::pg_lsn - applied_lsn) || ' of log to go' END)
         FROM receiver.status WHERE name = $1";
-    report::notice(spi::one(sql, &[&subscription.name, &target, &error])?.text(0));
+    report::notice(spi::one(sql, &[&subscription.name, &target, &error])?.text());
     Ok(())
 }

@@ -2,6 +2,7 @@
 use crate::error::Result;
 use crate::pg::table::Table;
 use crate::pg::{Oid, hooks, spi};
+use crate::row::{Json, record};
 use std::cell::RefCell;
 use std::collections::HashMap;
 
@@ -49,14 +50,10 @@ pub fn of(table: &Table, defaulted: &[usize]) -> Result<Observers> {
     let mut observers = match known {
         Some((_, observers)) => observers,
         None => {
-            let row = spi::one(QUERY, &[&table.oid.to_u32()])?;
-            let observers = Observers {
-                triggers: row.flag(0),
-                shapes_inserts: row.flag(1),
-                shapes_updates: row.flag(2),
-                checks: row.flag(3),
-                defaults: row.json(4)?,
-            };
+            record! { struct Found { triggers: bool, shapes_inserts: bool, shapes_updates: bool, checks: bool, defaults: Json<Vec<usize>> } }
+            let Found { triggers, shapes_inserts, shapes_updates, checks, defaults } =
+                spi::one(QUERY, &[&table.oid])?.read()?;
+            let observers = Observers { triggers, shapes_inserts, shapes_updates, checks, defaults: defaults.0 };
             KNOWN.with_borrow_mut(|known| known.insert(table.oid, (version, observers.clone())));
             observers
         }

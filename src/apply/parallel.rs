@@ -286,7 +286,7 @@ fn await_commits(key: Key, wanted: usize, holding_locks: bool) -> Result<bool> {
         if holding_locks && checked_at.elapsed() >= PATIENCE {
             let sql =
                 "SELECT bool_or(cardinality(pg_blocking_pids(pid)) > 0) FROM unnest($1::integer[]) pid WHERE pid <> 0";
-            if spi::one(sql, &[&turns.pids.to_vec()])?.flag(0) {
+            if spi::one(sql, &[&turns.pids.to_vec()])?.flag() {
                 return Ok(false);
             }
             checked_at = Instant::now();

@@ -6,6 +6,7 @@ use crate::catalog::tables::TableState;
 use crate::error::Result;
 use crate::pg::erase::{self, Timing};
 use crate::pg::{Oid, role, spi};
+use crate::row::{record, records};
 
 /// The tables in `$1` with their partitions. A partitioned table above them has to go along, if all its partitions do
 /// and it has a foreign key.
@@ -40,18 +41,18 @@ pub fn truncate(subscription: &Subscription, tables: &[&TableState], restart_ide
         }
     }
     let (mut oids, mut owners, mut triggered) = (Vec::<Oid>::new(), Vec::<Oid>::new(), Vec::<Oid>::new());
-    for row in spi::query(FAMILY, &[&given])? {
-        let oid = row.oid(0)?;
+    record! { struct Member { oid: Oid, owner: Oid, has_triggers: bool } }
+    for Member { oid, owner, has_triggers } in records(spi::query(FAMILY, &[&given])?)? {
         oids.push(oid);
-        owners.push(row.oid(1)?);
-        if row.flag(2) {
+        owners.push(owner);
+        if has_triggers {
             triggered.push(oid);
         }
     }
     owners.dedup();
     // One TRUNCATE cannot run each table's triggers as that table's owner.
     let mixes_owners = owners.len() > 1 && !triggered.is_empty();
-    if mixes_owners || spi::one(ARE_REFERRERS_REPLICATED, &[&oids])?.flag(0) {
+    if mixes_owners || spi::one(ARE_REFERRERS_REPLICATED, &[&oids])?.flag() {
         triggered.iter().for_each(|&oid| erase::fire_truncate_triggers(oid, Timing::Before));
         whole.iter().try_for_each(|state| sources::delete_own_rows(state))?;
         triggered.iter().for_each(|&oid| erase::fire_truncate_triggers(oid, Timing::After));

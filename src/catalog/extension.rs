@@ -1,12 +1,13 @@
 //! Which version of the extension's tables this database has.
 use crate::error::{Error, Result};
 use crate::pg::{shared, spi};
+use crate::row::{record, records};
 
 const LIBRARY: &str = env!("CARGO_PKG_VERSION");
 
 /// `None` if it is not installed.
 pub fn version() -> Result<Option<String>> {
-    Ok(spi::one("SELECT extversion FROM pg_extension WHERE extname = 'pg_receiver'", &[])?.get(0).map(str::to_owned))
+    Ok(spi::one("SELECT extversion FROM pg_extension WHERE extname = 'pg_receiver'", &[])?.get().map(str::to_owned))
 }
 
 pub fn is_installed() -> Result<bool> {
@@ -26,12 +27,9 @@ pub fn mismatch() -> Result<Option<Error>> {
     }))
 }
 
-/// What every version's tables can tell of a subscription.
-pub struct Listed {
-    pub id: i32,
-    pub name: String,
-    pub slot_name: String,
-    pub started: bool,
+record! {
+    /// What every version's tables can tell of a subscription.
+    pub struct Listed { pub id: i32, pub name: String, pub slot_name: String, pub started: bool }
 }
 
 pub fn subscriptions() -> Result<Vec<Listed>> {
@@ -40,8 +38,5 @@ pub fn subscriptions() -> Result<Vec<Listed>> {
     }
     let sql = "SELECT id, name, slot_name, EXISTS (SELECT FROM receiver.started WHERE subscription = s.id AND database = $1::oid)
         FROM receiver.subscription s ORDER BY id";
-    let listed = |row: crate::row::Row| {
-        Ok(Listed { id: row.parse(0)?, name: row.text(1).into(), slot_name: row.text(2).into(), started: row.flag(3) })
-    };
-    spi::query(sql, &[&shared::database()])?.into_iter().map(listed).collect()
+    records(spi::query(sql, &[&shared::database()])?)
 }

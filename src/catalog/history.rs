@@ -66,7 +66,7 @@ impl Conflict {
 pub fn record_conflict(subscription: i32, conflict: &Conflict) -> Result {
     // One that stops the stream is met again at every attempt.
     let seen = "SELECT lsn = $2::pg_lsn AND resolution = 'stop' FROM receiver.conflict_log WHERE subscription = $1::integer ORDER BY id DESC LIMIT 1";
-    if conflict.resolution == "stop" && spi::one(seen, &[&subscription, &conflict.lsn])?.flag(0) {
+    if conflict.resolution == "stop" && spi::one(seen, &[&subscription, &conflict.lsn])?.flag() {
         return Ok(());
     }
     let sql =

@@ -6,6 +6,7 @@ use super::tables::{self, TableState};
 use super::{history, origins, shapes, sources};
 use crate::error::{Error, Kind, Result};
 use crate::pg::{report, spi, table};
+use crate::row::{record, records};
 use stream::Lsn;
 use stream::life::{Event, Life};
 
@@ -51,7 +52,7 @@ impl TableState {
     /// True for the one process that finds the table's last part done.
     pub fn end_copy(&mut self) -> Result<bool> {
         let is_done = "SELECT count(*) = count(copied_at) FROM receiver.copy_part WHERE table_id = $1::integer";
-        if !spi::one(is_done, &[&self.id])?.flag(0) || !self.try_advance(Event::RowsCopied)? {
+        if !spi::one(is_done, &[&self.id])?.flag() || !self.try_advance(Event::RowsCopied)? {
             return Ok(false);
         }
         let sql = "UPDATE receiver.table_state SET replace_rows = false, is_resync = false, (from_lsn, mixed_until, rows_copied) =
@@ -146,12 +147,13 @@ pub fn follow_local_tables(subscription: &Subscription, lsn: Lsn) -> Result<bool
         JOIN pg_namespace n ON nspname = local_schema::name JOIN pg_class c ON relname = local_name::name AND relnamespace = n.oid
         WHERE subscription = $1::integer AND state IN ('catching_up', 'ready') AND relkind IN ('r', 'p')
           AND (local_oid, local_node) IS DISTINCT FROM (c.oid::bigint, $2)";
-    let changed = spi::query(sql, &[&subscription.id, &node])?;
+    record! { struct Changed { id: i32, is_replaced: bool } }
+    let changed: Vec<Changed> = records(spi::query(sql, &[&subscription.id, &node])?)?;
     for row in &changed {
-        let Some(mut state) = tables::by_id(row.parse(0)?)? else { continue };
+        let Some(mut state) = tables::by_id(row.id)? else { continue };
         let sql = "UPDATE receiver.table_state SET local_oid = to_regclass($2)::oid::bigint, local_node = $3 WHERE id = $1::integer";
         spi::execute(sql, &[&state.id, &state.local.quoted(), &node])?;
-        if row.flag(1) && table::find(&state.local).is_some() && !sources::has_rows(&state)? {
+        if row.is_replaced && table::find(&state.local).is_some() && !sources::has_rows(&state)? {
             state.missed_changes(subscription, "it was dropped on the subscriber, and made again", lsn)?;
         }
     }

@@ -20,7 +20,7 @@ pub fn prefix(key: Key) -> String {
 /// On disk by the time that it is returned.
 pub fn position(key: Key) -> Result<Lsn> {
     let sql = "SELECT max(pg_replication_origin_progress(roname, true)) FROM pg_replication_origin WHERE starts_with(roname, $1)";
-    spi::one(sql, &[&prefix(key)])?.lsn(0)
+    spi::one(sql, &[&prefix(key)])?.value()
 }
 
 /// Marks this worker's writes from now on. Only between transactions: an origin has to exist before it is used.
@@ -46,14 +46,14 @@ fn use_origin(id: origin::Id) -> Result {
 
 /// Whether anything reads the origins of what is written here. If not, routes and copies need none of their own.
 pub fn are_read() -> Result<bool> {
-    let publishes = || spi::one("SELECT EXISTS (SELECT FROM pg_publication)", &[]).map(|row| row.flag(0));
+    let publishes = || spi::one("SELECT EXISTS (SELECT FROM pg_publication)", &[]).map(|row| row.flag());
     Ok(origin::tracks_commit_times() || publishes()? || has_subscribers()?)
 }
 
 /// Whether this database has a replication slot.
 pub fn has_subscribers() -> Result<bool> {
     let sql = "SELECT EXISTS (SELECT FROM pg_replication_slots WHERE datoid = $1::oid)";
-    Ok(spi::one(sql, &[&shared::database()])?.flag(0))
+    Ok(spi::one(sql, &[&shared::database()])?.flag())
 }
 
 /// Made by the worker ahead of time, since a user's transaction may roll back.
@@ -69,7 +69,7 @@ pub fn provide_for_sessions(key: Key, route: &Route) -> Result {
 pub fn borrow_for_transaction(key: Key, route: Option<&str>) -> Result {
     let sql = "SELECT roident FROM pg_replication_origin WHERE starts_with(roname, $1) ORDER BY roname = $1 || $2 DESC, length(roname), roident DESC LIMIT 1";
     let row = spi::one(sql, &[&(prefix(key) + SESSION), &route])?;
-    match (row.get(0).map(|_| row.parse(0)).transpose()?, origin::active()) {
+    match (row.get().map(|_| row.value()).transpose()?, origin::active()) {
         (Some(id), None) => {
             require_no_published_writes()?;
             use_origin(id)?;
@@ -113,7 +113,7 @@ fn require_no_published_writes() -> Result {
 pub fn drop_all(key: Key) -> Result {
     origin::deactivate();
     let names = spi::query("SELECT roname FROM pg_replication_origin WHERE starts_with(roname, $1)", &[&prefix(key)])?;
-    names.iter().for_each(|row| origin::drop_named(row.text(0)));
+    names.iter().for_each(|row| origin::drop_named(row.text()));
     Ok(())
 }
 
@@ -127,7 +127,7 @@ pub fn own_hops() -> Result<Vec<Hop>> {
     let remember = "INSERT INTO receiver.own_slot SELECT slot_name FROM pg_replication_slots WHERE datoid = $1::oid AND NOT temporary
         ON CONFLICT DO NOTHING";
     spi::execute(remember, &[&shared::database()])?;
-    Ok(spi::query("SELECT slot_name FROM receiver.own_slot", &[])?.iter().map(|row| here(row.text(0))).collect())
+    Ok(spi::query("SELECT slot_name FROM receiver.own_slot", &[])?.iter().map(|row| here(row.text())).collect())
 }
 
 /// A short number for a slot's name.
@@ -138,7 +138,7 @@ pub fn slot_number(slot: &str) -> u32 {
 /// The route of changes that the publisher itself wrote, which the worker's origins have.
 pub fn direct_route(key: Key) -> Result<Route> {
     let sql = "SELECT roname FROM pg_replication_origin WHERE starts_with(roname, $1) ORDER BY length(roname), roident DESC LIMIT 1";
-    Ok(Route::of_origin(spi::one(sql, &[&(prefix(key) + LEADER + "/")])?.text(0)))
+    Ok(Route::of_origin(spi::one(sql, &[&(prefix(key) + LEADER + "/")])?.text()))
 }
 
 pub fn activate_helper(key: Key, lane: &str) -> Result {

@@ -1,6 +1,7 @@
 //! How far the start of a subscription has come, and on which server.
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::pg::spi;
+use crate::row::{Field, record};
 use stream::Lsn;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,29 +22,23 @@ impl Stage {
     }
 }
 
-pub struct Progress {
-    pub stage: Stage,
-    pub system_identifier: String,
-    pub timeline: u32,
-    pub resting_lsn: Lsn,
+impl Field for Stage {
+    fn read(text: Option<String>) -> Result<Stage> {
+        let all = [Stage::CreatingSlot, Stage::Copying, Stage::Streaming];
+        all.into_iter()
+            .find(|stage| Some(stage.name()) == text.as_deref())
+            .ok_or_else(|| Error::protocol("an unknown stage"))
+    }
+}
+
+record! {
+    pub struct Progress { pub stage: Stage, pub system_identifier: String, pub timeline: u32, pub resting_lsn: Lsn }
 }
 
 /// `None` until the publisher has been touched.
 pub fn load(subscription: i32) -> Result<Option<Progress>> {
     let sql = "SELECT stage, system_identifier, timeline, resting_lsn FROM receiver.progress WHERE subscription = $1::integer";
-    let row = spi::one(sql, &[&subscription])?;
-    let stage =
-        [Stage::CreatingSlot, Stage::Copying, Stage::Streaming].into_iter().find(|stage| stage.name() == row.text(0));
-    stage
-        .map(|stage| {
-            Ok(Progress {
-                stage,
-                system_identifier: row.text(1).into(),
-                timeline: row.parse(2)?,
-                resting_lsn: row.lsn(3)?,
-            })
-        })
-        .transpose()
+    spi::one(sql, &[&subscription])?.found()
 }
 
 pub fn store(subscription: i32, stage: Stage, system_identifier: &str, timeline: u32) -> Result {

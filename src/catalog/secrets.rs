@@ -5,6 +5,7 @@
 //! moves every sequence on a little does not change it.
 use crate::error::{Error, Kind, Result};
 use crate::pg::{shared, spi, text};
+use crate::row::{record, records};
 use chacha20poly1305::aead::Aead;
 use chacha20poly1305::{ChaCha20Poly1305, KeyInit, Nonce};
 
@@ -16,7 +17,7 @@ fn cipher() -> Result<ChaCha20Poly1305> {
     let sql = "SELECT encode(sha256(int8send(a.last_value >> 32) || int8send(b.last_value >> 32)
                              || int8send(c.last_value >> 32) || int8send(d.last_value >> 32)), 'hex')
         FROM receiver.key_1 a, receiver.key_2 b, receiver.key_3 c, receiver.key_4 d";
-    let key = hex::decode(spi::one(sql, &[])?.text(0)).unwrap_or_default();
+    let key = hex::decode(spi::one(sql, &[])?.text()).unwrap_or_default();
     ChaCha20Poly1305::new_from_slice(&key).map_err(|_| cannot_seal())
 }
 
@@ -52,9 +53,10 @@ pub fn seal_all() -> Result {
         let plain = format!(
             "SELECT id, {column} FROM receiver.subscription WHERE {column} <> '' AND NOT starts_with({column}, $1) FOR UPDATE"
         );
-        for row in spi::dynamic(&plain, &[&MARK])? {
+        record! { struct Plain { id: i32, secret: String } }
+        for Plain { id, secret } in records(spi::dynamic(&plain, &[&MARK])?)? {
             let sql = format!("UPDATE receiver.subscription SET {column} = $2 WHERE id = $1::integer");
-            spi::dynamic(&sql, &[&row.text(0), &seal(row.text(1))?])?;
+            spi::dynamic(&sql, &[&id, &seal(&secret)?])?;
         }
     }
     Ok(())

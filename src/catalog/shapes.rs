@@ -32,12 +32,12 @@ pub fn same(a: &[Column], b: &[Column]) -> bool {
 
 pub fn latest(table: i32) -> Result<Option<Vec<Column>>> {
     spi::one("SELECT columns FROM receiver.shape WHERE table_id = $1::integer ORDER BY id DESC LIMIT 1", &[&table])?
-        .json(0)
+        .json()
 }
 
 pub fn ever_had(table: i32, column: &str) -> Result<bool> {
     let sql = "SELECT EXISTS (SELECT FROM receiver.shape WHERE table_id = $1::integer AND columns @> jsonb_build_array(jsonb_build_object('name', $2)))";
-    Ok(spi::one(sql, &[&table, &column])?.flag(0))
+    Ok(spi::one(sql, &[&table, &column])?.flag())
 }
 
 /// No columns means that the table is gone.
@@ -59,5 +59,5 @@ pub fn at(subscription: i32, lsn: Lsn) -> Result<Option<Vec<Row>>> {
               WHERE subscription = $1::integer AND lsn <= $2::pg_lsn ORDER BY table_id, lsn DESC, id DESC) s,
              jsonb_array_elements(columns) WITH ORDINALITY e (c, ordinal)
         ORDER BY table_name, ordinal";
-    (!spi::one(too_early, &[&subscription, &lsn])?.flag(0)).then(|| spi::query(sql, &[&subscription, &lsn])).transpose()
+    (!spi::one(too_early, &[&subscription, &lsn])?.flag()).then(|| spi::query(sql, &[&subscription, &lsn])).transpose()
 }

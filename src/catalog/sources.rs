@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::pg::table::{self, Table, Values};
 use crate::pg::text::{self, Name, quoted};
 use crate::pg::{Oid, erase, role, spi, xact};
-use crate::row::{Params, Row, list};
+use crate::row::{Params, list, record, records};
 use std::collections::HashMap;
 
 /// The one setting that changes the text of a value and that workers leave as it is.
@@ -45,7 +45,7 @@ impl Tracker {
             FROM unnest($2::text[], $3::bigint[]) given (key, change)
             ON CONFLICT (table_id, key) DO UPDATE SET copies = s.copies + excluded.copies RETURNING CASE WHEN copies <= 0 THEN key END";
         let rows = spi::query(sql, &[&self.table_id, &keys, &changes])?;
-        let gone: Vec<&str> = rows.iter().filter_map(|row| row.get(0)).collect();
+        let gone: Vec<&str> = rows.iter().filter_map(|row| row.get()).collect();
         if gone.is_empty() {
             return Ok(());
         }
@@ -62,7 +62,7 @@ fn key_columns(state: &TableState, decide: bool) -> Result<Vec<String>> {
     let known =
         "SELECT to_jsonb(max(source_key)) FROM receiver.table_state WHERE local_schema = $1 AND local_name = $2";
     let columns: Vec<String> =
-        spi::one(known, &[&state.local.schema, &state.local.name])?.json::<Option<_>>(0)?.unwrap_or_default();
+        spi::one(known, &[&state.local.schema, &state.local.name])?.json::<Option<_>>()?.unwrap_or_default();
     if !columns.is_empty() || !decide {
         return Ok(columns);
     }
@@ -71,12 +71,12 @@ fn key_columns(state: &TableState, decide: bool) -> Result<Vec<String>> {
                 AND NOT EXISTS (SELECT FROM pg_attribute g WHERE g.attrelid = conrelid AND g.attnum = ANY (conkey) AND g.attgenerated <> '')
             WHERE attrelid = $2::regclass AND attnum > 0 AND NOT attisdropped AND attgenerated = '' AND coalesce(attnum = ANY (conkey), true) ORDER BY attnum)
         WHERE id = $1::integer RETURNING to_jsonb(source_key)";
-    Ok(spi::one(choose, &[&state.id, &state.local.quoted()])?.json::<Option<_>>(0)?.unwrap_or_default())
+    Ok(spi::one(choose, &[&state.id, &state.local.quoted()])?.json::<Option<_>>()?.unwrap_or_default())
 }
 
 pub fn is_shared(state: &TableState) -> Result<bool> {
     let sql = "SELECT EXISTS (SELECT FROM receiver.table_state WHERE local_schema = $1 AND local_name = $2 AND source_key IS NOT NULL)";
-    Ok(spi::one(sql, &[&state.local.schema, &state.local.name])?.flag(0))
+    Ok(spi::one(sql, &[&state.local.schema, &state.local.name])?.flag())
 }
 
 /// The rows of a table that have one owner: all of them, unless its partitions have several.
@@ -94,23 +94,24 @@ pub fn shares(state: &TableState) -> Result<Vec<Share>> {
         ORDER BY c.oid <> $1::regclass, relowner";
     // With the lock, what is a table now stays one.
     spi::dynamic(&format!("LOCK ONLY {} IN ACCESS SHARE MODE", name.quoted()), &[])?;
-    let tree = spi::query(sql, &[&name.quoted()])?;
-    let root = tree.first().filter(|root| ["r", "p"].contains(&root.text(2))).ok_or_else(|| not_a_table(name))?;
-    if tree.iter().all(|member| member.text(1) == root.text(1) && member.text(2) != "f") {
-        let only = if root.text(2) == "p" { "" } else { "ONLY " };
-        return Ok(vec![Share { owner: root.oid(1)?, rows: format!("{only}{}", name.quoted()) }]);
+    record! { struct Member { name: String, owner: Oid, kind: String } }
+    let tree: Vec<Member> = records(spi::query(sql, &[&name.quoted()])?)?;
+    let root = tree.first().filter(|root| root.kind == "r" || root.kind == "p").ok_or_else(|| not_a_table(name))?;
+    if tree.iter().all(|member| member.owner == root.owner && member.kind != "f") {
+        let only = if root.kind == "p" { "" } else { "ONLY " };
+        return Ok(vec![Share { owner: root.owner, rows: format!("{only}{}", name.quoted()) }]);
     }
     let stored =
         "SELECT concat_ws(', ', 'tableoid, ctid, xmin', string_agg(quote_ident(attname), ', ')) FROM pg_attribute
         WHERE attrelid = $1::regclass AND attnum > 0 AND NOT attisdropped AND attgenerated = ''";
     let columns = spi::one(stored, &[&name.quoted()])?;
-    let leaves: Vec<&Row> = tree.iter().filter(|member| member.text(2) == "r").collect();
-    let share = |leaves: &[&Row]| {
-        let select = |leaf: &&Row| format!("SELECT {} FROM ONLY {}", columns.text(0), leaf.text(0));
+    let leaves: Vec<&Member> = tree.iter().filter(|member| member.kind == "r").collect();
+    let share = |leaves: &[&Member]| {
+        let select = |leaf: &&Member| format!("SELECT {} FROM ONLY {}", columns.text(), leaf.name);
         let union = leaves.iter().map(select).collect::<Vec<_>>().join(" UNION ALL ");
-        Ok(Share { owner: leaves[0].oid(1)?, rows: format!("({union}) share") })
+        Share { owner: leaves[0].owner, rows: format!("({union}) share") }
     };
-    leaves.chunk_by(|a, b| a.text(1) == b.text(1)).map(share).collect()
+    Ok(leaves.chunk_by(|a, b| a.owner == b.owner).map(share).collect())
 }
 
 pub fn not_a_table(name: &Name) -> Error {
@@ -123,7 +124,7 @@ pub fn not_a_table(name: &Name) -> Error {
 /// The partitions at the bottom of a partitioned table.
 pub fn leaves(table: Oid) -> Result<Vec<Oid>> {
     let rows = spi::query("SELECT relid::oid FROM pg_partition_tree($1::oid) WHERE isleaf", &[&table])?;
-    rows.iter().map(|row| row.oid(0)).collect()
+    rows.iter().map(|row| row.value()).collect()
 }
 
 /// A query for the `tableoid` and `ctid` of this source's rows. It needs [`ONE_TIME_ZONE`].
@@ -191,7 +192,7 @@ fn finds_row(state: &TableState, condition: impl Fn(&Share) -> Result<String>, p
 pub fn delete_all_rows(name: &Name) -> Result {
     let Some(oid) = table::find(name) else { return Ok(()) };
     let sql = "SELECT oid FROM pg_class WHERE relkind = 'r' AND oid = ANY (ARRAY(SELECT relid::oid FROM pg_partition_tree($1::oid)) || $1::oid)";
-    spi::query(sql, &[&oid])?.iter().try_for_each(|heap| erase::all_rows(heap.oid(0)?))
+    spi::query(sql, &[&oid])?.iter().try_for_each(|heap| erase::all_rows(heap.value()?))
 }
 
 /// As `delete_all_rows`, for this source's rows and no other's.
@@ -203,13 +204,14 @@ pub fn delete_own_rows(state: &TableState) -> Result {
         let sql = own_rows(state, &share)?;
         let mut places = xact::with_fresh_snapshot(|| spi::planned_as(share.owner, || spi::Cursor::open(&sql)))?;
         loop {
-            let rows = role::with_settings(&ONE_TIME_ZONE, || places.fetch(10_000))?;
+            record! { struct Own { heap: Oid, place: erase::Place } }
+            let rows: Vec<Own> = records(role::with_settings(&ONE_TIME_ZONE, || places.fetch(10_000))?)?;
             if rows.is_empty() {
                 break;
             }
-            for of_one_heap in rows.chunk_by(|a, b| a.text(0) == b.text(0)) {
-                let heap = Table::open(of_one_heap[0].oid(0)?);
-                of_one_heap.iter().try_for_each(|row| erase::row(&heap, row.parse(1)?))?;
+            for of_one_heap in rows.chunk_by(|a, b| a.heap == b.heap) {
+                let heap = Table::open(of_one_heap[0].heap);
+                of_one_heap.iter().try_for_each(|row| erase::row(&heap, row.place))?;
                 heap.close();
             }
         }

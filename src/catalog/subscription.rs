@@ -107,7 +107,7 @@ impl Subscription {
         let sql = format!(
             "INSERT INTO receiver.subscription SELECT s.* FROM (SELECT {}) defaults, jsonb_populate_record(NULL::receiver.subscription,
                 to_jsonb(defaults) || $1::jsonb || $2::jsonb || jsonb_build_object('id', nextval('receiver.subscription_id_seq'), 'created_at', now())) s",
-            spi::one(signature, &[])?.text(0)
+            spi::one(signature, &[])?.text()
         );
         spi::dynamic(&sql, &[&derived, &sealed(given)?])?;
         Subscription::named(name)
@@ -122,7 +122,7 @@ impl Subscription {
                 'started', EXISTS (SELECT FROM receiver.started WHERE subscription = s.id AND database = $3::oid))
             FROM receiver.subscription s WHERE id = coalesce($1::integer, id) AND name = coalesce($2, name) ORDER BY id";
         let open = |row: Row| {
-            let mut subscription: Subscription = row.json(0)?;
+            let mut subscription: Subscription = row.json()?;
             secrets::open(&mut subscription.conninfo)?;
             subscription.capture_secret.iter_mut().try_for_each(secrets::open)?;
             Ok(subscription)

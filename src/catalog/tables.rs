@@ -102,22 +102,22 @@ macro_rules! select {
 pub fn all(subscription: i32) -> Result<Vec<TableState>> {
     spi::query(select!("subscription = $1::integer ORDER BY id"), &[&subscription])?
         .iter()
-        .map(|row| row.json(0))
+        .map(|row| row.json())
         .collect()
 }
 
 pub fn unready(subscription: i32) -> Result<Vec<TableState>> {
     let sql = select!("subscription = $1::integer AND state NOT IN ('ready', 'unpublished') ORDER BY id");
-    spi::query(sql, &[&subscription])?.iter().map(|row| row.json(0)).collect()
+    spi::query(sql, &[&subscription])?.iter().map(|row| row.json()).collect()
 }
 
 pub fn by_id(id: i32) -> Result<Option<TableState>> {
-    spi::one(select!("id = $1::integer"), &[&id])?.json(0)
+    spi::one(select!("id = $1::integer"), &[&id])?.json()
 }
 
 pub fn by_name(subscription: i32, remote: &Name) -> Result<Option<TableState>> {
     let sql = select!("subscription = $1::integer AND remote_schema = $2 AND remote_name = $3");
-    spi::one(sql, &[&subscription, &remote.schema, &remote.name])?.json(0)
+    spi::one(sql, &[&subscription, &remote.schema, &remote.name])?.json()
 }
 
 pub fn by_oid(subscription: i32, oid: u32) -> Result<Option<TableState>> {
@@ -125,14 +125,13 @@ pub fn by_oid(subscription: i32, oid: u32) -> Result<Option<TableState>> {
         select!("subscription = $1::integer AND remote_oid = $2::bigint AND remote_oid <> 0"),
         &[&subscription, &oid],
     )?
-    .json(0)
+    .json()
 }
 
 /// The name under which a published table is applied.
 pub fn local_name(subscription: i32, remote: &Name) -> Result<Name> {
     let sql = "SELECT local_schema, local_name FROM receiver.table_map WHERE subscription = $1::integer AND remote_schema = $2 AND remote_name = $3";
-    let row = spi::one(sql, &[&subscription, &remote.schema, &remote.name])?;
-    Ok(row.get(0).map_or_else(|| remote.clone(), |schema| Name::new(schema, row.text(1))))
+    Ok(spi::one(sql, &[&subscription, &remote.schema, &remote.name])?.found()?.unwrap_or_else(|| remote.clone()))
 }
 
 /// Keeps other subscriptions from creating or claiming tables until this transaction ends.
@@ -148,7 +147,7 @@ pub fn register(subscription: &Subscription, remote: &Name, oid: u32, phase: Pha
         OR EXISTS (SELECT FROM pg_publication_tables WHERE schemaname = $1::name AND tablename = $2::name)";
     let divides = subscription.origin == Origin::Any
         || local != *remote
-        || !spi::one(is_published, &[&local.schema, &local.name])?.flag(0);
+        || !spi::one(is_published, &[&local.schema, &local.name])?.flag();
     let sql = "INSERT INTO receiver.table_state (subscription, remote_schema, remote_name, remote_oid, local_schema, local_name, state, source_key)
         VALUES ($1::integer, $2, $3, $4::bigint, $5, $6, $7, (
             SELECT '{}'::text[] FROM receiver.table_state o
@@ -159,8 +158,8 @@ pub fn register(subscription: &Subscription, remote: &Name, oid: u32, phase: Pha
         sql,
         &[&subscription.id, &remote.schema, &remote.name, &oid, &local.schema, &local.name, &phase.name(), &divides],
     )?
-    .parse(0)?;
-    spi::one(select!("id = $1::integer"), &[&id])?.json(0)
+    .value()?;
+    spi::one(select!("id = $1::integer"), &[&id])?.json()
 }
 
 impl TableState {
@@ -175,7 +174,7 @@ impl TableState {
     /// Whether the publisher's partitions have their like here.
     pub fn mirrors_partitions(&self) -> Result<bool> {
         let sql = "SELECT relkind = 'p' FROM pg_class WHERE oid = to_regclass($1)";
-        Ok(!self.is_mapped() && spi::one(sql, &[&self.local.quoted()])?.flag(0))
+        Ok(!self.is_mapped() && spi::one(sql, &[&self.local.quoted()])?.flag())
     }
 
     /// Stores its names and what is known of the publisher's table. Its phase and positions are for [`super::life`].

@@ -14,7 +14,7 @@ use crate::pg::{Oid, report, shared, spi};
 use crate::publisher::Publisher;
 use crate::publisher::catalog::Published;
 use crate::publisher::replication::Snapshot;
-use crate::row::{Param, Row, list};
+use crate::row::{Param, Record, Row, list, record, records};
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use stream::Lsn;
@@ -53,11 +53,33 @@ impl Tally {
     }
 }
 
-/// A row on either side or both: its `tableoid` and `ctid`, the digests of its key and of all of it, and on this side the
-/// values of [`Comparison::carried`].
+/// A row on either side or both.
 pub struct Difference {
-    pub here: Option<Row>,
-    pub there: Option<Row>,
+    pub here: Option<Digested>,
+    pub there: Option<Digested>,
+}
+
+pub struct Digested {
+    pub place: Place,
+    key: String,
+    row: String,
+    /// The values of [`Comparison::carried`].
+    pub carried: Vec<Option<String>>,
+}
+
+record! {
+    /// A row's `tableoid` and `ctid`, on either server.
+    #[derive(PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+    pub struct Place { pub heap: u32, pub ctid: String }
+}
+
+impl Record for Digested {
+    fn read(mut row: Row) -> Result<Digested> {
+        record! { struct Head { heap: u32, ctid: String, key: String, row: String } }
+        let carried = row.0.split_off(row.0.len().min(4));
+        let Head { heap, ctid, key, row } = row.read()?;
+        Ok(Digested { place: Place { heap, ctid }, key, row, carried })
+    }
 }
 
 /// The SQL for one side.
@@ -92,9 +114,10 @@ impl Comparison {
                 attnum = ANY (conkey), format_type(atttypid, atttypmod)
             FROM pg_attribute JOIN pg_type t ON t.oid = atttypid LEFT JOIN pg_constraint ON conrelid = attrelid AND contype = 'p'
             WHERE attrelid = $1::regclass AND attnum > 0 AND NOT attisdropped";
-        let local = spi::query(sql, &[&state.local.quoted()])?;
+        record! { struct Local { name: String, built_in_type: Option<String>, is_key: bool, type_name: String } }
+        let local: Vec<Local> = records(spi::query(sql, &[&state.local.quoted()])?)?;
         let primary: Vec<String> =
-            local.iter().filter(|column| column.flag(2)).map(|column| column.text(0).into()).collect();
+            local.iter().filter(|column| column.is_key).map(|column| column.name.clone()).collect();
         let key = match table.key() {
             none if none.is_empty()
                 && primary.iter().all(|name| table.columns.iter().any(|column| column.name == *name)) =>
@@ -112,8 +135,8 @@ impl Comparison {
                 )
             };
             let (name, here) =
-                (quoted(&column.name), local.iter().find(|here| here.text(0) == column.name).ok_or_else(missing)?);
-            let local_type = here.get(1).filter(|_| here.text(3) != column.type_name);
+                (quoted(&column.name), local.iter().find(|here| here.name == column.name).ok_or_else(missing)?);
+            let local_type = here.built_in_type.as_deref().filter(|_| here.type_name != column.type_name);
             let value = local_type
                 .and_then(|local_type| across_time_zones(state, &name, &column.type_name, local_type))
                 .unwrap_or(name.clone());
@@ -236,7 +259,7 @@ impl Comparison {
             let here = next.filter(|_| order.is_le()).and_then(|feed| feed.rows.pop_front());
             let there = if order.is_ge() { there.rows.pop_front() } else { None };
             *match (&here, &there) {
-                (Some(here), Some(there)) if here.get(3) == there.get(3) => continue,
+                (Some(here), Some(there)) if here.row == there.row => continue,
                 (Some(_), Some(_)) => &mut tally.different,
                 (Some(_), None) => &mut tally.extra,
                 (None, _) => &mut tally.missing,
@@ -252,10 +275,11 @@ impl Comparison {
 type Sums = BTreeMap<i64, (u64, i128)>;
 
 fn add_up(sums: &mut Sums, rows: Vec<Row>) -> Result {
-    for row in rows {
-        let (count, sum) = sums.entry(row.parse(0)?).or_default();
-        *count += row.parse::<u64>(1)?;
-        *sum += row.parse::<i128>(2)?;
+    record! { struct Range { number: i64, rows: u64, sum: i128 } }
+    for range in records::<Range>(rows)? {
+        let (count, sum) = sums.entry(range.number).or_default();
+        *count += range.rows;
+        *sum += range.sum;
     }
     Ok(())
 }
@@ -279,14 +303,14 @@ fn across_time_zones(state: &TableState, column: &str, there: &str, here: &str) 
 /// A cursor's rows, a fetch at a time.
 #[derive(Default)]
 struct Feed {
-    rows: VecDeque<Row>,
+    rows: VecDeque<Digested>,
     is_done: bool,
 }
 
 impl Feed {
     fn fill(&mut self, fetch: impl FnOnce() -> Result<Vec<Row>>) -> Result {
         if self.rows.is_empty() && !self.is_done {
-            self.rows = fetch()?.into();
+            self.rows = records(fetch()?)?.into();
             self.is_done = self.rows.len() < FETCH;
         }
         Ok(())
@@ -294,6 +318,6 @@ impl Feed {
 
     /// The digest of the next row's key.
     fn key(&self) -> Option<&str> {
-        self.rows.front().map(|row| row.text(2))
+        self.rows.front().map(|row| row.key.as_str())
     }
 }

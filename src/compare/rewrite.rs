@@ -1,5 +1,5 @@
 //! Rewrites the rows of one table that differ. All deletes come first, so that no unique value is ever held twice.
-use super::{Comparison, Difference, Snapshotted, Tally};
+use super::{Comparison, Difference, Digested, Place, Snapshotted, Tally};
 use crate::apply::Triggers;
 use crate::apply::batch::Batch;
 use crate::apply::binding::{Announced, Binding};
@@ -7,8 +7,8 @@ use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::TableState;
 use crate::error::{Error, Result};
 use crate::pg::tempfile::TempFile;
-use crate::pg::{role, spi, text};
-use crate::row::Row;
+use crate::pg::{Oid, erase, role, spi, text};
+use crate::row::Field;
 use std::collections::HashMap;
 use std::rc::Rc;
 use stream::Lsn;
@@ -80,12 +80,12 @@ pub fn table(
     let extra_triggers = rules.removes_extra.unwrap_or(Triggers::Skip);
     let tally = comparison.run(source.reader, &mut |Difference { here, there }| {
         match (here, there, rules.differing) {
-            (Some(here), None, _) if rules.removes_extra.is_some() => extra.push((here.oid(0)?, here.parse(1)?)),
+            (Some(here), None, _) if rules.removes_extra.is_some() => extra.push(local_place(here.place)?),
             (None, Some(there), _) if rules.adds_missing => note(&mut to_insert, &there, &[])?,
             (Some(_), Some(there), Differing::Update) => note(&mut to_update, &there, &[])?,
             (Some(here), Some(there), Differing::Replace | Differing::ReplaceKeepingLocal) => {
-                replaced.push((here.oid(0)?, here.parse(1)?));
-                note(&mut to_replace, &there, &here.0[4..])?;
+                replaced.push(local_place(here.place)?);
+                note(&mut to_replace, &there, &here.carried)?;
             }
             _ => {}
         }
@@ -109,19 +109,21 @@ pub fn table(
     {
         let mut offset = 0;
         while offset < wanted.size() {
-            let mut carried = HashMap::<(String, String), Vec<Option<String>>>::new();
+            let mut carried = HashMap::<Place, Vec<Option<String>>>::new();
             while let Some((record, next)) = wanted.read(offset).filter(|_| carried.len() < AT_ONCE) {
                 let (place, values) = serde_json::from_slice(record)?;
                 carried.insert(place, values);
                 offset = next;
             }
-            let (oids, ctids): (Vec<String>, Vec<String>) = carried.keys().cloned().unzip();
+            let (oids, ctids): (Vec<u32>, Vec<String>) =
+                carried.keys().map(|place| (place.heap, place.ctid.clone())).unzip();
             let rows = source.reader.query(&fetch, &[&oids, &ctids])?;
             role::with_settings(&as_in_stream, || {
-                for row in rows {
-                    let local = carried.remove(&place_of(&row)).unwrap_or_default();
+                for mut row in rows {
+                    let published = row.0.split_off(row.0.len().min(2));
+                    let local = carried.remove(&row.read()?).unwrap_or_default();
                     let values: Vec<_> =
-                        row.0[2..].iter().chain(&local).map(|value| value.as_deref().map(text::encode)).collect();
+                        published.iter().chain(&local).map(|value| value.as_deref().map(text::encode)).collect();
                     let values = values.iter().map(|value| value.as_deref().map_or(Value::Null, Value::Text));
                     let new = Tuple::build(&mut scratch, values);
                     let change = if is_update { Change::Update { old: None, new } } else { Change::Insert { new } };
@@ -136,13 +138,13 @@ pub fn table(
     Ok(tally)
 }
 
-fn place_of(row: &Row) -> (String, String) {
-    (row.text(0).into(), row.text(1).into())
+fn local_place(place: Place) -> Result<(Oid, erase::Place)> {
+    Ok((place.heap.into(), Field::read(Some(place.ctid))?))
 }
 
 /// Keeps the place of a row on the publisher, with the values that it is to take over.
-fn note(wanted: &mut Spool<TempFile>, there: &Row, carried: &[Option<String>]) -> Result {
-    wanted.push(&[], &serde_json::to_vec(&(place_of(there), carried))?);
+fn note(wanted: &mut Spool<TempFile>, there: &Digested, carried: &[Option<String>]) -> Result {
+    wanted.push(&[], &serde_json::to_vec(&(&there.place, carried))?);
     if wanted.memory_size() > 1 << 20 {
         wanted.spill();
     }
@@ -153,7 +155,7 @@ fn note(wanted: &mut Spool<TempFile>, there: &Row, carried: &[Option<String>]) -
 pub fn local_columns(state: &TableState, published: &[String]) -> Result<Vec<String>> {
     let sql = "SELECT attname FROM pg_attribute
         WHERE attrelid = $1::regclass AND attnum > 0 AND NOT attisdropped AND attgenerated = '' AND attname <> ALL ($2::name[])";
-    Ok(spi::query(sql, &[&state.local.quoted(), &published.to_vec()])?.iter().map(|row| row.text(0).into()).collect())
+    Ok(spi::query(sql, &[&state.local.quoted(), &published.to_vec()])?.iter().map(|row| row.text().into()).collect())
 }
 
 /// Rows that a trigger has sent on to a child table would be taken for missing, and sent there again.
@@ -169,7 +171,7 @@ pub fn require_rows_in_place(state: &TableState) -> Result {
         format!(
             "a trigger of table {} may have put its rows into {}, where they would be doubled",
             state.local,
-            child.text(0)
+            child.text()
         ),
         format!(
             "Run TRUNCATE {}, which empties the tables that inherit from it too, and then receiver.resync.",

@@ -15,6 +15,7 @@ use crate::pg::{process, report, spi, xact};
 use crate::publisher::Publisher;
 use crate::publisher::catalog::Published;
 use crate::publisher::replication::Snapshot;
+use crate::row::{Json, record};
 use crate::schema::object::Object;
 use crate::schema::store::Awaits;
 use crate::schema::{Ddl, create};
@@ -51,16 +52,20 @@ pub fn work(subscription: &Rc<Subscription>, reader: &mut Connection, snapshot: 
         process::reload_settings();
         let table = xact::attempt(|| {
             xact::begin();
-            let part = spi::one(next, &[&subscription.id, &after])?;
-            let Some(state) = part.get(1).map(|_| tables::by_id(part.parse(1)?)).transpose()?.flatten() else {
+            record! { struct Part { id: i64, table: i32, source: Json<Source>, condition: Option<String> } }
+            let part: Option<Part> = spi::one(next, &[&subscription.id, &after])?.found()?;
+            let state = part.as_ref().map_or(Ok(None), |part| tables::by_id(part.table))?;
+            let (Some(part), Some(state)) = (part, state) else {
                 xact::commit();
                 return Ok(None);
             };
-            after = part.parse(0)?;
+            after = part.id;
             let (since, doing) = (xact::now(), format!("copying table {}", state.remote));
             process::show_activity(&doing, true);
             let progress = |rows: u64| show(Copier { pid: 0, table: state.id, rows, since });
-            let copy = || copy_part(subscription, reader, snapshot, &state, &part.json(2)?, part.get(3), &progress);
+            let copy = || {
+                copy_part(subscription, reader, snapshot, &state, &part.source.0, part.condition.as_deref(), &progress)
+            };
             let rows = report::catch(copy).map_err(|error| with_hint(error).during(doing))?;
             spi::execute(
                 "UPDATE receiver.copy_part SET copied_at = $2::pg_lsn, rows = $3::bigint WHERE id = $1::bigint",
@@ -70,7 +75,9 @@ pub fn work(subscription: &Rc<Subscription>, reader: &mut Connection, snapshot: 
             // Under latest_wins a copied row has to lose to any write, so it is dated as early as can be.
             commit_at(None, i64::from(subscription.on_conflict == OnConflict::LatestWins))?;
             // A crash should not cost a part of a large table. Small tables share a flush.
-            part.get(3).inspect(|_| xact::flush());
+            if part.condition.is_some() {
+                xact::flush();
+            }
             Ok(Some(state))
         });
         show(Copier::default());
@@ -114,7 +121,7 @@ fn copy_part(
     let write_every = if feed.may_park() { settings::batch_memory() / 4 } else { WRITE_EVERY };
     // A parked row goes before all that the stream will apply, also where other parts are from an earlier snapshot.
     let earliest = "SELECT least(min(copied_at), $2::pg_lsn) FROM receiver.copy_part WHERE table_id = $1::integer";
-    let earliest = spi::one(earliest, &[&state.id, &snapshot.lsn])?.lsn(0)?;
+    let earliest = spi::one(earliest, &[&state.id, &snapshot.lsn])?.value()?;
     let push = |messages: &[&[u8]], batch: &mut Batch| {
         let mut scratch = Vec::new();
         for message in messages {

@@ -13,6 +13,7 @@ use crate::pg::{spi, xact};
 use crate::publisher::Publisher;
 use crate::publisher::catalog::{self, Published};
 use crate::publisher::replication::Snapshot;
+use crate::row::record;
 use crate::schema::create::{self, Within};
 use crate::schema::object::{self, Kind, Object};
 use crate::schema::store::Awaits;
@@ -158,7 +159,7 @@ fn match_up(ddl: Ddl<'_>, published: Vec<Published>, scope: Scope) -> Result<Vec
         };
         state.remote_oid = table.oid;
         follow::rename(ddl, &mut state, &table.name)?;
-        let exists = spi::one("SELECT to_regclass($1) IS NOT NULL", &[&state.local.quoted()])?.flag(0);
+        let exists = spi::one("SELECT to_regclass($1) IS NOT NULL", &[&state.local.quoted()])?.flag();
         jobs.push(Job { state, table: table.clone(), exists });
     }
     Ok(jobs)
@@ -176,14 +177,15 @@ fn plan_table(
     state.storage = table.storage.clone();
     state.membership = table.membership.clone();
     let done = "SELECT count(copied_at) > 0, count(*) - count(copied_at), bool_and(source->'table' #- '{membership,versions}' = $2::jsonb #- '{membership,versions}') FROM receiver.copy_part WHERE table_id = $1::integer";
-    let earlier = spi::one(done, &[&state.id, &serde_json::to_value(table)?])?;
-    match (earlier.flag(0), earlier.flag(2)) {
-        (true, _) if earlier.text(1) == "0" => return Ok(0),
-        (true, true) if can_resume(ddl, &state, table)? => return earlier.parse(1),
+    record! { struct Earlier { has_begun: bool, parts_left: usize, is_same: Option<bool> } }
+    let earlier: Earlier = spi::one(done, &[&state.id, &serde_json::to_value(table)?])?.read()?;
+    match (earlier.has_begun, earlier.is_same == Some(true)) {
+        (true, _) if earlier.parts_left == 0 => return Ok(0),
+        (true, true) if can_resume(ddl, &state, table)? => return Ok(earlier.parts_left),
         (true, true) if !has_replica_triggers(&state)? => truncate(subscription, &[&state], false)?,
         (true, _) => state.replace_rows = true,
         // Its columns may have changed since it was created, and the way of `replace_rows` deals with that.
-        (false, _) => state.replace_rows |= earlier.get(2) == Some("f") && !sources::has_own_rows(&state)?,
+        (false, _) => state.replace_rows |= earlier.is_same == Some(false) && !sources::has_own_rows(&state)?,
     }
     state.forget_parts()?;
     if !state.replace_rows {
@@ -226,7 +228,7 @@ fn plan_table(
 fn has_replica_triggers(state: &TableState) -> Result<bool> {
     let sql = "SELECT EXISTS (SELECT FROM pg_trigger WHERE tgenabled IN ('A', 'R')
         AND tgrelid IN (SELECT $1::regclass UNION SELECT relid FROM pg_partition_tree($1::regclass)))";
-    Ok(spi::one(sql, &[&state.local.quoted()])?.flag(0))
+    Ok(spi::one(sql, &[&state.local.quoted()])?.flag())
 }
 
 /// Parts from different snapshots need a key to overlay changes by, and nothing that could object to the overlap.

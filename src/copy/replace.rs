@@ -51,7 +51,7 @@ fn has_more_than_rows(state: &TableState, source: &Source) -> Result<bool> {
                            AND tgrelid IN (SELECT $1::regclass UNION SELECT relid FROM pg_partition_tree($1::regclass)))";
     let published: Vec<String> = source.table.columns.iter().map(|column| column.name.clone()).collect();
     let keeps_local = !state.is_resync && !rewrite::local_columns(state, &published)?.is_empty();
-    Ok(keeps_local || spi::one(sql, &[&state.local.quoted()])?.flag(0))
+    Ok(keeps_local || spi::one(sql, &[&state.local.quoted()])?.flag())
 }
 
 fn align(ddl: Ddl<'_>, state: &TableState, source: &Source) -> Result {

@@ -3,17 +3,16 @@ use crate::error::Result;
 use crate::pg::libpq::Connection;
 use crate::pg::text::{literal, quoted};
 use crate::publisher::catalog::Published;
+use crate::row::{record, records};
 use std::collections::HashMap;
 
 const PART_BYTES: u64 = 32 << 20;
 const MOST_PARTS: u64 = 256;
 const SAMPLED_BYTES_A_PART: u64 = 256 << 10;
 
-#[derive(Clone, Copy, Default)]
-pub struct Size {
-    bytes: u64,
-    pub rows: u64,
-    blocks: u64,
+record! {
+    #[derive(Clone, Copy, Default)]
+    pub struct Size { table: u32, bytes: u64, pub rows: u64, blocks: u64 }
 }
 
 pub fn sizes(reader: &mut Connection, tables: Vec<u32>) -> Result<HashMap<u32, Size>> {
@@ -21,11 +20,7 @@ pub fn sizes(reader: &mut Connection, tables: Vec<u32>) -> Result<HashMap<u32, S
             coalesce(max(pg_relation_size(c.oid)), 0) / current_setting('block_size')::integer
         FROM unnest($1::oid[]) t JOIN pg_class c ON c.oid = ANY (ARRAY(SELECT relid::oid FROM pg_partition_tree(t)) || t) AND c.relkind = 'r'
         GROUP BY t";
-    reader
-        .query(sql, &[&tables])?
-        .iter()
-        .map(|row| Ok((row.parse(0)?, Size { bytes: row.parse(1)?, rows: row.parse(2)?, blocks: row.parse(3)? })))
-        .collect()
+    Ok(records::<Size>(reader.query(sql, &[&tables])?)?.into_iter().map(|size| (size.table, size)).collect())
 }
 
 /// Rows move between blocks but not between keys, so only ranges of the key can be finished under another snapshot.
@@ -39,19 +34,20 @@ pub fn conditions(reader: &mut Connection, table: &Published, size: Size, worker
         FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0] JOIN pg_opclass c ON c.oid = indclass[0]
         LEFT JOIN (SELECT attname, correlation FROM pg_stats WHERE schemaname = $2::name AND tablename = $3::name) s USING (attname)
         WHERE indrelid = $1::oid AND (indisreplident OR indisprimary) ORDER BY indisreplident DESC";
-    let key = reader.one(leading, &[&table.oid, &table.name.schema, &table.name.name])?;
-    let (column, schema, bounds): (String, &str, Vec<String>) = match key.get(0).filter(|_| !table.key().is_empty()) {
-        Some(name) => {
+    record! { struct Key { column: String, is_scattered: bool, schema: String } }
+    let key: Option<Key> = reader.one(leading, &[&table.oid, &table.name.schema, &table.name.name])?.found()?;
+    let (column, schema, bounds): (String, &str, Vec<String>) = match key.as_ref().filter(|_| !table.key().is_empty()) {
+        Some(key) => {
             // Each range of a scattered key reads most of the table's pages.
-            count = if key.flag(1) { count.min(2 * workers) } else { count };
-            let (column, only) = (quoted(name), if table.partitioned { "" } else { "ONLY " });
+            count = if key.is_scattered { count.min(2 * workers) } else { count };
+            let (column, only) = (quoted(&key.column), if table.partitioned { "" } else { "ONLY " });
             let sql = format!(
                 "SELECT DISTINCT ON (tile) key FROM (SELECT {column} AS key, ntile({count}) OVER (ORDER BY {column}) AS tile
                  FROM {only}{} TABLESAMPLE SYSTEM ({})) tiles WHERE tile > 1 ORDER BY tile, key",
                 table.name.quoted(),
                 (100.0 * (SAMPLED_BYTES_A_PART * count) as f64 / size.bytes as f64).min(100.0),
             );
-            (column, key.text(2), reader.query(&sql, &[])?.iter().map(|row| literal(row.text(0))).collect())
+            (column, &key.schema, reader.query(&sql, &[])?.iter().map(|row| literal(row.text())).collect())
         }
         None => (
             "ctid".into(),

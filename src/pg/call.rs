@@ -1,6 +1,7 @@
 //! SQL-callable functions. Arguments and results cross as text, through their types' own input and output.
 use super::{codec, text, version};
-use crate::row::{Param, Row};
+use crate::error::{Error, Result};
+use crate::row::{Field, Param, Row};
 use pgrx::pg_sys as sys;
 use std::ptr::null_mut;
 
@@ -8,8 +9,17 @@ use std::ptr::null_mut;
 pub struct Call(pub Vec<(String, Option<String>)>);
 
 impl Call {
-    pub fn get(&self, name: &str) -> Option<&str> {
+    pub fn text(&self, name: &str) -> Option<&str> {
         self.0.iter().find(|(given, _)| given == name)?.1.as_deref()
+    }
+
+    pub fn optional<T: Field>(&self, name: &str) -> Result<Option<T>> {
+        Field::read(self.text(name).map(str::to_owned))
+    }
+
+    pub fn required<T: Field>(&self, name: &str) -> Result<T> {
+        let is_null = || Error::argument(format!("{name} must not be NULL"), format!("Give {name} a value."));
+        self.optional(name)?.ok_or_else(is_null)
     }
 }
 
@@ -87,12 +97,13 @@ unsafe fn materialize(info: sys::FunctionCallInfo, rows: &[Row]) -> sys::Datum {
         });
         let columns = 0..(*result.setDesc).natts as usize;
         for row in rows {
+            let cell = |at: usize| row.0.get(at)?.as_deref();
             let datum = |at: usize| {
-                row.get(at)
+                cell(at)
                     .map_or(0.into(), |value| codec::from_text(version::attribute(result.setDesc, at).atttypid, value))
             };
             let mut values: Vec<sys::Datum> = columns.clone().map(datum).collect();
-            let mut nulls: Vec<bool> = columns.clone().map(|at| row.get(at).is_none()).collect();
+            let mut nulls: Vec<bool> = columns.clone().map(|at| cell(at).is_none()).collect();
             sys::tuplestore_putvalues(result.setResult, result.setDesc, values.as_mut_ptr(), nulls.as_mut_ptr());
         }
     }

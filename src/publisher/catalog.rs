@@ -4,7 +4,7 @@ use crate::catalog::tables::Membership;
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::text::Name;
-use crate::row::list;
+use crate::row::{list, record};
 use serde::{Deserialize, Serialize};
 use stream::Lsn;
 
@@ -54,7 +54,7 @@ impl Published {
             partitioned = self.partitioned,
         );
         match reader.one(&sql, &[]) {
-            Ok(row) if row.flag(0) => Ok(()),
+            Ok(row) if row.flag() => Ok(()),
             Err(error) if error.code != "42P01" => Err(error),
             _ => Err(self.changed_meanwhile()),
         }
@@ -72,30 +72,34 @@ impl Published {
 pub fn published(connection: &mut Connection, publications: &Vec<String>) -> Result<Vec<Published>> {
     let rows =
         connection.query(&format!("{PUBLISHED} SELECT description FROM announced ORDER BY oid"), &[publications])?;
-    rows.iter().map(|row| row.json(0)).collect()
+    rows.iter().map(|row| row.json()).collect()
 }
 
 pub fn require_publications(connection: &mut Connection, publications: &Vec<String>) -> Result {
     let sql = "SELECT name, (SELECT string_agg(quote_ident(pubname), ', ' ORDER BY pubname) FROM pg_publication), current_database()
         FROM unnest($1::text[]) name WHERE name NOT IN (SELECT pubname::text FROM pg_publication)";
-    let row = connection.one(sql, &[publications])?;
-    let Some(name) = row.get(0) else { return Ok(()) };
-    let others = row.get(1).map(|others| format!(", or name one that it has: {others}")).unwrap_or_default();
+    record! { struct Missing { name: String, others: Option<String>, database: String } }
+    let Some(Missing { name, others, database }) = connection.one(sql, &[publications])?.found()? else {
+        return Ok(());
+    };
+    let others = others.map(|others| format!(", or name one that it has: {others}")).unwrap_or_default();
     Err(Error::coded(
         Kind::Setup,
         "42704",
-        format!("publication \"{name}\" does not exist in database \"{}\" of the publisher", row.text(2)),
+        format!("publication \"{name}\" does not exist in database \"{database}\" of the publisher"),
     )
-    .hint(format!("Run CREATE PUBLICATION {} FOR ALL TABLES there{others}.", crate::pg::text::ident(name))))
+    .hint(format!("Run CREATE PUBLICATION {} FOR ALL TABLES there{others}.", crate::pg::text::ident(&name))))
 }
 
-pub struct Slot {
-    pub plugin: String,
-    pub confirmed: Lsn,
-    pub is_lost: bool,
-    pub is_in_this_database: bool,
-    /// `None` before version 17.
-    pub failover: Option<bool>,
+record! {
+    pub struct Slot {
+        pub plugin: String,
+        pub confirmed: Lsn,
+        pub is_lost: bool,
+        pub is_in_this_database: bool,
+        /// `None` before version 17.
+        pub failover: Option<bool>,
+    }
 }
 
 pub fn slot(connection: &mut Connection, name: &str) -> Result<Option<Slot>> {
@@ -105,15 +109,7 @@ pub fn slot(connection: &mut Connection, name: &str) -> Result<Option<Slot>> {
          FROM pg_replication_slots s WHERE slot_name = {}",
         crate::pg::text::literal(name)
     );
-    let Some(row) = connection.query(&sql, &[])?.pop() else { return Ok(None) };
-    let failover = row.get(4).map(|_| row.flag(4));
-    Ok(Some(Slot {
-        plugin: row.text(0).into(),
-        confirmed: row.lsn(1)?,
-        is_lost: row.flag(2),
-        is_in_this_database: row.flag(3),
-        failover,
-    }))
+    connection.one(&sql, &[])?.found()
 }
 
 const FLUSHED: &str =
@@ -121,19 +117,19 @@ const FLUSHED: &str =
 
 /// How far the publisher's log is on disk, and so can be sent.
 pub fn flushed_position(connection: &mut Connection) -> Result<Lsn> {
-    connection.one(FLUSHED, &[])?.lsn(0)
+    connection.one(FLUSHED, &[])?.value()
 }
 
 /// A position after every commit so far, that the stream is sure to reach.
 pub async fn current_position(connection: &mut Connection) -> Result<Lsn> {
     let sql = "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
         ELSE (SELECT lsn FROM pg_current_wal_insert_lsn() lsn WHERE lsn <= pg_current_wal_flush_lsn()) END";
-    if let Some(lsn) = connection.ask(sql, &[]).await?.lsn(0)?.known() {
+    if let Some(lsn) = connection.ask(sql, &[]).await?.value::<Option<Lsn>>()? {
         return Ok(lsn);
     }
     // An asynchronous commit may be unflushed, and nothing need flush it soon. Committing an empty message does.
     match connection.ask("SELECT pg_logical_emit_message(true, 'pg_receiver', '')", &[]).await {
-        Err(error) if error.code == "42501" => connection.ask(FLUSHED, &[]).await?.lsn(0),
-        answer => answer?.lsn(0),
+        Err(error) if error.code == "42501" => connection.ask(FLUSHED, &[]).await?.value(),
+        answer => answer?.value(),
     }
 }

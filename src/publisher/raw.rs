@@ -6,7 +6,7 @@ use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::spi;
 use crate::pg::text::Name;
-use crate::row::Row;
+use crate::row::record;
 
 const WITHOUT_IDENTITY: &str = "SELECT count(*), array_to_string((array_agg(c.oid::regclass::text ORDER BY c.oid))[:10], ', ')
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
@@ -30,20 +30,24 @@ pub fn keyless_tables(subscription: &Subscription) -> Result<Option<Keyless>> {
 
 pub async fn keyless_on_publisher(publisher: &mut Connection, subscription: &Subscription) -> Result<Option<Keyless>> {
     let sql = "SELECT plugin = 'pg_receiver' FROM pg_replication_slots WHERE slot_name = $1::name";
-    let is_ours = publisher.ask(sql, &[&subscription.slot_name]).await?.flag(0);
-    Ok(keyless(&publisher.ask(WITHOUT_IDENTITY, &[]).await?, "on the publisher", !is_ours))
+    let is_ours = publisher.ask(sql, &[&subscription.slot_name]).await?.flag();
+    Ok(keyless(publisher.ask(WITHOUT_IDENTITY, &[]).await?.read()?, "on the publisher", !is_ours))
 }
 
 pub fn keyless_on_subscriber() -> Result<Option<Keyless>> {
-    Ok(keyless(&spi::one(WITHOUT_IDENTITY, &[])?, "here, and so perhaps on the publisher", true))
+    Ok(keyless(spi::one(WITHOUT_IDENTITY, &[])?.read()?, "here, and so perhaps on the publisher", true))
 }
 
-fn keyless(tables: &Row, side: &str, may_be_silent: bool) -> Option<Keyless> {
-    let names = tables.get(1)?;
+record! {
+    struct Tables { count: u64, names: Option<String> }
+}
+
+fn keyless(tables: Tables, side: &str, may_be_silent: bool) -> Option<Keyless> {
+    let names = tables.names?;
     let warning = Error::setup(
         format!(
             "a raw stream cannot carry updates and deletes of tables with no replica identity, and there are {} {side}: {names}",
-            tables.text(0)
+            tables.count
         ),
         "decoder_raw leaves those changes out without a word. Give each a primary key, or REPLICA IDENTITY FULL.",
     );
@@ -58,11 +62,11 @@ pub fn is_materialized_view(subscription: &Subscription, name: &Name) -> Result<
             .sql()
             .and_then(|mut publisher| publisher.one(sql, &[&name.schema, &name.name]))
         {
-            Ok(row) if row.get(0).is_some() => return Ok(row.flag(0)),
+            Ok(row) if row.get().is_some() => return Ok(row.flag()),
             Err(error) if error.kind != Kind::Publisher => return Err(error),
             // It has been dropped since, or the role may no longer log in.
             _ => {}
         }
     }
-    Ok(spi::one(sql, &[&name.schema, &name.name])?.flag(0))
+    Ok(spi::one(sql, &[&name.schema, &name.name])?.flag())
 }

@@ -4,7 +4,7 @@ use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::text::{literal, quoted};
 use crate::pg::{process, xact};
-use crate::row::list;
+use crate::row::{list, record};
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 use stream::Lsn;
@@ -12,29 +12,25 @@ use stream::Lsn;
 /// How long the walsender of a worker that has gone may take to let go of its slot.
 const SLOT_RELEASE: Duration = Duration::from_secs(10);
 
-pub struct System {
-    pub identifier: String,
-    pub timeline: u32,
-    /// How far its log is on disk.
-    pub position: Lsn,
-    pub database: String,
+record! {
+    pub struct System {
+        pub identifier: String,
+        pub timeline: u32,
+        /// How far its log is on disk.
+        pub position: Lsn,
+        pub database: String,
+    }
 }
 
 pub fn identify(walsender: &mut Connection) -> Result<System> {
-    let row = walsender.one("IDENTIFY_SYSTEM", &[])?;
-    Ok(System {
-        identifier: row.text(0).into(),
-        timeline: row.parse(1)?,
-        position: row.parse(2)?,
-        database: row.text(3).into(),
-    })
+    walsender.one("IDENTIFY_SYSTEM", &[])?.read()
 }
 
 /// `None` if the publisher has no such setting.
 pub fn show(walsender: &mut Connection, setting: &str) -> Result<Option<String>> {
     match walsender.one(&format!("SHOW {setting}"), &[]) {
         Err(error) if error.kind == Kind::Publisher => Ok(None),
-        answer => Ok(answer?.get(0).map(str::to_owned)),
+        answer => Ok(answer?.get().map(str::to_owned)),
     }
 }
 
@@ -43,12 +39,13 @@ pub fn end_of_timeline(walsender: &mut Connection, timeline: u32, current: u32) 
     if current < timeline {
         return Ok(None);
     }
-    let history = walsender.one(&format!("TIMELINE_HISTORY {current}"), &[])?;
+    record! { struct History { _file: String, content: String } }
+    let history: History = walsender.one(&format!("TIMELINE_HISTORY {current}"), &[])?.read()?;
     let end = |line: &str| {
         let mut words = line.split_whitespace();
         (words.next()?.parse() == Ok(timeline)).then(|| words.next()?.parse().ok())?
     };
-    Ok(history.text(1).lines().find_map(end))
+    Ok(history.content.lines().find_map(end))
 }
 
 /// The publisher as of `lsn`. Other sessions can read it until the connection that made it runs another command.
@@ -98,8 +95,9 @@ pub fn end_waiting_snapshots(walsender: &mut Connection, prefix: &str) -> Result
 }
 
 pub fn await_snapshot(walsender: &mut Connection) -> Result<Snapshot> {
-    let row = crate::row::first(walsender.rows()?);
-    Ok(Snapshot { lsn: row.parse(1)?, name: row.text(2).into() })
+    record! { struct Created { _slot: String, lsn: Option<Lsn>, name: String } }
+    let Created { lsn, name, .. } = crate::row::first(walsender.rows()?).read()?;
+    Ok(Snapshot { lsn: lsn.ok_or_else(|| Error::protocol("a slot with no position"))?, name })
 }
 
 fn plugin_hint(error: Error, plugin: &str) -> Error {

@@ -55,7 +55,7 @@ const CATALOG: &str = "SELECT json_build_object(
 
 pub async fn read_catalog(connection: &mut Connection, subscription: &Subscription) -> Result<Catalog> {
     let sql = format!("{PUBLISHED} {CATALOG}");
-    connection.ask(&sql, &[&subscription.publications, &subscription.slot_name]).await?.json(0)
+    connection.ask(&sql, &[&subscription.publications, &subscription.slot_name]).await?.json()
 }
 
 pub async fn take(subscription: Rc<Subscription>, known: Option<Rc<Vec<Published>>>) -> Result<Survey> {

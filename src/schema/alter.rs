@@ -89,7 +89,7 @@ pub fn move_and_rename(ddl: Ddl<'_>, owner: Oid, mut object: Object, new: &Name)
 
 pub fn local_labels(name: &Name) -> Result<Vec<String>> {
     let sql = "SELECT enumlabel FROM pg_enum JOIN pg_type t ON t.oid = enumtypid WHERE typname = $2::name AND typnamespace = to_regnamespace(quote_ident($1))";
-    Ok(spi::query(sql, &[&name.schema, &name.name])?.iter().map(|row| row.text(0).into()).collect())
+    Ok(spi::query(sql, &[&name.schema, &name.name])?.iter().map(|row| row.text().into()).collect())
 }
 
 /// Adds those of `labels` that the enum lacks, each in its place.
@@ -117,7 +117,7 @@ pub fn own(ddl: Ddl<'_>, sequence: &Object) -> Result {
 }
 
 fn is_attached(table: &Name) -> Result<bool> {
-    Ok(spi::one("SELECT relispartition FROM pg_class WHERE oid = to_regclass($1)", &[&table.quoted()])?.flag(0))
+    Ok(spi::one("SELECT relispartition FROM pg_class WHERE oid = to_regclass($1)", &[&table.quoted()])?.flag())
 }
 
 /// With `is_empty` the table's rows are about to be copied. A table that several sources share loses no column.

@@ -54,7 +54,7 @@ pub fn install(publisher: &mut Connection, subscription: &Subscription, secret: 
 
 /// A publisher that has been restored from a backup may have lost the triggers.
 pub fn reinstall(publisher: &mut Connection, subscription: &Subscription, secret: &str) -> Result {
-    let is_missing = publisher.one("SELECT to_regnamespace($1) IS NULL", &[&schema(subscription)])?.flag(0);
+    let is_missing = publisher.one("SELECT to_regnamespace($1) IS NULL", &[&schema(subscription)])?.flag();
     if is_missing { install(publisher, subscription, secret) } else { Ok(()) }
 }
 
@@ -93,13 +93,13 @@ pub fn apply(subscription: &Subscription, lsn: Lsn, xid: u32, message: &[u8], re
     let sql = "SELECT CASE WHEN sha256(encode(sha256(secret || sha256(secret || convert_to($2, 'UTF8') || $3::bytea)), 'hex')::bytea) = sha256($4::bytea)
         THEN convert_from($3::bytea, 'UTF8') END FROM convert_to($1, 'UTF8') secret";
     let verified = spi::one(sql, &[&subscription.capture_secret, &xid, &bytea(body), &bytea(signature)])?;
-    if verified.get(0).is_none() {
+    if verified.get().is_none() {
         return ddl.note(
             "-- a message that claims to report a schema change",
             "rejected: it is not signed by the capture triggers",
         );
     }
-    let mut report: Report = verified.json(0)?;
+    let mut report: Report = verified.json()?;
     if report.released {
         return spi::execute(
             "UPDATE receiver.subscription SET capture_secret = NULL WHERE id = $1::integer AND NOT capturing",

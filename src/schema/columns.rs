@@ -6,40 +6,33 @@ use crate::catalog::{self, sources::ONE_TIME_ZONE};
 use crate::error::Result;
 use crate::pg::text::{Name, ident, literal};
 use crate::pg::{Oid, role, spi};
+use crate::row::{record, records};
 use description::diff::{self, ColumnStep};
 
-pub struct LocalColumn {
-    pub name: String,
-    /// Without its collation.
-    pub type_name: String,
-    pub inherited: bool,
-    pub not_null: bool,
-    pub is_identity: bool,
-    pub is_generated: bool,
-    /// Rows older than the column read as something other than NULL.
-    pub has_missing: bool,
+record! {
+    pub struct LocalColumn {
+        pub name: String,
+        /// Without its collation.
+        pub type_name: String,
+        pub inherited: bool,
+        pub not_null: bool,
+        pub is_identity: bool,
+        pub is_generated: bool,
+        /// Rows older than the column read as something other than NULL.
+        pub has_missing: bool,
+    }
 }
 
 pub fn local_columns(table: &Name) -> Result<Vec<LocalColumn>> {
     let sql = "SELECT attname, format_type(atttypid, atttypmod), attinhcount > 0, attnotnull, attidentity <> '', attgenerated <> '', atthasmissing
         FROM pg_attribute WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped";
-    let column = |row: crate::row::Row| LocalColumn {
-        name: row.text(0).into(),
-        type_name: row.text(1).into(),
-        inherited: row.flag(2),
-        not_null: row.flag(3),
-        is_identity: row.flag(4),
-        is_generated: row.flag(5),
-        has_missing: row.flag(6),
-    };
-    Ok(spi::query(sql, &[&table.quoted()])?.into_iter().map(column).collect())
+    records(spi::query(sql, &[&table.quoted()])?)
 }
 
 /// The table through which a partition's columns have to be altered; any other table itself.
 pub fn root_of(table: &Name) -> Result<Name> {
     let sql = "SELECT nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = pg_partition_root(to_regclass($1))";
-    let row = spi::one(sql, &[&table.quoted()])?;
-    Ok(row.get(0).map_or_else(|| table.clone(), |schema| Name::new(schema, row.text(1))))
+    Ok(spi::one(sql, &[&table.quoted()])?.found()?.unwrap_or_else(|| table.clone()))
 }
 
 /// Before version 18 every generated column is stored.
@@ -77,7 +70,7 @@ fn missing_value(column: &Attribute) -> Result<Option<String>> {
     match column.missing.as_deref().and_then(|array| array.strip_prefix('{')?.strip_suffix('}')) {
         // Only a quoted element is parsed as an array: that of `box` has bare commas in it.
         Some(element) if element.starts_with('"') => {
-            Ok(spi::one("SELECT ($1::text[])[1]", &[&column.missing])?.get(0).map(str::to_owned))
+            Ok(spi::one("SELECT ($1::text[])[1]", &[&column.missing])?.get().map(str::to_owned))
         }
         element => Ok(element.filter(|element| *element != "NULL").map(str::to_owned)),
     }
@@ -234,11 +227,12 @@ pub fn lift(ddl: Ddl<'_>, table: &Name, kind: Kind, until: Awaits) -> Result {
         FROM pg_constraint c JOIN pg_class t ON t.oid = conrelid JOIN pg_namespace n ON n.oid = relnamespace
         WHERE to_regclass($1) IN (conrelid, confrelid) AND conparentid = 0
           AND CASE WHEN $2::boolean THEN contype = 'f' ELSE contype = 'c' AND NOT convalidated AND coninhcount = 0 END";
-    for row in spi::query(sql, &[&table.quoted(), &(kind == Kind::ForeignKey)])? {
-        let (name, table) = (Name::new(row.text(2), row.text(1)), Name::new(row.text(2), row.text(3)));
-        ddl.run(row.parse::<u32>(4)?.into(), &format!("ALTER TABLE {table} DROP CONSTRAINT {}", ident(&name.name)))?;
-        let key = format!("lifted:{}", row.text(0));
-        let part = Part { definition: row.text(5).into(), ..Part::default() };
+    record! { struct Constraint { oid: u32, name: String, schema: String, table: String, owner: Oid, definition: String } }
+    for found in records::<Constraint>(spi::query(sql, &[&table.quoted(), &(kind == Kind::ForeignKey)])?)? {
+        let (name, table) = (Name::new(&found.schema, &found.name), Name::new(&found.schema, &found.table));
+        ddl.run(found.owner, &format!("ALTER TABLE {table} DROP CONSTRAINT {}", ident(&name.name)))?;
+        let key = format!("lifted:{}", found.oid);
+        let part = Part { definition: found.definition, ..Part::default() };
         let details = if kind == Kind::ForeignKey { Details::ForeignKey(part) } else { Details::Check(part) };
         let lifted = Object { key, table: Some(table), ..Object::named(name, details) };
         ddl.store().put(&lifted, ddl.lsn, Some(until))?;

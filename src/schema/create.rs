@@ -209,7 +209,7 @@ pub fn part(ddl: Ddl<'_>, part: &Object) -> Result {
     // Attaching the partition has made its share of an index that its parent had already.
     let adopted = "SELECT EXISTS (SELECT FROM pg_inherits JOIN pg_index ON indexrelid = inhrelid WHERE inhparent = to_regclass($1) AND indrelid = to_regclass($2))";
     if ddl.local_owner(part)?.is_some()
-        || details.inherits.is_some() && spi::one(adopted, &[&details.inherits, &table.quoted()])?.flag(0)
+        || details.inherits.is_some() && spi::one(adopted, &[&details.inherits, &table.quoted()])?.flag()
     {
         return Ok(());
     }
@@ -245,5 +245,5 @@ pub fn validating(owner: Oid, part: &Object, work: impl FnOnce() -> Result) -> R
 
 fn referenced_owner(foreign_key: &str) -> Result<Option<Oid>> {
     let sql = r#"SELECT relowner FROM pg_class WHERE oid = to_regclass(substring($1 FROM '\) REFERENCES ((?:"[^"]*"|[^"(])+)\('))"#;
-    spi::query(sql, &[&foreign_key])?.first().map(|row| row.oid(0)).transpose()
+    spi::query(sql, &[&foreign_key])?.first().map(|row| row.value()).transpose()
 }

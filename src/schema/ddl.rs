@@ -57,11 +57,11 @@ impl Ddl<'_> {
             (spi::query(lacking, &[&role.to_u32(), &home, &self.subscription.id])?, ident(&role::name(role)));
         lacking
             .iter()
-            .try_for_each(|right| spi::dynamic(&format!("GRANT {} TO {name}", right.text(0)), &[]).map(drop))?;
+            .try_for_each(|right| spi::dynamic(&format!("GRANT {} TO {name}", right.text()), &[]).map(drop))?;
         self.run(role, sql)?;
         lacking
             .iter()
-            .try_for_each(|right| spi::dynamic(&format!("REVOKE {} FROM {name}", right.text(0)), &[]).map(drop))
+            .try_for_each(|right| spi::dynamic(&format!("REVOKE {} FROM {name}", right.text()), &[]).map(drop))
     }
 
     pub fn hand_over(&self, table: &Name, owner: Oid) -> Result {
@@ -69,7 +69,7 @@ impl Ddl<'_> {
     }
 
     pub fn ensure_schema(&self, schema: &str) -> Result {
-        if spi::one("SELECT to_regnamespace(quote_ident($1)) IS NULL", &[&schema])?.flag(0) {
+        if spi::one("SELECT to_regnamespace(quote_ident($1)) IS NULL", &[&schema])?.flag() {
             self.run(self.subscription.owner(), &format!("CREATE SCHEMA {}", ident(schema)))?;
         }
         Ok(())
@@ -157,7 +157,7 @@ impl Ddl<'_> {
 }
 
 fn owner(row: Row) -> Result<Option<Oid>> {
-    row.get(0).map(|_| row.parse::<u32>(0).map(Oid::from)).transpose()
+    row.value()
 }
 
 pub fn relation_owner(name: &Name) -> Result<Option<Oid>> {

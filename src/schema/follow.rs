@@ -277,7 +277,7 @@ fn name_types(subscription: &Subscription, columns: &[Column], known: &[Column])
                 };
                 connection
                     .one("SELECT format_type($1::oid, $2::integer)", &[&column.type_oid, &column.typmod])?
-                    .text(0)
+                    .text()
                     .into()
             }
         };

@@ -116,6 +116,6 @@ pub fn describe(connection: &mut Connection, subscription: &Subscription, keys: 
     if keys.is_empty() {
         Ok(Vec::new())
     } else {
-        connection.one(&describing_query(), &[&subscription.publications, keys])?.json(0)
+        connection.one(&describing_query(), &[&subscription.publications, keys])?.json()
     }
 }

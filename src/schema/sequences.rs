@@ -8,7 +8,7 @@ use crate::pg::libpq::Connection;
 use crate::pg::spi;
 use crate::publisher::catalog::PUBLISHED;
 use crate::publisher::survey::SEQUENCES;
-use crate::row::Row;
+use crate::row::{Row, record, records};
 use serde::{Deserialize, Serialize};
 use std::collections::HashSet;
 
@@ -64,20 +64,30 @@ const LOCAL: &str = "SELECT s.seqrelid::regclass, value, seqincrement > 0,
     LEFT JOIN pg_attribute a ON a.attrelid = to_regclass(quote_ident(local_schema) || '.' || quote_ident(local_name)) AND a.attname = r.col::name AND is_only
     JOIN pg_sequence s ON s.seqrelid = coalesce(to_regclass(pg_get_serial_sequence(a.attrelid::regclass::text, a.attname)), to_regclass(r.name))";
 
+record! {
+    /// A row of [`LOCAL`].
+    struct Local {
+        name: String, value: Option<i64>, ascends: bool, can_be_set: bool, called: bool, is_behind: bool, remote_name: String,
+        may_go_back: bool,
+    }
+}
+
 /// Beside the stream: sets the needed sequences that are here and have been called. `listed` answers [`SEQUENCES`].
 pub fn keep_up(subscription: &Subscription, listed: &Row) -> Result {
-    set(subscription, listed.json(0)?, Effort::Routine).map(drop)
+    set(subscription, listed.json()?, Effort::Routine).map(drop)
 }
 
 /// For an application that is about to use them.
 pub fn sync(subscription: &Subscription, publisher: &mut Connection) -> Result<Synced> {
     let mut all: Vec<Sequence> =
-        publisher.one(&format!("{PUBLISHED}{SEQUENCES}"), &[&subscription.publications])?.json(0)?;
+        publisher.one(&format!("{PUBLISHED}{SEQUENCES}"), &[&subscription.publications])?.json()?;
     // One that has been set or restarted and not called since shows its value only when it is read as a table.
     for sequence in all.iter_mut().filter(|sequence| sequence.is_wanted(Effort::Thorough) && sequence.value.is_none()) {
-        let state = publisher.one(&format!("SELECT last_value, is_called FROM {}", sequence.name), &[])?;
-        sequence.value = Some(state.parse(0)?);
-        sequence.called = Some(state.flag(1));
+        record! { struct State { last_value: i64, is_called: bool } }
+        let state: State =
+            publisher.one(&format!("SELECT last_value, is_called FROM {}", sequence.name), &[])?.read()?;
+        sequence.value = Some(state.last_value);
+        sequence.called = Some(state.is_called);
     }
     if subscription.create_tables {
         create_standalone(subscription, publisher, &all)?;
@@ -100,10 +110,11 @@ fn set(subscription: &Subscription, all: Vec<Sequence>, effort: Effort) -> Resul
         LOCAL,
         &[&subscription.id, &serde_json::to_value(wanted)?, &subscription.owner(), &(effort == Effort::Thorough)],
     )?;
+    let here: Vec<Local> = records(here)?;
     let mut moved = 0;
-    for row in here.iter().filter(|row| row.flag(5)) {
-        let (name, value) = (row.text(0), row.text(1));
-        if !row.flag(3) {
+    for local in here.iter().filter(|local| local.is_behind) {
+        let (name, value) = (&local.name, local.value.unwrap_or_default());
+        if !local.can_be_set {
             failure.get_or_insert(Error::setup(
                 format!("sequence {name} cannot be set to the publisher's value, {value}"),
                 "Widen it with ALTER SEQUENCE, or grant the subscription's owner UPDATE on it.",
@@ -111,9 +122,9 @@ fn set(subscription: &Subscription, all: Vec<Sequence>, effort: Effort) -> Resul
             continue;
         }
         // One that has been restarted and not yet called has no last value, but may be ahead all the same.
-        let behind = if row.flag(7) {
+        let behind = if local.may_go_back {
             "<>"
-        } else if row.flag(2) {
+        } else if local.ascends {
             "<"
         } else {
             ">"
@@ -121,9 +132,9 @@ fn set(subscription: &Subscription, all: Vec<Sequence>, effort: Effort) -> Resul
         let sql = format!(
             "SELECT setval($1::regclass, $2::bigint, $3::boolean) FROM {name} WHERE last_value {behind} $2::bigint OR last_value = $2::bigint AND NOT is_called AND $3::boolean"
         );
-        moved += spi::dynamic(&sql, &[&name, &value, &row.flag(4)])?.len() as u64;
+        moved += spi::dynamic(&sql, &[&name, &value, &local.called])?.len() as u64;
     }
-    let matched: HashSet<&str> = here.iter().map(|row| row.text(6)).collect();
+    let matched: HashSet<&str> = here.iter().map(|local| local.remote_name.as_str()).collect();
     left.retain(|name| !matched.contains(name.as_str()));
     failure.map_or(Ok(Synced { moved, left }), Err)
 }
@@ -139,7 +150,7 @@ fn unreadable(Sequence { name, .. }: &Sequence) -> Error {
 fn create_standalone(subscription: &Subscription, publisher: &mut Connection, sequences: &[Sequence]) -> Result {
     let mut keys = Vec::new();
     for sequence in sequences.iter().filter(|sequence| sequence.standalone && sequence.is_wanted(Effort::Routine)) {
-        if spi::one("SELECT to_regclass($1) IS NULL", &[&sequence.name])?.flag(0) {
+        if spi::one("SELECT to_regclass($1) IS NULL", &[&sequence.name])?.flag() {
             keys.push(object::table_key(sequence.oid));
         }
     }

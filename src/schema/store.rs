@@ -3,6 +3,7 @@ use super::object::Object;
 use crate::error::Result;
 use crate::pg::spi;
 use crate::pg::text::Name;
+use crate::row::{Json, record};
 use std::collections::HashSet;
 use stream::Lsn;
 
@@ -33,7 +34,8 @@ impl Store {
             "SELECT lsn, definition FROM receiver.remote_object WHERE subscription = $1::integer AND key = $2",
             &[&self.0, &key],
         )?;
-        Ok(Some(row.lsn(0)?).zip(row.json::<Option<Object>>(1)?))
+        record! { struct Stored { lsn: Lsn, object: Json<Object> } }
+        Ok(row.found()?.map(|Stored { lsn, object }| (lsn, object.0)))
     }
 
     /// An object that is pending stays so. A newer description is kept.
@@ -46,20 +48,20 @@ impl Store {
 
     pub fn pending(&self, awaits: Awaits) -> Result<Vec<Object>> {
         let sql = "SELECT definition FROM receiver.remote_object WHERE subscription = $1::integer AND pending_for = $2::bigint";
-        spi::query(sql, &[&self.0, &awaits.number()])?.iter().map(|row| row.json(0)).collect()
+        spi::query(sql, &[&self.0, &awaits.number()])?.iter().map(|row| row.json()).collect()
     }
 
     /// The indexes and constraints of a table.
     pub fn parts_of(&self, table: u32) -> Result<Vec<Object>> {
         let sql = "SELECT definition FROM receiver.remote_object WHERE subscription = $1::integer AND definition->'table_oid' = $2::jsonb";
-        let all: Result<Vec<Object>> = spi::query(sql, &[&self.0, &table])?.iter().map(|row| row.json(0)).collect();
+        let all: Result<Vec<Object>> = spi::query(sql, &[&self.0, &table])?.iter().map(|row| row.json()).collect();
         Ok(all?.into_iter().filter(|object| object.kind().is_part_of_table()).collect())
     }
 
     /// REINDEX CONCURRENTLY gives an index another OID without a word, and then only its name finds it.
     pub fn index_keys(&self, name: &Name) -> Result<Vec<String>> {
         let sql = "SELECT key FROM receiver.remote_object WHERE subscription = $1::integer AND definition->>'kind' = 'index' AND definition->'name' = $2::jsonb";
-        Ok(spi::query(sql, &[&self.0, &serde_json::to_value(name)?])?.iter().map(|row| row.text(0).into()).collect())
+        Ok(spi::query(sql, &[&self.0, &serde_json::to_value(name)?])?.iter().map(|row| row.text().into()).collect())
     }
 
     pub fn set_pending(&self, key: &str, awaits: Option<Awaits>) -> Result {
@@ -79,7 +81,7 @@ impl Store {
     pub fn abandoned_tables(&self) -> Result<HashSet<Name>> {
         let sql = "SELECT DISTINCT definition->'table' FROM receiver.remote_object
             WHERE pending_for >= 0 AND subscription NOT IN (SELECT id FROM receiver.subscription)";
-        spi::query(sql, &[])?.iter().map(|row| row.json(0)).collect()
+        spi::query(sql, &[])?.iter().map(|row| row.json()).collect()
     }
 
     pub fn forget_abandoned(&self, table: &Name) -> Result {

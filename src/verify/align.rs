@@ -73,7 +73,7 @@ impl Drop for Holding {
 
 /// The deadlock detector cannot see that we wait for a hold, or for the stream.
 fn is_blocking(pid: i32) -> Result<bool> {
-    Ok(spi::one("SELECT pg_backend_pid() = ANY (pg_blocking_pids($1::integer))", &[&pid])?.flag(0))
+    Ok(spi::one("SELECT pg_backend_pid() = ANY (pg_blocking_pids($1::integer))", &[&pid])?.flag())
 }
 
 pub fn is_streaming(subscription: &Subscription) -> bool {
@@ -146,7 +146,7 @@ fn take_snapshot(walsender: &mut Connection, reader: &mut Connection, holding: &
     replication::ask_for_snapshot(walsender, &format!("pg_receiver_{}", process::pid()))?;
     process::poll(None, || {
         let position = catalog::flushed_position(reader)?;
-        if reader.one("SELECT pg_blocking_pids($1::integer) <> '{}'", &[&walsender.server_pid()])?.flag(0) {
+        if reader.one("SELECT pg_blocking_pids($1::integer) <> '{}'", &[&walsender.server_pid()])?.flag() {
             allowed = position;
             holding.set(Some(allowed));
         }

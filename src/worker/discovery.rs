@@ -58,7 +58,7 @@ fn declare() -> Result {
     let has_moved = old.conninfo != declared.conninfo;
     let conninfo = secrets::seal(&declared.conninfo)?;
     let plugin = subscription::default_plugin(declared.raw);
-    if !spi::one(sql, &[&conninfo, &publications, &declared.slot_name, &format, &plugin, &has_moved])?.flag(0) {
+    if !spi::one(sql, &[&conninfo, &publications, &declared.slot_name, &format, &plugin, &has_moved])?.flag() {
         return Ok(());
     }
     // One that was stopped by a call stays stopped.

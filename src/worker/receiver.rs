@@ -81,7 +81,7 @@ fn settle_predecessor(subscription: &Subscription) -> Result {
         .or(progress::load(key.id)?.map(|progress| progress.resting_lsn))
         .filter(|&lsn| lsn != progress::UNKNOWN)
         .unwrap_or_default();
-    let time_zone = Text::new(spi::one("SELECT current_setting('TimeZone')", &[])?.text(0));
+    let time_zone = Text::new(spi::one("SELECT current_setting('TimeZone')", &[])?.text());
     let reason = key.with(|entry| {
         entry.worker.time_zone = time_zone;
         entry.status.set_applied(position);

@@ -160,7 +160,7 @@ fn take_requests(subscription: &Subscription) -> Result<bool> {
         "DELETE FROM receiver.resync_request WHERE subscription = $1::integer RETURNING table_id",
         &[&subscription.id],
     )?;
-    let requested = requests.iter().map(|row| row.parse(0)).collect::<Result<Vec<i32>>>()?;
+    let requested = requests.iter().map(|row| row.value()).collect::<Result<Vec<i32>>>()?;
     let is_all = requested.contains(&0);
     for mut state in tables::all(subscription.id)? {
         let local = tables::local_name(subscription.id, &state.remote)?;

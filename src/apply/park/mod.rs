@@ -17,6 +17,7 @@ use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::TableState;
 use crate::error::{Error, Result};
 use crate::pg::{role, spi, text, xact};
+use crate::row::{record, records};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 use std::rc::Rc;
@@ -75,7 +76,7 @@ impl Parking {
                 &error.without_rows().to_string(),
             ],
         )?
-        .parse(0)?;
+        .value()?;
         Ok(Parking { subscription: Rc::clone(subscription), id, changes: 0 })
     }
 
@@ -127,10 +128,14 @@ impl Parking {
     }
 }
 
-/// The parked transactions of a subscription, or one of them, oldest first, locked; each with the route that it came by.
-pub fn select(subscription: i32, id: Option<&str>) -> Result<Vec<(i64, String)>> {
+record! {
+    pub struct Parked { pub id: i64, pub route: String }
+}
+
+/// The parked transactions of a subscription, or one of them, oldest first, locked.
+pub fn select(subscription: i32, id: Option<i64>) -> Result<Vec<Parked>> {
     let sql = "SELECT id, route FROM receiver.parked_transaction WHERE subscription = $1::integer AND id = coalesce($2::bigint, id) ORDER BY id FOR UPDATE";
-    spi::query(sql, &[&subscription, &id])?.iter().map(|row| Ok((row.parse(0)?, row.text(1).into()))).collect()
+    records(spi::query(sql, &[&subscription, &id])?)
 }
 
 /// Turns go by ID. A copy or a stash can park what is older than the stream has parked already, and then the later
@@ -143,8 +148,8 @@ pub fn restore_order(subscription: i32) -> Result {
         TABLE new";
     let mut highest = 0_i64;
     for row in spi::query(sql, &[&subscription])? {
-        let id = row.parse(0)?;
-        highest = if id > highest { id } else { spi::one(renumber, &[&id])?.parse(0).unwrap_or(highest) };
+        let id = row.value()?;
+        highest = if id > highest { id } else { spi::one(renumber, &[&id])?.value().unwrap_or(highest) };
     }
     Ok(())
 }

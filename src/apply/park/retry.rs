@@ -12,6 +12,7 @@ use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::catalog::tables::{self, TableState};
 use crate::error::{Error, Result};
 use crate::pg::{spi, table, text, xact};
+use crate::row::{self, record};
 use serde_json::{Map, Value as Json};
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
@@ -23,9 +24,8 @@ use stream::tuple::{Change, Tuple, Value};
 /// Applies these, each whole or not at all. Returns the errors of those that stay parked.
 pub fn retry(subscription: &Rc<Subscription>, ids: &[i64]) -> Result<Vec<(i64, Error)>> {
     let sql = "SELECT xid::xid FROM receiver.parked_retry WHERE subscription = $1::integer";
-    let retries = Rc::new(
-        spi::query(sql, &[&subscription.id])?.iter().map(|row| row.parse(0)).collect::<Result<HashSet<u32>>>()?,
-    );
+    let retries =
+        Rc::new(spi::query(sql, &[&subscription.id])?.iter().map(|row| row.value()).collect::<Result<HashSet<u32>>>()?);
     let mut failed = Vec::new();
     for &id in ids {
         match xact::subtransaction(|| apply(subscription, id, &retries).and_then(|()| discard(id))) {
@@ -52,9 +52,9 @@ pub fn note_retry(subscription: &Subscription) -> Result {
 fn apply(subscription: &Rc<Subscription>, id: i64, retries: &Rc<HashSet<u32>>) -> Result {
     turn::require_first(id)?;
     note_retry(subscription)?;
-    let row =
-        spi::one("SELECT lsn, source_time, route FROM receiver.parked_transaction WHERE id = $1::bigint", &[&id])?;
-    let lsn = row.lsn(0)?;
+    record! { struct Transaction { lsn: Lsn, time: i64, route: String } }
+    let sql = "SELECT lsn, source_time, route FROM receiver.parked_transaction WHERE id = $1::bigint";
+    let Transaction { lsn, time, route } = spi::one(sql, &[&id])?.read()?;
     let mut retry = Retry {
         subscription,
         id,
@@ -63,13 +63,13 @@ fn apply(subscription: &Rc<Subscription>, id: i64, retries: &Rc<HashSet<u32>>) -
         batch: Batch::new(subscription, true),
         binding: None,
     };
-    retry.batch.conflicts.remote =
-        Stamp { time: row.parse(1)?, node: Route::parse(row.text(2)).first_writer().unwrap_or(0) };
+    retry.batch.conflicts.remote = Stamp { time, node: Route::parse(&route).first_writer().unwrap_or(0) };
     let sql = "SELECT to_jsonb(tables), change, found FROM receiver.parked_change WHERE parked = $1::bigint AND position = $2::bigint";
     for position in 1i64.. {
-        let Some(row) = spi::query(sql, &[&id, &position])?.pop() else { break };
-        retry.batch.conflicts.since = Some(Since { found: row.json(2)?, retries: Rc::clone(retries) });
-        retry.one(&row.json::<Vec<i32>>(0)?, &row.json(1)?)?;
+        record! { struct Next { tables: row::Json<Vec<i32>>, change: row::Json<Stored>, found: row::Json<Option<Map<String, Json>>> } }
+        let Some(Next { tables, change, found }) = spi::one(sql, &[&id, &position])?.found()? else { break };
+        retry.batch.conflicts.since = Some(Since { found: found.0, retries: Rc::clone(retries) });
+        retry.one(&tables.0, &change.0)?;
     }
     retry.batch.end_source_transaction()?;
     retry.batch.close()
@@ -80,7 +80,7 @@ fn lease_tables(parked: i64, lsn: Lsn) -> Result<HashMap<i32, TableState>> {
     let sql = "SELECT DISTINCT unnest(tables) FROM receiver.parked_change WHERE parked = $1::bigint ORDER BY 1";
     let mut leased = HashMap::new();
     for row in spi::query(sql, &[&parked])? {
-        let Some(mut state) = tables::by_id(row.parse(0)?)? else { continue };
+        let Some(mut state) = tables::by_id(row.value()?)? else { continue };
         state.take_lease()?;
         if lsn >= state.from_lsn && (state.is_live() || table::find(&state.local).is_some()) {
             leased.insert(state.id, state);

@@ -7,8 +7,9 @@ use crate::apply::render;
 use crate::catalog::sources::ONE_TIME_ZONE;
 use crate::catalog::tables::TableState;
 use crate::error::{Error, Kind, Result};
-use crate::pg::{role, spi, xact};
+use crate::pg::{Oid, role, spi, xact};
 use crate::retry;
+use crate::row::{record, records};
 use serde_json::{Value as Json, json};
 use stream::CommitAt;
 use stream::tuple::{Change, Tuple};
@@ -29,7 +30,7 @@ impl Keys {
                                     AND attnum = ANY ((indkey::int2[])[0:indnkeyatts - 1]) ORDER BY attname))
             FROM pg_index WHERE indrelid = to_regclass($1) AND indisunique AND indexprs IS NULL ORDER BY indisprimary DESC, indexrelid";
         let unique = spi::query(sql, &[&binding.table.local.quoted()])?;
-        let unique = unique.iter().map(|row| row.json(0)).collect::<Result<Vec<Vec<String>>>>()?;
+        let unique = unique.iter().map(|row| row.json()).collect::<Result<Vec<Vec<String>>>>()?;
         let table = &binding.announced;
         // A raw stream does not say what the key is until it updates or deletes.
         let has_key = table.columns.iter().any(|column| column.key);
@@ -90,20 +91,17 @@ fn computed_keys(table: &TableState, row: &Json) -> Result<Vec<String>> {
         FROM pg_index JOIN pg_class t ON t.oid = indrelid
         WHERE indrelid = to_regclass($1) AND (indisexclusion OR indisunique AND indexprs IS NOT NULL)";
     let mut keys = Vec::new();
-    for index in spi::query(sql, &[&table.local.quoted()])? {
-        if index.flag(1) {
-            keys.push(index.text(0).into());
+    record! { struct Index { name: String, excludes: bool, owner: Oid, expressions: String, columns: String } }
+    for Index { name, excludes, owner, expressions, columns } in records(spi::query(sql, &[&table.local.quoted()])?)? {
+        if excludes {
+            keys.push(name);
             continue;
         }
-        let owner = index.oid(2)?;
-        let sql = format!(
-            "SELECT ROW({0})::text FROM (SELECT {1}) row WHERE num_nulls({0}) = 0",
-            index.text(3),
-            index.text(4)
-        );
+        let sql =
+            format!("SELECT ROW({expressions})::text FROM (SELECT {columns}) row WHERE num_nulls({expressions}) = 0");
         let compute = || role::run_as(owner, || role::with_settings(&ONE_TIME_ZONE, || spi::dynamic(&sql, &[row])));
         match xact::subtransaction(compute) {
-            Ok(values) => keys.extend(values.iter().map(|value| format!("{} {}", index.text(3), value.text(0)))),
+            Ok(values) => keys.extend(values.iter().map(|value| format!("{expressions} {}", value.text()))),
             Err(error) if retry::passes_by_itself(&error) => return Err(error),
             // The row cannot be written as it is, and so takes no value.
             Err(_) => {}
@@ -126,9 +124,9 @@ pub fn require_turn(binding: &Binding, at: CommitAt, change: Option<Change<'_>>)
         LIMIT 1";
     // The lock waits for a retry that is under way. If that takes this one away, an earlier one may be left.
     let lock = "SELECT id FROM receiver.parked_transaction WHERE id = $1::bigint FOR KEY SHARE";
-    while let Some(id) = spi::one(sql, &[&binding.table.id, &scheme, &keys, &binding.table.from_lsn, &at.lsn()])?.get(0)
+    while let Some(id) = spi::one(sql, &[&binding.table.id, &scheme, &keys, &binding.table.from_lsn, &at.lsn()])?.get()
     {
-        refuse_behind(spi::one(lock, &[&id])?.get(0))?;
+        refuse_behind(spi::one(lock, &[&id])?.get())?;
     }
     Ok(())
 }
@@ -141,7 +139,7 @@ pub fn require_first(parked: i64) -> Result {
             UNION ALL SELECT (SELECT min(parked) FROM receiver.parked_key o WHERE o.table_id = k.table_id AND (o.scheme < k.scheme OR o.scheme > k.scheme))
             FROM (SELECT DISTINCT table_id, scheme FROM receiver.parked_key WHERE parked = $1::bigint) k
         ) others (other) WHERE other < $1::bigint LIMIT 1";
-    refuse_behind(spi::one(sql, &[&parked])?.get(0))
+    refuse_behind(spi::one(sql, &[&parked])?.get())
 }
 
 fn refuse_behind(earlier: Option<&str>) -> Result {
