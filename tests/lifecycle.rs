@@ -234,3 +234,29 @@ fn a_copy_into_rows_that_were_there_before_is_one_part() {
     settle(&t);
     assert_eq!(t.copy.one("SELECT count(*), min(id) FROM x"), "60001|0");
 }
+
+#[test]
+fn a_table_that_is_replaced_during_its_first_copy_gets_the_new_ones_indexes() {
+    let (t, gate) = held_in_first_copy();
+    t.source.run("DROP TABLE y, z; CREATE TABLE y(id int PRIMARY KEY, n int); CREATE INDEX ON y (n); INSERT INTO y VALUES (2, 2); CREATE TABLE z(id int REFERENCES y)");
+    gate.run("ROLLBACK");
+    settle(&t);
+    same_schema(&t, "public");
+}
+
+#[test]
+fn a_shared_table_that_is_made_again_gets_the_rows_of_every_source() {
+    let t = streaming("");
+    t.backlog(&["INSERT INTO x VALUES (1)"]);
+    t.source.run("CREATE DATABASE second");
+    let second = t.publisher.db("second");
+    second.run(&format!("{TABLE}; INSERT INTO x VALUES (2); CREATE PUBLICATION p FOR TABLE x"));
+    t.copy.run(&format!("SELECT receiver.subscribe('second', '{}', '{{p}}')", second.conninfo));
+    t.copy.run("SELECT receiver.wait('second')");
+    t.copy.run("SELECT receiver.stop('second')");
+    t.copy.run(&format!("DROP TABLE x; {TABLE}"));
+    settle(&t);
+    t.copy.run("SELECT receiver.start('second')");
+    t.copy.run("SELECT receiver.wait('second')");
+    assert_eq!(t.copy.rows("SELECT id FROM x ORDER BY id"), ["1", "2"]);
+}

@@ -201,20 +201,65 @@ fn a_copy_whose_rows_are_all_bad_stops_rather_than_park_them() {
 }
 
 #[test]
-fn a_row_waits_for_a_parked_one_that_it_could_collide_with_by_expression_or_exclusion() {
-    for rule in ["CREATE UNIQUE INDEX ON x (lower(v))", "ALTER TABLE x ADD EXCLUDE USING btree (lower(v) WITH =)"] {
+fn a_row_waits_for_a_parked_one_that_it_could_collide_with() {
+    // Each with two values that collide, and how many rows get past.
+    let rules = [
+        ("CREATE UNIQUE INDEX ON x (lower(v))", "'ann'", "'ANN'", "1"),
+        ("CREATE UNIQUE INDEX ON x ((v::numeric))", "'1.0'", "'1.00'", "1"),
+        ("ALTER TABLE x ADD EXCLUDE USING btree (lower(v) WITH =)", "'ann'", "'ANN'", "0"),
+        ("ALTER TABLE x ADD g text GENERATED ALWAYS AS (lower(v)) STORED UNIQUE", "'ann'", "'ANN'", "0"),
+    ];
+    for (rule, first, second, past) in rules {
         let t = streaming("on_error => 'park'");
         t.copy.run(&format!("{rule}; ALTER TABLE x ADD CONSTRAINT late CHECK (id > 1)"));
-        t.backlog(&[
-            "INSERT INTO x VALUES (1, 'ann')",
-            "DELETE FROM x",
-            "INSERT INTO x VALUES (2, 'ANN')",
-            "INSERT INTO x VALUES (3, 'bo')",
-        ]);
-        assert_eq!(t.copy.one("SELECT count(*) FROM x"), if rule.contains("UNIQUE") { "1" } else { "0" });
+        let insert = |id: u32, value: &str| format!("INSERT INTO x VALUES ({id}, {value})");
+        t.backlog(&[&insert(1, first), "DELETE FROM x", &insert(2, second), &insert(3, "'7'")]);
+        assert_eq!(t.copy.one("SELECT count(*) FROM x"), past, "{rule}");
         t.copy.run("ALTER TABLE x DROP CONSTRAINT late");
         t.call("retry_parked", "");
+        t.same(&["(SELECT id, v FROM x)"]);
+    }
+}
+
+#[test]
+fn a_value_that_a_parked_change_frees_is_no_conflict() {
+    for policy in ["remote_wins", "local_wins"] {
+        let t = link();
+        t.both("CREATE ROLE plain; CREATE TABLE x(id int PRIMARY KEY, v int UNIQUE); ALTER TABLE x OWNER TO plain");
+        t.source.run("INSERT INTO x VALUES (1, 1)");
+        t.copy.run("ALTER TABLE x ADD CONSTRAINT small CHECK (v < 9)");
+        t.subscribe(&format!("on_error => 'park', on_conflict => '{policy}'"));
+        t.backlog(&["UPDATE x SET v = 9", "INSERT INTO x VALUES (2, 1)"]);
+        assert_eq!(t.call("retry_parked", ""), ["0"]);
+        t.copy.run("ALTER TABLE x DROP CONSTRAINT small");
+        assert_eq!(t.call("retry_parked", ""), ["2"]);
         t.same(&["x"]);
+    }
+}
+
+#[test]
+fn captured_ddl_that_outdates_parked_rows_has_their_table_copied_again() {
+    let migrations: [&[&str]; 4] = [
+        &["DROP TABLE x1", "CREATE TABLE x1 PARTITION OF x FOR VALUES IN (1)"],
+        &["ALTER TABLE x DETACH PARTITION x1"],
+        &["ALTER TYPE mood RENAME VALUE 'calm' TO 'still'", "ALTER TYPE mood ADD VALUE 'calm'"],
+        &["UPDATE x SET n = 0", "ALTER TABLE x ALTER n SET NOT NULL"],
+    ];
+    for migration in migrations {
+        let t = link();
+        t.source.run(
+            "CREATE TYPE mood AS ENUM ('calm'); CREATE TABLE x(id int PRIMARY KEY, m mood, n int) PARTITION BY LIST (id);
+            CREATE TABLE x1 PARTITION OF x FOR VALUES IN (1); CREATE TABLE other(id int);
+            CREATE PUBLICATION p FOR TABLE x, other WITH (publish_via_partition_root)",
+        );
+        t.subscribe("on_error => 'park'");
+        t.call("capture_ddl", "");
+        t.copy.run("ALTER TABLE other ADD CONSTRAINT closed CHECK (false)");
+        t.backlog(&[&["INSERT INTO x VALUES (1, 'calm'); INSERT INTO other VALUES (1)"], migration].concat());
+        t.copy.run("ALTER TABLE other DROP CONSTRAINT closed");
+        t.call("retry_parked", "");
+        assert_eq!(t.copy.one("SELECT count(*) FROM receiver.parked"), "0", "{migration:?}");
+        t.same(&["x", "other"]);
     }
 }
 

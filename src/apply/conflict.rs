@@ -3,9 +3,9 @@
 //! `latest_wins` orders two versions of a row by source commit time, then by first writer. Every node computes the
 //! same pair for the same version, since commits here carry the source's time and their origin names the writer.
 use super::binding::Binding;
-use super::render;
 use super::target::Target;
 use super::write::At;
+use super::{park, render};
 use crate::catalog::history::{self, Conflict};
 use crate::catalog::origins;
 use crate::catalog::sources::ONE_TIME_ZONE;
@@ -34,6 +34,7 @@ pub struct Stamp {
 
 /// For the retry of a parked change: how to know a row that has been written since.
 pub struct Since {
+    pub parked: i64,
     /// The row when the change was parked. Its transaction ID would not do: a rewrite of the table changes that.
     pub found: Option<serde_json::Map<String, serde_json::Value>>,
     /// What these wrote is older on the publisher, though newer here.
@@ -47,6 +48,8 @@ pub fn written_since() -> Error {
 
 pub struct Conflicts {
     subscription: Rc<Subscription>,
+    /// The role that may read our tables, while rows are written as their table's owner.
+    bookkeeper: Oid,
     /// Lock rows, and look for collisions before writing.
     pub careful: bool,
     pub(super) is_first_try: bool,
@@ -70,6 +73,7 @@ impl Conflicts {
     pub fn new(subscription: Rc<Subscription>, careful: bool) -> Conflicts {
         Conflicts {
             careful,
+            bookkeeper: role::current(),
             is_first_try: false,
             overrules: false,
             unsent_means_default: subscription.format == Format::Raw,
@@ -157,6 +161,14 @@ impl Conflicts {
             Change::Insert { .. } => "insert_exists",
             _ => "update_exists",
         };
+        // The row in the way may be one that a parked transaction has moved on the publisher, and then there is no conflict.
+        if target.binding.table.has_parked && self.subscription.on_conflict != OnConflict::Stop {
+            let retrying = self.since.as_ref().map(|since| since.parked);
+            let look = || park::earlier_freeing(&target.binding.table, at.commit, retrying);
+            if let Some(parked) = role::run_as(self.bookkeeper, look)? {
+                return Err(park::behind(parked));
+            }
+        }
         let wins = match self.subscription.on_conflict {
             OnConflict::Stop => None,
             OnConflict::RemoteWins => Some(true),

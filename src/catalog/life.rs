@@ -138,7 +138,10 @@ impl TableState {
     }
 }
 
-/// Notes which local table each live one is, and deals with any that has been dropped and made again. One that has rows
+/// Parked rows are in the schema of their time. For a change that they cannot follow, a new copy takes their place.
+pub const OUTDATES_PARKED: &str = "its schema has changed in a way that its parked rows cannot follow";
+
+/// Notes which local table each live one is, and deals with any that has been dropped and made again. One that has this source's rows
 /// was swapped in on purpose. True if anything has changed.
 pub fn follow_local_tables(subscription: &Subscription, lsn: Lsn) -> Result<bool> {
     // After a restore or in a clone, the OIDs are another database's.
@@ -153,7 +156,7 @@ pub fn follow_local_tables(subscription: &Subscription, lsn: Lsn) -> Result<bool
         let Some(mut state) = tables::by_id(row.id)? else { continue };
         let sql = "UPDATE receiver.table_state SET local_oid = to_regclass($2)::oid::bigint, local_node = $3 WHERE id = $1::integer";
         spi::execute(sql, &[&state.id, &state.local.quoted(), &node])?;
-        if row.is_replaced && table::find(&state.local).is_some() && !sources::has_rows(&state)? {
+        if row.is_replaced && table::find(&state.local).is_some() && !sources::has_own_rows(&state)? {
             state.missed_changes(subscription, "it was dropped on the subscriber, and made again", lsn)?;
         }
     }

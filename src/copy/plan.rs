@@ -157,7 +157,10 @@ fn match_up(ddl: Ddl<'_>, published: Vec<Published>, scope: Scope) -> Result<Vec
             state.leave(ddl.lsn)?;
             continue;
         };
-        state.remote_oid = table.oid;
+        if state.remote_oid != table.oid {
+            state.remote_oid = table.oid;
+            state.save()?;
+        }
         follow::rename(ddl, &mut state, &table.name)?;
         let exists = spi::one("SELECT to_regclass($1) IS NOT NULL", &[&state.local.quoted()])?.flag();
         jobs.push(Job { state, table: table.clone(), exists });

@@ -5,7 +5,7 @@ use super::ddl::{Ddl, reference, relation_owner};
 use super::object::{Details, Kind, Object, Table, table_key};
 use super::statements;
 use super::store::Awaits;
-use crate::catalog::{sources, tables};
+use crate::catalog::{life, shapes, sources, tables};
 use crate::error::Result;
 use crate::pg::text::{Name, ident, literal};
 use crate::pg::{Oid, spi};
@@ -28,6 +28,9 @@ pub fn object(ddl: Ddl<'_>, old: &Object, new: &Object) -> Result {
 fn take(ddl: Ddl<'_>, owner: Oid, object: &Object, step: Step<'_>) -> Result {
     let name = &object.name;
     let has_attribute = |wanted: &str| columns::local_columns(name).map(|all| all.iter().any(|one| one.name == wanted));
+    if let Step::RenameLabel { .. } | Step::DropAttribute(_) | Step::AddAttribute(_) = step {
+        outdate_parked_values(ddl)?;
+    }
     let action = match step {
         Step::RenameLabel { from, .. } if !local_labels(name)?.iter().any(|label| label == from) => return Ok(()),
         Step::RenameLabel { from, to } => format!("RENAME VALUE {} TO {}", literal(from), literal(to)),
@@ -50,6 +53,20 @@ fn take(ddl: Ddl<'_>, owner: Oid, object: &Object, step: Step<'_>) -> Result {
         }
     };
     ddl.run_in(owner, &name.schema, &format!("ALTER {} {} {action}", object.kind().word(), reference(object)))
+}
+
+/// The text of a type's values has changed. Any type that is not built in may hold that one.
+fn outdate_parked_values(ddl: Ddl<'_>) -> Result {
+    for mut state in tables::all(ddl.subscription.id)? {
+        if state.has_parked
+            && state.is_live()
+            && state.from_lsn <= ddl.lsn
+            && shapes::latest(state.id)?.unwrap_or_default().iter().any(|column| column.base.is_some())
+        {
+            state.copy_again(ddl.subscription, life::OUTDATES_PARKED, ddl.lsn)?;
+        }
+    }
+    Ok(())
 }
 
 fn rename(ddl: Ddl<'_>, owner: Oid, old: &Object, new: &Name) -> Result {

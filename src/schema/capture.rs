@@ -4,6 +4,7 @@ use super::ddl::Ddl;
 use super::object::{self, Kind, Object, Table};
 use super::store::Awaits;
 use super::{alter, drop, follow};
+use crate::catalog::life;
 use crate::catalog::registry::Entry;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Phase, TableState};
@@ -14,6 +15,7 @@ use crate::pg::spi;
 use crate::pg::text::{self, Name};
 use crate::publisher::catalog::PUBLISHED;
 use crate::row::{Param, bytea};
+use description::diff;
 use serde::Deserialize;
 use std::collections::HashMap;
 use stream::Lsn;
@@ -161,6 +163,7 @@ fn changed(ddl: Ddl<'_>, mut report: Report, rewritten: &[u32]) -> Result {
             None => store.put(new, ddl.lsn, Some(Awaits::Nothing))?,
         }
     }
+    outdate_parked_rows(ddl, &objects, &known)?;
     let mut treatments = HashMap::<u32, Treatment>::new();
     for table in of_kind(|kind| kind == Kind::Table) {
         let treatment = choose(ddl, &report, table, known.contains_key(&table.key), rewritten, &treatments)?;
@@ -202,6 +205,28 @@ fn changed(ddl: Ddl<'_>, mut report: Report, rewritten: &[u32]) -> Result {
             Some(old) => alter::object(ddl, old, part)?,
             None if must_wait => {}
             None => create::part(ddl, part)?,
+        }
+    }
+    Ok(())
+}
+
+/// Parked rows could not pass a rule that came after them, nor find a partition that has gone.
+fn outdate_parked_rows(ddl: Ddl<'_>, objects: &[&Object], known: &HashMap<String, Object>) -> Result {
+    for new in objects.iter().filter(|object| object.kind() >= Kind::Table) {
+        let old = known.get(&new.key);
+        let is_stricter = match (old.and_then(Object::as_table), new.as_table()) {
+            (Some(old), Some(new)) => diff::is_stricter(old, new),
+            // A partition that is new has no rows. So far as its parts have parents, those are known already.
+            _ => old.is_none() && new.table_oid == new.under && (new.is_unique() || new.kind() == Kind::Check),
+        };
+        if is_stricter
+            && let Some(mut state) = tables::by_oid(ddl.subscription.id, new.under)?
+            && state.has_parked
+            && state.is_live()
+            && state.from_lsn <= ddl.lsn
+            && (old.is_some() || ddl.local_owner(new)?.is_none())
+        {
+            state.copy_again(ddl.subscription, life::OUTDATES_PARKED, ddl.lsn)?;
         }
     }
     Ok(())

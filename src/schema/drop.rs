@@ -3,7 +3,7 @@ use super::columns::{Editor, local_columns};
 use super::ddl::{Ddl, reference};
 use super::object::{Details, Kind, Object};
 use crate::catalog::registry::Entry;
-use crate::catalog::{control, shapes, sources, tables};
+use crate::catalog::{control, life, shapes, sources, tables};
 use crate::error::Result;
 use crate::pg::text::ident;
 use std::cmp::Reverse;
@@ -68,6 +68,14 @@ pub fn object(ddl: Ddl<'_>, object: &Object) -> Result {
         }
         shapes::record(&state, ddl.lsn, &[])?;
         state.remove()?;
+    }
+    if object.kind() == Kind::Table
+        && let Some(mut root) = tables::by_oid(ddl.subscription.id, object.under)?
+        && root.has_parked
+        && root.is_live()
+        && root.from_lsn <= ddl.lsn
+    {
+        root.copy_again(ddl.subscription, life::OUTDATES_PARKED, ddl.lsn)?;
     }
     let Some(owner) = ddl.local_owner(object)?.filter(|_| !keeps_table) else { return Ok(()) };
     let name = ident(&object.name.name);

@@ -26,6 +26,10 @@ impl Awaits {
     }
 }
 
+const ABANDONED: &str = "pending_for >= 0 AND (subscription NOT IN (SELECT id FROM receiver.subscription)
+    OR subscription = $1::integer AND pending_for > 0
+       AND NOT EXISTS (SELECT FROM receiver.table_state t WHERE t.subscription = o.subscription AND remote_oid = pending_for))";
+
 pub struct Store(pub i32);
 
 impl Store {
@@ -77,17 +81,20 @@ impl Store {
         )
     }
 
-    /// The tables that a subscription created, and had not given their indexes when it was removed.
+    /// The tables that had not got their indexes when their subscription was removed, or the publisher's table replaced.
     pub fn abandoned_tables(&self) -> Result<HashSet<Name>> {
-        let sql = "SELECT DISTINCT definition->'table' FROM receiver.remote_object
-            WHERE pending_for >= 0 AND subscription NOT IN (SELECT id FROM receiver.subscription)";
-        spi::query(sql, &[])?.iter().map(|row| row.json()).collect()
+        spi::dynamic(
+            &format!("SELECT DISTINCT definition->'table' FROM receiver.remote_object o WHERE {ABANDONED}"),
+            &[&self.0],
+        )?
+        .iter()
+        .map(|row| row.json())
+        .collect()
     }
 
     pub fn forget_abandoned(&self, table: &Name) -> Result {
-        let sql = "DELETE FROM receiver.remote_object WHERE pending_for >= 0 AND definition->'table' = $1::jsonb
-            AND subscription NOT IN (SELECT id FROM receiver.subscription)";
-        spi::execute(sql, &[&serde_json::to_value(table)?])
+        let sql = format!("DELETE FROM receiver.remote_object o WHERE definition->'table' = $2::jsonb AND {ABANDONED}");
+        spi::dynamic(&sql, &[&self.0, &serde_json::to_value(table)?]).map(drop)
     }
 
     /// For the indexes and constraints that are not made yet: its own, and the foreign keys that refer to it.

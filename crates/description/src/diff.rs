@@ -133,6 +133,13 @@ pub fn table<'a, N: PartialEq, P>(old: &'a Table<N, P>, new: &'a Table<N, P>, ha
     steps
 }
 
+/// Whether a row that the old table took may find no place in the new one.
+pub fn is_stricter<N, P>(old: &Table<N, P>, new: &Table<N, P>) -> bool {
+    let refuses_null =
+        |column: &Attribute| column.not_null && earlier(&old.columns, column).is_some_and(|was| !was.not_null);
+    new.columns.iter().any(refuses_null) || old.partitions.iter().any(|oid| !new.partitions.contains(oid))
+}
+
 /// For a table's column, beyond its name.
 #[derive(Debug, PartialEq)]
 pub enum ColumnStep<'a> {

@@ -104,6 +104,7 @@ fn a_tables_family_options_and_identity_are_followed() {
         TableStep::SetIdentity("FULL"),
     ];
     assert_eq!(diff::table(&old, &new, false), steps);
+    assert!(diff::is_stricter(&old, &new) && !diff::is_stricter(&Table::default(), &new));
 
     let partition = Table { bound: Some("DEFAULT".into()), parents: vec![first.clone()], ..Table::default() };
     assert_eq!(diff::table(&Table::default(), &partition, false), [TableStep::Attach]);

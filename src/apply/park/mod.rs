@@ -6,7 +6,7 @@ mod retry;
 mod turn;
 
 pub use retry::{note_retry, retry};
-pub use turn::require_turn;
+pub use turn::{behind, earlier_freeing, require_turn};
 
 use super::binding::Binding;
 use super::conflict::Stamp;

@@ -11,7 +11,7 @@ use crate::catalog::sources;
 use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::catalog::tables::{self, TableState};
 use crate::error::{Error, Result};
-use crate::pg::{spi, table, text, xact};
+use crate::pg::{spi, text, xact};
 use crate::row::{self, record};
 use serde_json::{Map, Value as Json};
 use std::collections::{HashMap, HashSet};
@@ -68,7 +68,7 @@ fn apply(subscription: &Rc<Subscription>, id: i64, retries: &Rc<HashSet<u32>>) -
     for position in 1i64.. {
         record! { struct Next { tables: row::Json<Vec<i32>>, change: row::Json<Stored>, found: row::Json<Option<Map<String, Json>>> } }
         let Some(Next { tables, change, found }) = spi::one(sql, &[&id, &position])?.found()? else { break };
-        retry.batch.conflicts.since = Some(Since { found: found.0, retries: Rc::clone(retries) });
+        retry.batch.conflicts.since = Some(Since { parked: id, found: found.0, retries: Rc::clone(retries) });
         retry.one(&tables.0, &change.0)?;
     }
     retry.batch.end_source_transaction()?;
@@ -82,11 +82,17 @@ fn lease_tables(parked: i64, lsn: Lsn) -> Result<HashMap<i32, TableState>> {
     for row in spi::query(sql, &[&parked])? {
         let Some(mut state) = tables::by_id(row.value()?)? else { continue };
         state.take_lease()?;
-        if lsn >= state.from_lsn && (state.is_live() || table::find(&state.local).is_some()) {
+        if lsn >= state.from_lsn && (state.is_live() || stands_alone(&state)?) {
             leased.insert(state.id, state);
         }
     }
     Ok(leased)
+}
+
+/// A table that has become a partition gets its rows by its root's copy.
+fn stands_alone(state: &TableState) -> Result<bool> {
+    Ok(spi::one("SELECT NOT relispartition FROM pg_class WHERE oid = to_regclass($1)", &[&state.local.quoted()])?
+        .flag())
 }
 
 struct Retry<'a> {

@@ -64,8 +64,8 @@ impl Keys {
                     .filter(|names| names.iter().all(|name| !new[name].is_null()))
                     .map(|names| key(new, names)),
             );
-            keys.extend(computed_keys(&binding.table, new)?);
         }
+        keys.extend(computed_keys(&binding.table, &old.iter().chain(&new).collect::<Vec<_>>())?);
         Ok(Keys {
             scheme: identity.iter().map(|column| json!([column.name, column.type_oid]).to_string()).collect(),
             keys,
@@ -80,34 +80,57 @@ impl Keys {
     }
 }
 
-/// The values that a row takes in unique indexes on expressions. Under an exclusion constraint any two rows may collide,
-/// so they all take the same.
-fn computed_keys(table: &TableState, row: &Json) -> Result<Vec<String>> {
-    let sql = "SELECT indexrelid::regclass, indisexclusion, relowner,
-            (SELECT string_agg(pg_get_indexdef(indexrelid, n, false), ', ' ORDER BY n) FROM generate_series(1, indnkeyatts) n),
-            (SELECT string_agg(format('($1::jsonb->>%L)::%s AS %I', attname, format_type(atttypid, atttypmod), attname), ', ')
-             FROM pg_attribute WHERE attrelid = indrelid AND attnum > 0 AND (attnum = ANY (indkey) OR attnum IN (
-                 SELECT refobjsubid FROM pg_depend WHERE (classid, objid, refobjid) = (t.tableoid, indexrelid, indrelid))))
-        FROM pg_index JOIN pg_class t ON t.oid = indrelid
-        WHERE indrelid = to_regclass($1) AND (indisexclusion OR indisunique AND indexprs IS NOT NULL)";
+/// The values of these rows in the unique indexes where equal values may differ in their text, or are not sent: hashed
+/// as the index compares them. Where that cannot be done, as under an exclusion constraint, all rows get the same.
+fn computed_keys(table: &TableState, rows: &[&Json]) -> Result<Vec<String>> {
+    let sql = "SELECT DISTINCT indisexclusion OR has_generated, nulls_collide, t.relowner, columns,
+            (SELECT string_agg(pg_get_indexdef(indexrelid, n, false) || coalesce(' COLLATE ' || nullif(indcollation[n - 1], 0)::regcollation, ''), ', ' ORDER BY n)
+             FROM generate_series(1, indnkeyatts) n)
+        FROM pg_index i JOIN pg_class t ON t.oid = indrelid, coalesce(to_jsonb(i)->>'indnullsnotdistinct' = 'true', false) nulls_collide,
+        LATERAL (SELECT string_agg(format('($1::jsonb->>%L)::%s AS %I', attname, format_type(atttypid, atttypmod), attname), ', '),
+                        bool_or(attgenerated <> ''),
+                        bool_and(atttypid = ANY ('{int2,int4,int8,text,varchar,uuid,date,timestamp,timestamptz,bool,bytea}'::regtype[]))
+                 FROM pg_attribute WHERE attrelid = indrelid AND attnum > 0 AND (attnum = ANY (indkey) OR attnum IN (
+                     SELECT refobjsubid FROM pg_depend WHERE (classid, objid, refobjid) = (t.tableoid, indexrelid, indrelid)))
+                ) a (columns, has_generated, is_canonical)
+        WHERE indrelid = ANY (ARRAY(SELECT relid::oid FROM pg_partition_tree(to_regclass($1))) || to_regclass($1)::oid) AND (indisunique OR indisexclusion)
+          AND (indrelid = to_regclass($1) OR NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = indexrelid))
+          AND (indisexclusion OR has_generated OR nulls_collide OR indexprs IS NOT NULL OR NOT is_canonical OR indrelid <> to_regclass($1)
+               OR EXISTS (SELECT FROM pg_collation WHERE oid = ANY (indcollation) AND NOT collisdeterministic))";
+    record! { struct Index { is_opaque: bool, nulls_collide: bool, owner: Oid, columns: String, expressions: String } }
+    const ANY_ROW: &str = "any";
     let mut keys = Vec::new();
-    record! { struct Index { name: String, excludes: bool, owner: Oid, expressions: String, columns: String } }
-    for Index { name, excludes, owner, expressions, columns } in records(spi::query(sql, &[&table.local.quoted()])?)? {
-        if excludes {
-            keys.push(name);
+    for Index { is_opaque, nulls_collide, owner, columns, expressions } in
+        records(spi::query(sql, &[&table.local.quoted()])?)?
+    {
+        if is_opaque {
+            keys.push(ANY_ROW.into());
             continue;
         }
-        let sql =
-            format!("SELECT ROW({expressions})::text FROM (SELECT {columns}) row WHERE num_nulls({expressions}) = 0");
-        let compute = || role::run_as(owner, || role::with_settings(&ONE_TIME_ZONE, || spi::dynamic(&sql, &[row])));
-        match xact::subtransaction(compute) {
-            Ok(values) => keys.extend(values.iter().map(|value| format!("{expressions} {}", value.text()))),
-            Err(error) if retry::passes_by_itself(&error) => return Err(error),
-            // The row cannot be written as it is, and so takes no value.
-            Err(_) => {}
+        let sql = format!(
+            "SELECT hash_record_extended(ROW({expressions}), 0) FROM (SELECT {columns}) row WHERE {nulls_collide} OR num_nulls({expressions}) = 0"
+        );
+        for row in rows {
+            let compute = || role::run_as(owner, || role::with_settings(&ONE_TIME_ZONE, || spi::dynamic(&sql, &[row])));
+            match xact::subtransaction(compute) {
+                Ok(hashes) => keys.extend(hashes.iter().map(|hash| format!("{expressions} {}", hash.text()))),
+                Err(error) if retry::passes_by_itself(&error) => return Err(error),
+                // The row cannot be written as it is, and so takes no value.
+                Err(error) if retry::is_about_data(&error) => {}
+                Err(_) => keys.push(ANY_ROW.into()),
+            }
         }
     }
     Ok(keys)
+}
+
+/// A parked transaction from before `at` that updates or removes rows of the table, and so may free a unique value.
+pub fn earlier_freeing(table: &TableState, at: CommitAt, retrying: Option<i64>) -> Result<Option<i64>> {
+    let sql = "SELECT id FROM receiver.parked_transaction p
+        WHERE subscription = $5::integer AND lsn BETWEEN $2::pg_lsn AND coalesce($3::pg_lsn, lsn) AND id < coalesce($4::bigint, id + 1)
+          AND EXISTS (SELECT FROM receiver.parked_change WHERE parked = p.id AND $1::integer = ANY (tables) AND change->>'op' <> 'INSERT' OFFSET 0)
+        ORDER BY id LIMIT 1";
+    spi::one(sql, &[&table.id, &table.from_lsn, &at.lsn(), &retrying, &table.subscription])?.value()
 }
 
 /// Refuses a change, or with `None` a truncate, that has to come after a transaction that is parked.
@@ -143,7 +166,10 @@ pub fn require_first(parked: i64) -> Result {
 }
 
 fn refuse_behind(earlier: Option<&str>) -> Result {
-    let Some(id) = earlier else { return Ok(()) };
-    Err(Error::coded(Kind::Local, "23000", format!("it changes a row that parked transaction {id} changes first"))
-        .hint("Retry or discard that one, with receiver.retry_parked or receiver.discard_parked."))
+    earlier.map_or(Ok(()), |id| Err(behind(id)))
+}
+
+pub fn behind(parked: impl std::fmt::Display) -> Error {
+    Error::coded(Kind::Local, "23000", format!("it changes a row that parked transaction {parked} changes first"))
+        .hint("Retry or discard that one, with receiver.retry_parked or receiver.discard_parked.")
 }
