@@ -292,3 +292,15 @@ fn a_row_that_only_lacks_its_partition_or_enum_label_is_not_parked() {
     t.source.run("INSERT INTO x VALUES (1, 'wild')");
     t.copy.awaits("SELECT count(*), (SELECT count(*) FROM receiver.parked) FROM x", "2|0");
 }
+
+#[test]
+fn a_copied_row_with_an_enum_can_be_parked() {
+    let t = link();
+    t.both("CREATE TYPE mood AS ENUM ('calm', 'wild'); CREATE TABLE x(id int PRIMARY KEY, m mood)");
+    t.source.run("INSERT INTO x VALUES (1, 'calm'), (2, 'wild')");
+    t.copy.run("ALTER TABLE x ADD CONSTRAINT tame CHECK (m = 'calm')");
+    t.subscribe("on_error => 'park'");
+    t.copy.run("ALTER TABLE x DROP CONSTRAINT tame");
+    assert_eq!(t.call("retry_parked", ""), ["1"]);
+    t.same(&["x"]);
+}

@@ -29,7 +29,7 @@ pub fn wait(subscription: &Subscription, lsn: Option<Lsn>, deadline: Option<Inst
     };
     let outcome = process::poll(deadline, || {
         let entry = key.with(|entry| *entry);
-        // The look that the request asks for has to be later than the target, so that it finds every table before it.
+        // The check that is requested has to be later than the target, so that it finds every table before it.
         if target.is_none()
             && asked_at.is_none_or(|at| at.elapsed() >= Duration::from_millis(250))
             && entry.requests.wanted

@@ -69,7 +69,7 @@ pub fn suspend(key: Key) {
     });
 }
 
-/// Asks for a fresh attempt if the worker is backing off, and for a fresh look at the publications.
+/// Asks for a fresh attempt if the worker is backing off, and for a fresh check of the publications.
 pub fn request_check(key: Key) -> u64 {
     let (number, worker) = key.with(|entry| {
         entry.requests.checks += 1;

@@ -1,12 +1,12 @@
 //! Copies parts, one a transaction, and builds a table's indexes after its last.
 use crate::apply::batch::Batch;
-use crate::apply::binding::{Announced, Binding};
+use crate::apply::binding::{Announced, Binding, remote_type};
 use crate::apply::commit_at;
 use crate::apply::feed::Feed;
 use crate::apply::target::Target;
 use crate::catalog::registry::Copier;
 use crate::catalog::sources;
-use crate::catalog::subscription::{OnConflict, Subscription};
+use crate::catalog::subscription::{OnConflict, OnError, Subscription};
 use crate::catalog::tables::{self, Phase, TableState};
 use crate::error::{Error, Result};
 use crate::failpoint;
@@ -112,7 +112,11 @@ fn copy_part(
         table: TableState { mixed_until: Lsn::NONE, has_parked: false, ..state.clone() },
     });
     let target = Target::open(subscription, Rc::clone(&binding))?;
-    let (binary, has_key) = (target.takes_binary(reader.server_major()), target.has_unique_key);
+    // A parked row is kept as text, which an enum's binary value does not give.
+    let is_parkable = || published.columns.iter().all(|column| remote_type(column).travels_in_binary());
+    let binary =
+        target.takes_binary(reader.server_major()) && (subscription.on_error == OnError::Stop || is_parkable());
+    let has_key = target.has_unique_key;
     target.close();
     // Collisions are possible only with rows that were there before.
     let careful = subscription.on_conflict != OnConflict::Stop && has_key && sources::has_rows(state)?;
