@@ -5,9 +5,10 @@ use stream::Lsn;
 pub type Result<T = ()> = std::result::Result<T, Error>;
 
 /// Where an error came from. `retry` decides what follows from it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Kind {
     /// Raised by this server, or by us about what it holds.
+    #[default]
     Local,
     /// The publisher answered with an error.
     Publisher,
@@ -29,7 +30,7 @@ pub enum Kind {
 #[derive(Clone, Debug)]
 pub struct Error(Box<Report>);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Report {
     pub kind: Kind,
     /// SQLSTATE.
@@ -48,18 +49,7 @@ pub struct Report {
 
 impl Error {
     pub fn coded(kind: Kind, code: &str, message: impl Into<String>) -> Error {
-        let (code, message) = (code.to_owned(), message.into());
-        Error(Box::new(Report {
-            kind,
-            code,
-            message,
-            detail: None,
-            hint: None,
-            context: None,
-            key: None,
-            lsn: None,
-            is_users_own: false,
-        }))
+        Error(Box::new(Report { kind, code: code.into(), message: message.into(), ..Report::default() }))
     }
 
     pub fn new(kind: Kind, message: impl Into<String>) -> Error {

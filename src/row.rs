@@ -82,8 +82,12 @@ pub fn records<T: Record>(rows: Vec<Row>) -> Result<Vec<T>> {
     rows.into_iter().map(T::read).collect()
 }
 
-/// All but `read` and `found` are for a row of one column.
+/// All but `of`, `read` and `found` are for a row of one column.
 impl Row {
+    pub fn of(values: Params<'_>) -> Row {
+        Row(values.iter().map(|value| value.to_text()).collect())
+    }
+
     pub fn read<T: Record>(self) -> Result<T> {
         T::read(self)
     }

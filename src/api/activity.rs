@@ -2,15 +2,11 @@
 use crate::catalog::registry::{self, Entry, State};
 use crate::error::Result;
 use crate::pg::{shared, spi, xact};
-use crate::row::{Param, Row};
+use crate::row::Row;
 
 fn entries(view: &str) -> Result<Vec<Entry>> {
     let may_read = spi::one("SELECT has_any_column_privilege($1, 'SELECT')", &[&view])?.flag();
     Ok(registry::entries(|key| may_read && key.database == shared::database() && key.id != 0))
-}
-
-fn row(values: &[&dyn Param]) -> Row {
-    Row(values.iter().map(|value| value.to_text()).collect())
 }
 
 fn timestamp(micros: i64) -> Result<Option<String>> {
@@ -29,14 +25,10 @@ pub fn subscriptions() -> Result<Vec<Row>> {
             (since, _) => since,
         };
         let lag = since.map(|since| format!("{} microseconds", xact::now().saturating_sub(since).max(0)));
-        let error = pid.map(lock_wait).transpose()?.flatten().or(if sees_rows {
-            failure.text.get()
-        } else {
-            failure.without_rows.get()
-        });
+        let error = pid.map_or(Ok(None), lock_wait)?.or(failure.shown(sees_rows));
         let retained =
             entry.status.restart_lsn.known().map(|restart| entry.status.publisher_lsn.0.saturating_sub(restart.0));
-        Ok(row(&[
+        Ok(Row::of(&[
             &entry.key.map(|key| key.id),
             &entry.status.shown_state().name(),
             &pid,
@@ -70,6 +62,6 @@ pub fn copies() -> Result<Vec<Row>> {
     let copiers =
         entries("receiver.tables")?.into_iter().flat_map(|entry| entry.copiers).filter(|copier| copier.table != 0);
     Ok(copiers
-        .map(|copier| row(&[&copier.table, &copier.rows, &((xact::now() - copier.since) as f64 / 1e6)]))
+        .map(|copier| Row::of(&[&copier.table, &copier.rows, &((xact::now() - copier.since) as f64 / 1e6)]))
         .collect())
 }

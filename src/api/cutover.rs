@@ -66,18 +66,12 @@ fn name_left_sequences(subscription: &Subscription, left: &[String], lsn: Lsn) -
         return Ok(());
     }
     let reason = "nothing that is published is known to use them, or they cannot be read there, or do not exist here";
-    history::record_statement(
-        subscription.id,
-        lsn,
-        &format!("-- set sequences {}", left.join(", ")),
-        &format!("not set: {reason}"),
-    )?;
+    let statement = format!("-- set sequences {}", left.join(", "));
+    history::record_statement(subscription.id, lsn, &statement, &format!("not set: {reason}"))?;
     let more = if left.len() > NAMED { format!(", and {} more", left.len() - NAMED) } else { String::new() };
+    let named = left[..left.len().min(NAMED)].join(", ");
     let warning = Error::setup(
-        format!(
-            "cutover has not set these sequences of the publisher: {}{more}",
-            left[..left.len().min(NAMED)].join(", ")
-        ),
+        format!("cutover has not set these sequences of the publisher: {named}{more}"),
         "If the application uses one, set it with setval. receiver.ddl_log lists them all.",
     );
     report::warning(&warning.detail(format!("Either {reason}.")));

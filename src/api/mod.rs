@@ -76,18 +76,14 @@ fn act(function: &str, call: &Call) -> Result<Reply> {
 }
 
 fn on_subscription(function: &str, subscription: &Rc<Subscription>, call: &Call) -> Result<Reply> {
+    let named = |argument: &str| parse_table(&call.required::<String>(argument)?);
     match function {
         "unsubscribe" => lifecycle::unsubscribe(subscription, call.required("drop_slot")?).map(void),
         "wait" => wait::wait(subscription, call.optional("lsn")?, deadline(call)?).map(Reply::value),
         "cutover" => cutover::run(subscription, deadline(call)?).map(Reply::value),
         "refresh" => steer::refresh(subscription).map(void),
         "resync" => steer::resync(subscription, table(call, "tbl")?).map(void),
-        "map_table" => steer::map_table(
-            subscription,
-            &parse_table(&call.required::<String>("remote")?)?,
-            &parse_table(&call.required::<String>("local")?)?,
-        )
-        .map(void),
+        "map_table" => steer::map_table(subscription, &named("remote")?, &named("local")?).map(void),
         "skip" => steer::skip(subscription, call.required("lsn")?).map(void),
         "retry_parked" => steer::retry_parked(subscription, call.optional("id")?).map(Reply::value),
         "discard_parked" => steer::discard_parked(subscription, call.optional("id")?).map(Reply::value),

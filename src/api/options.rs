@@ -49,12 +49,8 @@ pub fn given(call: &Call) -> Result<Map<String, Value>> {
     }
     let value =
         |name: &str, text: &str| if name == "plugin_options" { serde_json::from_str(text) } else { Ok(text.into()) };
-    call.0
-        .iter()
-        .filter_map(|(name, text)| {
-            Some(value(name, text.as_deref()?).map(|value| (name.clone(), value)).map_err(Error::from))
-        })
-        .collect()
+    let given = call.0.iter().filter_map(|(name, text)| Some((name, text.as_deref()?)));
+    given.map(|(name, text)| Ok((name.clone(), value(name, text)?))).collect()
 }
 
 /// What needs no connection.

@@ -34,10 +34,8 @@ pub fn resync(subscription: &Subscription, table: Option<Name>) -> Result {
         let sql = "UPDATE receiver.subscription SET start_lsn = NULL, skip_lsn = NULL WHERE id = $1::integer";
         spi::execute(sql, &[&subscription.id])?;
     }
-    spi::execute(
-        "INSERT INTO receiver.resync_request VALUES ($1::integer, $2::integer) ON CONFLICT DO NOTHING",
-        &[&subscription.id, &id],
-    )?;
+    let sql = "INSERT INTO receiver.resync_request VALUES ($1::integer, $2::integer) ON CONFLICT DO NOTHING";
+    spi::execute(sql, &[&subscription.id, &id])?;
     subscription.restart_at_commit();
     Ok(())
 }
@@ -80,10 +78,8 @@ pub fn skip(subscription: &Subscription, lsn: Lsn) -> Result {
             "Give the last_error_lsn of receiver.status.",
         ));
     }
-    spi::execute(
-        "UPDATE receiver.subscription SET skip_lsn = $2::pg_lsn WHERE id = $1::integer",
-        &[&subscription.id, &lsn],
-    )?;
+    let sql = "UPDATE receiver.subscription SET skip_lsn = $2::pg_lsn WHERE id = $1::integer";
+    spi::execute(sql, &[&subscription.id, &lsn])?;
     subscription.restart_at_commit();
     Ok(())
 }
@@ -112,11 +108,8 @@ pub fn retry_parked(subscription: &Rc<Subscription>, id: Option<i64>) -> Result<
     }
     let failed = role::with_settings(&[("session_replication_role", "replica")], || park::retry(subscription, &ids))?;
     if let Some((id, error)) = failed.first() {
-        report::warning(
-            &error
-                .clone()
-                .during(format!("retrying parked transaction {id}, the first of {} that stay parked", failed.len())),
-        );
+        let doing = format!("retrying parked transaction {id}, the first of {} that stay parked", failed.len());
+        report::warning(&error.clone().during(doing));
     }
     Ok(ids.len() - failed.len())
 }
@@ -152,12 +145,9 @@ pub fn set_capture(subscription: &Subscription, capturing: bool) -> Result {
 }
 
 pub fn schema_at(subscription: &Subscription, lsn: Lsn) -> Result<Vec<Row>> {
-    shapes::at(subscription.id, lsn)?.ok_or_else(|| {
-        Error::argument(
-            format!("{lsn} is before the subscription's history begins"),
-            "Give a position since its first snapshot.",
-        )
-    })
+    let message = format!("{lsn} is before the subscription's history begins");
+    shapes::at(subscription.id, lsn)?
+        .ok_or_else(|| Error::argument(message, "Give a position since its first snapshot."))
 }
 
 pub fn sync_sequences(subscription: &Subscription) -> Result<u64> {

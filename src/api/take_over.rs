@@ -57,10 +57,8 @@ pub fn run(name: &str) -> Result {
     // It acknowledges idle positions without storing them, so the slot may rightly be ahead of its origin.
     let slot = catalog::slot(&mut publisher, &subscription.slot_name)?;
     let start = built_in.position.max(slot.map(|slot| slot.confirmed).unwrap_or_default());
-    spi::execute(
-        "UPDATE receiver.subscription SET start_lsn = $2::pg_lsn WHERE id = $1::integer",
-        &[&subscription.id, &start],
-    )?;
+    let sql = "UPDATE receiver.subscription SET start_lsn = $2::pg_lsn WHERE id = $1::integer";
+    spi::execute(sql, &[&subscription.id, &start])?;
     spi::dynamic(&format!("ALTER SUBSCRIPTION {quoted} SET (slot_name = NONE)"), &[])?;
     report::notice(format!("took over at {start}; DROP SUBSCRIPTION {quoted} now leaves the slot alone"));
     subscription.set_started(true)

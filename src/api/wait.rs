@@ -24,9 +24,7 @@ pub fn wait(subscription: &Subscription, lsn: Option<Lsn>, deadline: Option<Inst
     let (mut target, mut request) = (lsn, None);
     let (mut asked_at, mut noticed_at) = (None::<Instant>, Instant::now());
     let sees_rows = super::caller_sees_rows()?;
-    let last_error = |entry: &Entry| {
-        if sees_rows { entry.status.failure.text.get() } else { entry.status.failure.without_rows.get() }
-    };
+    let last_error = |entry: &Entry| entry.status.failure.shown(sees_rows);
     let outcome = process::poll(deadline, || {
         let entry = key.with(|entry| *entry);
         // The check that is requested has to be later than the target, so that it finds every table before it.

@@ -106,11 +106,8 @@ impl Batch {
         let mut size = OVERHEAD;
         for row in [change.old_row(), change.new_row()].into_iter().flatten() {
             if row.columns() != binding.announced.columns.len() {
-                return Err(Error::protocol(format_args!(
-                    "a row of {} columns for table {}",
-                    row.columns(),
-                    binding.announced.name
-                )));
+                let (columns, table) = (row.columns(), &binding.announced.name);
+                return Err(Error::protocol(format_args!("a row of {columns} columns for table {table}")));
             }
             size += row.size();
         }
@@ -282,11 +279,8 @@ fn write_as_owner(
     conflicts: &mut Conflicts,
     write: impl FnOnce(&mut Target, &mut Conflicts) -> Result,
 ) -> Result {
-    let memory = target.memory;
-    xact::with_fresh_snapshot(|| {
-        role::run_as(target.table().owner, || write(target, conflicts).map(|()| memory.run(|| target.storage.rest())))
-    })?;
-    memory.reset();
+    let owner = target.table().owner;
+    xact::with_fresh_snapshot(|| role::run_as(owner, || write(target, conflicts).and_then(|()| target.rest())))?;
     target.tracker.iter_mut().try_for_each(|tracker| tracker.store())?;
     conflicts.store()
 }

@@ -6,6 +6,8 @@ use crate::pg::text::{self, Name};
 use crate::publisher::catalog::Published;
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
+use std::rc::Rc;
+use stream::Lsn;
 use stream::message::{self, Message, Relation};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,33 +32,18 @@ impl Announced {
         };
         let schema = if relation.schema.is_empty() { "pg_catalog".into() } else { text::decode(&relation.schema) };
         let name = Name { schema, name: text::decode(&relation.name) };
-        Announced {
-            id: relation.id,
-            name,
-            whole_row: relation.identity == b'f',
-            columns: relation.columns.iter().map(column).collect(),
-        }
+        let columns = relation.columns.iter().map(column).collect();
+        Announced { id: relation.id, name, whole_row: relation.identity == b'f', columns }
     }
 
     pub fn from_catalog(table: &Published) -> Announced {
-        Announced {
-            id: table.oid,
-            name: table.name.clone(),
-            whole_row: table.identity == 'f',
-            columns: table.columns.clone(),
-        }
+        let Published { oid, name, identity, columns, .. } = table;
+        Announced { id: *oid, name: name.clone(), whole_row: *identity == 'f', columns: columns.clone() }
     }
 
     /// For values that are all text, whose types therefore do not matter.
     pub fn untyped(id: u32, name: Name, whole_row: bool, columns: impl Iterator<Item = (String, bool)>) -> Announced {
-        let column = |(name, key): (String, bool)| Column {
-            name,
-            type_name: String::new(),
-            type_oid: 0,
-            typmod: -1,
-            base: None,
-            key,
-        };
+        let column = |(name, key): (String, bool)| Column { name, typmod: -1, key, ..Column::default() };
         Announced { id, name, whole_row, columns: columns.map(column).collect() }
     }
 
@@ -65,10 +52,8 @@ impl Announced {
         let bytes = |name: &str| text::encode(name).into_owned();
         let base_type = |column: &Column| {
             let base = column.base.as_ref()?;
-            Some(
-                Message::Type { oid: column.type_oid, schema: &bytes(&base.schema), name: &bytes(&base.name) }
-                    .to_bytes(),
-            )
+            let (schema, name) = (&bytes(&base.schema), &bytes(&base.name));
+            Some(Message::Type { oid: column.type_oid, schema, name }.to_bytes())
         };
         let column = |column: &Column| message::Column {
             name: bytes(&column.name),
@@ -95,4 +80,11 @@ pub fn remote_type(column: &Column) -> RemoteType {
 pub struct Binding {
     pub announced: Announced,
     pub table: TableState,
+}
+
+impl Binding {
+    /// For rows from a snapshot, which come before whatever is parked or overlaid.
+    pub fn for_rewrite(announced: Announced, state: &TableState) -> Rc<Binding> {
+        Rc::new(Binding { announced, table: TableState { mixed_until: Lsn::NONE, has_parked: false, ..state.clone() } })
+    }
 }

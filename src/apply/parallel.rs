@@ -12,9 +12,8 @@ use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Kind, Result};
 use crate::orders::{self, Task};
 use crate::pg::mailbox::Mailbox;
-use crate::pg::process::{self, Child};
 use crate::pg::tempfile::TempFile;
-use crate::pg::{report, spi, xact};
+use crate::pg::{process, report, spi, xact};
 use serde::{Deserialize, Serialize};
 use std::collections::{HashMap, hash_map};
 use std::rc::Rc;
@@ -39,9 +38,7 @@ struct Assignment {
 }
 
 struct Helper {
-    // Dropped first, since it points to the process's handle.
     mailbox: Mailbox,
-    process: Child,
     knows: HashMap<u32, Rc<Binding>>,
 }
 
@@ -125,7 +122,7 @@ impl Helpers {
             if turns.ended >= runs {
                 return Ok(turns);
             }
-            if self.helpers.iter().any(|helper| helper.process.has_ended()) {
+            if self.helpers.iter().any(|helper| helper.mailbox.has_lost_reader()) {
                 return Err(Error::new(Kind::Reconnect, "an apply helper has exited"));
             }
             process::wait(None, Duration::from_millis(100));
@@ -134,7 +131,7 @@ impl Helpers {
 
     /// There may be none to be had just now.
     fn start(&mut self, subscription: &Subscription) {
-        if self.helpers.iter().any(|helper| helper.process.has_ended()) {
+        if self.helpers.iter().any(|helper| helper.mailbox.has_lost_reader()) {
             self.helpers.clear();
         }
         if !self.helpers.is_empty() || self.spawned_at.is_some_and(|then| then.elapsed() < RESPAWN_AFTER) {
@@ -145,8 +142,8 @@ impl Helpers {
             let mut mailbox = Mailbox::create();
             match orders::spawn(subscription.key(), &subscription.name, Task::Apply(lane, mailbox.address())) {
                 Ok(process) => {
-                    mailbox.expect(&process);
-                    self.helpers.push(Helper { mailbox, process, knows: HashMap::new() });
+                    mailbox.expect(process);
+                    self.helpers.push(Helper { mailbox, knows: HashMap::new() });
                 }
                 Err(error) => {
                     let doing = format!("starting the apply helpers of subscription \"{}\"", subscription.name);

@@ -79,10 +79,8 @@ impl Pipeline {
                 }
                 Step::Flush => self.applier.batch.flush()?,
                 Step::Confirm(commit) => {
-                    report::debug(format_args!(
-                        "the transaction that commits at {} was applied early",
-                        commit.commit_lsn
-                    ));
+                    let lsn = commit.commit_lsn;
+                    report::debug(format_args!("the transaction that commits at {lsn} was applied early"));
                     self.applier.confirm(commit);
                 }
                 Step::Commit(commit) => {

@@ -19,6 +19,13 @@ struct Known {
     followed: bool,
 }
 
+impl Known {
+    fn forget_binding(&mut self) {
+        self.binding = None;
+        self.followed = false;
+    }
+}
+
 /// Where a change goes.
 pub enum Destination<'a> {
     Table(&'a Rc<Binding>),
@@ -98,10 +105,8 @@ impl Relations {
         batch: &mut Batch,
     ) -> Result<Destination<'_>> {
         if self.known.get(self.last).is_none_or(|known| known.announced.id != id) {
-            self.last = *self
-                .by_id
-                .get(&id)
-                .ok_or_else(|| Error::protocol(format_args!("a change to relation {id}, which was never announced")))?;
+            let unknown = || Error::protocol(format_args!("a change to relation {id}, which was never announced"));
+            self.last = *self.by_id.get(&id).ok_or_else(unknown)?;
         }
         if !self.known[self.last].followed {
             self.work_out(at, subscription, batch)?;
@@ -156,14 +161,8 @@ impl Relations {
         if changed {
             // Another announcement may be of the same table, under its old OID or name.
             let table_id = binding.as_ref().map(|binding| binding.table.id);
-            let twins = self
-                .known
-                .iter_mut()
-                .filter(|other| other.binding.as_ref().map(|binding| binding.table.id) == table_id);
-            twins.for_each(|twin| {
-                twin.binding = None;
-                twin.followed = false;
-            });
+            let is_twin = |other: &&mut Known| other.binding.as_ref().map(|binding| binding.table.id) == table_id;
+            self.known.iter_mut().filter(is_twin).for_each(Known::forget_binding);
             self.changes += 1;
         }
         self.known[self.last].binding = binding;
@@ -173,10 +172,7 @@ impl Relations {
 
     /// The tables' states have changed in the catalog.
     pub fn reload(&mut self) {
-        self.known.iter_mut().for_each(|known| {
-            known.binding = None;
-            known.followed = false;
-        });
+        self.known.iter_mut().for_each(Known::forget_binding)
     }
 
     pub fn checkpoint(&mut self) {

@@ -1,7 +1,8 @@
 //! Rows as people read them. Values are their types' text, but for integers and booleans.
 use super::binding::{Announced, remote_type};
 use crate::catalog::shapes::Column;
-use crate::pg::table::{Table, Values};
+use crate::pg::table::Table;
+use crate::pg::values::Values;
 use crate::pg::{Oid, codec, text};
 use crate::row::list;
 use serde_json::Value as Json;
@@ -62,5 +63,5 @@ pub fn key_text(table: &Announced, tuple: Tuple<'_>) -> String {
 pub fn local_row(table: &Table, row: &Values) -> Json {
     let stored =
         table.attributes.iter().enumerate().filter(|(_, attribute)| !attribute.name.is_empty() && !attribute.generated);
-    stored.map(|(at, attribute)| (attribute.name.clone(), json(attribute.type_oid, table.text(row, at)))).collect()
+    stored.map(|(at, attribute)| (attribute.name.clone(), json(attribute.type_oid, row.text(at)))).collect()
 }

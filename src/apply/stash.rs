@@ -32,18 +32,13 @@ pub struct Stash {
 
 impl Stash {
     pub fn push(&mut self, binding: &Rc<Binding>, lsn: Lsn, message: &[u8]) -> Result {
-        let chunk = self.chunks.entry(binding.table.id).or_insert_with(|| Chunk {
-            binding: Rc::clone(binding),
-            lsn: Lsn::NONE,
-            messages: Vec::new(),
-        });
+        let empty = || Chunk { binding: Rc::clone(binding), lsn: Lsn::NONE, messages: Vec::new() };
+        let chunk = self.chunks.entry(binding.table.id).or_insert_with(empty);
         if chunk.messages.is_empty() || !Rc::ptr_eq(&chunk.binding, binding) {
             chunk.binding = Rc::clone(binding);
-            binding
-                .announced
-                .to_messages()
-                .iter()
-                .for_each(|announcement| frame::pack(&mut chunk.messages, announcement));
+            for announcement in binding.announced.to_messages() {
+                frame::pack(&mut chunk.messages, &announcement);
+            }
         }
         if std::mem::replace(&mut chunk.lsn, lsn) != lsn {
             frame::pack(&mut chunk.messages, &Message::Begin(Begin { commit_lsn: lsn, ..Begin::default() }).to_bytes());

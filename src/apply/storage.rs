@@ -1,9 +1,9 @@
 //! A local table to write to, plain or partitioned.
 use crate::error::{Error, Kind, Result};
-use crate::pg::heap::Heap;
-use crate::pg::lookup::{self, KeyKind};
+use crate::pg::heap::{Heap, KeyKind, best_index};
 use crate::pg::router::Router;
-use crate::pg::table::{self, Table, Values};
+use crate::pg::table::{self, Table};
+use crate::pg::values::Values;
 use crate::pg::{Oid, role};
 use crate::settings;
 use std::collections::HashMap;
@@ -29,16 +29,12 @@ pub struct Storage {
 impl Storage {
     pub fn open(table: Table, key: Vec<usize>, key_kind: KeyKind) -> Storage {
         // A unique index of a partitioned table includes the partition key.
-        let is_unique =
-            lookup::best_index(&table, |attribute| key.contains(&attribute)).is_some_and(|(_, _, unique)| unique);
-        let is_whole = table
-            .attributes
-            .iter()
-            .enumerate()
-            .all(|(at, attribute)| attribute.name.is_empty() || attribute.generated || key.contains(&at));
+        let is_unique = best_index(&table, |attribute| key.contains(&attribute)).is_some_and(|(_, _, unique)| unique);
+        let mut attributes = table.attributes.iter().enumerate();
+        let is_whole = attributes.all(|(at, column)| column.name.is_empty() || column.generated || key.contains(&at));
         let (router, heaps) = match table.kind {
             b'p' => (Some(Router::open(table)), Vec::new()),
-            _ => (None, vec![role::run_as(table.owner, || Heap::open(table, None, &key, key_kind))]),
+            _ => (None, vec![role::run_as(table.owner, || Heap::open(table, &key, key_kind))]),
         };
         Storage {
             router,
@@ -55,14 +51,7 @@ impl Storage {
 
     #[inline]
     pub fn root(&self) -> &Table {
-        self.router.as_ref().map_or_else(|| &self.heaps[0].table, Router::root)
-    }
-
-    pub fn root_mut(&mut self) -> &mut Table {
-        match &mut self.router {
-            Some(router) => router.root_mut(),
-            None => &mut self.heaps[0].table,
-        }
+        self.router.as_ref().map_or_else(|| self.heaps[0].table(), Router::root)
     }
 
     /// Runs `work` on a heap as its owner; the caller is the root's already.
@@ -70,7 +59,7 @@ impl Storage {
     pub fn with<T>(&mut self, heap: usize, work: impl FnOnce(&mut Heap) -> T) -> T {
         let root_owner = self.root().owner;
         let heap = &mut self.heaps[heap];
-        if heap.table.owner == root_owner { work(heap) } else { role::run_as(heap.table.owner, || work(heap)) }
+        if heap.table().owner == root_owner { work(heap) } else { role::run_as(heap.table().owner, || work(heap)) }
     }
 
     /// The heap that `row` belongs in.
@@ -91,8 +80,8 @@ impl Storage {
     /// Moves the row that was found in `from`.
     pub fn move_found(&mut self, from: usize, to: usize, row: &Values, size: usize) {
         match self.heaps.get_disjoint_mut([from, to]) {
-            Ok([from, to]) if from.table.has_triggers && from.table.owner == to.table.owner => {
-                role::run_as(from.table.owner, || from.move_found(to, row))
+            Ok([from, to]) if from.table().has_triggers && from.table().owner == to.table().owner => {
+                role::run_as(from.table().owner, || from.move_found(to, row))
             }
             _ => {
                 self.with(from, Heap::delete_found);
@@ -122,7 +111,7 @@ impl Storage {
     fn find_in(&mut self, heap: usize, key: &Values, lock: bool) -> Result<bool> {
         self.with(heap, |heap| {
             let is_found = heap.find(key, lock);
-            if is_found && heap.has_duplicate(key) { Err(ambiguous_key(heap.table.oid)) } else { Ok(is_found) }
+            if is_found && heap.has_duplicate(key) { Err(ambiguous_key(heap.table().oid)) } else { Ok(is_found) }
         })
     }
 
@@ -134,14 +123,14 @@ impl Storage {
         let heap = match self.by_oid.get(&oid) {
             Some(&heap) => heap,
             None => {
-                let table = Table::open(oid);
+                let table = self.root().open_partition(oid);
                 if table.kind != b'r' {
                     return Err(Error::setup(
                         "a row belongs in a partition that is a foreign table",
                         "Attach a plain table in its place.",
                     ));
                 }
-                let heap = role::run_as(table.owner, || Heap::open(table, Some(self.root()), &self.key, self.key_kind));
+                let heap = role::run_as(table.owner, || Heap::open(table, &self.key, self.key_kind));
                 self.heaps.push(heap);
                 self.by_oid.insert(oid, self.heaps.len() - 1);
                 self.heaps.len() - 1
@@ -171,7 +160,7 @@ impl Storage {
 
     /// The plain tables that are open.
     pub fn heaps(&self) -> impl ExactSizeIterator<Item = Oid> {
-        self.heaps.iter().map(|heap| heap.table.oid)
+        self.heaps.iter().map(|heap| heap.table().oid)
     }
 
     /// Comes after `rest`.

@@ -8,10 +8,11 @@ use crate::catalog::subscription::{Format, Subscription};
 use crate::catalog::tables::TableState;
 use crate::error::{Error, Kind, Result};
 use crate::pg::codec::{self, Decoder, RemoteType};
-use crate::pg::lookup::{self, KeyKind};
-use crate::pg::memory::Context;
-use crate::pg::table::{Index, Table, Values};
+use crate::pg::heap::{KeyKind, best_index};
+use crate::pg::memory::Arena;
+use crate::pg::table::{Index, Table};
 use crate::pg::text::ident;
+use crate::pg::values::Values;
 use crate::publisher::catalog::Published;
 use std::rc::Rc;
 use stream::queue::Folding;
@@ -47,8 +48,8 @@ pub struct Target {
     pub(super) key_fault: Option<Error>,
     pub(super) key: Values,
     pub(super) row: Values,
-    /// Holds the datums of one change.
-    pub(super) memory: Context,
+    /// For what the server allocates during one change.
+    pub(super) memory: Option<Arena>,
     pub(super) tracker: Option<Tracker>,
     /// Set if changes may be folded.
     pub folding: Option<Folding>,
@@ -67,18 +68,15 @@ impl Target {
             let message = format!("table {} has been dropped and made again", binding.table.local);
             return Err(Error::new(Kind::Reconnect, message).hint("Start the subscription, and let it catch up."));
         }
-        let columns = table.memory().run(|| Columns::match_up(&binding, &table, subscription.format))?;
-        let stored = table
-            .attributes
-            .iter()
-            .enumerate()
-            .filter(|(_, attribute)| !attribute.name.is_empty() && !attribute.generated);
-        let local: Vec<usize> = stored.map(|(at, _)| at).filter(|&at| !columns.published[at]).collect();
+        let columns = Columns::match_up(&binding, &table, subscription.format)?;
+        let is_stored = |at: usize| !table.attributes[at].name.is_empty() && !table.attributes[at].generated;
+        let local: Vec<usize> =
+            (0..table.attributes.len()).filter(|&at| is_stored(at) && !columns.published[at]).collect();
         let defaulted: Vec<usize> = local.iter().copied().filter(|&at| table.attributes[at].has_default).collect();
 
         let key_columns = || columns.mapped.iter().filter(|column| column.is_key);
         let key: Vec<usize> = key_columns().map(|column| column.attribute).collect();
-        let key_index = lookup::best_index(&table, |attribute| key.contains(&attribute))
+        let key_index = best_index(&table, |attribute| key.contains(&attribute))
             .filter(|(_, _, unique)| *unique)
             .map(|(index, ..)| index);
         let key_decides = !binding.announced.whole_row
@@ -110,9 +108,9 @@ impl Target {
             observers,
             has_local_columns: !local.is_empty(),
             defaulted,
-            key: table.nulls(),
-            row: table.nulls(),
-            memory: table.memory().run(Context::create),
+            key: Values::nulls(&table),
+            row: Values::nulls(&table),
+            memory: None,
             storage: Storage::open(table, key, columns.key_kind),
             columns,
             binding,
@@ -183,18 +181,12 @@ impl Columns {
         let (name, mut mapped) = (&binding.table.local, Vec::<Mapped>::new());
         for (at, column) in binding.announced.columns.iter().enumerate() {
             let (remote, column_name) = (remote_type(column), ident(&column.name));
-            let same_place = table
-                .attributes
-                .get(at)
-                .is_some_and(|attribute| attribute.name == column.name && !column.name.is_empty());
-            let Some(attribute) = same_place.then_some(at).or_else(|| table.position(&column.name)) else {
+            let is_in_place =
+                table.attributes.get(at).is_some_and(|same| same.name == column.name && !same.name.is_empty());
+            let Some(attribute) = (if is_in_place { Some(at) } else { table.position(&column.name) }) else {
+                let message = format!("table {name} has no column {column_name}, which the publisher sends");
                 let hint = format!("ALTER TABLE {name} ADD COLUMN {column_name} {}.", remote.describe(column.typmod));
-                return Err(Error::coded(
-                    Kind::Setup,
-                    "42703",
-                    format!("table {name} has no column {column_name}, which the publisher sends"),
-                )
-                .hint(hint));
+                return Err(Error::coded(Kind::Setup, "42703", message).hint(hint));
             };
             let local = &table.attributes[attribute];
             // A raw stream may hold generated values. They serve to find rows, and are computed again here.
@@ -237,6 +229,7 @@ impl Columns {
 
     #[inline]
     pub fn read_key(&mut self, tuple: Tuple<'_>, into: &mut Values) -> Result {
+        into.clear();
         let key = self.mapped[..self.key_span].iter_mut().zip(tuple.values()).filter(|(column, _)| column.is_key);
         key.into_iter().try_for_each(|(column, value)| match value {
             Value::Unchanged => Err(Error::protocol("a key without its value")),
@@ -254,12 +247,8 @@ impl Columns {
 
     /// The attributes for which `tuple` has no value.
     pub fn unsent(&self, tuple: Tuple<'_>) -> Vec<usize> {
-        self.mapped
-            .iter()
-            .zip(tuple.values())
-            .filter(|(_, value)| *value == Value::Unchanged)
-            .map(|(column, _)| column.attribute)
-            .collect()
+        let unsent = self.mapped.iter().zip(tuple.values()).filter(|(_, value)| *value == Value::Unchanged);
+        unsent.map(|(column, _)| column.attribute).collect()
     }
 }
 
@@ -277,19 +266,17 @@ impl Mapped {
     fn read(&mut self, value: Value<'_>, into: &mut Values) -> Result {
         match value {
             Value::Unchanged => {}
-            Value::Null => into.set(self.attribute, None),
+            Value::Null => into.set_null(self.attribute),
             Value::Text(bytes) if self.drops_time_zone => {
                 let ours = codec::in_our_time_zone(&self.remote, bytes);
-                into.set(self.attribute, Some(self.decoder.text(ours.as_deref().unwrap_or(bytes))))
+                self.decoder.read_text(ours.as_deref().unwrap_or(bytes), into, self.attribute)
             }
-            Value::Text(bytes) => into.set(self.attribute, Some(self.decoder.text(bytes))),
-            Value::Binary(bytes) => match self.decoder.binary(bytes) {
-                Some(datum) => into.set(self.attribute, Some(datum)),
-                None if self.decoder.takes_binary() => {
-                    return Err(Error::protocol("a binary value of the wrong length"));
-                }
-                None => into.set(self.attribute, Some(self.decoder.text(&self.convert(bytes)?))),
-            },
+            Value::Text(bytes) => self.decoder.read_text(bytes, into, self.attribute),
+            Value::Binary(bytes) if !self.decoder.takes_binary() => {
+                self.decoder.read_text(&self.convert(bytes)?, into, self.attribute)
+            }
+            Value::Binary(bytes) if self.decoder.read_binary(bytes, into, self.attribute) => {}
+            Value::Binary(_) => return Err(Error::protocol("a binary value of the wrong length")),
         }
         Ok(())
     }

@@ -7,6 +7,8 @@ use super::target::Target;
 use crate::error::Result;
 use crate::pg::erase::Place;
 use crate::pg::heap::Heap;
+use crate::pg::memory::Arena;
+use crate::pg::values::Values;
 use crate::pg::{Oid, process, xact};
 use std::borrow::Cow;
 use stream::CommitAt;
@@ -71,13 +73,21 @@ impl Target {
     fn step<T>(&mut self, work: impl FnOnce(&mut Target) -> Result<T>) -> Result<T> {
         process::check_interrupts();
         xact::hand_off_log();
-        let memory = self.memory;
-        let value = memory.run(|| {
+        let mut memory = self.memory.take().unwrap_or_else(Arena::create);
+        let outcome = memory.run_and_reset(|| {
             self.storage.relieve();
             work(self)
-        })?;
-        memory.reset();
-        Ok(value)
+        });
+        self.memory = Some(memory);
+        outcome
+    }
+
+    /// Writes what is buffered, and releases every page.
+    pub(super) fn rest(&mut self) -> Result {
+        self.step(|target| {
+            target.storage.rest();
+            Ok(())
+        })
     }
 
     /// False, with nothing written, if the table is not as the folded changes assume.
@@ -200,7 +210,7 @@ impl Target {
         self.columns.read(new, &mut self.row)?;
         let unsent = if new.has_unchanged() { self.columns.unsent(new) } else { Vec::new() };
         for &attribute in self.defaulted.iter().chain(&unsent) {
-            self.row.set(attribute, self.storage.root_mut().default(attribute));
+            self.storage.root().set_default(&mut self.row, attribute);
         }
         self.storage.route(&self.row)
     }
@@ -225,7 +235,7 @@ impl Target {
     fn replace(&mut self, heap: usize, destination: usize, new: Tuple<'_>) {
         if self.tracker.is_some() {
             self.track_found(heap);
-            self.tracker.iter_mut().for_each(|tracker| tracker.note(self.storage.root(), &self.row, 1));
+            self.tracker.iter_mut().for_each(|tracker| tracker.note(&self.row, 1));
         }
         if destination != heap {
             // The new row may point into the old one's TOAST data, which outlives its deletion until the commit.
@@ -240,9 +250,8 @@ impl Target {
 
     #[inline]
     fn add(&mut self, heap: usize, size: usize) {
-        self.tracker.iter_mut().for_each(|tracker| tracker.note(self.storage.root(), &self.row, 1));
+        self.tracker.iter_mut().for_each(|tracker| tracker.note(&self.row, 1));
         self.storage.insert(heap, &self.row, size);
-        self.storage.root().forget_row();
     }
 
     #[inline]
@@ -254,9 +263,9 @@ impl Target {
     #[inline]
     fn track_found(&mut self, heap: usize) {
         if let Some(tracker) = &mut self.tracker {
-            let mut row = self.storage.root().nulls();
+            let mut row = Values::nulls(self.storage.root());
             self.storage.with(heap, |heap| heap.read_found(&mut row));
-            tracker.note(self.storage.root(), &row, -1);
+            tracker.note(&row, -1);
         }
     }
 
@@ -292,7 +301,7 @@ impl Target {
     }
 
     pub(super) fn describe_found(&mut self, heap: usize) -> Found {
-        let mut row = self.storage.root().nulls();
+        let mut row = Values::nulls(self.storage.root());
         let writer = self.storage.with(heap, |heap| {
             heap.read_found(&mut row);
             heap.found_writer()

@@ -12,10 +12,8 @@ const TRIM_EVERY: usize = 500;
 
 pub fn open_session(subscription: i32, start: Lsn) -> Result {
     trim("session_log", subscription, SESSIONS_KEPT - 1)?;
-    spi::execute(
-        "INSERT INTO receiver.session_log (subscription, start_lsn) VALUES ($1::integer, $2::pg_lsn)",
-        &[&subscription, &start.known()],
-    )
+    let sql = "INSERT INTO receiver.session_log (subscription, start_lsn) VALUES ($1::integer, $2::pg_lsn)";
+    spi::execute(sql, &[&subscription, &start.known()])
 }
 
 /// For a first session, whose start is known only once the slot is.
@@ -29,18 +27,11 @@ pub fn close_session(subscription: i32, end: Lsn, reason: &str, error: Option<&E
     let sql = "UPDATE receiver.session_log
         SET ended_at = clock_timestamp(), end_lsn = $2::pg_lsn, end_reason = $3, detail = left($4, 4000), public_detail = left($5, 4000)
         WHERE subscription = $1::integer AND ended_at IS NULL";
-    spi::execute(
-        sql,
-        &[
-            &subscription,
-            &end.known(),
-            &reason,
-            &error.map(Error::to_string),
-            &error.map(|error| error.without_rows().to_string()),
-        ],
-    )
+    let (whole, public) = (error.map(Error::to_string), error.map(|error| error.without_rows().to_string()));
+    spi::execute(sql, &[&subscription, &end.known(), &reason, &whole, &public])
 }
 
+#[derive(Default)]
 pub struct Conflict {
     pub lsn: Lsn,
     pub table: Option<String>,
@@ -52,14 +43,7 @@ pub struct Conflict {
 
 impl Conflict {
     pub fn skipped(lsn: Lsn) -> Conflict {
-        Conflict {
-            lsn,
-            table: None,
-            kind: "transaction_skipped",
-            resolution: "skip",
-            local_row: None,
-            remote_row: None,
-        }
+        Conflict { lsn, kind: "transaction_skipped", resolution: "skip", ..Conflict::default() }
     }
 }
 

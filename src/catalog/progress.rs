@@ -55,3 +55,8 @@ pub fn rest_at(subscription: i32, lsn: Lsn) -> Result {
 /// The position of a subscription that starts wherever its slot stands, until that is known. It tells that case from
 /// one whose origins are lost.
 pub const UNKNOWN: Lsn = Lsn(1);
+
+/// A stored position as the stream takes it. `None` leaves the start to the slot.
+pub fn to_start_from(position: Lsn) -> Option<Lsn> {
+    (position > UNKNOWN).then_some(position)
+}

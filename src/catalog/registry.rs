@@ -76,6 +76,9 @@ pub struct Failure {
 }
 
 impl Failure {
+    pub fn shown(&self, with_rows: bool) -> Option<String> {
+        if with_rows { self.text.get() } else { self.without_rows.get() }
+    }
     pub fn new(error: &Error) -> Failure {
         Failure {
             text: Text::new(&error.to_string()),

@@ -7,7 +7,7 @@ use crate::row::Row;
 use serde::{Deserialize, Serialize};
 use stream::Lsn;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Column {
     pub name: String,
     /// As DDL writes it; empty until it has been looked up.
@@ -45,10 +45,8 @@ pub fn record(table: &TableState, lsn: Lsn, columns: &[Column]) -> Result {
     let sql = "INSERT INTO receiver.shape (subscription, table_id, lsn, table_name, columns)
         SELECT $1::integer, $2::integer, $3::pg_lsn, $4, $5::jsonb
         WHERE NOT coalesce((SELECT table_name = $4 AND columns = $5::jsonb FROM receiver.shape WHERE table_id = $2::integer ORDER BY id DESC LIMIT 1), false)";
-    spi::execute(
-        sql,
-        &[&table.subscription, &table.id, &lsn, &table.remote.to_string(), &serde_json::to_value(columns)?],
-    )
+    let columns = serde_json::to_value(columns)?;
+    spi::execute(sql, &[&table.subscription, &table.id, &lsn, &table.remote.to_string(), &columns])
 }
 
 /// `None` before the first snapshot.

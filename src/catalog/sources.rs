@@ -5,8 +5,9 @@
 //! usual case, pays nothing, and can still become shared at any time.
 use super::tables::TableState;
 use crate::error::{Error, Result};
-use crate::pg::table::{self, Table, Values};
+use crate::pg::table::{self, Table};
 use crate::pg::text::{self, Name, quoted};
+use crate::pg::values::Values;
 use crate::pg::{Oid, erase, role, spi, xact};
 use crate::row::{Params, list, record, records};
 use std::collections::HashMap;
@@ -27,8 +28,8 @@ impl Tracker {
         Ok(Tracker { table_id: state.id, attributes, changes: HashMap::new() })
     }
 
-    pub fn note(&mut self, table: &Table, row: &Values, change: i64) {
-        let value = |attribute: &Option<usize>| table.text(row, (*attribute)?).as_deref().map(text::decode);
+    pub fn note(&mut self, row: &Values, change: i64) {
+        let value = |attribute: &Option<usize>| row.text((*attribute)?).as_deref().map(text::decode);
         let key = role::with_settings(&ONE_TIME_ZONE, || self.attributes.iter().map(value).collect());
         *self.changes.entry(key).or_default() += change;
     }
@@ -49,10 +50,8 @@ impl Tracker {
         if gone.is_empty() {
             return Ok(());
         }
-        spi::execute(
-            "DELETE FROM receiver.row_source WHERE table_id = $1::integer AND key = ANY ($2::bytea[])",
-            &[&self.table_id, &gone],
-        )
+        let sql = "DELETE FROM receiver.row_source WHERE table_id = $1::integer AND key = ANY ($2::bytea[])";
+        spi::execute(sql, &[&self.table_id, &gone])
     }
 }
 
@@ -123,8 +122,7 @@ pub fn not_a_table(name: &Name) -> Error {
 
 /// The partitions at the bottom of a partitioned table.
 pub fn leaves(table: Oid) -> Result<Vec<Oid>> {
-    let rows = spi::query("SELECT relid::oid FROM pg_partition_tree($1::oid) WHERE isleaf", &[&table])?;
-    rows.iter().map(|row| row.value()).collect()
+    spi::column("SELECT relid::oid FROM pg_partition_tree($1::oid) WHERE isleaf", &[&table])
 }
 
 /// A query for the `tableoid` and `ctid` of this source's rows. It needs [`ONE_TIME_ZONE`].
@@ -133,16 +131,10 @@ fn own_rows(state: &TableState, share: &Share) -> Result<String> {
     if columns.is_empty() {
         return Ok(format!("SELECT tableoid, ctid FROM {rows} WHERE {}", !state.is_guest));
     }
+    let (schema, name) = (text::literal(&state.local.schema), text::literal(&state.local.name));
     let (whose, test) = match state.is_guest {
         true => (format!("id = {}", state.id), "<="),
-        false => (
-            format!(
-                "local_schema = {} AND local_name = {}",
-                text::literal(&state.local.schema),
-                text::literal(&state.local.name)
-            ),
-            ">",
-        ),
+        false => (format!("local_schema = {schema} AND local_name = {name}"), ">"),
     };
     Ok(format!(
         "SELECT r.tableoid, r.ctid
@@ -192,7 +184,7 @@ fn finds_row(state: &TableState, condition: impl Fn(&Share) -> Result<String>, p
 pub fn delete_all_rows(name: &Name) -> Result {
     let Some(oid) = table::find(name) else { return Ok(()) };
     let sql = "SELECT oid FROM pg_class WHERE relkind = 'r' AND oid = ANY (ARRAY(SELECT relid::oid FROM pg_partition_tree($1::oid)) || $1::oid)";
-    spi::query(sql, &[&oid])?.iter().try_for_each(|heap| erase::all_rows(heap.value()?))
+    spi::column(sql, &[&oid])?.into_iter().try_for_each(erase::all_rows)
 }
 
 /// As `delete_all_rows`, for this source's rows and no other's.
@@ -210,9 +202,7 @@ pub fn delete_own_rows(state: &TableState) -> Result {
                 break;
             }
             for of_one_heap in rows.chunk_by(|a, b| a.heap == b.heap) {
-                let heap = Table::open(of_one_heap[0].heap);
-                of_one_heap.iter().try_for_each(|row| erase::row(&heap, row.place))?;
-                heap.close();
+                erase::rows(of_one_heap[0].heap, of_one_heap.iter().map(|row| row.place))?;
             }
         }
         places.close();

@@ -49,7 +49,7 @@ pub fn subscription(key: Key) -> Result {
 /// loads them before the subscription itself.
 pub fn leftovers() -> Result<Vec<i32>> {
     let with_origins = "SELECT DISTINCT split_part(roname, '_', 4) FROM pg_replication_origin WHERE roname ~ ('^pg_receiver_' || $1 || '_[0-9]{1,9}_')";
-    spi::query(with_origins, &[&shared::database()])?.iter().map(|row| row.value()).collect()
+    spi::column(with_origins, &[&shared::database()])
 }
 
 pub fn dropped_databases() -> Result {

@@ -100,15 +100,12 @@ macro_rules! select {
 }
 
 pub fn all(subscription: i32) -> Result<Vec<TableState>> {
-    spi::query(select!("subscription = $1::integer ORDER BY id"), &[&subscription])?
-        .iter()
-        .map(|row| row.json())
-        .collect()
+    spi::documents(select!("subscription = $1::integer ORDER BY id"), &[&subscription])
 }
 
 pub fn unready(subscription: i32) -> Result<Vec<TableState>> {
     let sql = select!("subscription = $1::integer AND state NOT IN ('ready', 'unpublished') ORDER BY id");
-    spi::query(sql, &[&subscription])?.iter().map(|row| row.json()).collect()
+    spi::documents(sql, &[&subscription])
 }
 
 pub fn by_id(id: i32) -> Result<Option<TableState>> {
@@ -121,11 +118,8 @@ pub fn by_name(subscription: i32, remote: &Name) -> Result<Option<TableState>> {
 }
 
 pub fn by_oid(subscription: i32, oid: u32) -> Result<Option<TableState>> {
-    spi::one(
-        select!("subscription = $1::integer AND remote_oid = $2::bigint AND remote_oid <> 0"),
-        &[&subscription, &oid],
-    )?
-    .json()
+    let sql = select!("subscription = $1::integer AND remote_oid = $2::bigint AND remote_oid <> 0");
+    spi::one(sql, &[&subscription, &oid])?.json()
 }
 
 /// The name under which a published table is applied.
@@ -154,12 +148,9 @@ pub fn register(subscription: &Subscription, remote: &Name, oid: u32, phase: Pha
             WHERE local_schema = $5 AND local_name = $6 AND $8::boolean AND o.subscription IN (SELECT id FROM receiver.subscription)
             HAVING bool_or(o.source_key IS NULL)))
         RETURNING id";
-    let id: i32 = spi::one(
-        sql,
-        &[&subscription.id, &remote.schema, &remote.name, &oid, &local.schema, &local.name, &phase.name(), &divides],
-    )?
-    .value()?;
-    spi::one(select!("id = $1::integer"), &[&id])?.json()
+    let (id, phase) = (subscription.id, phase.name());
+    let row = spi::one(sql, &[&id, &remote.schema, &remote.name, &oid, &local.schema, &local.name, &phase, &divides])?;
+    spi::one(select!("id = $1::integer"), &[&row.get()])?.json()
 }
 
 impl TableState {
@@ -169,6 +160,11 @@ impl TableState {
 
     pub fn is_mapped(&self) -> bool {
         self.remote != self.local
+    }
+
+    /// Whether it has parked rows that a schema change at `lsn` concerns.
+    pub fn has_parked_at(&self, lsn: Lsn) -> bool {
+        self.has_parked && self.is_live() && self.from_lsn <= lsn
     }
 
     /// Whether the publisher's partitions have their like here.
@@ -196,10 +192,6 @@ impl TableState {
 pub fn named(subscription: &Subscription, name: &Name) -> Result<TableState> {
     let here = || Ok::<_, Error>(all(subscription.id)?.into_iter().find(|table| table.local == *name));
     let found = by_name(subscription.id, name)?.map_or_else(here, |table| Ok(Some(table)))?;
-    found.ok_or_else(|| {
-        Error::argument(
-            format!("subscription \"{}\" has no table {name}", subscription.name),
-            "receiver.tables lists them.",
-        )
-    })
+    let message = format!("subscription \"{}\" has no table {name}", subscription.name);
+    found.ok_or_else(|| Error::argument(message, "receiver.tables lists them."))
 }

@@ -11,7 +11,6 @@ use crate::pg::{Oid, erase, role, spi, text};
 use crate::row::Field;
 use std::collections::HashMap;
 use std::rc::Rc;
-use stream::Lsn;
 use stream::spool::Spool;
 use stream::tuple::{Change, Tuple, Value};
 
@@ -62,8 +61,7 @@ pub fn table(
     }
     let bind = |carried: &[String]| {
         let columns = published.iter().chain(carried).map(|name| (name.clone(), comparison.key.contains(name)));
-        let announced = Announced::untyped(table.oid, table.name.clone(), false, columns);
-        Rc::new(Binding { announced, table: TableState { mixed_until: Lsn::NONE, has_parked: false, ..state.clone() } })
+        Binding::for_rewrite(Announced::untyped(table.oid, table.name.clone(), false, columns), state)
     };
     let (binding, with_carried) = (bind(&[]), bind(&comparison.carried));
     // Triggers and defaults run as they would in the stream.
@@ -155,7 +153,7 @@ fn note(wanted: &mut Spool<TempFile>, there: &Digested, carried: &[Option<String
 pub fn local_columns(state: &TableState, published: &[String]) -> Result<Vec<String>> {
     let sql = "SELECT attname FROM pg_attribute
         WHERE attrelid = $1::regclass AND attnum > 0 AND NOT attisdropped AND attgenerated = '' AND attname <> ALL ($2::name[])";
-    Ok(spi::query(sql, &[&state.local.quoted(), &published.to_vec()])?.iter().map(|row| row.text().into()).collect())
+    spi::column(sql, &[&state.local.quoted(), &published.to_vec()])
 }
 
 /// Rows that a trigger has sent on to a child table would be taken for missing, and sent there again.
@@ -166,16 +164,10 @@ pub fn require_rows_in_place(state: &TableState) -> Result {
           AND NOT EXISTS (SELECT FROM receiver.table_state WHERE local_name = relname::text
                           AND to_regnamespace(quote_ident(local_schema)) = relnamespace)
         LIMIT 1";
-    let Some(child) = spi::query(sql, &[&state.local.quoted()])?.pop() else { return Ok(()) };
+    let table = &state.local;
+    let Some(child) = spi::column::<String>(sql, &[&table.quoted()])?.pop() else { return Ok(()) };
     Err(Error::setup(
-        format!(
-            "a trigger of table {} may have put its rows into {}, where they would be doubled",
-            state.local,
-            child.text()
-        ),
-        format!(
-            "Run TRUNCATE {}, which empties the tables that inherit from it too, and then receiver.resync.",
-            state.local
-        ),
+        format!("a trigger of table {table} may have put its rows into {child}, where they would be doubled"),
+        format!("Run TRUNCATE {table}, which empties the tables that inherit from it too, and then receiver.resync."),
     ))
 }

@@ -24,7 +24,7 @@ use serde::{Deserialize, Serialize};
 use std::rc::Rc;
 use stream::life::Event;
 use stream::tuple::Change;
-use stream::{Lsn, copy, frame};
+use stream::{copy, frame};
 
 /// Rows are written whenever this much has come, so that both servers work at once.
 const WRITE_EVERY: usize = 256 << 10;
@@ -107,10 +107,7 @@ fn copy_part(
     {
         return reader.query("COMMIT", &[]).map(|_| rows);
     }
-    let binding = Rc::new(Binding {
-        announced: Announced::from_catalog(published),
-        table: TableState { mixed_until: Lsn::NONE, has_parked: false, ..state.clone() },
-    });
+    let binding = Binding::for_rewrite(Announced::from_catalog(published), state);
     let target = Target::open(subscription, Rc::clone(&binding))?;
     // A parked row is kept as text, which an enum's binary value does not give.
     let is_parkable = || published.columns.iter().all(|column| remote_type(column).travels_in_binary());

@@ -52,10 +52,7 @@ pub fn prepare(
         return Err(follow::missing_table(&job.state.local));
     }
     let keys = |exists: bool| {
-        jobs.iter()
-            .filter(|job| job.exists == exists)
-            .map(|job| object::table_key(job.table.oid))
-            .collect::<Vec<String>>()
+        Vec::from_iter(jobs.iter().filter(|job| job.exists == exists).map(|job| object::table_key(job.table.oid)))
     };
     let missing = object::describe(reader, subscription, &keys(false))?;
     let unfinished = xact::transaction(|| ddl.store().abandoned_tables())?;
@@ -138,10 +135,8 @@ fn match_up(ddl: Ddl<'_>, published: Vec<Published>, scope: Scope) -> Result<Vec
         Scope::Late(states) => states,
         Scope::First => {
             for table in &published {
-                if tables::by_name(subscription.id, &table.name)?
-                    .or(tables::by_oid(subscription.id, table.oid)?)
-                    .is_none()
-                {
+                let id = subscription.id;
+                if tables::by_name(id, &table.name)?.is_none() && tables::by_oid(id, table.oid)?.is_none() {
                     tables::register(subscription, &table.name, table.oid, Phase::Waiting)?;
                 }
             }
@@ -219,10 +214,8 @@ fn plan_table(
     };
     let sql = "INSERT INTO receiver.copy_part (table_id, source, condition) SELECT $1::integer, $2::jsonb, unnest($3::text[])";
     spi::execute(sql, &[&state.id, &serde_json::to_value(&source)?, &conditions])?;
-    spi::execute(
-        "UPDATE receiver.table_state SET rows_copied = 0, rows_expected = $2::bigint WHERE id = $1::integer",
-        &[&state.id, &size.map(|size| size.rows)],
-    )?;
+    let sql = "UPDATE receiver.table_state SET rows_copied = 0, rows_expected = $2::bigint WHERE id = $1::integer";
+    spi::execute(sql, &[&state.id, &size.map(|size| size.rows)])?;
     state.advance(if size.is_some() { Event::Planned } else { Event::CopySkipped })?;
     Ok(conditions.len())
 }

@@ -70,16 +70,12 @@ unsafe fn arguments(function: sys::Oid, info: sys::FunctionCallInfo) -> Call {
         let row = sys::SearchSysCache1(sys::SysCacheIdentifier::PROCOID as i32, function.into());
         sys::get_func_arg_info(row, &mut types, &mut names, &mut modes);
         sys::ReleaseSysCache(row);
-        let given = (*info).args.as_slice((*info).nargs as usize).iter().enumerate();
-        Call(
-            given
-                .map(|(at, argument)| {
-                    let value =
-                        (!argument.isnull).then(|| text::decode(&codec::to_text(*types.add(at), argument.value)));
-                    (text::from_c(*names.add(at)).unwrap_or_default(), value)
-                })
-                .collect(),
-        )
+        let mut given = Vec::new();
+        for (at, argument) in (*info).args.as_slice((*info).nargs as usize).iter().enumerate() {
+            let value = (!argument.isnull).then(|| text::decode(&codec::to_text(*types.add(at), argument.value)));
+            given.push((text::from_c(*names.add(at)).unwrap_or_default(), value));
+        }
+        Call(given)
     }
 }
 
@@ -90,7 +86,7 @@ unsafe fn materialize(info: sys::FunctionCallInfo, rows: &[Row]) -> sys::Datum {
     unsafe {
         let result =
             (*info).resultinfo.cast::<sys::ReturnSetInfo>().as_mut().expect("called where a set is not accepted");
-        super::memory::Context((*result.econtext).ecxt_per_query_memory).run(|| {
+        super::memory::Context::borrow((*result.econtext).ecxt_per_query_memory).run(|| {
             sys::get_call_result_type(info, null_mut(), &mut result.setDesc);
             result.setResult = sys::tuplestore_begin_heap(true, false, sys::work_mem);
             result.returnMode = sys::SetFunctionReturnMode::SFRM_Materialize;

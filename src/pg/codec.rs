@@ -1,6 +1,8 @@
-//! Values between the wire and datums. Datums are made in the current memory context.
+//! Values between the wire and datums.
+use super::memory::{self, Arena};
 use super::text::{self, Name};
-use super::{memory, version};
+use super::values::Values;
+use super::version;
 use pgrx::pg_sys::{self as sys, Datum, Oid};
 use std::ffi::CStr;
 
@@ -149,11 +151,11 @@ pub struct Decoder {
     is_domain: bool,
     /// The input and receive functions, looked up at first use, with their parameter.
     functions: [Option<(Box<sys::FmgrInfo>, Oid)>; 2],
-    context: sys::MemoryContext,
+    /// For what those cache.
+    memory: Option<Arena>,
 }
 
 impl Decoder {
-    /// Lives no longer than the current memory context.
     pub fn new(type_oid: Oid, typmod: i32, remote: &RemoteType, remote_typmod: i32) -> Decoder {
         let is_text = |oid: Oid| oid == sys::TEXTOID || oid == sys::VARCHAROID;
         // SAFETY: a catalog look-up.
@@ -179,7 +181,6 @@ impl Decoder {
         };
         let lossless =
             matches!(binary, Binary::Integer(_) | Binary::Text) || fits && *remote == RemoteType::BuiltIn(type_oid);
-        // SAFETY: reads a process variable.
         Decoder {
             type_oid,
             typmod,
@@ -187,7 +188,7 @@ impl Decoder {
             lossless,
             is_domain: base != type_oid,
             functions: [None, None],
-            context: unsafe { sys::CurrentMemoryContext },
+            memory: None,
         }
     }
 
@@ -205,7 +206,19 @@ impl Decoder {
         integer_width(self.type_oid).is_some() || [sys::UUIDOID, sys::TEXTOID, sys::VARCHAROID].contains(&self.type_oid)
     }
 
-    pub fn text(&mut self, bytes: &[u8]) -> Datum {
+    pub fn read_text(&mut self, bytes: &[u8], into: &mut Values, attribute: usize) {
+        // SAFETY: the datum is of the decoder's type, and new.
+        unsafe { into.set(attribute, self.type_oid, || Some(self.text(bytes))) };
+    }
+
+    /// False if the bytes are no value of the type.
+    #[inline]
+    pub fn read_binary(&mut self, bytes: &[u8], into: &mut Values, attribute: usize) -> bool {
+        // SAFETY: the datum is of the decoder's type, and new.
+        unsafe { into.set(attribute, self.type_oid, || self.binary(bytes)) }
+    }
+
+    fn text(&mut self, bytes: &[u8]) -> Datum {
         // Later versions write the upper half of `"char"` in octal, of which 14 would keep the backslash.
         if let (14, sys::CHAROID, [b'\\', octal @ ..]) = (version::MAJOR, self.type_oid, bytes)
             && let Ok(byte) = u8::from_str_radix(&String::from_utf8_lossy(octal), 8)
@@ -230,9 +243,8 @@ impl Decoder {
         }
     }
 
-    /// `None` if the bytes are no value of the type.
     #[inline]
-    pub fn binary(&mut self, bytes: &[u8]) -> Option<Datum> {
+    fn binary(&mut self, bytes: &[u8]) -> Option<Datum> {
         match self.binary {
             Binary::Integer(8) => Some(i64::from_be_bytes(bytes.try_into().ok()?).into()),
             Binary::Integer(4) => Some(i64::from(i32::from_be_bytes(bytes.try_into().ok()?)).into()),
@@ -257,13 +269,14 @@ impl Decoder {
 
     #[inline]
     fn function(&mut self, binary: bool) -> (*mut sys::FmgrInfo, Oid) {
+        let memory = self.memory.get_or_insert_with(Arena::create).context();
         let (function, parameter) = self.functions[usize::from(binary)].get_or_insert_with(|| {
             let (mut info, mut oid, mut parameter) = (Box::<sys::FmgrInfo>::default(), Oid::INVALID, Oid::INVALID);
             let look_up = if binary { sys::getTypeBinaryInputInfo } else { sys::getTypeInputInfo };
             // SAFETY: catalog look-ups; what the function caches lives as long as the decoder.
             unsafe {
                 look_up(self.type_oid, &mut oid, &mut parameter);
-                sys::fmgr_info_cxt(oid, &mut *info, self.context);
+                sys::fmgr_info_cxt(oid, &mut *info, memory.0);
             }
             (info, parameter)
         });
@@ -293,12 +306,14 @@ pub(super) fn varlena(bytes: &[u8]) -> Datum {
     }
 }
 
+/// In the current memory context.
 pub(super) fn from_text(type_oid: Oid, value: &str) -> Datum {
     Decoder::new(type_oid, -1, &RemoteType::BuiltIn(type_oid), -1).text(&text::encode(value))
 }
 
-/// `datum` is of type `type_oid`.
-pub(super) fn to_text(type_oid: Oid, datum: Datum) -> Vec<u8> {
+/// # Safety
+/// `datum` is a value of type `type_oid`.
+pub(super) unsafe fn to_text(type_oid: Oid, datum: Datum) -> Vec<u8> {
     let (mut function, mut variable) = (Oid::INVALID, false);
     // SAFETY: the function is the type's own, and returns a C string.
     unsafe {
@@ -311,7 +326,8 @@ pub(super) fn to_text(type_oid: Oid, datum: Datum) -> Vec<u8> {
 pub fn binary_to_text(remote: &RemoteType, bytes: &[u8]) -> Option<Vec<u8>> {
     match *remote {
         RemoteType::BuiltIn(oid) => {
-            memory::scratch(|| Some(to_text(oid, Decoder::new(oid, -1, remote, -1).binary(bytes)?)))
+            // SAFETY: the decoder is of that type.
+            memory::scratch(|| Some(unsafe { to_text(oid, Decoder::new(oid, -1, remote, -1).binary(bytes)?) }))
         }
         // The only named types taken in binary are enums, which travel as their labels.
         RemoteType::Named(_) => Some(bytes.to_vec()),
@@ -321,7 +337,9 @@ pub fn binary_to_text(remote: &RemoteType, bytes: &[u8]) -> Option<Vec<u8>> {
 /// A value's text as this session would write it, if that depends on the time zone. The publisher writes in its own.
 pub fn in_our_time_zone(remote: &RemoteType, bytes: &[u8]) -> Option<Vec<u8>> {
     let RemoteType::BuiltIn(oid) = *remote else { return None };
-    remote.has_time_zone().then(|| memory::scratch(|| to_text(oid, Decoder::new(oid, -1, remote, -1).text(bytes))))
+    // SAFETY: the decoder is of that type.
+    let rewrite = || unsafe { to_text(oid, Decoder::new(oid, -1, remote, -1).text(bytes)) };
+    remote.has_time_zone().then(|| memory::scratch(rewrite))
 }
 
 /// The name of a type that this server has, as DDL writes it.

@@ -1,5 +1,5 @@
 //! Empties tables, past their rules and row triggers.
-use super::table::Table;
+use super::table::{Executor, Table};
 use super::{cells, process, role, version, xact};
 use crate::error::{Error, Kind, Result};
 use pgrx::pg_sys::{self as sys, Oid};
@@ -29,15 +29,25 @@ impl std::str::FromStr for Place {
     }
 }
 
+impl Place {
+    /// Leaves the row version in the table's found slot. False if there is none at this place.
+    pub(super) fn fetch(mut self, table: &Table) -> bool {
+        assert!(table.kind == b'r', "not a plain table");
+        let (relation, slot) = (table.executor().relation, table.found().raw);
+        // SAFETY: the fetch checks the place against the page.
+        unsafe { sys::table_tuple_fetch_row_version(relation, &mut self.0, &raw mut sys::SnapshotAnyData, slot) }
+    }
+}
+
 /// Deletes every row of a plain table. Unlike TRUNCATE, it leaves them to readers until the commit.
 pub fn all_rows(oid: Oid) -> Result {
     let table = Table::open(oid);
-    let slot = table.new_slot();
+    assert!(table.kind == b'r', "not a plain table");
     // SAFETY: the scan ends before its snapshot and its table do, or with the transaction after an error.
     xact::with_fresh_snapshot(|| unsafe {
-        let scan = sys::table_beginscan(table.relation, sys::GetActiveSnapshot(), 0, null_mut());
-        while sys::table_scan_getnextslot(scan, sys::ScanDirection::ForwardScanDirection, slot) {
-            row(&table, Place((*slot).tts_tid))?;
+        let scan = sys::table_beginscan(table.executor().relation, sys::GetActiveSnapshot(), 0, null_mut());
+        while sys::table_scan_getnextslot(scan, sys::ScanDirection::ForwardScanDirection, table.found().raw) {
+            found_row(&table)?;
         }
         sys::table_endscan(scan);
         sys::CommandCounterIncrement();
@@ -47,26 +57,26 @@ pub fn all_rows(oid: Oid) -> Result {
     Ok(())
 }
 
-/// Deletes a row that a snapshot which is still held has seen, or what a concurrent update has made of it.
-pub fn row(table: &Table, mut place: Place) -> Result {
+/// Deletes rows of a plain table that a snapshot which is still held has seen.
+pub fn rows(oid: Oid, places: impl Iterator<Item = Place>) -> Result {
+    let table = Table::open(oid);
+    places.filter(|place| place.fetch(&table)).try_for_each(|_| found_row(&table))?;
+    table.close();
+    Ok(())
+}
+
+/// Deletes the row in the found slot, or what a concurrent update has made of it.
+pub(super) fn found_row(table: &Table) -> Result {
+    let (relation, mut place) = (table.executor().relation, table.found().place());
     loop {
         process::check_interrupts();
         let mut failure = sys::TM_FailureData::default();
         // SAFETY: the snapshot keeps the place, and those of later versions, from being reused.
         let outcome = unsafe {
             // If the table is published onward, its subscribers have to hear of this.
-            sys::CheckCmdReplicaIdentity(table.relation, sys::CmdType::CMD_DELETE);
+            sys::CheckCmdReplicaIdentity(relation, sys::CmdType::CMD_DELETE);
             let (command, snapshot) = (sys::GetCurrentCommandId(true), sys::GetActiveSnapshot());
-            sys::table_tuple_delete(
-                table.relation,
-                &mut place.0,
-                command,
-                snapshot,
-                null_mut(),
-                true,
-                &mut failure,
-                false,
-            )
+            sys::table_tuple_delete(relation, &mut place.0, command, snapshot, null_mut(), true, &mut failure, false)
         };
         match outcome {
             sys::TM_Result::TM_Updated if u32::from(failure.ctid.ip_posid) == sys::MovedPartitionsOffsetNumber => {
@@ -109,15 +119,16 @@ pub enum Timing {
 /// Runs a table's TRUNCATE triggers as its owner.
 pub fn fire_truncate_triggers(oid: Oid, timing: Timing) {
     let table = Table::open(oid);
+    let Executor { relation, state, result } = table.executor();
     // SAFETY: the steps of TRUNCATE. The calls pair up, or the transaction aborts.
     let fire = || unsafe {
-        (*table.result).ri_TrigDesc = table.memory().run(|| sys::CopyTriggerDesc((*table.relation).trigdesc));
+        (*result).ri_TrigDesc = table.memory().run(|| sys::CopyTriggerDesc((*relation).trigdesc));
         sys::AfterTriggerBeginQuery();
         match timing {
-            Timing::Before => sys::ExecBSTruncateTriggers(table.state, table.result),
-            Timing::After => sys::ExecASTruncateTriggers(table.state, table.result),
+            Timing::Before => sys::ExecBSTruncateTriggers(state, result),
+            Timing::After => sys::ExecASTruncateTriggers(state, result),
         }
-        sys::AfterTriggerEndQuery(table.state);
+        sys::AfterTriggerEndQuery(state);
     };
     xact::with_fresh_snapshot(|| role::run_as(table.owner, fire));
     table.close()

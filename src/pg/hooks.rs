@@ -175,12 +175,8 @@ unsafe extern "C-unwind" fn on_transaction(event: sys::XactEvent::Type, _: *mut 
         let due =
             |(_, action): &mut (_, Action)| event != XACT_EVENT_PRE_COMMIT || matches!(action, Action::BeforeCommit(_));
         if event == XACT_EVENT_PRE_PREPARE && ACTIONS.with_borrow(|actions| !actions.is_empty()) {
-            return Err(Error::coded(
-                Kind::Setup,
-                "0A000",
-                "cannot PREPARE a transaction that has changed a subscription",
-            )
-            .hint("Change it in a transaction of its own."));
+            let message = "cannot PREPARE a transaction that has changed a subscription";
+            return Err(Error::coded(Kind::Setup, "0A000", message).hint("Change it in a transaction of its own."));
         }
         for (_, action) in ACTIONS.with_borrow_mut(|actions| actions.extract_if(.., due).collect::<Vec<_>>()) {
             match (action, event) {

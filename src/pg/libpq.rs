@@ -162,10 +162,8 @@ impl Connection {
 
     fn lost(&self) -> Error {
         let said = self.complaint();
-        Error::new(
-            Kind::Network,
-            format!("lost the connection to the publisher: {}", said.lines().next().unwrap_or("it ended")),
-        )
+        let cause = said.lines().next().unwrap_or("it ended");
+        Error::new(Kind::Network, format!("lost the connection to the publisher: {cause}"))
     }
 
     pub fn socket(&self) -> i32 {
@@ -206,20 +204,12 @@ impl Connection {
         let values: Vec<*const c_char> =
             texts.iter().map(|text| text.as_ref().map_or(null(), |text| text.as_ptr())).collect();
         let (sql, types) = (text::to_c(sql), vec![pgrx::pg_sys::TEXTOID.to_u32(); values.len()]);
+        let (types, values) = (types.as_ptr(), values.as_ptr());
         // SAFETY: the arrays have one element a parameter, and libpq copies them.
         let sent = unsafe {
-            match values.len() as c_int {
+            match params.len() as c_int {
                 0 => pq::PQsendQuery(self.raw, sql.as_ptr()),
-                count => pq::PQsendQueryParams(
-                    self.raw,
-                    sql.as_ptr(),
-                    count,
-                    types.as_ptr(),
-                    values.as_ptr(),
-                    null(),
-                    null(),
-                    0,
-                ),
+                count => pq::PQsendQueryParams(self.raw, sql.as_ptr(), count, types, values, null(), null(), 0),
             }
         };
         if sent == 0 { Err(self.lost()) } else { Ok(()) }

@@ -10,18 +10,20 @@ const SIZE: usize = 1 << 20;
 pub struct Mailbox {
     segment: *mut sys::dsm_segment,
     queue: *mut sys::shm_mq_handle,
+    /// The queue points to its handle.
+    reader: Option<Child>,
 }
 
 impl Mailbox {
     pub fn create() -> Mailbox {
         // SAFETY: the segment is pinned to this process, and the queue fills it.
         unsafe {
-            Context(sys::TopMemoryContext).run(|| {
+            Context::top().run(|| {
                 let segment = sys::dsm_create(SIZE, 0);
                 sys::dsm_pin_mapping(segment);
                 let queue = sys::shm_mq_create(sys::dsm_segment_address(segment), SIZE);
                 sys::shm_mq_set_sender(queue, sys::MyProc);
-                Mailbox { segment, queue: sys::shm_mq_attach(queue, segment, null_mut()) }
+                Mailbox { segment, queue: sys::shm_mq_attach(queue, segment, null_mut()), reader: None }
             })
         }
     }
@@ -31,22 +33,26 @@ impl Mailbox {
         unsafe { sys::dsm_segment_handle(self.segment) }
     }
 
-    /// Lets `send` notice a reader that died before it attached. `reader` must outlive the mailbox.
-    pub fn expect(&mut self, reader: &Child) {
-        // SAFETY: by the contract.
-        unsafe { sys::shm_mq_set_handle(self.queue, reader.0) }
+    /// Lets `send` notice a reader that died before it attached.
+    pub fn expect(&mut self, reader: Child) {
+        // SAFETY: the handle is dropped after the queue.
+        unsafe { sys::shm_mq_set_handle(self.queue, self.reader.insert(reader).0) }
+    }
+
+    pub fn has_lost_reader(&self) -> bool {
+        self.reader.as_ref().is_some_and(Child::has_ended)
     }
 
     /// `None` if the sender has gone.
     pub fn attach(address: u32) -> Option<Mailbox> {
         // SAFETY: the segment is one that `create` made.
         unsafe {
-            Context(sys::TopMemoryContext).run(|| {
+            Context::top().run(|| {
                 let segment: *mut sys::dsm_segment = sys::dsm_attach(address).as_mut()?;
                 sys::dsm_pin_mapping(segment);
                 let queue = sys::dsm_segment_address(segment).cast();
                 sys::shm_mq_set_receiver(queue, sys::MyProc);
-                Some(Mailbox { segment, queue: sys::shm_mq_attach(queue, segment, null_mut()) })
+                Some(Mailbox { segment, queue: sys::shm_mq_attach(queue, segment, null_mut()), reader: None })
             })
         }
     }

@@ -1,16 +1,22 @@
 //! Memory contexts.
+use super::xact::Scope;
 use pgrx::pg_sys as sys;
+use std::marker::PhantomData;
 
-/// A child of the context that was current when it was made, which frees it if `delete` is never reached.
+/// A context that lasts for `'a`.
 #[derive(Clone, Copy)]
-pub struct Context(pub(super) sys::MemoryContext);
+pub(super) struct Context<'a>(pub sys::MemoryContext, PhantomData<&'a ()>);
 
-impl Context {
-    pub fn create() -> Context {
-        // SAFETY: the name is static, and the sizes are the server's defaults.
-        Context(unsafe {
-            sys::AllocSetContextCreateInternal(sys::CurrentMemoryContext, c"pg_receiver".as_ptr(), 0, 8 << 10, 8 << 20)
-        })
+impl<'a> Context<'a> {
+    /// # Safety
+    /// `context` lasts for `'a`.
+    pub unsafe fn borrow(context: sys::MemoryContext) -> Context<'a> {
+        Context(context, PhantomData)
+    }
+
+    pub fn top() -> Context<'static> {
+        // SAFETY: it lasts as long as the process.
+        unsafe { Context::borrow(sys::TopMemoryContext) }
     }
 
     #[inline]
@@ -23,9 +29,10 @@ impl Context {
         value
     }
 
-    /// Ends the life of every datum made in it.
+    /// # Safety
+    /// Nothing that was allocated in it is used again.
     #[inline]
-    pub fn reset(self) {
+    pub unsafe fn reset(self) {
         // SAFETY: the context is alive.
         unsafe {
             if !(*self.0).isReset || !(*self.0).firstchild.is_null() {
@@ -34,24 +41,73 @@ impl Context {
         }
     }
 
-    /// Bytes that it and its children have taken.
-    pub fn size(self) -> usize {
-        // SAFETY: the context is alive.
-        unsafe { sys::MemoryContextMemAllocated(self.0, true) }
-    }
-
-    pub fn delete(self) {
-        // SAFETY: the context is alive and not current.
-        unsafe { sys::MemoryContextDelete(self.0) }
+    /// It lasts until it is deleted, or its parent is.
+    pub fn new_child(self) -> sys::MemoryContext {
+        // SAFETY: the name is static, and the sizes are the server's defaults.
+        unsafe { sys::AllocSetContextCreateInternal(self.0, c"pg_receiver".as_ptr(), 0, 8 << 10, 8 << 20) }
     }
 }
 
-/// Frees what the server allocates during `work`.
-pub fn scratch<T>(work: impl FnOnce() -> T) -> T {
-    let context = Context::create();
-    let value = context.run(work);
-    context.delete();
-    value
+/// A context of our own, which goes when this is dropped, or with the transaction in which it was made.
+pub struct Arena {
+    raw: sys::MemoryContext,
+    scope: Scope,
+}
+
+impl Arena {
+    pub fn create() -> Arena {
+        let scope = Scope::current();
+        // SAFETY: there is a transaction, since it has a scope.
+        Arena { raw: unsafe { Context::borrow(sys::CurTransactionContext) }.new_child(), scope }
+    }
+
+    #[inline]
+    pub(super) fn context(&self) -> Context<'_> {
+        self.scope.check();
+        // SAFETY: the transaction is open.
+        unsafe { Context::borrow(self.raw) }
+    }
+
+    #[inline]
+    pub(super) fn reset(&mut self) {
+        // SAFETY: what points into an arena is kept by its owner, who calls this.
+        unsafe { self.context().reset() }
+    }
+
+    /// Frees what the server allocates during `work`.
+    #[inline]
+    pub fn run_and_reset<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        let value = self.context().run(work);
+        self.reset();
+        value
+    }
+
+    /// Bytes that it and its children have taken.
+    pub(super) fn size(&self) -> usize {
+        // SAFETY: the context is alive.
+        unsafe { sys::MemoryContextMemAllocated(self.context().0, true) }
+    }
+}
+
+impl Drop for Arena {
+    fn drop(&mut self) {
+        // While an error unwinds it may still be the current context, and the abort frees it.
+        if self.scope.is_open() && !std::thread::panicking() {
+            // SAFETY: the context is alive, and nothing borrows it.
+            unsafe { sys::MemoryContextDelete(self.raw) }
+        }
+    }
+}
+
+/// Frees what the server allocates during `work`. It needs no transaction, and may not end one.
+pub(super) fn scratch<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: the child is deleted once it is no longer current, or with its parent after an error.
+    unsafe {
+        let context = Context::borrow(sys::CurrentMemoryContext).new_child();
+        let value = Context::borrow(context).run(work);
+        sys::MemoryContextDelete(context);
+        value
+    }
 }
 
 /// `palloc`, without the cost of a guard in the usual case.

@@ -1,18 +1,17 @@
 //! Safe wrappers over the server and libpq. All `unsafe` and all version switches live here.
 //!
 //! An error that the server raises unwinds through these wrappers as a panic, up to the nearest [`report::catch`].
-//! Whatever belongs to a transaction therefore has no destructor: it is closed by a call, or freed by the abort.
+//! Whatever belongs to a transaction is therefore closed by a call, or freed by the abort. No borrow can tell when that
+//! happens, so each such thing holds an [`xact::Scope`], and using it too late is an error rather than a crash.
 #![allow(unsafe_code)]
 
 pub mod call;
 pub mod codec;
-mod entries;
 pub mod erase;
 pub mod heap;
 pub mod heartbeat;
 pub mod hooks;
 pub mod libpq;
-pub mod lookup;
 pub mod mailbox;
 pub mod memory;
 pub mod origin;
@@ -32,7 +31,7 @@ pub mod spi;
 pub mod table;
 pub mod tempfile;
 pub mod text;
-mod updated;
+pub mod values;
 pub mod version;
 pub mod xact;
 

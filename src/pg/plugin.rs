@@ -12,7 +12,7 @@ type Transaction = *mut sys::ReorderBufferTXN;
 #[derive(Clone, Copy)]
 struct State {
     options: Options,
-    memory: Context,
+    memory: Context<'static>,
 }
 
 // SAFETY, for all below: the server calls these as output plugin callbacks, with live arguments, after `startup`.
@@ -50,9 +50,10 @@ unsafe extern "C-unwind" fn startup(decoding: Decoding, output: *mut sys::Output
                 true => sys::OutputPluginOutputType::OUTPUT_PLUGIN_BINARY_OUTPUT,
                 false => sys::OutputPluginOutputType::OUTPUT_PLUGIN_TEXTUAL_OUTPUT,
             };
-            Context((*decoding).context).run(|| {
+            let memory = Context::borrow((*decoding).context);
+            memory.run(|| {
                 let state = sys::palloc(size_of::<State>()).cast::<State>();
-                state.write(State { options, memory: Context::create() });
+                state.write(State { options, memory: Context::borrow(memory.new_child()) });
                 (*decoding).output_plugin_private = state.cast();
             });
             Ok(())

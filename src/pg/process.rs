@@ -53,9 +53,7 @@ impl Child {
         let mut worker = sys::BackgroundWorker { bgw_notify_pid: pid(), ..describe(kind, name, orders) };
         let mut handle = std::ptr::null_mut();
         // SAFETY: the handle is allocated for the life of the process, and freed by `drop`.
-        if unsafe {
-            Context(sys::TopMemoryContext).run(|| sys::RegisterDynamicBackgroundWorker(&mut worker, &mut handle))
-        } {
+        if unsafe { Context::top().run(|| sys::RegisterDynamicBackgroundWorker(&mut worker, &mut handle)) } {
             return Ok(Child(handle));
         }
         Err(Error::coded(Kind::Setup, "53400", "no background worker slot is free")

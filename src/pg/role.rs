@@ -70,16 +70,8 @@ pub fn with_settings<T>(settings: &[(&str, &str)], work: impl FnOnce() -> T) -> 
         for (name, value) in settings {
             let (name, value) = (text::to_c(name), text::to_c(value));
             let (context, source) = (sys::GucContext::PGC_SUSET, sys::GucSource::PGC_S_SESSION);
-            sys::set_config_option(
-                name.as_ptr(),
-                value.as_ptr(),
-                context,
-                source,
-                sys::GucAction::GUC_ACTION_SAVE,
-                true,
-                0,
-                false,
-            );
+            let action = sys::GucAction::GUC_ACTION_SAVE;
+            sys::set_config_option(name.as_ptr(), value.as_ptr(), context, source, action, true, 0, false);
         }
         let value = work();
         sys::AtEOXact_GUC(false, level);

@@ -2,7 +2,8 @@
 //!
 //! The server's own routing would compute every level's key, and prepare the partition's indexes, as one role. These
 //! may have different owners, so the tree is descended here, each level as its owner.
-use super::table::{Table, Values};
+use super::table::{Executor, Table};
+use super::values::Values;
 use super::version::PartitionKey;
 use super::{cells, guarded, role, table};
 use crate::error::{Error, Kind, Result};
@@ -25,11 +26,9 @@ pub struct Partition {
 /// A partitioned table.
 struct Level {
     table: Table,
-    sources: Vec<Option<usize>>,
     key: *const PartitionKey,
     expressions: Vec<*mut sys::ExprState>,
     partitions: sys::PartitionDesc,
-    slot: *mut sys::TupleTableSlot,
 }
 
 pub struct Router {
@@ -39,17 +38,12 @@ pub struct Router {
 }
 
 impl Router {
-    /// `table` is partitioned.
     pub fn open(table: Table) -> Router {
-        Router { levels: vec![Level::open(table, None)], by_oid: HashMap::new() }
+        Router { levels: vec![Level::open(table)], by_oid: HashMap::new() }
     }
 
     pub fn root(&self) -> &Table {
         &self.levels[0].table
-    }
-
-    pub fn root_mut(&mut self) -> &mut Table {
-        &mut self.levels[0].table
     }
 
     /// The caller acts as the root's owner.
@@ -71,7 +65,7 @@ impl Router {
             at = match self.by_oid.get(&child.oid) {
                 Some(&known) => known,
                 None => {
-                    self.levels.push(Level::open(Table::open(child.oid), Some(self.root())));
+                    self.levels.push(Level::open(self.root().open_partition(child.oid)));
                     *self.by_oid.entry(child.oid).or_insert(self.levels.len() - 1)
                 }
             };
@@ -95,26 +89,29 @@ struct Child {
 }
 
 impl Level {
-    fn open(table: Table, root: Option<&Table>) -> Level {
+    fn open(table: Table) -> Level {
+        assert!(table.kind == b'p', "not a partitioned table");
+        let Executor { relation, state, .. } = table.executor();
         // SAFETY: the key lasts while the table is open, and the executor's directory pins the list of partitions.
         let describe = || unsafe {
-            let key = guarded!(RelationGetPartitionKey(table.relation));
-            let prepare = |cell: &sys::ListCell| sys::ExecPrepareExpr(cell.ptr_value.cast(), table.state);
+            let key = guarded!(RelationGetPartitionKey(relation));
+            let prepare = |cell: &sys::ListCell| sys::ExecPrepareExpr(cell.ptr_value.cast(), state);
             let directory = sys::CreatePartitionDirectory(table.memory().0, true);
-            (*table.state).es_partition_directory = directory;
+            (*state).es_partition_directory = directory;
             let expressions = cells((*key).expressions).iter().map(prepare).collect();
-            (key, expressions, sys::PartitionDirectoryLookup(directory, table.relation))
+            (key, expressions, sys::PartitionDirectoryLookup(directory, relation))
         };
         let (key, expressions, partitions) = role::run_as(table.owner, || table.memory().run(describe));
-        Level { sources: table.sources(root), key, expressions, partitions, slot: table.new_slot(), table }
+        Level { key, expressions, partitions, table }
     }
 
     fn child_for(&self, row: &Values) -> Option<Child> {
+        let memory = self.table.row_memory();
         // SAFETY: the arrays have an element a partition, and the bounds give positions in them.
         unsafe {
             let partitions = &*self.partitions;
             let bounds = partitions.boundinfo.as_mut()?;
-            let found = self.table.row_memory().run(|| {
+            let found = memory.run(|| {
                 let (mut values, nulls) = self.key_of(row);
                 self.search(bounds, &mut values, &nulls)
             });
@@ -128,15 +125,16 @@ impl Level {
         let (mut values, mut nulls) = ([Datum::from(0); MOST_KEYS], [false; MOST_KEYS]);
         // SAFETY: the key has `width` columns, with an expression for each that is no attribute.
         unsafe {
-            let context = (*self.table.state).es_per_tuple_exprcontext;
+            let context = (*self.table.executor().state).es_per_tuple_exprcontext;
             if !self.expressions.is_empty() {
-                self.table.fill(self.slot, &self.sources, row);
-                (*context).ecxt_scantuple = self.slot;
+                self.table.staged().fill(row);
+                (*context).ecxt_scantuple = self.table.staged().raw;
             }
             let mut expressions = self.expressions.iter();
             for at in 0..(*self.key).width as usize {
                 if let Some(attribute) = (*(*self.key).attributes.add(at) as usize).checked_sub(1) {
-                    let value = self.sources[attribute].and_then(|source| row.get(source));
+                    let value =
+                        self.table.sources[attribute].and_then(|source| row.datums_of(&self.table.root)[source]);
                     values[at] = value.unwrap_or(0.into());
                     nulls[at] = value.is_none();
                 } else if let Some(&expression) = expressions.next() {

@@ -1,7 +1,8 @@
 //! SQL on this server. Parameters are bound as `text`, so statements cast them.
+use super::xact::Scope;
 use super::{guarded, report, role, text};
 use crate::error::{Error, Kind, Result};
-use crate::row::{Params, Row, first};
+use crate::row::{Field, Params, Row, first};
 use pgrx::pg_sys as sys;
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -29,6 +30,16 @@ pub fn query(sql: &'static str, params: Params<'_>) -> Result<Vec<Row>> {
 
 pub fn one(sql: &'static str, params: Params<'_>) -> Result<Row> {
     query(sql, params).map(first)
+}
+
+/// The values of a query of one column.
+pub fn column<T: Field>(sql: &'static str, params: Params<'_>) -> Result<Vec<T>> {
+    query(sql, params)?.iter().map(Row::value).collect()
+}
+
+/// The same, where they are JSON.
+pub fn documents<T: serde::de::DeserializeOwned>(sql: &'static str, params: Params<'_>) -> Result<Vec<T>> {
+    query(sql, params)?.iter().map(Row::json).collect()
 }
 
 pub fn execute(sql: &'static str, params: Params<'_>) -> Result {
@@ -94,10 +105,11 @@ pub fn planned_as<T>(owner: sys::Oid, work: impl FnOnce() -> T) -> T {
 /// The `bytea` in the second column of a query's first row, and the text of the first column.
 pub fn blob(sql: &str, params: Params<'_>) -> Result<Option<(String, Vec<u8>)>> {
     once(sql, params, false, |table| {
-        // SAFETY: the query has those two columns, and neither is NULL.
+        // SAFETY: the second column is read only if it holds a `bytea`.
         (table.numvals > 0).then(|| unsafe {
             let label = text::from_c(sys::SPI_getvalue(*table.vals, table.tupdesc, 1)).unwrap_or_default();
             let datum = sys::SPI_getbinval(*table.vals, table.tupdesc, 2, &mut false);
+            assert!(sys::SPI_gettypeid(table.tupdesc, 2) == sys::BYTEAOID && !datum.is_null(), "not a bytea");
             (label, pgrx::varlena_to_byte_slice(sys::pg_detoast_datum_packed(datum.cast_mut_ptr())).to_vec())
         })
     })
@@ -135,11 +147,8 @@ fn run<T: Default>(
         let status = execute(vec![sys::TEXTOID; texts.len()].as_mut_ptr(), values.as_mut_ptr(), nulls.as_ptr().cast());
         let result = sys::SPI_tuptable.as_ref().map(read).unwrap_or_default();
         sys::SPI_finish();
-        if status < 0 {
-            Err(Error::coded(Kind::Local, "XX000", format!("SPI failed with code {status}")))
-        } else {
-            Ok(result)
-        }
+        let failure = || Error::coded(Kind::Local, "XX000", format!("SPI failed with code {status}"));
+        if status < 0 { Err(failure()) } else { Ok(result) }
     }
 }
 
@@ -154,34 +163,22 @@ fn read_rows(table: &sys::SPITupleTable) -> Vec<Row> {
 }
 
 /// Reads a query's rows in steps, under the snapshot that was active when it was opened.
-pub struct Cursor(sys::Portal);
+pub struct Cursor(sys::Portal, Scope);
 
 impl Cursor {
     pub fn open(sql: &str) -> Result<Cursor> {
         let (sql, mut portal) = (text::to_c(sql), std::ptr::null_mut());
+        let (name, options) = (std::ptr::null(), sys::CURSOR_OPT_NO_SCROLL as i32);
         // SAFETY: SPI is connected. The portal lasts until it is closed or the transaction ends.
-        run(
-            &[],
-            |_| (),
-            |types, values, nulls| unsafe {
-                let options = sys::CURSOR_OPT_NO_SCROLL as i32;
-                portal = sys::SPI_cursor_open_with_args(
-                    std::ptr::null(),
-                    sql.as_ptr(),
-                    0,
-                    types,
-                    values,
-                    nulls,
-                    true,
-                    options,
-                );
-                0
-            },
-        )?;
-        Ok(Cursor(portal))
+        run(&[], read_rows, |types, values, nulls| unsafe {
+            portal = sys::SPI_cursor_open_with_args(name, sql.as_ptr(), 0, types, values, nulls, true, options);
+            0
+        })?;
+        Ok(Cursor(portal, Scope::current()))
     }
 
     pub fn fetch(&mut self, rows: usize) -> Result<Vec<Row>> {
+        self.1.check();
         run(&[], read_rows, |_, _, _| {
             // SAFETY: the portal is open.
             unsafe { sys::SPI_cursor_fetch(self.0, true, rows as i64) };
@@ -190,6 +187,7 @@ impl Cursor {
     }
 
     pub fn close(self) {
+        self.1.check();
         // SAFETY: the portal is open.
         unsafe { sys::SPI_cursor_close(self.0) }
     }

@@ -1,9 +1,13 @@
-//! An open table: what the catalog says of it, and rows in its shape.
+//! An open table: what the catalog says of it, and the executor that works on it.
 use super::memory::Context;
 use super::text::{self, Name};
-use super::{cells, codec, make_node, version};
-use pgrx::pg_sys::{self as sys, Datum, Oid};
+use super::values::{Slot, Values};
+use super::xact::Scope;
+use super::{cells, make_node, version};
+use pgrx::pg_sys::{self as sys, Oid};
+use std::cell::{Cell, RefCell};
 use std::ptr::null_mut;
+use std::rc::Rc;
 
 const WRITE_LOCK: i32 = sys::RowExclusiveLock as i32;
 const NO_LOCK: i32 = sys::NoLock as i32;
@@ -42,32 +46,7 @@ pub struct Index {
     pub observes: bool,
 }
 
-/// One value an attribute. Datums live in the memory context in which they were made.
-#[derive(Clone)]
-pub struct Values {
-    pub(super) datums: Vec<Datum>,
-    pub(super) nulls: Vec<bool>,
-}
-
-impl Values {
-    #[inline]
-    pub fn clear(&mut self) {
-        self.nulls.fill(true)
-    }
-
-    #[inline]
-    pub fn set(&mut self, attribute: usize, value: Option<Datum>) {
-        self.datums[attribute] = value.unwrap_or(0.into());
-        self.nulls[attribute] = value.is_none();
-    }
-
-    #[inline]
-    pub fn get(&self, attribute: usize) -> Option<Datum> {
-        (!self.nulls[attribute]).then(|| self.datums[attribute])
-    }
-}
-
-pub struct Table {
+pub struct Definition {
     pub oid: Oid,
     pub owner: Oid,
     /// As `pg_class.relkind`.
@@ -79,11 +58,34 @@ pub struct Table {
     /// Has a CHECK constraint.
     pub has_checks: bool,
     pub is_partition: bool,
-    pub(super) relation: sys::Relation,
-    pub(super) state: *mut sys::EState,
-    pub(super) result: *mut sys::ResultRelInfo,
-    defaults: Vec<*mut sys::ExprState>,
-    loose_columns: sys::TupleDesc,
+}
+
+pub struct Table {
+    pub(super) definition: Rc<Definition>,
+    /// The table in whose shape its rows come: itself, or a partitioned table above it.
+    pub(super) root: Rc<Definition>,
+    /// For each attribute, the root's; none for a dropped one.
+    pub(super) sources: Vec<Option<usize>>,
+    scope: Scope,
+    executor: Executor,
+    defaults: Vec<Cell<*mut sys::ExprState>>,
+    slots: [*mut sys::TupleTableSlot; 2],
+    loose_slots: RefCell<Vec<*mut sys::TupleTableSlot>>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Executor {
+    pub relation: sys::Relation,
+    pub state: *mut sys::EState,
+    pub result: *mut sys::ResultRelInfo,
+}
+
+impl std::ops::Deref for Table {
+    type Target = Definition;
+
+    fn deref(&self) -> &Definition {
+        &self.definition
+    }
 }
 
 /// Finds a relation and locks it for writing.
@@ -122,11 +124,12 @@ pub fn relation_name(oid: Oid) -> String {
 impl Table {
     /// Stays open until `close`, which must come before the transaction commits.
     pub fn open(oid: Oid) -> Table {
+        let scope = Scope::current();
         // SAFETY: sets up an executor as the server's own apply worker does. All of it lives in the executor's memory.
         unsafe {
             let relation = sys::table_open(oid, WRITE_LOCK);
-            let state = Context(sys::CurTransactionContext).run(|| sys::CreateExecutorState());
-            Context((*state).es_query_cxt).run(|| {
+            let state = Context::borrow(sys::CurTransactionContext).run(|| sys::CreateExecutorState());
+            Context::borrow((*state).es_query_cxt).run(|| {
                 let (class, columns) = (&*(*relation).rd_rel, (*relation).rd_att);
                 let attributes: Vec<Attribute> = (0..(*columns).natts as usize)
                     .map(|at| describe_attribute(version::attribute(columns, at)))
@@ -137,11 +140,8 @@ impl Table {
                 (*entry).relkind = class.relkind;
                 (*entry).rellockmode = WRITE_LOCK;
                 let first = 1 - sys::FirstLowInvalidHeapAttributeNumber;
-                version::set_range_table(
-                    state,
-                    entry,
-                    sys::bms_add_range(null_mut(), first, first + attributes.len() as i32 - 1),
-                );
+                let all = sys::bms_add_range(null_mut(), first, first + attributes.len() as i32 - 1);
+                version::set_range_table(state, entry, all);
                 let result = make_node::<sys::ResultRelInfo>(sys::NodeTag::T_ResultRelInfo);
                 sys::InitResultRelInfo(result, relation, 1, null_mut(), 0);
                 (*state).es_opened_result_relations = sys::lappend(null_mut(), result.cast());
@@ -156,7 +156,7 @@ impl Table {
                     // Spares each row the look at triggers, such as those of foreign keys, that never fire here.
                     (*result).ri_TrigDesc = null_mut();
                 }
-                Table {
+                let definition = Rc::new(Definition {
                     oid,
                     owner: class.relowner,
                     kind: class.relkind as u8,
@@ -167,36 +167,131 @@ impl Table {
                     has_triggers,
                     has_checks: class.relchecks > 0,
                     is_partition: class.relispartition,
-                    defaults: vec![null_mut(); attributes.len()],
-                    loose_columns: null_mut(),
                     attributes,
-                    relation,
-                    state,
-                    result,
+                });
+                Table {
+                    root: Rc::clone(&definition),
+                    sources: sources(&definition, &definition),
+                    scope,
+                    executor: Executor { relation, state, result },
+                    defaults: vec![Cell::new(null_mut()); definition.attributes.len()],
+                    slots: [(); 2].map(|()| sys::table_slot_create(relation, &mut (*state).es_tupleTable)),
+                    loose_slots: RefCell::default(),
+                    definition,
                 }
             })
         }
     }
 
-    /// Memory that lasts until `close`.
-    pub fn memory(&self) -> Context {
-        // SAFETY: the executor is alive.
-        Context(unsafe { (*self.state).es_query_cxt })
+    /// Opens a partition of this table, to take rows in this one's shape.
+    pub fn open_partition(&self, oid: Oid) -> Table {
+        let table = Table::open(oid);
+        Table { root: Rc::clone(&self.root), sources: sources(&table, &self.root), ..table }
     }
 
-    /// Memory that lasts until `forget_row`.
+    /// The pointers are valid while the table is borrowed.
     #[inline]
-    pub(super) fn row_memory(&self) -> Context {
+    pub(super) fn executor(&self) -> Executor {
+        self.scope.check();
+        self.executor
+    }
+
+    pub(super) fn memory(&self) -> Context<'_> {
         // SAFETY: the executor is alive.
-        Context(unsafe { (*(*self.state).es_per_tuple_exprcontext).ecxt_per_tuple_memory })
+        unsafe { Context::borrow((*self.executor().state).es_query_cxt) }
     }
 
-    /// Frees what expressions computed for the last row.
+    /// For what is computed for one row, until `forget_row`.
     #[inline]
-    pub fn forget_row(&self) {
-        self.row_memory().reset()
+    pub(super) fn row_memory(&self) -> Context<'_> {
+        // SAFETY: the executor is alive.
+        unsafe { Context::borrow((*(*self.executor().state).es_per_tuple_exprcontext).ecxt_per_tuple_memory) }
     }
 
+    /// # Safety
+    /// What expressions have computed is not used again.
+    #[inline]
+    pub(super) unsafe fn forget_row(&self) {
+        // SAFETY: by the contract.
+        unsafe { self.row_memory().reset() }
+    }
+
+    pub fn default_is_volatile(&self, attribute: usize) -> bool {
+        // SAFETY: the expression is the catalog's, or null.
+        unsafe { sys::contain_volatile_functions(self.default_expression(attribute)) }
+    }
+
+    pub(super) fn default_expression(&self, attribute: usize) -> *mut sys::Node {
+        if !self.attributes[attribute].has_default {
+            return null_mut();
+        }
+        // SAFETY: the table has the attribute.
+        self.memory().run(|| unsafe { sys::build_column_default(self.executor.relation, attribute as i32 + 1) })
+    }
+
+    pub fn set_default(&self, row: &mut Values, attribute: usize) {
+        let (state, prepared, mut null) = (self.executor().state, &self.defaults[attribute], true);
+        // SAFETY: the expression is the catalog's, so of the attribute's type. Its value is copied before it is freed.
+        unsafe {
+            if prepared.get().is_null() {
+                prepared.set(sys::ExecPrepareExpr(self.default_expression(attribute).cast(), state));
+            }
+            let evaluate = |expression: &mut sys::ExprState| {
+                sys::ExecEvalExprSwitchContext(expression, (*state).es_per_tuple_exprcontext, &mut null)
+            };
+            let value = prepared.get().as_mut().map(evaluate).filter(|_| !null);
+            row.set_copy(attribute, self.attributes[attribute].type_oid, value);
+            self.forget_row();
+        }
+    }
+
+    /// For a row that is read from the table.
+    #[inline]
+    pub(super) fn found(&self) -> Slot<'_> {
+        self.scope.check();
+        // SAFETY: made in `open`.
+        unsafe { Slot::of(self, self.slots[0]) }
+    }
+
+    /// For a row that is about to be written.
+    #[inline]
+    pub(super) fn staged(&self) -> Slot<'_> {
+        self.scope.check();
+        // SAFETY: made in `open`.
+        unsafe { Slot::of(self, self.slots[1]) }
+    }
+
+    /// One of the slots that pin nothing, of which it is cheap to have hundreds.
+    #[inline]
+    pub(super) fn loose_slot(&self, number: usize) -> Slot<'_> {
+        let (relation, mut slots) = (self.executor().relation, self.loose_slots.borrow_mut());
+        while slots.len() <= number {
+            // SAFETY: the slots and their copy of the row type, which is not reference-counted, go with the executor.
+            let slot = self.memory().run(|| unsafe {
+                let copy = || sys::CreateTupleDescCopyConstr((*relation).rd_att);
+                let columns = slots.first().map_or_else(copy, |&first| (*first).tts_tupleDescriptor);
+                sys::MakeTupleTableSlot(columns, sys::table_slot_callbacks(relation))
+            });
+            slots.push(slot);
+        }
+        // SAFETY: made above.
+        unsafe { Slot::of(self, slots[number]) }
+    }
+
+    /// Keeps the lock.
+    pub fn close(self) {
+        let Executor { relation, state, .. } = self.executor();
+        // SAFETY: the server's own order of shutting an executor down.
+        unsafe {
+            sys::ExecCloseResultRelations(state);
+            sys::ExecResetTupleTable((*state).es_tupleTable, false);
+            sys::FreeExecutorState(state);
+            sys::table_close(relation, NO_LOCK);
+        }
+    }
+}
+
+impl Definition {
     pub fn position(&self, name: &str) -> Option<usize> {
         self.attributes.iter().position(|attribute| !name.is_empty() && attribute.name == name)
     }
@@ -204,100 +299,16 @@ impl Table {
     pub fn generated(&self) -> impl Iterator<Item = usize> {
         (0..self.attributes.len()).filter(|&at| self.attributes[at].generated && !self.attributes[at].name.is_empty())
     }
+}
 
-    /// For each attribute but the dropped ones, its namesake in `root`, or itself if there is no root.
-    pub(super) fn sources(&self, root: Option<&Table>) -> Vec<Option<usize>> {
-        let source = |(at, attribute): (usize, &Attribute)| match root {
-            _ if attribute.name.is_empty() => None,
-            Some(root) if root.attributes.get(at).is_none_or(|same| same.name != attribute.name) => {
-                root.position(&attribute.name)
-            }
-            _ => Some(at),
-        };
-        self.attributes.iter().enumerate().map(source).collect()
-    }
-
-    /// Puts a row of the root into a slot, which then borrows its datums.
-    ///
-    /// # Safety
-    /// The slot is this table's, and `sources` is what `sources` returned.
-    #[inline]
-    pub(super) unsafe fn fill(&self, slot: *mut sys::TupleTableSlot, sources: &[Option<usize>], row: &Values) {
-        // SAFETY: the slot has one value an attribute.
-        unsafe {
-            if u32::from((*slot).tts_flags) & sys::TTS_FLAG_EMPTY == 0 {
-                sys::ExecClearTuple(slot);
-            }
-            for (at, source) in sources.iter().enumerate() {
-                let (datum, null) = source.map_or((0.into(), true), |source| (row.datums[source], row.nulls[source]));
-                *(*slot).tts_values.add(at) = datum;
-                *(*slot).tts_isnull.add(at) = null;
-            }
-            // As ExecStoreVirtualTuple.
-            (*slot).tts_flags &= !(sys::TTS_FLAG_EMPTY as u16);
-            (*slot).tts_nvalid = sources.len() as i16;
-            // Checks and generated columns may read it.
-            (*slot).tts_tableOid = self.oid;
-        }
-    }
-
-    pub fn nulls(&self) -> Values {
-        Values { datums: vec![0.into(); self.attributes.len()], nulls: vec![true; self.attributes.len()] }
-    }
-
-    pub fn text(&self, row: &Values, attribute: usize) -> Option<Vec<u8>> {
-        row.get(attribute).map(|datum| codec::to_text(self.attributes[attribute].type_oid, datum))
-    }
-
-    pub fn default_is_volatile(&self, attribute: usize) -> bool {
-        // SAFETY: the expression is the catalog's, or null.
-        self.memory().run(|| unsafe {
-            sys::contain_volatile_functions(sys::build_column_default(self.relation, attribute as i32 + 1))
-        })
-    }
-
-    /// Evaluates a column's default, in the current memory context.
-    pub fn default(&mut self, attribute: usize) -> Option<Datum> {
-        let mut null = false;
-        // SAFETY: the expression is the catalog's, prepared in the executor's memory.
-        unsafe {
-            if self.defaults[attribute].is_null() {
-                self.attributes[attribute].has_default.then_some(())?;
-                let expression =
-                    self.memory().run(|| sys::build_column_default(self.relation, attribute as i32 + 1)).as_mut()?;
-                self.defaults[attribute] = sys::ExecPrepareExpr((&raw mut *expression).cast(), self.state);
-            }
-            let datum = sys::ExecEvalExpr(self.defaults[attribute], (*self.state).es_per_tuple_exprcontext, &mut null);
-            (!null).then_some(datum)
-        }
-    }
-
-    pub(super) fn new_slot(&self) -> *mut sys::TupleTableSlot {
-        // SAFETY: the executor owns the slot, and releases it in `close`.
-        self.memory().run(|| unsafe { sys::table_slot_create(self.relation, &mut (*self.state).es_tupleTable) })
-    }
-
-    /// A slot for rows that are not read from the table. It pins nothing, so it is cheap to have hundreds.
-    pub(super) fn new_loose_slot(&mut self) -> *mut sys::TupleTableSlot {
-        // SAFETY: the slot and its copy of the row type, which is not reference-counted, are freed with the executor.
-        self.memory().run(|| unsafe {
-            if self.loose_columns.is_null() {
-                self.loose_columns = sys::CreateTupleDescCopyConstr((*self.relation).rd_att);
-            }
-            sys::MakeTupleTableSlot(self.loose_columns, sys::table_slot_callbacks(self.relation))
-        })
-    }
-
-    /// Keeps the lock.
-    pub fn close(self) {
-        // SAFETY: the server's own order of shutting an executor down.
-        unsafe {
-            sys::ExecCloseResultRelations(self.state);
-            sys::ExecResetTupleTable((*self.state).es_tupleTable, false);
-            sys::FreeExecutorState(self.state);
-            sys::table_close(self.relation, NO_LOCK);
-        }
-    }
+/// For each attribute but the dropped ones, its namesake in `root`.
+fn sources(table: &Definition, root: &Definition) -> Vec<Option<usize>> {
+    let source = |(at, attribute): (usize, &Attribute)| {
+        let is_in_place = root.attributes.get(at).is_some_and(|same| same.name == attribute.name);
+        let source = if is_in_place { at } else { root.position(&attribute.name)? };
+        (!attribute.name.is_empty() && root.attributes[source].type_oid == attribute.type_oid).then_some(source)
+    };
+    table.attributes.iter().enumerate().map(source).collect()
 }
 
 fn describe_attribute(form: &sys::FormData_pg_attribute) -> Attribute {

@@ -9,24 +9,19 @@ pub struct TempFile(*mut sys::BufFile);
 impl stream::spool::File for TempFile {
     fn create() -> TempFile {
         // SAFETY: allocated for the life of the process, and tied to no resource owner.
-        TempFile(unsafe { Context(sys::TopMemoryContext).run(|| sys::BufFileCreateTemp(true)) })
+        TempFile(unsafe { Context::top().run(|| sys::BufFileCreateTemp(true)) })
     }
 
     fn write_at(&mut self, offset: u64, bytes: &[u8]) {
         self.seek(offset);
         // SAFETY: the length is the slice's, which is only read. A new segment is allocated beside the file.
-        unsafe {
-            Context(sys::TopMemoryContext)
-                .run(|| sys::BufFileWrite(self.0, bytes.as_ptr().cast_mut().cast(), bytes.len()))
-        }
+        unsafe { Context::top().run(|| sys::BufFileWrite(self.0, bytes.as_ptr().cast_mut().cast(), bytes.len())) }
     }
 
     fn read_at(&mut self, offset: u64, bytes: &mut [u8]) {
         self.seek(offset);
         // SAFETY: the length is the slice's.
-        let read = unsafe {
-            Context(sys::TopMemoryContext).run(|| sys::BufFileRead(self.0, bytes.as_mut_ptr().cast(), bytes.len()))
-        };
+        let read = unsafe { Context::top().run(|| sys::BufFileRead(self.0, bytes.as_mut_ptr().cast(), bytes.len())) };
         assert_eq!(read, bytes.len(), "a temporary file is shorter than what was written to it");
     }
 }
@@ -38,7 +33,7 @@ impl TempFile {
         // SAFETY: the file is open.
         let status = unsafe {
             let within = (offset - segment * SEGMENT) as i64;
-            Context(sys::TopMemoryContext).run(|| sys::BufFileSeek(self.0, segment as i32, within, libc::SEEK_SET))
+            Context::top().run(|| sys::BufFileSeek(self.0, segment as i32, within, libc::SEEK_SET))
         };
         assert_eq!(status, 0, "could not seek in a temporary file");
     }
@@ -49,7 +44,7 @@ impl Drop for TempFile {
         // Closing writes the last buffer, which fails on a full disk; the process then exits and removes the file.
         // SAFETY: the file is open and not used again.
         let closed = super::report::catch(|| {
-            let _: () = unsafe { Context(sys::TopMemoryContext).run(|| sys::BufFileClose(self.0)) };
+            let _: () = unsafe { Context::top().run(|| sys::BufFileClose(self.0)) };
             Ok(())
         });
         if closed.is_err() {

@@ -2,8 +2,39 @@
 use super::report::catch;
 use crate::error::Result;
 use pgrx::pg_sys as sys;
+use std::cell::RefCell;
+use std::rc::{Rc, Weak};
 use std::sync::atomic::{AtomicU64, Ordering};
 use stream::Lsn;
+
+thread_local! {
+    /// One for the transaction and each open subtransaction. In a user's session, nothing of ours outlives the call.
+    static SCOPES: RefCell<Vec<Rc<()>>> = RefCell::default();
+}
+
+/// The transaction or subtransaction in which something was made, and with whose end the server takes it back.
+pub(super) struct Scope(Weak<()>);
+
+impl Scope {
+    pub fn current() -> Scope {
+        // SAFETY: reads a process variable.
+        assert!(unsafe { !sys::CurTransactionContext.is_null() }, "no transaction is open");
+        SCOPES.with_borrow_mut(|scopes| {
+            scopes.resize_with(scopes.len().max(1), Rc::default);
+            Scope(Rc::downgrade(&scopes[scopes.len() - 1]))
+        })
+    }
+
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+
+    #[inline]
+    pub fn check(&self) {
+        assert!(self.is_open(), "something was used after the end of its transaction")
+    }
+}
 
 pub fn begin() {
     // SAFETY: callers are background workers with no transaction open.
@@ -16,6 +47,7 @@ pub fn begin() {
 
 /// Returns the end of the latest commit record that this process wrote.
 pub fn commit() -> Lsn {
+    SCOPES.take();
     // SAFETY: pairs with `begin`.
     unsafe {
         sys::PopActiveSnapshot();
@@ -27,6 +59,7 @@ pub fn commit() -> Lsn {
 
 /// Harmless with no transaction open.
 pub fn abort() {
+    SCOPES.take();
     super::origin::clear_position();
     // SAFETY: the server's own recovery from an error in a background worker.
     unsafe {
@@ -60,7 +93,9 @@ pub fn subtransaction<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
         let (context, owner) = (sys::CurrentMemoryContext, sys::CurrentResourceOwner);
         sys::BeginInternalSubTransaction(std::ptr::null());
         sys::CurrentMemoryContext = context;
+        SCOPES.with_borrow_mut(|scopes| scopes.push(Rc::default()));
         let outcome = catch(work);
+        SCOPES.with_borrow_mut(Vec::pop);
         if outcome.is_ok() {
             sys::ReleaseCurrentSubTransaction()
         } else {

@@ -57,12 +57,8 @@ fn take(ddl: Ddl<'_>, owner: Oid, object: &Object, step: Step<'_>) -> Result {
 
 /// The text of a type's values has changed. Any type that is not built in may hold that one.
 fn outdate_parked_values(ddl: Ddl<'_>) -> Result {
-    for mut state in tables::all(ddl.subscription.id)? {
-        if state.has_parked
-            && state.is_live()
-            && state.from_lsn <= ddl.lsn
-            && shapes::latest(state.id)?.unwrap_or_default().iter().any(|column| column.base.is_some())
-        {
+    for mut state in tables::all(ddl.subscription.id)?.into_iter().filter(|state| state.has_parked_at(ddl.lsn)) {
+        if shapes::latest(state.id)?.unwrap_or_default().iter().any(|column| column.base.is_some()) {
             state.copy_again(ddl.subscription, life::OUTDATES_PARKED, ddl.lsn)?;
         }
     }
@@ -106,7 +102,7 @@ pub fn move_and_rename(ddl: Ddl<'_>, owner: Oid, mut object: Object, new: &Name)
 
 pub fn local_labels(name: &Name) -> Result<Vec<String>> {
     let sql = "SELECT enumlabel FROM pg_enum JOIN pg_type t ON t.oid = enumtypid WHERE typname = $2::name AND typnamespace = to_regnamespace(quote_ident($1))";
-    Ok(spi::query(sql, &[&name.schema, &name.name])?.iter().map(|row| row.text().into()).collect())
+    spi::column(sql, &[&name.schema, &name.name])
 }
 
 /// Adds those of `labels` that the enum lacks, each in its place.

@@ -221,9 +221,7 @@ fn outdate_parked_rows(ddl: Ddl<'_>, objects: &[&Object], known: &HashMap<String
         };
         if is_stricter
             && let Some(mut state) = tables::by_oid(ddl.subscription.id, new.under)?
-            && state.has_parked
-            && state.is_live()
-            && state.from_lsn <= ddl.lsn
+            && state.has_parked_at(ddl.lsn)
             && (old.is_some() || ddl.local_owner(new)?.is_none())
         {
             state.copy_again(ddl.subscription, life::OUTDATES_PARKED, ddl.lsn)?;
@@ -270,13 +268,8 @@ fn choose(
     let subscription = ddl.subscription;
     let is_new = table.asked && ["CREATE TABLE", "CREATE SCHEMA"].contains(&report.tag.as_str()) && !is_known;
     let exists = is_known || ddl.local_owner(table)?.is_some();
-    let made_or_kept = if exists {
-        Treatment::Alter
-    } else if subscription.create_tables {
-        Treatment::Create
-    } else {
-        Treatment::Leave
-    };
+    let if_missing = if subscription.create_tables { Treatment::Create } else { Treatment::Leave };
+    let made_or_kept = if exists { Treatment::Alter } else { if_missing };
     let is_rewritten = rewritten.contains(&table.oid);
     if table.under == 0 {
         return Ok(if is_rewritten && exists { Treatment::AlterEmpty } else { made_or_kept });

@@ -107,21 +107,19 @@ impl Editor<'_> {
         let (value, add) = (missing_value(column)?, format!("ADD COLUMN {name} {}", column.type_name));
         // An explicit NULL keeps a domain's own default from filling the column. One that refuses NULL has had the
         // publisher rewrite the table, which is then copied again.
-        if self
-            .ddl
-            .attempt(|| self.alter(&format!("{add} DEFAULT {}", value.as_deref().map_or("NULL".into(), literal))))?
-            .is_some()
-        {
-            self.alter(&value.as_deref().map_or(add.clone(), |value| format!("{add} DEFAULT {}", literal(value))))?;
+        let default = value.as_deref().map_or("NULL".into(), literal);
+        if self.ddl.attempt(|| self.alter(&format!("{add} DEFAULT {default}")))?.is_some() {
+            self.alter(&if value.is_some() { format!("{add} DEFAULT {default}") } else { add })?;
         }
         catalog::columns::added(&self.table, &column.name, value.as_deref())?;
         self.set_default(column)?;
         if constrain && column.not_null {
             self.alter(&format!("ALTER COLUMN {name} SET NOT NULL"))?;
         }
-        identity(column, false)
-            .filter(|_| constrain)
-            .map_or(Ok(()), |identity| self.alter(&format!("ALTER COLUMN {name} ADD {identity}")))
+        match identity(column, false) {
+            Some(identity) if constrain => self.alter(&format!("ALTER COLUMN {name} ADD {identity}")),
+            _ => Ok(()),
+        }
     }
 
     fn set_default(&self, column: &Attribute) -> Result {

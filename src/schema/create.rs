@@ -106,10 +106,10 @@ pub fn tables_and_types(ddl: Ddl<'_>, within: Within) -> Result {
         for group in left.chunks(OBJECTS_A_TRANSACTION) {
             step(&mut || {
                 for &object in group {
-                    let attached = attached
-                        .get(&object.oid)
-                        .filter(|_| object.kind() == Kind::Table)
-                        .map_or(&[][..], Vec::as_slice);
+                    let attached = match attached.get(&object.oid) {
+                        Some(attached) if object.kind() == Kind::Table => &attached[..],
+                        _ => &[],
+                    };
                     failed.extend(ddl.attempt(|| create(ddl, object, attached))?.map(|error| (object, error)));
                 }
                 Ok(())
@@ -176,11 +176,8 @@ fn partition_like_parent(ddl: Ddl<'_>, object: &Object) -> Result<bool> {
         return Ok(false);
     }
     ddl.ensure_schema(&name.schema)?;
-    ddl.run_in(
-        parents_owner,
-        &name.schema,
-        &format!("CREATE TABLE {name} PARTITION OF {parent} {bound}{}", statements::partition_by(table)),
-    )?;
+    let sql = format!("CREATE TABLE {name} PARTITION OF {parent} {bound}{}", statements::partition_by(table));
+    ddl.run_in(parents_owner, &name.schema, &sql)?;
     if owner != parents_owner {
         ddl.hand_over(&name, owner)?;
     }

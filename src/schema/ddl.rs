@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 use crate::pg::text::{Name, ident};
 use crate::pg::{Oid, parser, report, role, spi, xact};
 use crate::retry;
-use crate::row::Row;
+use crate::row::Params;
 use stream::Lsn;
 
 #[derive(Clone, Copy)]
@@ -53,15 +53,11 @@ impl Ddl<'_> {
             WHERE nspname NOT LIKE 'pg\\_%' AND nspname <> 'receiver' AND NOT has_schema_privilege($1::oid, oid, privilege)
               AND (nspname = $2 OR privilege = 'USAGE' AND EXISTS (SELECT FROM receiver.remote_object
                    WHERE subscription = $3::integer AND starts_with(key, 'pg_namespace:') AND definition #>> '{name,name}' = nspname))";
-        let (lacking, name) =
-            (spi::query(lacking, &[&role.to_u32(), &home, &self.subscription.id])?, ident(&role::name(role)));
-        lacking
-            .iter()
-            .try_for_each(|right| spi::dynamic(&format!("GRANT {} TO {name}", right.text()), &[]).map(drop))?;
+        let lacking: Vec<String> = spi::column(lacking, &[&role, &home, &self.subscription.id])?;
+        let name = ident(&role::name(role));
+        lacking.iter().try_for_each(|right| spi::dynamic(&format!("GRANT {right} TO {name}"), &[]).map(drop))?;
         self.run(role, sql)?;
-        lacking
-            .iter()
-            .try_for_each(|right| spi::dynamic(&format!("REVOKE {} FROM {name}", right.text()), &[]).map(drop))
+        lacking.iter().try_for_each(|right| spi::dynamic(&format!("REVOKE {right} FROM {name}"), &[]).map(drop))
     }
 
     pub fn hand_over(&self, table: &Name, owner: Oid) -> Result {
@@ -111,37 +107,37 @@ impl Ddl<'_> {
     /// The owner of the object's namesake here, if there is one.
     pub fn local_owner(&self, object: &Object) -> Result<Option<Oid>> {
         let (schema, name) = (&object.name.schema, &object.name.name);
-        owner(match &object.details {
-            Details::Schema => spi::one("SELECT nspowner FROM pg_namespace WHERE nspname = $1::name", &[name]),
-            Details::Extension => spi::one("SELECT extowner FROM pg_extension WHERE extname = $1::name", &[name]),
+        let (whole, table) = (object.name.quoted(), || self.table_of(object).map(|table| table.quoted()));
+        let (sql, params): (&str, Params<'_>) = match &object.details {
+            Details::Schema => ("SELECT nspowner FROM pg_namespace WHERE nspname = $1::name", &[name]),
+            Details::Extension => ("SELECT extowner FROM pg_extension WHERE extname = $1::name", &[name]),
             Details::Collation { .. } => {
-                spi::one("SELECT collowner FROM pg_collation WHERE oid = to_regcollation($1)", &[&object.name.quoted()])
+                ("SELECT collowner FROM pg_collation WHERE oid = to_regcollation($1)", &[&whole])
             }
-            Details::Enum { .. } | Details::Range { .. } | Details::Domain { .. } | Details::Composite { .. } => {
-                spi::one(
-                    "SELECT typowner FROM pg_type WHERE typname = $2::name AND typnamespace = to_regnamespace(quote_ident($1))",
-                    &[schema, name],
-                )
-            }
-            Details::Function { arguments, .. } => spi::one(
+            Details::Enum { .. } | Details::Range { .. } | Details::Domain { .. } | Details::Composite { .. } => (
+                "SELECT typowner FROM pg_type WHERE typname = $2::name AND typnamespace = to_regnamespace(quote_ident($1))",
+                &[schema, name],
+            ),
+            Details::Function { arguments, .. } => (
                 "SELECT proowner FROM pg_proc WHERE proname = $2::name AND pronamespace = to_regnamespace(quote_ident($1)) AND oidvectortypes(proargtypes) = $3",
                 &[schema, name, arguments],
             ),
             Details::Sequence { .. } => return relation_owner(&object.name),
             Details::Table(_) => return relation_owner(&self.table_of(object)?),
-            Details::DomainCheck { domain, .. } => spi::one(
+            Details::DomainCheck { domain, .. } => (
                 "SELECT typowner FROM pg_constraint JOIN pg_type t ON t.oid = contypid WHERE conname = $2::name AND t.oid = to_regtype($1)",
                 &[domain, name],
             ),
-            Details::Index(_) => spi::one(
+            Details::Index(_) => (
                 "SELECT relowner FROM pg_index JOIN pg_class i ON i.oid = indexrelid WHERE indrelid = to_regclass($1) AND relname = $2::name",
-                &[&self.table_of(object)?.quoted(), name],
+                &[&table()?, name],
             ),
-            Details::Check(_) | Details::Key(_) | Details::ForeignKey(_) => spi::one(
+            Details::Check(_) | Details::Key(_) | Details::ForeignKey(_) => (
                 "SELECT relowner FROM pg_constraint JOIN pg_class t ON t.oid = conrelid WHERE conrelid = to_regclass($1) AND conname = $2::name",
-                &[&self.table_of(object)?.quoted(), name],
+                &[&table()?, name],
             ),
-        }?)
+        };
+        spi::one(sql, params)?.value()
     }
 
     /// Who owns an object that is created here: the namesake of its owner on the publisher. If there is none it is
@@ -156,12 +152,8 @@ impl Ddl<'_> {
     }
 }
 
-fn owner(row: Row) -> Result<Option<Oid>> {
-    row.value()
-}
-
 pub fn relation_owner(name: &Name) -> Result<Option<Oid>> {
-    owner(spi::one("SELECT relowner FROM pg_class WHERE oid = to_regclass($1)", &[&name.quoted()])?)
+    spi::one("SELECT relowner FROM pg_class WHERE oid = to_regclass($1)", &[&name.quoted()])?.value()
 }
 
 /// The object as ALTER, DROP and COMMENT name it, after its kind's word.

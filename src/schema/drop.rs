@@ -71,9 +71,7 @@ pub fn object(ddl: Ddl<'_>, object: &Object) -> Result {
     }
     if object.kind() == Kind::Table
         && let Some(mut root) = tables::by_oid(ddl.subscription.id, object.under)?
-        && root.has_parked
-        && root.is_live()
-        && root.from_lsn <= ddl.lsn
+        && root.has_parked_at(ddl.lsn)
     {
         root.copy_again(ddl.subscription, life::OUTDATES_PARKED, ddl.lsn)?;
     }

@@ -210,10 +210,8 @@ fn rename_or_replacement(state: &TableState, old: &str, new: &str) -> Error {
 fn describe(subscription: &Subscription, oid: u32) -> Result<(Table, Vec<Object>)> {
     let objects =
         object::describe(&mut Publisher::of(subscription)?.sql()?, subscription, &vec![object::table_key(oid)])?;
-    Ok((
-        objects.iter().filter(|object| object.oid == oid).find_map(Object::as_table).cloned().unwrap_or_default(),
-        objects,
-    ))
+    let table = objects.iter().filter(|object| object.oid == oid).find_map(Object::as_table).cloned();
+    Ok((table.unwrap_or_default(), objects))
 }
 
 /// `None` if the column has since been dropped, renamed or given another type.
@@ -224,14 +222,11 @@ fn as_it_is_now<'a>(table: &'a Table, column: &Column) -> Option<&'a Attribute> 
 fn add_columns(editor: &Editor<'_>, table: &Table, objects: &[Object], added: &[&Column]) -> Result {
     let ddl = editor.ddl;
     let current = |column: &Column| as_it_is_now(table, column);
-    if added
-        .iter()
-        .any(|column| column.base.is_some() || current(column).is_some_and(|current| current.default.is_some()))
-    {
-        objects
-            .iter()
-            .filter(|object| object.kind() < Kind::Table)
-            .try_for_each(|object| ddl.store().put(object, ddl.lsn, Some(Awaits::Nothing)))?;
+    let has_needs = |column: &Column| column.base.is_some() || current(column).is_some_and(|now| now.default.is_some());
+    if added.iter().copied().any(has_needs) {
+        for object in objects.iter().filter(|object| object.kind() < Kind::Table) {
+            ddl.store().put(object, ddl.lsn, Some(Awaits::Nothing))?;
+        }
         create::tables_and_types(ddl, Within::ThisTransaction)?;
     }
     for &column in added {
@@ -275,10 +270,8 @@ fn name_types(subscription: &Subscription, columns: &[Column], known: &[Column])
                     Some(connection) => connection,
                     None => publisher.insert(Publisher::of(subscription)?.sql()?),
                 };
-                connection
-                    .one("SELECT format_type($1::oid, $2::integer)", &[&column.type_oid, &column.typmod])?
-                    .text()
-                    .into()
+                let sql = "SELECT format_type($1::oid, $2::integer)";
+                connection.one(sql, &[&column.type_oid, &column.typmod])?.value()?
             }
         };
         Ok(Column { type_name, ..column.clone() })
@@ -294,10 +287,8 @@ pub fn align_empty(ddl: Ddl<'_>, state: &TableState, published: &Published) -> R
     let editor = Editor { ddl, table: columns::root_of(&state.local)?, owner };
     let here = columns::local_columns(&state.local)?;
     for local in &here {
-        match (
-            known.iter().find(|old| old.name == local.name),
-            published.columns.iter().find(|new| new.name == local.name),
-        ) {
+        let is_same = |column: &&Column| column.name == local.name;
+        match (known.iter().find(is_same), published.columns.iter().find(is_same)) {
             (Some(old), Some(new)) if old.type_name == local.type_name && new.type_name != local.type_name => {
                 editor.retype(&new.name, &new.type_name, true)?
             }

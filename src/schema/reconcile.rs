@@ -88,13 +88,9 @@ pub fn copy_interrupted(subscription: &Subscription, published: &[Published], ls
 
 /// Their rows stay.
 pub fn unpublish(ddl: Ddl<'_>, has_left: impl Fn(&TableState) -> bool) -> Result {
-    for mut state in tables::all(ddl.subscription.id)?
-        .into_iter()
-        .filter(|state| state.is_live() && state.from_lsn <= ddl.lsn && has_left(state))
-    {
-        state.leave(ddl.lsn)?;
-    }
-    Ok(())
+    let mut states = tables::all(ddl.subscription.id)?;
+    states.retain(|state| state.is_live() && state.from_lsn <= ddl.lsn && has_left(state));
+    states.iter_mut().try_for_each(|state| state.leave(ddl.lsn))
 }
 
 /// Gets the partitions and enum labels that the publisher has now.
@@ -119,12 +115,8 @@ pub fn add_missing(subscription: &Subscription, publisher: &mut Connection, cata
 fn add_partitions(ddl: Ddl<'_>, publisher: &mut Connection, published: &[Published]) -> Result {
     for table in published.iter().filter(|table| table.partitioned) {
         let may_lack = |state: TableState| {
-            !state.is_mapped()
-                && if state.is_live() {
-                    state.membership.partitions != table.membership.partitions
-                } else {
-                    state.replace_rows
-                }
+            let has_new_partitions = state.membership.partitions != table.membership.partitions;
+            !state.is_mapped() && if state.is_live() { has_new_partitions } else { state.replace_rows }
         };
         if !tables::by_oid(ddl.subscription.id, table.oid)?.is_some_and(may_lack)
             || ddl.store().get(&object::table_key(table.oid))?.is_none()
@@ -137,13 +129,9 @@ fn add_partitions(ddl: Ddl<'_>, publisher: &mut Connection, published: &[Publish
                 ddl.store().put(&new, ddl.lsn, Some(Awaits::Nothing))?;
             }
         }
-        if let Some(error) = ddl.attempt(|| create::tables_and_types(ddl, create::Within::ThisTransaction))? {
-            ddl.give_up(
-                "given its new partitions",
-                &Object::named(table.name.clone(), Details::Table(Box::default())),
-                &error,
-            )?;
-        }
+        let root = Object::named(table.name.clone(), Details::Table(Box::default()));
+        let create = || create::tables_and_types(ddl, create::Within::ThisTransaction);
+        ddl.best_effort("given its new partitions", &root, create)?;
     }
     Ok(())
 }

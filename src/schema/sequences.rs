@@ -106,11 +106,9 @@ fn set(subscription: &Subscription, all: Vec<Sequence>, effort: Effort) -> Resul
     let mut left: Vec<String> = all.iter().map(|sequence| sequence.name.clone()).collect();
     let mut failure = all.iter().find(|sequence| sequence.reach == Reach::Needed && !sequence.readable).map(unreadable);
     let wanted: Vec<Sequence> = all.into_iter().filter(|sequence| sequence.is_wanted(effort)).collect();
-    let here = spi::query(
-        LOCAL,
-        &[&subscription.id, &serde_json::to_value(wanted)?, &subscription.owner(), &(effort == Effort::Thorough)],
-    )?;
-    let here: Vec<Local> = records(here)?;
+    let (wanted, is_thorough) = (serde_json::to_value(wanted)?, effort == Effort::Thorough);
+    let here: Vec<Local> =
+        records(spi::query(LOCAL, &[&subscription.id, &wanted, &subscription.owner(), &is_thorough])?)?;
     let mut moved = 0;
     for local in here.iter().filter(|local| local.is_behind) {
         let (name, value) = (&local.name, local.value.unwrap_or_default());
@@ -122,13 +120,8 @@ fn set(subscription: &Subscription, all: Vec<Sequence>, effort: Effort) -> Resul
             continue;
         }
         // One that has been restarted and not yet called has no last value, but may be ahead all the same.
-        let behind = if local.may_go_back {
-            "<>"
-        } else if local.ascends {
-            "<"
-        } else {
-            ">"
-        };
+        let before = if local.ascends { "<" } else { ">" };
+        let behind = if local.may_go_back { "<>" } else { before };
         let sql = format!(
             "SELECT setval($1::regclass, $2::bigint, $3::boolean) FROM {name} WHERE last_value {behind} $2::bigint OR last_value = $2::bigint AND NOT is_called AND $3::boolean"
         );

@@ -83,16 +83,13 @@ fn table(ddl: Ddl<'_>, object: &Object, table: &Table, attached: &[&Object]) -> 
         let mut actions: Vec<String> = column.storage.iter().map(|storage| format!("SET STORAGE {storage}")).collect();
         if let Some(inherited) = above.iter().find(|here| here.name == column.name && inherits && column.inherited) {
             actions.extend(column.default.iter().map(|default| format!("SET DEFAULT {default}")));
-            actions.extend(
-                (inherited.not_null != column.not_null)
-                    .then(|| format!("{} NOT NULL", if column.not_null { "SET" } else { "DROP" })),
-            );
+            if inherited.not_null != column.not_null {
+                actions.push(format!("{} NOT NULL", if column.not_null { "SET" } else { "DROP" }));
+            }
         }
-        statements.extend(
-            actions
-                .iter()
-                .map(|action| format!("ALTER TABLE ONLY {name} ALTER COLUMN {} {action}", ident(&column.name))),
-        );
+        for action in actions {
+            statements.push(format!("ALTER TABLE ONLY {name} ALTER COLUMN {} {action}", ident(&column.name)));
+        }
     }
     let identity = table.identity.iter().filter(|identity| ["FULL", "NOTHING"].contains(&identity.as_str()));
     statements.extend(identity.map(|identity| format!("ALTER TABLE ONLY {name} REPLICA IDENTITY {identity}")));

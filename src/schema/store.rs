@@ -34,12 +34,9 @@ pub struct Store(pub i32);
 
 impl Store {
     pub fn get(&self, key: &str) -> Result<Option<(Lsn, Object)>> {
-        let row = spi::one(
-            "SELECT lsn, definition FROM receiver.remote_object WHERE subscription = $1::integer AND key = $2",
-            &[&self.0, &key],
-        )?;
+        let sql = "SELECT lsn, definition FROM receiver.remote_object WHERE subscription = $1::integer AND key = $2";
         record! { struct Stored { lsn: Lsn, object: Json<Object> } }
-        Ok(row.found()?.map(|Stored { lsn, object }| (lsn, object.0)))
+        Ok(spi::one(sql, &[&self.0, &key])?.found()?.map(|Stored { lsn, object }| (lsn, object.0)))
     }
 
     /// An object that is pending stays so. A newer description is kept.
@@ -52,20 +49,20 @@ impl Store {
 
     pub fn pending(&self, awaits: Awaits) -> Result<Vec<Object>> {
         let sql = "SELECT definition FROM receiver.remote_object WHERE subscription = $1::integer AND pending_for = $2::bigint";
-        spi::query(sql, &[&self.0, &awaits.number()])?.iter().map(|row| row.json()).collect()
+        spi::documents(sql, &[&self.0, &awaits.number()])
     }
 
     /// The indexes and constraints of a table.
     pub fn parts_of(&self, table: u32) -> Result<Vec<Object>> {
         let sql = "SELECT definition FROM receiver.remote_object WHERE subscription = $1::integer AND definition->'table_oid' = $2::jsonb";
-        let all: Result<Vec<Object>> = spi::query(sql, &[&self.0, &table])?.iter().map(|row| row.json()).collect();
-        Ok(all?.into_iter().filter(|object| object.kind().is_part_of_table()).collect())
+        let all: Vec<Object> = spi::documents(sql, &[&self.0, &table])?;
+        Ok(all.into_iter().filter(|object| object.kind().is_part_of_table()).collect())
     }
 
     /// REINDEX CONCURRENTLY gives an index another OID without a word, and then only its name finds it.
     pub fn index_keys(&self, name: &Name) -> Result<Vec<String>> {
         let sql = "SELECT key FROM receiver.remote_object WHERE subscription = $1::integer AND definition->>'kind' = 'index' AND definition->'name' = $2::jsonb";
-        Ok(spi::query(sql, &[&self.0, &serde_json::to_value(name)?])?.iter().map(|row| row.text().into()).collect())
+        spi::column(sql, &[&self.0, &serde_json::to_value(name)?])
     }
 
     pub fn set_pending(&self, key: &str, awaits: Option<Awaits>) -> Result {
@@ -75,21 +72,14 @@ impl Store {
     }
 
     pub fn forget(&self, key: &str) -> Result {
-        spi::execute(
-            "DELETE FROM receiver.remote_object WHERE subscription = $1::integer AND key = $2",
-            &[&self.0, &key],
-        )
+        let sql = "DELETE FROM receiver.remote_object WHERE subscription = $1::integer AND key = $2";
+        spi::execute(sql, &[&self.0, &key])
     }
 
     /// The tables that had not got their indexes when their subscription was removed, or the publisher's table replaced.
     pub fn abandoned_tables(&self) -> Result<HashSet<Name>> {
-        spi::dynamic(
-            &format!("SELECT DISTINCT definition->'table' FROM receiver.remote_object o WHERE {ABANDONED}"),
-            &[&self.0],
-        )?
-        .iter()
-        .map(|row| row.json())
-        .collect()
+        let sql = format!("SELECT DISTINCT definition->'table' FROM receiver.remote_object o WHERE {ABANDONED}");
+        spi::dynamic(&sql, &[&self.0])?.iter().map(|row| row.json()).collect()
     }
 
     pub fn forget_abandoned(&self, table: &Name) -> Result {

@@ -12,7 +12,7 @@ use crate::error::{Error, Kind, Result};
 use crate::pg::text::Name;
 use crate::pg::{report, role, xact};
 use crate::publisher::{Publisher, catalog};
-use crate::row::{Param, Row};
+use crate::row::Row;
 use align::Aligned;
 use std::collections::HashSet;
 use std::rc::Rc;
@@ -69,12 +69,7 @@ pub fn verify(subscription: &Subscription, table: Option<Name>) -> Result<Vec<Ro
     let states = chosen(subscription, table)?;
     let tallies = role::with_settings(&SAME_TEXT, || tallies(subscription, &states))?;
     let row = |(state, tally): (&TableState, Tally)| {
-        Row(vec![
-            Some(state.remote.to_string()),
-            tally.missing.to_text(),
-            tally.extra.to_text(),
-            tally.different.to_text(),
-        ])
+        Row::of(&[&state.remote.to_string(), &tally.missing, &tally.extra, &tally.different])
     };
     Ok(states.iter().zip(tallies).map(row).collect())
 }
@@ -86,12 +81,8 @@ pub fn repair(subscription: &Rc<Subscription>, table: Option<Name>) -> Result<u6
         let tallies = tallies(subscription, &states)?;
         // A stream may have failed on a change that is here already, and gets past it only if its table is repaired.
         let has_failed = subscription.started && !align::is_streaming(subscription);
-        let differing: Vec<TableState> = states
-            .into_iter()
-            .zip(tallies)
-            .filter(|(_, tally)| has_failed || tally.total() > 0)
-            .map(|(state, _)| state)
-            .collect();
+        let differing = states.into_iter().zip(tallies).filter(|(_, tally)| has_failed || tally.total() > 0);
+        let differing: Vec<TableState> = differing.map(|(state, _)| state).collect();
         if differing.is_empty() {
             return Ok(0);
         }

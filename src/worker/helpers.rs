@@ -14,10 +14,9 @@ use std::rc::Rc;
 
 /// Takes a place in the entry, where the worker can find and end this process. `None` if that worker has gone.
 fn enlist(key: Key, leader: i32, place: impl Fn(&mut Entry) -> &mut i32 + 'static) -> Result<Option<Rc<Subscription>>> {
-    if key
-        .with(|entry| (entry.worker.pid == leader && *place(entry) == 0).then(|| *place(entry) = process::pid()))
-        .is_none()
-    {
+    let take =
+        |entry: &mut Entry| (entry.worker.pid == leader && *place(entry) == 0).then(|| *place(entry) = process::pid());
+    if key.with(take).is_none() {
         return Ok(None);
     }
     process::at_exit(move || {
@@ -51,10 +50,8 @@ pub fn copy_late(key: Key, leader: i32) -> Result {
     let request = key.with(|entry| entry.requests.checks);
     let outcome = xact::attempt(|| {
         mark_copy(key, 0)?;
-        let waiting = xact::transaction(|| tables::unready(key.id))?
-            .into_iter()
-            .filter(|table| table.state != Phase::Copied)
-            .collect();
+        let mut waiting = xact::transaction(|| tables::unready(key.id))?;
+        waiting.retain(|table| table.state != Phase::Copied);
         with_snapshot(&subscription, |snapshot| copy::run(&subscription, Some(snapshot), copy::Scope::Late(waiting)))
     });
     match outcome {

@@ -10,6 +10,7 @@ use crate::pg::{origin, process, report, spi, xact};
 use crate::retry::{self, Backoff};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
+use stream::Lsn;
 
 /// A session that lasts this long resets the back-off.
 const STEADY: Duration = Duration::from_secs(30);
@@ -49,16 +50,10 @@ pub fn run(key: Key) -> Result<Outcome> {
         }
         let error = retry::advise(error);
         memory.has_failed_to_apply = error.kind == Kind::Local;
-        let ended = xact::transaction(|| {
-            history::close_session(
-                key.id,
-                key.with(|entry| entry.status.applied_lsn),
-                retry::end_reason(&error),
-                Some(&error),
-            )
-        });
-        ended
-            .unwrap_or_else(|second| report::log(format!("could not record the end of a session: {}", second.message)));
+        let (end, reason) = (key.with(|entry| entry.status.applied_lsn), retry::end_reason(&error));
+        if let Err(second) = xact::transaction(|| history::close_session(key.id, end, reason, Some(&error))) {
+            report::log(format!("could not record the end of a session: {}", second.message));
+        }
         if retry::needs_text(&error) && !std::mem::replace(&mut memory.needs_text, true) {
             continue;
         }
@@ -76,11 +71,11 @@ pub fn run(key: Key) -> Result<Outcome> {
 /// Records what the last worker had no time to.
 fn settle_predecessor(subscription: &Subscription) -> Result {
     let (key, stored) = (subscription.key(), origins::position(subscription.key())?);
-    let position = stored
-        .known()
-        .or(progress::load(key.id)?.map(|progress| progress.resting_lsn))
-        .filter(|&lsn| lsn != progress::UNKNOWN)
-        .unwrap_or_default();
+    let position = match progress::load(key.id)? {
+        Some(progress) if stored == Lsn::NONE => progress.resting_lsn,
+        _ => stored,
+    };
+    let position = progress::to_start_from(position).unwrap_or_default();
     let time_zone = Text::new(spi::one("SELECT current_setting('TimeZone')", &[])?.text());
     let reason = key.with(|entry| {
         entry.worker.time_zone = time_zone;

@@ -63,7 +63,7 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
     xact::transaction(|| history::open_session(key.id, key.with(|entry| entry.status.applied_lsn)))?;
     let failed_in_stream = std::mem::take(&mut memory.was_streaming);
     let started = start::start(subscription, !memory.needs_text)?;
-    let position = if started.position == progress::UNKNOWN { Lsn::NONE } else { started.position };
+    let position = progress::to_start_from(started.position).unwrap_or_default();
     xact::transaction(|| history::set_session_start(key.id, position))?;
     let mut applier = Applier::new(Rc::clone(subscription), started.publisher)?;
     if subscription.format == Format::Pgoutput && !memory.needs_text {
@@ -157,11 +157,10 @@ impl Session {
                 }
                 Received::Done => {
                     line.connection.end_copy();
-                    line.connection
-                        .finish()
-                        .map(drop)
-                        .or_else(|error| if error.kind == Kind::Publisher { Err(error) } else { Ok(()) })?;
-                    return Err(Error::new(Kind::Ended, "the publisher has ended the stream"));
+                    return Err(match line.connection.finish() {
+                        Err(error) if error.kind == Kind::Publisher => error,
+                        _ => Error::new(Kind::Ended, "the publisher has ended the stream"),
+                    });
                 }
             };
             is_fresh = false;

@@ -30,11 +30,8 @@ pub fn start(subscription: &Rc<Subscription>, binary: bool) -> Result<Started> {
     let mut walsender = Publisher::of(subscription)?.replication()?;
     let system = replication::identify(&mut walsender)?;
     key.with(|entry| entry.status.publisher_lsn = system.position);
-    let hop = Hop::new(
-        &system.identifier,
-        &xact::transaction(|| Ok(text::portable(&system.database)))?,
-        &subscription.slot_name,
-    );
+    let database = xact::transaction(|| Ok(text::portable(&system.database)))?;
+    let hop = Hop::new(&system.identifier, &database, &subscription.slot_name);
     let (mut stage, mut position) = xact::transaction(|| resume(subscription, &mut walsender, &system))?;
     let route = Route(vec![hop]);
     origins::activate(key, origins::LEADER, &route)?;
@@ -131,10 +128,9 @@ fn resume(subscription: &Subscription, walsender: &mut Connection, system: &Syst
     }
     let position = origins::position(key)?.known().unwrap_or(progress.resting_lsn);
     if position.max(subscription.start_lsn) == Lsn::NONE {
-        return Err(gap(
-            subscription,
-            "the subscription's position was not kept: it was running when this database was dumped or upgraded".into(),
-        ));
+        let message =
+            "the subscription's position was not kept: it was running when this database was dumped or upgraded";
+        return Err(gap(subscription, message.into()));
     }
     require_same_history(subscription, walsender, system, &progress, position)?;
     Ok((progress.stage, position.max(subscription.start_lsn)))
@@ -156,11 +152,8 @@ fn adopt_tables(subscription: &Subscription) -> Result {
 
 /// Acts on `resync` and `map_table`. True if everything is to be copied again, from a new slot.
 fn take_requests(subscription: &Subscription) -> Result<bool> {
-    let requests = spi::query(
-        "DELETE FROM receiver.resync_request WHERE subscription = $1::integer RETURNING table_id",
-        &[&subscription.id],
-    )?;
-    let requested = requests.iter().map(|row| row.value()).collect::<Result<Vec<i32>>>()?;
+    let sql = "DELETE FROM receiver.resync_request WHERE subscription = $1::integer RETURNING table_id";
+    let requested: Vec<i32> = spi::column(sql, &[&subscription.id])?;
     let is_all = requested.contains(&0);
     for mut state in tables::all(subscription.id)? {
         let local = tables::local_name(subscription.id, &state.remote)?;
@@ -196,22 +189,16 @@ fn require_same_history(
 ) -> Result {
     let (ours, theirs) = (&progress.system_identifier, &system.identifier);
     if ours != theirs {
-        return Err(gap(
-            subscription,
-            format!("the publisher is another server: its system identifier is {theirs}, not {ours}"),
-        ));
+        let message = format!("the publisher is another server: its system identifier is {theirs}, not {ours}");
+        return Err(gap(subscription, message));
     }
     let end = match system.timeline == progress.timeline {
         true => system.position,
         false => replication::end_of_timeline(walsender, progress.timeline, system.timeline)?.unwrap_or_default(),
     };
     if position > end && position != subscription.start_lsn {
-        return Err(gap(
-            subscription,
-            format!(
-                "the publisher has gone back in time: changes up to {position} are applied here, but its history of them ends at {end}"
-            ),
-        ));
+        let cause = format!("changes up to {position} are applied here, but its history of them ends at {end}");
+        return Err(gap(subscription, format!("the publisher has gone back in time: {cause}")));
     }
     Ok(())
 }
@@ -224,19 +211,15 @@ fn open_stream(subscription: &Subscription, walsender: &mut Connection, position
         let slot = catalog::slot(walsender, name)?
             .ok_or_else(|| gap(subscription, format!("replication slot \"{name}\" does not exist on the publisher")))?;
         if slot.is_lost {
-            return Err(gap(
-                subscription,
-                format!(
-                    "replication slot \"{name}\" has been invalidated: the publisher has removed log that it needs"
-                ),
-            ));
+            let cause = "the publisher has removed log that it needs";
+            return Err(gap(subscription, format!("replication slot \"{name}\" has been invalidated: {cause}")));
         }
         if slot.failover == Some(false) && subscription.failover {
             replication::set_failover(walsender, name, true)?;
         }
         confirmed = slot.confirmed;
     }
-    let from = if position == progress::UNKNOWN { Lsn::NONE } else { position };
+    let from = progress::to_start_from(position).unwrap_or_default();
     replication::start(walsender, subscription, from, binary).map_err(|error| {
         match (error.kind, error.code.as_str()) {
             (Kind::Publisher, "42704" | "55000") if error.message.contains(name.as_str()) => {

@@ -29,10 +29,11 @@ impl FromStr for Lsn {
 }
 
 /// Where a source transaction commits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum CommitAt {
     Lsn(Lsn),
     /// It has not committed yet, so it will after every position that is known.
+    #[default]
     InProgress,
 }
 

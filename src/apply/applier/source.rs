@@ -23,6 +23,7 @@ use stream::tuple::Change;
 const MOST_RELATIONS: usize = 1000;
 
 /// The source transaction that was begun last.
+#[derive(Default)]
 pub(super) struct Current {
     pub at: CommitAt,
     xid: u32,
@@ -35,21 +36,6 @@ pub(super) struct Current {
     /// Nothing may follow it in the same local transaction.
     ends_batch: bool,
     rewritten: Vec<u32>,
-}
-
-impl Default for Current {
-    fn default() -> Current {
-        Current {
-            at: CommitAt::InProgress,
-            xid: 0,
-            commit_time: 0,
-            mode: Mode::PassOver,
-            new_route: None,
-            has_entered: false,
-            ends_batch: false,
-            rewritten: Vec::new(),
-        }
-    }
 }
 
 #[derive(PartialEq, Eq)]

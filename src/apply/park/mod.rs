@@ -65,18 +65,8 @@ impl Parking {
         crate::catalog::origins::provide_for_sessions(subscription.key(), route)?;
         let sql = "INSERT INTO receiver.parked_transaction (subscription, lsn, source_time, route, error, public_error)
             VALUES ($1::integer, $2::pg_lsn, $3::bigint, $4, $5, $6) RETURNING id";
-        let id = spi::one(
-            sql,
-            &[
-                &subscription.id,
-                &lsn,
-                &stamp.time,
-                &route.to_string(),
-                &error.to_string(),
-                &error.without_rows().to_string(),
-            ],
-        )?
-        .value()?;
+        let (whole, public) = (error.to_string(), error.without_rows().to_string());
+        let id = spi::one(sql, &[&subscription.id, &lsn, &stamp.time, &route.to_string(), &whole, &public])?.value()?;
         Ok(Parking { subscription: Rc::clone(subscription), id, changes: 0 })
     }
 
@@ -108,11 +98,8 @@ impl Parking {
         let tables: &[&TableState] = &bindings.iter().map(|binding| &binding.table).collect::<Vec<_>>();
         tables.iter().try_for_each(|table| Keys::of_truncate().hold(self.id, table.id))?;
         let names = crate::row::list(tables, |table| table.remote.to_string());
-        self.store(
-            tables,
-            &Stored { op: "TRUNCATE".into(), table: Some(names), restart_identity, ..Stored::default() },
-            None,
-        )
+        let stored = Stored { op: "TRUNCATE".into(), table: Some(names), restart_identity, ..Stored::default() };
+        self.store(tables, &stored, None)
     }
 
     pub fn sql(&mut self, sql: &[u8]) -> Result {

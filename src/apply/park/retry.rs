@@ -24,8 +24,7 @@ use stream::tuple::{Change, Tuple, Value};
 /// Applies these, each whole or not at all. Returns the errors of those that stay parked.
 pub fn retry(subscription: &Rc<Subscription>, ids: &[i64]) -> Result<Vec<(i64, Error)>> {
     let sql = "SELECT xid::xid FROM receiver.parked_retry WHERE subscription = $1::integer";
-    let retries =
-        Rc::new(spi::query(sql, &[&subscription.id])?.iter().map(|row| row.value()).collect::<Result<HashSet<u32>>>()?);
+    let retries = Rc::new(HashSet::from_iter(spi::column::<u32>(sql, &[&subscription.id])?));
     let mut failed = Vec::new();
     for &id in ids {
         match xact::subtransaction(|| apply(subscription, id, &retries).and_then(|()| discard(id))) {
@@ -55,14 +54,8 @@ fn apply(subscription: &Rc<Subscription>, id: i64, retries: &Rc<HashSet<u32>>) -
     record! { struct Transaction { lsn: Lsn, time: i64, route: String } }
     let sql = "SELECT lsn, source_time, route FROM receiver.parked_transaction WHERE id = $1::bigint";
     let Transaction { lsn, time, route } = spi::one(sql, &[&id])?.read()?;
-    let mut retry = Retry {
-        subscription,
-        id,
-        lsn,
-        tables: lease_tables(id, lsn)?,
-        batch: Batch::new(subscription, true),
-        binding: None,
-    };
+    let (tables, batch) = (lease_tables(id, lsn)?, Batch::new(subscription, true));
+    let mut retry = Retry { subscription, id, lsn, tables, batch, binding: None };
     retry.batch.conflicts.remote = Stamp { time, node: Route::parse(&route).first_writer().unwrap_or(0) };
     let sql = "SELECT to_jsonb(tables), change, found FROM receiver.parked_change WHERE parked = $1::bigint AND position = $2::bigint";
     for position in 1i64.. {
@@ -109,10 +102,7 @@ impl Retry<'_> {
         if let Some(sql) = &stored.sql {
             return self.statement(sql);
         }
-        let mut tables = Vec::new();
-        for id in table_ids {
-            tables.extend(self.tables.get(id).cloned());
-        }
+        let mut tables: Vec<TableState> = table_ids.iter().filter_map(|id| self.tables.get(id).cloned()).collect();
         if stored.op == "TRUNCATE" {
             self.batch.close()?;
             tables.iter().try_for_each(|table| self.guard_newer_rows(table))?;
@@ -130,10 +120,8 @@ impl Retry<'_> {
             _ => Rc::new(Binding { announced, table }),
         };
         let (mut old_bytes, mut new_bytes) = (Vec::new(), Vec::new());
-        let change = match (
-            key.map(|key| tuple(&binding.announced, key, &mut old_bytes)),
-            new.map(|new| tuple(&binding.announced, new, &mut new_bytes)),
-        ) {
+        let old = key.map(|key| tuple(&binding.announced, key, &mut old_bytes));
+        let change = match (old, new.map(|new| tuple(&binding.announced, new, &mut new_bytes))) {
             (None, Some(new)) => Change::Insert { new },
             (old, Some(new)) => Change::Update { old, new },
             (Some(old), None) => Change::Delete { old },
@@ -152,15 +140,8 @@ impl Retry<'_> {
         if self.subscription.on_conflict != OnConflict::RemoteWins {
             return Err(written_since());
         }
-        let (lsn, table) = (self.lsn, Some(table.local.to_string()));
-        let conflict = Conflict {
-            lsn,
-            table,
-            kind: "delete_origin_differs",
-            resolution: "remote_wins",
-            local_row: None,
-            remote_row: None,
-        };
+        let (kind, table) = ("delete_origin_differs", Some(table.local.to_string()));
+        let conflict = Conflict { lsn: self.lsn, table, kind, resolution: "remote_wins", ..Conflict::default() };
         history::record_conflict(self.subscription.id, &conflict)
     }
 
@@ -189,10 +170,6 @@ fn tuple<'a>(table: &Announced, row: &Map<String, Json>, buffer: &'a mut Vec<u8>
     };
     let texts: Vec<Option<Option<Vec<u8>>>> =
         table.columns.iter().map(|column| row.get(&column.name).map(text)).collect();
-    Tuple::build(
-        buffer,
-        texts.iter().map(|text| {
-            text.as_ref().map_or(Value::Unchanged, |text| text.as_deref().map_or(Value::Null, Value::Text))
-        }),
-    )
+    let sent = texts.iter().map(|text| text.as_ref().map(|text| text.as_deref().map_or(Value::Null, Value::Text)));
+    Tuple::build(buffer, sent.map(|value| value.unwrap_or(Value::Unchanged)))
 }

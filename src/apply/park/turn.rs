@@ -4,6 +4,7 @@
 //! any other scheme may be to the same row, so it waits its turn too. TRUNCATE has a scheme of its own.
 use crate::apply::binding::Binding;
 use crate::apply::render;
+use crate::catalog::shapes::Column;
 use crate::catalog::sources::ONE_TIME_ZONE;
 use crate::catalog::tables::TableState;
 use crate::error::{Error, Kind, Result};
@@ -29,17 +30,13 @@ impl Keys {
         let sql = "SELECT to_jsonb(ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = indrelid
                                     AND attnum = ANY ((indkey::int2[])[0:indnkeyatts - 1]) ORDER BY attname))
             FROM pg_index WHERE indrelid = to_regclass($1) AND indisunique AND indexprs IS NULL ORDER BY indisprimary DESC, indexrelid";
-        let unique = spi::query(sql, &[&binding.table.local.quoted()])?;
-        let unique = unique.iter().map(|row| row.json()).collect::<Result<Vec<Vec<String>>>>()?;
+        let unique: Vec<Vec<String>> = spi::documents(sql, &[&binding.table.local.quoted()])?;
         let table = &binding.announced;
         // A raw stream does not say what the key is until it updates or deletes.
         let has_key = table.columns.iter().any(|column| column.key);
         let is_first_unique = |name: &String| unique.first().is_some_and(|first| first.contains(name));
-        let mut identity: Vec<_> = table
-            .columns
-            .iter()
-            .filter(|column| if has_key { column.key } else { is_first_unique(&column.name) })
-            .collect();
+        let is_key = |column: &&Column| if has_key { column.key } else { is_first_unique(&column.name) };
+        let mut identity: Vec<&Column> = table.columns.iter().filter(is_key).collect();
         identity.sort_by_key(|column| &column.name);
         let names: Vec<String> = identity.iter().map(|column| column.name.clone()).collect();
 
@@ -58,18 +55,12 @@ impl Keys {
         let mut keys: Vec<String> =
             old.iter().chain(&new).filter(|_| !names.is_empty()).map(|row| key(row, &names)).collect();
         if let Some(new) = &new {
-            keys.extend(
-                unique
-                    .iter()
-                    .filter(|names| names.iter().all(|name| !new[name].is_null()))
-                    .map(|names| key(new, names)),
-            );
+            let taken = unique.iter().filter(|names| names.iter().all(|name| !new[name].is_null()));
+            keys.extend(taken.map(|names| key(new, names)));
         }
         keys.extend(computed_keys(&binding.table, &old.iter().chain(&new).collect::<Vec<_>>())?);
-        Ok(Keys {
-            scheme: identity.iter().map(|column| json!([column.name, column.type_oid]).to_string()).collect(),
-            keys,
-        })
+        let scheme = identity.iter().map(|column| json!([column.name, column.type_oid]).to_string()).collect();
+        Ok(Keys { scheme, keys })
     }
 
     /// A change with no key is stored under NULL's digest, which only another scheme meets.

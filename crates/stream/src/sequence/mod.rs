@@ -63,7 +63,7 @@ pub struct Conditions {
     pub is_awaited: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Mode {
     /// Hold the changes, fold them, and expect no conflict.
     Optimistic,
@@ -73,6 +73,7 @@ pub enum Mode {
     /// Record that it is dropped, and take only its announcements.
     Skip,
     /// It is applied already: take only its announcements.
+    #[default]
     PassOver,
 }
 
@@ -272,13 +273,8 @@ impl<F: File> Sequencer<F> {
         self.state = State::Applying { cursor: Cursor::default(), mode };
         self.unflushed = 0;
         let origin = self.body()?.origin.as_deref();
-        Some(Step::Begin(Source {
-            xid: begin.xid,
-            at: CommitAt::Lsn(begin.commit_lsn),
-            commit_time: begin.commit_time,
-            origin,
-            mode,
-        }))
+        let Begin { xid, commit_lsn, commit_time } = begin;
+        Some(Step::Begin(Source { xid, at: commit_lsn.into(), commit_time, origin, mode }))
     }
 
     fn is_large(&self, body: &Body<F>) -> bool {

@@ -4,9 +4,10 @@
 //! cannot settle is first compared by identity: some types have no equality, and others call values equal that a reader
 //! can tell apart, such as 1.0 and 1.00. Only if no row is identical does one count that is equal, by its column's type
 //! and collation.
-use super::erase::Place;
-use super::table::{Attribute, Index, Table, Values};
-use super::{codec, guarded, process, version, xact};
+use crate::pg::erase::Place;
+use crate::pg::table::{Attribute, Index, Table};
+use crate::pg::values::Slot;
+use crate::pg::{codec, guarded, process, version, xact};
 use pgrx::pg_sys::{self as sys, Datum};
 use std::ffi::c_int;
 use std::ptr::null_mut;
@@ -16,6 +17,9 @@ unsafe extern "C-unwind" {
 }
 
 const FORWARD: sys::ScanDirection::Type = sys::ScanDirection::ForwardScanDirection;
+
+/// The values of a row of the table's root.
+type Key<'a> = &'a [Option<Datum>];
 
 /// A key column: where it is in this table, and where in the values that are searched for.
 #[derive(Clone, Copy)]
@@ -99,44 +103,15 @@ impl Lookup {
             lookup.indexed = index.searchable[..filled].iter().filter_map(|&attribute| find(attribute)).collect();
             lookup.conclusive = unique && (kind == KeyKind::WholeRow || filled == key.len());
             lookup.scan_keys = vec![Default::default(); filled];
-            // SAFETY: the index is a B-tree, so each operator family has equality for its input type.
+            // SAFETY: the index is a B-tree with these columns.
             table.memory().run(|| unsafe {
                 let index = sys::index_open(index.oid, sys::NoLock as i32);
                 for (at, scan_key) in lookup.scan_keys.iter_mut().enumerate() {
-                    let (input, equal) = (*(*index).rd_opcintype.add(at), sys::BTEqualStrategyNumber as u16);
-                    let function = sys::get_opcode(sys::get_opfamily_member(
-                        *(*index).rd_opfamily.add(at),
-                        input,
-                        input,
-                        equal as i16,
-                    ));
-                    let collation = *(*index).rd_indcollation.add(at);
-                    sys::ScanKeyEntryInitialize(
-                        scan_key,
-                        0,
-                        at as i16 + 1,
-                        equal,
-                        sys::Oid::INVALID,
-                        collation,
-                        function,
-                        0.into(),
-                    );
+                    *scan_key = new_scan_key(index, at, sys::BTEqualStrategyNumber);
                 }
                 lookup.index = index;
-                let (family, input) = (*(*index).rd_opfamily, *(*index).rd_opcintype);
-                if lookup.conclusive && filled == 1 && [sys::INT4OID, sys::INT8OID].contains(&input) {
-                    let (mut from, onward) = (Default::default(), sys::BTGreaterEqualStrategyNumber as u16);
-                    let function = sys::get_opcode(sys::get_opfamily_member(family, input, input, onward as i16));
-                    sys::ScanKeyEntryInitialize(
-                        &mut from,
-                        0,
-                        1,
-                        onward,
-                        sys::Oid::INVALID,
-                        sys::Oid::INVALID,
-                        function,
-                        0.into(),
-                    );
+                if lookup.conclusive && filled == 1 && [sys::INT4OID, sys::INT8OID].contains(&*(*index).rd_opcintype) {
+                    let from = new_scan_key(index, 0, sys::BTGreaterEqualStrategyNumber);
                     lookup.walk = Some(Walk { scan: null_mut(), from, last: 0, streak: 0 });
                 }
             });
@@ -145,10 +120,10 @@ impl Lookup {
     }
 
     /// Leaves the row in `slot`.
-    pub fn find(&mut self, table: &Table, key: &Values, slot: *mut sys::TupleTableSlot) -> bool {
+    pub fn find(&mut self, key: Key<'_>, slot: Slot<'_>) -> bool {
         // A search can miss a row that a concurrent update moves behind it, so the second one also confirms a miss.
         for wanted in [Wanted::Identical, Wanted::Equal] {
-            while self.step(table, key, slot) || self.search(table, key, slot, wanted) {
+            while self.step(key, slot) || self.search(key, slot, wanted) {
                 match self.writer() {
                     Some(writer) => xact::wait_for(writer),
                     None => return true,
@@ -160,10 +135,10 @@ impl Lookup {
 
     /// Whether a row other than `found` has a key that should be unique, where no index rules that out.
     #[inline]
-    pub fn finds_another(&mut self, table: &Table, key: &Values, found: Place, slot: *mut sys::TupleTableSlot) -> bool {
+    pub fn finds_another(&mut self, key: Key<'_>, found: Place, slot: Slot<'_>) -> bool {
         self.kind == KeyKind::Unique
             && !self.conclusive
-            && self.search(table, key, slot, Wanted::OtherThan(found))
+            && self.search(key, slot, Wanted::OtherThan(found))
             && self.writer().is_none()
     }
 
@@ -174,20 +149,21 @@ impl Lookup {
     }
 
     #[inline]
-    fn step(&mut self, table: &Table, key: &Values, slot: *mut sys::TupleTableSlot) -> bool {
+    fn step(&mut self, key: Key<'_>, slot: Slot<'_>) -> bool {
         let (Some(walk), [column]) = (&mut self.walk, &self.indexed[..]) else { return false };
-        let Some(datum) = key.get(column.given) else { return false };
+        let (table, Some(datum)) = (slot.table, key[column.given]) else { return false };
         let number = |datum: Datum| {
             if table.attributes[column.here].length == 4 { datum.value() as i32 as i64 } else { datum.value() as i64 }
         };
         let wanted = number(datum);
         walk.streak = if walk.last.checked_add(1) == Some(wanted) { walk.streak.saturating_add(1) } else { 0 };
         walk.last = wanted;
-        // SAFETY: as in `search`; the slot is deformed as far as the column that is read.
+        // SAFETY: as in `search`.
         walk.streak >= STREAK_TO_WALK
             && table.memory().run(|| unsafe {
                 if walk.scan.is_null() {
-                    walk.scan = version::begin_index_scan(table.relation, self.index, &mut *self.snapshot, 1);
+                    walk.scan =
+                        version::begin_index_scan(table.executor().relation, self.index, &mut *self.snapshot, 1);
                 }
                 if walk.streak == STREAK_TO_WALK {
                     walk.from.sk_argument = datum;
@@ -195,11 +171,10 @@ impl Lookup {
                 }
                 // The first may be the version that we have just written of the last key.
                 for _ in 0..2 {
-                    if !sys::index_getnext_slot(walk.scan, FORWARD, slot) {
+                    if !sys::index_getnext_slot(walk.scan, FORWARD, slot.raw) {
                         break;
                     }
-                    sys::slot_getsomeattrs_int(slot, column.here as i32 + 1);
-                    if !*(*slot).tts_isnull.add(column.here) && number(*(*slot).tts_values.add(column.here)) == wanted {
+                    if slot.value(column.here).map(number) == Some(wanted) {
                         return true;
                     }
                 }
@@ -209,39 +184,38 @@ impl Lookup {
     }
 
     #[inline]
-    fn search(&mut self, table: &Table, key: &Values, slot: *mut sys::TupleTableSlot, wanted: Wanted) -> bool {
+    fn search(&mut self, key: Key<'_>, slot: Slot<'_>, wanted: Wanted) -> bool {
+        let (relation, memory) = (slot.table.executor().relation, slot.table.memory());
         // SAFETY: the scans use the boxed snapshot, and end before it or the table goes.
         unsafe {
             if self.index.is_null() {
-                let scan = sys::table_beginscan(table.relation, &mut *self.snapshot, 0, null_mut());
+                let scan = sys::table_beginscan(relation, &mut *self.snapshot, 0, null_mut());
                 let mut found = false;
-                while !found && sys::table_scan_getnextslot(scan, FORWARD, slot) {
-                    found = self.matches(table, key, slot, wanted);
+                while !found && sys::table_scan_getnextslot(scan, FORWARD, slot.raw) {
+                    found = self.matches(key, slot, wanted);
                 }
                 if found {
                     // The slot points into the scan.
-                    sys::ExecMaterializeSlot(slot);
+                    sys::ExecMaterializeSlot(slot.raw);
                 }
                 sys::table_endscan(scan);
                 return found;
             }
             let mut conclusive = self.conclusive;
             for (scan_key, column) in self.scan_keys.iter_mut().zip(&self.indexed) {
-                let value = key.get(column.given);
+                let value = key[column.given];
                 scan_key.sk_argument = value.unwrap_or(0.into());
                 scan_key.sk_flags = if value.is_some() { 0 } else { (sys::SK_ISNULL | sys::SK_SEARCHNULL) as i32 };
                 conclusive &= value.is_some();
             }
             let keys = self.scan_keys.len() as i32;
             if self.scan.is_null() {
-                self.scan = table
-                    .memory()
-                    .run(|| version::begin_index_scan(table.relation, self.index, &mut *self.snapshot, keys));
+                self.scan = memory.run(|| version::begin_index_scan(relation, self.index, &mut *self.snapshot, keys));
             }
             // A B-tree scan allocates its work space at first use.
-            table.memory().run(|| sys::index_rescan(self.scan, self.scan_keys.as_mut_ptr(), keys, null_mut(), 0));
-            while table.memory().run(|| sys::index_getnext_slot(self.scan, FORWARD, slot)) {
-                if conclusive || self.matches(table, key, slot, wanted) {
+            memory.run(|| sys::index_rescan(self.scan, self.scan_keys.as_mut_ptr(), keys, null_mut(), 0));
+            while memory.run(|| sys::index_getnext_slot(self.scan, FORWARD, slot.raw)) {
+                if conclusive || self.matches(key, slot, wanted) {
                     return true;
                 }
             }
@@ -249,30 +223,20 @@ impl Lookup {
         }
     }
 
-    fn matches(&self, table: &Table, key: &Values, slot: *mut sys::TupleTableSlot, wanted: Wanted) -> bool {
+    fn matches(&self, key: Key<'_>, slot: Slot<'_>, wanted: Wanted) -> bool {
         process::check_interrupts();
-        // SAFETY: the slot holds a row of `table`, deformed as far as each column before that is read.
+        // SAFETY: both datums are of the attribute's type, and nothing that was computed earlier is kept.
         unsafe {
-            if wanted == Wanted::OtherThan(Place((*slot).tts_tid)) {
-                return false;
-            }
-            table.forget_row();
-            table.row_memory().run(|| {
-                self.compared.iter().all(|column| {
-                    if (*slot).tts_nvalid as usize <= column.here {
-                        sys::slot_getsomeattrs_int(slot, column.here as i32 + 1);
-                    }
-                    let stored = (!*(*slot).tts_isnull.add(column.here)).then(|| *(*slot).tts_values.add(column.here));
-                    match (stored, key.get(column.given)) {
-                        (Some(stored), Some(given)) => {
-                            let attribute = &table.attributes[column.here];
-                            identical(attribute, stored, given)
-                                || wanted == Wanted::Equal && equal(attribute, stored, given)
-                        }
-                        (stored, given) => stored.is_none() && given.is_none(),
-                    }
-                })
-            })
+            let is_same = |column: &KeyColumn| match (slot.value(column.here), key[column.given]) {
+                (Some(stored), Some(given)) => {
+                    let attribute = &slot.table.attributes[column.here];
+                    identical(attribute, stored, given) || wanted == Wanted::Equal && equal(attribute, stored, given)
+                }
+                (stored, given) => stored.is_none() && given.is_none(),
+            };
+            slot.table.forget_row();
+            wanted != Wanted::OtherThan(slot.place())
+                && slot.table.row_memory().run(|| self.compared.iter().all(is_same))
         }
     }
 
@@ -297,9 +261,25 @@ impl Lookup {
     }
 }
 
+/// # Safety
+/// `index` is an open B-tree with such a key column.
+unsafe fn new_scan_key(index: sys::Relation, column: usize, strategy: u32) -> sys::ScanKeyData {
+    // SAFETY: each operator family of a B-tree has every comparison for its input type.
+    unsafe {
+        let (family, input) = (*(*index).rd_opfamily.add(column), *(*index).rd_opcintype.add(column));
+        let function = sys::get_opcode(sys::get_opfamily_member(family, input, input, strategy as i16));
+        let mut key = sys::ScanKeyData::default();
+        sys::ScanKeyInit(&mut key, column as i16 + 1, strategy as u16, function, 0.into());
+        sys::ScanKeyData { sk_collation: *(*index).rd_indcollation.add(column), ..key }
+    }
+}
+
 /// By the equality that indexes use, which boxes of one area do not have.
-fn equal(attribute: &Attribute, a: Datum, b: Datum) -> bool {
-    // SAFETY: both datums are of the attribute's type, and the cache entry is never freed.
+///
+/// # Safety
+/// Both datums are of the attribute's type.
+unsafe fn equal(attribute: &Attribute, a: Datum, b: Datum) -> bool {
+    // SAFETY: the cache entry is never freed.
     unsafe {
         let entry = sys::lookup_type_cache(attribute.type_oid, sys::TYPECACHE_EQ_OPR_FINFO as i32);
         let function = &raw mut (*entry).eq_opr_finfo;
@@ -308,13 +288,17 @@ fn equal(attribute: &Attribute, a: Datum, b: Datum) -> bool {
     }
 }
 
-fn identical(attribute: &Attribute, a: Datum, b: Datum) -> bool {
+/// # Safety
+/// Both datums are of the attribute's type.
+unsafe fn identical(attribute: &Attribute, a: Datum, b: Datum) -> bool {
     let is_float = [sys::FLOAT4OID, sys::FLOAT8OID].contains(&attribute.type_oid);
     if attribute.by_value && !is_float {
         return (a.value() ^ b.value()) << (64 - 8 * attribute.length) == 0;
     }
-    // SAFETY: both datums are of the attribute's type.
-    let same_bytes = unsafe { guarded!(datum_image_eq(a, b, attribute.by_value, attribute.length.into())) };
     let one_form = [sys::TEXTOID, sys::VARCHAROID, sys::BYTEAOID, sys::UUIDOID].contains(&attribute.type_oid);
-    same_bytes || !one_form && codec::to_text(attribute.type_oid, a) == codec::to_text(attribute.type_oid, b)
+    // SAFETY: by the contract.
+    unsafe {
+        guarded!(datum_image_eq(a, b, attribute.by_value, attribute.length.into()))
+            || !one_form && codec::to_text(attribute.type_oid, a) == codec::to_text(attribute.type_oid, b)
+    }
 }

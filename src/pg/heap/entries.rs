@@ -3,9 +3,10 @@
 //!
 //! The invariant: `finish` comes before anything of ours reads an index. The rows are not committed, so to others it is as
 //! if they were inserted then. A run holds only inserts, so a unique index refuses it in one order if it does in any.
-use super::memory::Context;
-use super::table::Table;
-use super::{process, version, xact};
+use crate::pg::memory::Arena;
+use crate::pg::table::{Executor, Table};
+use crate::pg::values::Slot;
+use crate::pg::{process, version, xact};
 use pgrx::pg_sys::{self as sys, Datum};
 
 /// More than any `batch_memory` lets the sorts take, so that they need no temporary file.
@@ -23,18 +24,17 @@ struct Sort {
 
 pub(super) struct SortedEntries {
     sorts: Vec<Sort>,
-    memory: Context,
+    memory: Arena,
     size: usize,
 }
 
 impl SortedEntries {
-    /// # Safety
-    /// `first` holds the first rows of the run, and is not empty.
-    pub unsafe fn begin(table: &Table, first: &[*mut sys::TupleTableSlot]) -> SortedEntries {
-        let memory = table.memory().run(Context::create);
+    /// `first` holds the first rows of the run.
+    pub fn begin(table: &Table, first: &[Slot<'_>]) -> SortedEntries {
+        let (memory, Executor { relation, result, .. }) = (Arena::create(), table.executor());
         // SAFETY: the table's indexes are open. `IndexInfo` is the executor's own copy, which `finish` sets back.
-        memory.run(|| unsafe {
-            let (result, mut sorts) = (&*table.result, Vec::new());
+        let sorts = memory.context().run(|| unsafe {
+            let (result, mut sorts) = (&*result, Vec::new());
             for at in 0..result.ri_NumIndices as usize {
                 let (index, info) = (*result.ri_IndexRelationDescs.add(at), *result.ri_IndexRelationInfo.add(at));
                 if (*info).ii_Am == sys::BTREE_AM_OID
@@ -45,29 +45,27 @@ impl SortedEntries {
                     && !is_in_order(index, info, first)
                 {
                     (*info).ii_ReadyForInserts = false;
-                    sorts.push(Sort {
-                        index,
-                        info,
-                        state: version::begin_entry_sort(table.relation, index, SORT_KILOBYTES),
-                    });
+                    sorts.push(Sort { index, info, state: version::begin_entry_sort(relation, index, SORT_KILOBYTES) });
                 }
             }
-            SortedEntries { sorts, memory, size: 0 }
-        })
+            sorts
+        });
+        SortedEntries { sorts, memory, size: 0 }
     }
 
-    /// # Safety
-    /// `slot` holds a row that has just been stored in `table`.
+    /// `slot` holds a row that has just been stored.
     #[inline]
-    pub unsafe fn add(&mut self, table: &Table, slot: *mut sys::TupleTableSlot) {
+    pub fn add(&mut self, slot: Slot<'_>) {
+        let (state, mut place) = (slot.table.executor().state, slot.place());
+        self.memory.context();
         let (mut values, mut nulls) = ([Datum::from(0); MOST_COLUMNS], [false; MOST_COLUMNS]);
         let (values, nulls) = (values.as_mut_ptr(), nulls.as_mut_ptr());
         // SAFETY: the steps of an index build. The sort copies the values.
         unsafe {
-            (*(*table.state).es_per_tuple_exprcontext).ecxt_scantuple = slot;
+            (*(*state).es_per_tuple_exprcontext).ecxt_scantuple = slot.raw;
             for sort in &self.sorts {
-                sys::FormIndexDatum(sort.info, slot, table.state, values, nulls);
-                sys::tuplesort_putindextuplevalues(sort.state, sort.index, &mut (*slot).tts_tid, values, nulls);
+                sys::FormIndexDatum(sort.info, slot.raw, state, values, nulls);
+                sys::tuplesort_putindextuplevalues(sort.state, sort.index, &mut place.0, values, nulls);
             }
         }
     }
@@ -84,6 +82,8 @@ impl SortedEntries {
     }
 
     pub fn finish(self, table: &Table) {
+        let relation = table.executor().relation;
+        self.memory.context();
         let (mut values, mut nulls) = ([Datum::from(0); MOST_COLUMNS], [false; MOST_COLUMNS]);
         let (values, nulls) = (values.as_mut_ptr(), nulls.as_mut_ptr());
         for Sort { index, info, state } in self.sorts {
@@ -100,14 +100,13 @@ impl SortedEntries {
                     xact::hand_off_log();
                     sys::index_deform_tuple(entry, (*index).rd_att, values, nulls);
                     table.row_memory().run(|| {
-                        sys::index_insert(index, values, nulls, &mut entry.t_tid, table.relation, check, false, info)
+                        sys::index_insert(index, values, nulls, &mut entry.t_tid, relation, check, false, info)
                     });
                     table.forget_row();
                 }
                 sys::tuplesort_end(state);
             }
         }
-        self.memory.delete();
     }
 }
 
@@ -115,7 +114,7 @@ impl SortedEntries {
 ///
 /// # Safety
 /// `index` is an open B-tree that `info` describes, and `rows` are of its table.
-unsafe fn is_in_order(index: sys::Relation, info: *mut sys::IndexInfo, rows: &[*mut sys::TupleTableSlot]) -> bool {
+unsafe fn is_in_order(index: sys::Relation, info: *mut sys::IndexInfo, rows: &[Slot<'_>]) -> bool {
     // SAFETY: each comparison is the index's own, on values of its column.
     unsafe {
         for column in 0..(*info).ii_NumIndexKeyAttrs as usize {
@@ -123,10 +122,7 @@ unsafe fn is_in_order(index: sys::Relation, info: *mut sys::IndexInfo, rows: &[*
             if attribute <= 0 {
                 return false;
             }
-            let value = |&slot: &*mut sys::TupleTableSlot| {
-                let mut null = false;
-                Some(sys::slot_getattr(slot, attribute.into(), &mut null)).filter(|_| !null)
-            };
+            let value = |slot: &Slot<'_>| slot.value(attribute as usize - 1);
             let sample: Vec<Datum> = rows.iter().step_by(rows.len().div_ceil(SAMPLE_ROWS)).filter_map(value).collect();
             let compare = sys::index_getprocinfo(index, column as i16 + 1, BTORDER_PROC);
             let collation = *(*index).rd_indcollation.add(column);

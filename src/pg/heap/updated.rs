@@ -4,8 +4,8 @@
 //! The executor works out the second once for a statement, but ours serves a whole batch, in which every update may
 //! leave out other values. So it is made to prepare all the expressions, and each is hidden from the updates that do
 //! not touch its inputs.
-use super::table::Table;
-use super::version;
+use crate::pg::table::{Executor, Table};
+use crate::pg::version;
 use pgrx::pg_sys as sys;
 use std::ptr::null_mut;
 
@@ -35,13 +35,14 @@ fn member(attribute: usize) -> i32 {
 impl UpdatedColumns {
     /// Preparing an expression can run its functions, so the caller acts as the table's owner.
     pub fn new(table: &Table) -> UpdatedColumns {
+        let Executor { relation, state, result } = table.executor();
         // SAFETY: all of it lives in the table's executor. With no column named, that prepares every expression.
         table.memory().run(|| unsafe {
-            version::set_updated_columns(table.state, null_mut());
-            let expressions = version::take_over_generated(table.result, table.state);
+            version::set_updated_columns(state, null_mut());
+            let expressions = version::take_over_generated(result, state);
             let describe = |attribute: usize| {
                 let mut inputs = null_mut();
-                sys::pull_varattnos(sys::build_column_default(table.relation, attribute as i32 + 1), 1, &mut inputs);
+                sys::pull_varattnos(table.default_expression(attribute), 1, &mut inputs);
                 let expression = if expressions.is_null() { null_mut() } else { *expressions.add(attribute) };
                 Generated { attribute, inputs, expression, is_updated: true }
             };
@@ -50,16 +51,16 @@ impl UpdatedColumns {
                 columns: null_mut(),
                 generated: table.generated().map(describe).collect(),
                 expressions,
-                has_before_trigger: (*table.relation).trigdesc.as_ref().is_some_and(|all| all.trig_update_before_row),
+                has_before_trigger: (*relation).trigdesc.as_ref().is_some_and(|all| all.trig_update_before_row),
             }
         })
     }
 
-    /// Before an update. `sent` is by attribute of the root, which `sources` gives for each of the table's.
+    /// Before an update. `sent` is by attribute of the root.
     #[inline]
-    pub fn set(&mut self, table: &Table, sources: &[Option<usize>], sent: &[bool]) {
+    pub fn set(&mut self, table: &Table, sent: &[bool]) {
         if self.sent != sent {
-            self.work_out(table, sources, sent);
+            self.work_out(table, sent);
         }
         self.show(|generated| generated.is_updated);
     }
@@ -70,13 +71,13 @@ impl UpdatedColumns {
         self.show(|_| true)
     }
 
-    fn work_out(&mut self, table: &Table, sources: &[Option<usize>], sent: &[bool]) {
+    fn work_out(&mut self, table: &Table, sent: &[bool]) {
         sent.clone_into(&mut self.sent);
         // SAFETY: the sets live in the table's executor, which is given the new one before it runs again.
         table.memory().run(|| unsafe {
             sys::bms_free(self.columns);
             self.columns = null_mut();
-            for (attribute, source) in sources.iter().enumerate() {
+            for (attribute, source) in table.sources.iter().enumerate() {
                 if source.is_some_and(|source| sent[source]) && !table.attributes[attribute].generated {
                     self.columns = sys::bms_add_member(self.columns, member(attribute));
                 }
@@ -87,7 +88,7 @@ impl UpdatedColumns {
                     self.columns = sys::bms_add_member(self.columns, member(generated.attribute));
                 }
             }
-            version::set_updated_columns(table.state, self.columns);
+            version::set_updated_columns(table.executor().state, self.columns);
         })
     }
 
