@@ -242,7 +242,11 @@ impl Batch {
         for at in self.waiting.drain(..) {
             let Open { target, queue } = &mut self.open[at];
             let queue = std::mem::take(queue);
-            write_as_owner(target, &mut self.conflicts, |target, conflicts| target.write_queue(&queue, conflicts))?;
+            let folding = if queue.may_fold() { target.folding()? } else { None };
+            let write = |target: &mut Target, conflicts: &mut Conflicts| {
+                target.write_queue(&queue, folding.as_ref(), conflicts)
+            };
+            write_as_owner(target, &mut self.conflicts, write)?;
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! From messages to rows. A change travels `pipeline` → `applier` → `batch` → `write`.
+//! From messages to rows. A change travels `pipeline` → `applier` → `batch` → `run` → `write`.
 //!
 //! The stream, its helpers, the copy, the stash, `repair` and `retry_parked` all write through a [`batch::Batch`].
 mod applier;
@@ -6,6 +6,7 @@ pub mod batch;
 pub mod binding;
 mod conflict;
 pub mod feed;
+mod folding;
 pub mod locate;
 mod observers;
 pub mod parallel;
@@ -15,6 +16,7 @@ mod raw;
 mod relations;
 mod render;
 mod routes;
+mod run;
 pub mod stash;
 mod storage;
 pub mod target;

@@ -178,7 +178,7 @@ impl Round {
                         };
                         applier.open();
                         let target = applier.batch.target(&binding)?;
-                        let is_independent = target.independent_keys && !binding.table.is_guest;
+                        let is_independent = target.has_independent_keys()? && !binding.table.is_guest;
                         let key = binding.announced.columns.iter().map(|column| column.key).collect();
                         round.bindings.insert(relation, Rc::clone(&binding));
                         place.insert((target.table().oid.to_u32(), is_independent.then_some(key)))

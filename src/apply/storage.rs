@@ -7,9 +7,13 @@ use crate::pg::values::Values;
 use crate::pg::{Oid, role};
 use crate::settings;
 use std::collections::HashMap;
+use stream::window::Updates;
 
 /// Each partition in use holds a few pages of the server's buffer pool.
 const MOST_ACTIVE: usize = 128;
+
+/// A key that does not say which partition it is in takes memory in each.
+const MOST_EXPECTED_KEYS: usize = 1 << 18;
 
 pub struct Storage {
     router: Option<Router>,
@@ -21,6 +25,9 @@ pub struct Storage {
     key_kind: KeyKind,
     /// The key alone says which partition a row is in.
     key_routes: bool,
+    /// An index of the table itself finds rows by the key.
+    is_indexed: bool,
+    updates: Updates,
     /// The memory that index entries have taken since the last rest, and how much they may.
     entry_bytes: usize,
     most_entry_bytes: usize,
@@ -29,7 +36,7 @@ pub struct Storage {
 impl Storage {
     pub fn open(table: Table, key: Vec<usize>, key_kind: KeyKind) -> Storage {
         // A unique index of a partitioned table includes the partition key.
-        let is_unique = best_index(&table, |attribute| key.contains(&attribute)).is_some_and(|(_, _, unique)| unique);
+        let is_unique = best_index(&table, |attribute| key.contains(&attribute)).map(|(_, _, unique)| unique);
         let mut attributes = table.attributes.iter().enumerate();
         let is_whole = attributes.all(|(at, column)| column.name.is_empty() || column.generated || key.contains(&at));
         let (router, heaps) = match table.kind {
@@ -43,7 +50,9 @@ impl Storage {
             active: Vec::new(),
             key,
             key_kind,
-            key_routes: is_unique || is_whole,
+            key_routes: is_unique == Some(true) || is_whole,
+            is_indexed: is_unique.is_some(),
+            updates: Updates::default(),
             entry_bytes: 0,
             most_entry_bytes: settings::batch_memory() / 8,
         }
@@ -74,7 +83,68 @@ impl Storage {
 
     #[inline]
     pub fn insert(&mut self, heap: usize, row: &Values, size: usize) {
-        self.entry_bytes += self.with(heap, |heap| heap.insert(row, size));
+        self.with(heap, |heap| heap.insert(row, size));
+        self.entry_bytes += self.heaps[heap].entry_growth();
+    }
+
+    /// `sent` says, for each attribute, whether the update sets it.
+    #[inline]
+    pub fn update_found(&mut self, heap: usize, row: &Values, sent: &[bool]) {
+        let needs_entries = self.with(heap, |heap| heap.update_found(row, sent));
+        self.updates.all = self.updates.all.saturating_add(1);
+        self.updates.with_entries = self.updates.with_entries.saturating_add(needs_entries.into());
+        self.entry_bytes += self.heaps[heap].entry_growth();
+    }
+
+    /// Those since this was last asked.
+    pub fn take_updates(&mut self) -> Updates {
+        std::mem::take(&mut self.updates)
+    }
+
+    /// Notes a search that is to come. Returns its heap, if the key alone says which that is.
+    pub fn foresee_search(&mut self, key: &Values) -> Result<Option<usize>> {
+        if self.router.is_some() && !self.key_routes {
+            return Ok(None);
+        }
+        let heap = self.route(key)?;
+        self.with(heap, |heap| heap.foresee_search(key));
+        Ok(Some(heap))
+    }
+
+    /// Asks for the pages of all that has been foreseen.
+    pub fn prefetch(&mut self) {
+        for stage in [Heap::ask_for_leaves, Heap::ask_for_rows] {
+            for heap in 0..self.heaps.len() {
+                if self.heaps[heap].has_foreseen() {
+                    self.with(heap, stage);
+                }
+            }
+        }
+    }
+
+    pub fn may_need_census(&self) -> bool {
+        !self.is_indexed
+    }
+
+    /// The heaps in which each of so many keys is to be expected, if not just in the one that it is routed to.
+    pub fn heaps_for_any_key(&mut self, keys: usize) -> Result<Option<Vec<usize>>> {
+        if self.router.is_none() || self.key_routes {
+            return Ok(None);
+        }
+        let mut partitions = crate::catalog::sources::leaves(self.root().oid)?;
+        partitions.truncate(MOST_EXPECTED_KEYS / keys);
+        partitions.into_iter().map(|partition| self.heap_of(partition)).collect::<Result<_>>().map(Some)
+    }
+
+    /// Scans each heap that expects at least so many searches.
+    pub fn take_census(&mut self, fewest: usize) {
+        for heap in 0..self.heaps.len() {
+            self.with(heap, |heap| heap.take_census(fewest));
+        }
+    }
+
+    pub fn end_census(&mut self) {
+        self.heaps.iter_mut().for_each(Heap::end_census)
     }
 
     /// Moves the row that was found in `from`.

@@ -7,6 +7,7 @@ use crate::catalog::sources::Tracker;
 use crate::catalog::subscription::{Format, Subscription};
 use crate::catalog::tables::TableState;
 use crate::error::{Error, Kind, Result};
+use crate::pg::Oid;
 use crate::pg::codec::{self, Decoder, RemoteType};
 use crate::pg::heap::{KeyKind, best_index};
 use crate::pg::memory::Arena;
@@ -15,7 +16,6 @@ use crate::pg::text::ident;
 use crate::pg::values::Values;
 use crate::publisher::catalog::Published;
 use std::rc::Rc;
-use stream::queue::Folding;
 use stream::tuple::{Change, Tuple, Value};
 
 /// Where each published column goes, and how its values are read.
@@ -51,10 +51,10 @@ pub struct Target {
     /// For what the server allocates during one change.
     pub(super) memory: Option<Arena>,
     pub(super) tracker: Option<Tracker>,
-    /// Set if changes may be folded.
-    pub folding: Option<Folding>,
-    /// Set if changes to different keys cannot affect each other.
-    pub independent_keys: bool,
+    /// The unique index by which two keys of the publisher's are the same row here only if they are there.
+    pub(super) deciding_index: Option<Oid>,
+    /// A version of a row could be refused for what it holds.
+    pub(super) may_refuse_versions: bool,
     pub has_unique_key: bool,
     pub observers: Observers,
     /// Its writes can be seen by, or depend on, writes to other tables, so each is made in its turn.
@@ -79,29 +79,21 @@ impl Target {
         let key_index = best_index(&table, |attribute| key.contains(&attribute))
             .filter(|(_, _, unique)| *unique)
             .map(|(index, ..)| index);
-        let key_decides = !binding.announced.whole_row
-            && key_index.is_some_and(|index| index.plain && index.width == key.len())
-            && table.indexes.iter().filter(|index| index.observes).count() == 1;
+        let is_key_intact = !binding.announced.whole_row && key_columns().all(|column| column.decoder.is_lossless());
+        let deciding_index = key_index.filter(|index| is_key_intact && index.plain && index.width == key.len());
         let observers = observers::of(&table, &defaulted)?;
         let has_volatile_default = defaulted.iter().any(|&at| table.default_is_volatile(at));
-        let sortable = key_columns().all(|column| column.decoder.is_canonical());
-        // A version that is folded away must be one that nothing here could have refused or noticed.
-        let folds = key_decides
-            && table.kind == b'r'
-            && !table.has_checks
-            && !table.is_partition
-            && !table.attributes.iter().any(|attribute| attribute.generated)
-            && local.iter().all(|&at| !table.attributes[at].not_null || table.attributes[at].has_default)
-            && columns.mapped.iter().all(|column| column.decoder.is_lossless());
-        let folding = folds.then(|| Folding {
-            key: columns.mapped.iter().map(|column| column.is_key).collect(),
-            required: columns.mapped.iter().map(|column| table.attributes[column.attribute].not_null).collect(),
-            sortable,
-        });
+        let may_refuse_versions = table.kind == b'p'
+            || table.has_checks
+            || table.is_partition
+            || table.generated().next().is_some()
+            || local.iter().any(|&at| table.attributes[at].not_null)
+            || !defaulted.is_empty()
+            || !columns.mapped.iter().all(|column| column.decoder.is_lossless());
         Ok(Target {
             tracker: binding.table.is_guest.then(|| Tracker::open(&binding.table, &table)).transpose()?,
-            folding,
-            independent_keys: key_decides && sortable,
+            deciding_index: deciding_index.map(|index| index.oid),
+            may_refuse_versions,
             has_unique_key: key_index.is_some(),
             key_fault: if key_index.is_some() { None } else { key_fault(subscription, &binding, &table, &key) },
             in_turn: observers.exist() || has_volatile_default,
@@ -236,6 +228,15 @@ impl Columns {
             Value::Null if self.key_kind == KeyKind::Unique => Err(null_key()),
             value => column.read(value, into),
         })
+    }
+
+    /// By published column.
+    pub fn attributes(&self) -> impl Iterator<Item = usize> {
+        self.mapped.iter().map(|column| column.attribute)
+    }
+
+    pub fn has_canonical_key(&self) -> bool {
+        self.mapped.iter().all(|column| !column.is_key || column.decoder.is_canonical())
     }
 
     pub fn same_key(&self, old: Tuple<'_>, new: Tuple<'_>) -> bool {

@@ -12,7 +12,6 @@ use crate::pg::values::Values;
 use crate::pg::{Oid, process, xact};
 use std::borrow::Cow;
 use stream::CommitAt;
-use stream::queue::{Net, Queue};
 use stream::tuple::{Change, Tuple};
 
 /// Whether the table's DELETE triggers hear of a row's removal.
@@ -24,21 +23,6 @@ pub enum Triggers {
 
 impl Target {
     /// The caller acts as the table's owner.
-    pub(super) fn write_queue(&mut self, queue: &Queue, conflicts: &mut Conflicts) -> Result {
-        let overlaps_copy = !queue.is_empty() && queue.get(0).0.is_before(self.binding.table.mixed_until);
-        let plan = queue.plan(self.folding.as_ref().filter(|_| !overlaps_copy && !conflicts.compares_writers()));
-        let mut scratch = Vec::new();
-        for chain in plan.chains() {
-            if chain.len() == 1 || !self.step(|target| target.write_net(queue.net(chain, &mut scratch)))? {
-                chain
-                    .iter()
-                    .map(|&position| queue.get(position))
-                    .try_for_each(|(commit, change)| self.write(commit, change, conflicts))?;
-            }
-        }
-        Ok(())
-    }
-
     pub(super) fn write(&mut self, commit: CommitAt, change: Change<'_>, conflicts: &mut Conflicts) -> Result {
         self.step(|target| {
             if commit.is_before(target.binding.table.mixed_until) {
@@ -70,7 +54,7 @@ impl Target {
     }
 
     #[inline]
-    fn step<T>(&mut self, work: impl FnOnce(&mut Target) -> Result<T>) -> Result<T> {
+    pub(super) fn step<T>(&mut self, work: impl FnOnce(&mut Target) -> Result<T>) -> Result<T> {
         process::check_interrupts();
         xact::hand_off_log();
         let mut memory = self.memory.take().unwrap_or_else(Arena::create);
@@ -88,27 +72,6 @@ impl Target {
             target.storage.rest();
             Ok(())
         })
-    }
-
-    /// False, with nothing written, if the table is not as the folded changes assume.
-    fn write_net(&mut self, net: Net<'_>) -> Result<bool> {
-        match net {
-            Net::Absent(row) => Ok(self.find(row, false)?.is_none()),
-            Net::Change(Change::Insert { new }) if new.has_unchanged() => Ok(false),
-            Net::Change(Change::Insert { new }) => {
-                let heap = self.prepare_insert(new)?;
-                self.add(heap, new.size());
-                Ok(true)
-            }
-            Net::Change(change) => {
-                let Some(heap) = self.find(change.identity(), false)? else { return Ok(false) };
-                match change.new_row() {
-                    Some(new) => self.rewrite(heap, new)?,
-                    None => self.remove(heap),
-                }
-                Ok(true)
-            }
-        }
     }
 
     fn insert(&mut self, new: Tuple<'_>, at: At<'_>, conflicts: &mut Conflicts) -> Result {
@@ -195,17 +158,22 @@ impl Target {
     }
 
     #[inline]
-    fn find(&mut self, identity: Tuple<'_>, lock: bool) -> Result<Option<usize>> {
-        if let Some(fault) = &self.key_fault {
-            return Err(fault.clone());
+    pub(super) fn read_key(&mut self, identity: Tuple<'_>) -> Result {
+        match &self.key_fault {
+            Some(fault) => Err(fault.clone()),
+            None => self.columns.read_key(identity, &mut self.key),
         }
-        self.columns.read_key(identity, &mut self.key)?;
+    }
+
+    #[inline]
+    pub(super) fn find(&mut self, identity: Tuple<'_>, lock: bool) -> Result<Option<usize>> {
+        self.read_key(identity)?;
         self.storage.find(&self.key, lock)
     }
 
     /// Builds the new row, and says which heap it belongs in.
     #[inline]
-    fn prepare_insert(&mut self, new: Tuple<'_>) -> Result<usize> {
+    pub(super) fn prepare_insert(&mut self, new: Tuple<'_>) -> Result<usize> {
         self.row.clear();
         self.columns.read(new, &mut self.row)?;
         let unsent = if new.has_unchanged() { self.columns.unsent(new) } else { Vec::new() };
@@ -227,7 +195,7 @@ impl Target {
     }
 
     #[inline]
-    fn rewrite(&mut self, heap: usize, new: Tuple<'_>) -> Result {
+    pub(super) fn rewrite(&mut self, heap: usize, new: Tuple<'_>) -> Result {
         self.prepare_update(heap, new).map(|destination| self.replace(heap, destination, new))
     }
 
@@ -245,17 +213,17 @@ impl Target {
         if new.has_unchanged() {
             self.columns.unsent(new).into_iter().for_each(|attribute| sent.to_mut()[attribute] = false);
         }
-        self.storage.with(heap, |heap| heap.update_found(&self.row, &sent))
+        self.storage.update_found(heap, &self.row, &sent)
     }
 
     #[inline]
-    fn add(&mut self, heap: usize, size: usize) {
+    pub(super) fn add(&mut self, heap: usize, size: usize) {
         self.tracker.iter_mut().for_each(|tracker| tracker.note(&self.row, 1));
         self.storage.insert(heap, &self.row, size);
     }
 
     #[inline]
-    fn remove(&mut self, heap: usize) {
+    pub(super) fn remove(&mut self, heap: usize) {
         self.track_found(heap);
         self.storage.with(heap, Heap::delete_found)
     }

@@ -240,6 +240,17 @@ pub fn report_statistics(force: bool) {
     unsafe { sys::pgstat_report_stat(force) };
 }
 
+/// What this process has had the kernel read from a disk, as opposed to its cache, whether it waited for that or not.
+pub fn bytes_read() -> u64 {
+    // SAFETY: the structure is plain numbers, which the call fills in.
+    let usage = unsafe {
+        let mut usage = std::mem::zeroed::<libc::rusage>();
+        libc::getrusage(libc::RUSAGE_SELF, &mut usage);
+        usage
+    };
+    usage.ru_inblock as u64 * 512
+}
+
 /// The databases that take connections.
 pub fn databases() -> Vec<(u32, String)> {
     let mut found = Vec::new();

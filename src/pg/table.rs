@@ -42,8 +42,6 @@ pub struct Index {
     pub plain: bool,
     /// Unique or exclusive.
     pub refuses: bool,
-    /// Refuses or computes something, so that it matters which versions of a row pass through it.
-    pub observes: bool,
 }
 
 pub struct Definition {
@@ -353,7 +351,6 @@ fn describe_index(oid: Oid) -> Index {
             unique: form.indisunique && form.indimmediate && form.indisready && !form.indisexclusion,
             plain: searchable.len() == keys.len() && (0..keys.len()).all(ordinary),
             refuses: form.indisunique || form.indisexclusion,
-            observes: form.indisunique || form.indisexclusion || partial || keys.contains(&0),
             searchable,
         };
         sys::index_close(index, NO_LOCK);

@@ -17,6 +17,7 @@ pub mod schedule;
 pub mod sequence;
 pub mod spool;
 pub mod tuple;
+pub mod window;
 
 pub use lsn::{CommitAt, Lsn};
 pub use reader::Malformed;

@@ -5,9 +5,16 @@
 //! their net effect. An update that moves a key touches two, so nothing is reordered across it. The net effect is
 //! right only if the table holds what the publisher's did; each chain therefore keeps its changes, and a writer that
 //! finds a row missing, or one too many, runs them singly.
+//!
+//! Where rows can collide by other values too, only a chain's first change may take or free one, and chains run in the
+//! order of those. So every value is taken and freed in its turn. What looks at one version alone, such as a CHECK
+//! constraint, is for the writer to try on those that it passes over.
 use crate::CommitAt;
 use crate::tuple::{Change, Summary, Tuple, Value};
 use std::ops::Range;
+
+/// An index takes an entry of this size, whatever its kind.
+const SAFE_ENTRY: usize = 1000;
 
 /// What the writer knows of a table whose changes may be folded.
 #[derive(Clone, Debug, Default)]
@@ -16,6 +23,12 @@ pub struct Folding {
     pub key: Vec<bool>,
     /// By column: refuses NULL, so a version that holds one must not be folded away.
     pub required: Vec<bool>,
+    /// By column: is in an index other than the key's, which refuses a value that is too long.
+    pub indexed: Vec<bool>,
+    /// By column: each of its values has to be written, since an index could refuse it.
+    pub watched: Vec<bool>,
+    /// Rows with different keys can collide, by watched columns.
+    pub collides: bool,
     /// Equal keys always have equal bytes, unlike 1.0 and 1.00, so chains may run in key order.
     pub sortable: bool,
 }
@@ -38,6 +51,7 @@ enum Held {
 pub struct Queue {
     bytes: Vec<u8>,
     entries: Vec<(CommitAt, Held)>,
+    searches: usize,
 }
 
 /// What a chain amounts to.
@@ -81,6 +95,7 @@ impl Queue {
             Change::Update { old, new } => Held::Update(old.map(|old| self.keep(old)), self.keep(new)),
             Change::Delete { old } => Held::Delete(self.keep(old)),
         };
+        self.searches += usize::from(!matches!(held, Held::Insert(_)));
         self.entries.push((at, held));
     }
 
@@ -105,12 +120,20 @@ impl Queue {
         self.entries.is_empty()
     }
 
+    /// How many of the changes have to find a row.
+    pub fn searches(&self) -> usize {
+        self.searches
+    }
+
+    /// Inserts alone have nothing to fold, and keep the physical order that the publisher gave them.
+    pub fn may_fold(&self) -> bool {
+        self.searches > 0 && self.len() > 1
+    }
+
     /// Without `folding`, every change is a chain of its own, in source order.
     pub fn plan(&self, folding: Option<&Folding>) -> Plan {
         let mut plan = Plan::default();
-        // Inserts alone have nothing to fold, and keep the physical order that the publisher gave them.
-        let only_inserts = self.entries.iter().all(|(_, held)| matches!(held, Held::Insert(_)));
-        let Some(folding) = folding.filter(|_| !only_inserts && self.len() > 1) else {
+        let Some(folding) = folding.filter(|_| self.may_fold()) else {
             (0..self.len()).for_each(|position| plan.start_chain(position));
             return plan;
         };
@@ -173,9 +196,8 @@ impl Queue {
     /// `None` for a change that has to keep its place.
     fn keyed(&self, position: usize, folding: &Folding, keys: &mut Vec<u8>) -> Option<Keyed> {
         let change = self.get(position).1;
-        let picked = |tuple| pick(tuple, &folding.key);
         if let Change::Update { old: Some(old), new } = change
-            && picked(old).zip(picked(new)).any(|(was, is)| was != is && is != Value::Unchanged)
+            && !keeps(old, new, &folding.key)
         {
             return None;
         }
@@ -186,7 +208,7 @@ impl Queue {
             return None;
         }
         let (start, mut prefix) = (keys.len(), None);
-        for value in picked(change.identity()) {
+        for value in pick(change.identity(), &folding.key) {
             let (Value::Text(bytes) | Value::Binary(bytes)) = value else { return None };
             prefix.get_or_insert_with(|| bytes.iter().take(8).fold(0, |sum, &byte| sum << 8 | u64::from(byte)));
             value.write(keys);
@@ -198,21 +220,42 @@ impl Queue {
         let key = |keyed: &Keyed| &keys[keyed.key.clone()];
         run.sort_by(|a, b| a.prefix.cmp(&b.prefix).then_with(|| key(a).cmp(key(b))));
         let first_chain = plan.chains.len();
+        let is_watchful = folding.watched.contains(&true);
         let continues = |a: &Keyed, b: &Keyed| {
             a.prefix == b.prefix
                 && key(a) == key(b)
-                && !matches!(self.entries[a.position].1, Held::Delete(_))
-                && !matches!(self.entries[b.position].1, Held::Insert(_))
+                && match (self.get(a.position).1.new_row(), self.get(b.position).1) {
+                    (None, _) | (_, Change::Insert { .. }) => false,
+                    (Some(earlier), _) if may_overflow(earlier, &folding.indexed) => false,
+                    (Some(_), Change::Delete { .. }) => !is_watchful && !folding.collides,
+                    (Some(earlier), Change::Update { new, .. }) => {
+                        !is_watchful || keeps(earlier, new, &folding.watched)
+                    }
+                }
         };
         for chain in run.chunk_by(continues) {
             plan.chains.push(plan.order.len()..plan.order.len() + chain.len());
             plan.order.extend(chain.iter().map(|keyed| keyed.position));
         }
-        if !folding.sortable {
+        if !folding.sortable || folding.collides {
             plan.chains[first_chain..].sort_unstable_by_key(|chain| plan.order[chain.start]);
         }
         run.clear();
     }
+}
+
+/// Whether `new` is known to have the same values in these columns.
+fn keeps(old: Tuple<'_>, new: Tuple<'_>, columns: &[bool]) -> bool {
+    pick(old, columns).zip(pick(new, columns)).all(|(was, is)| was == is || is == Value::Unchanged)
+}
+
+fn may_overflow(row: Tuple<'_>, indexed: &[bool]) -> bool {
+    let size = |value: Value<'_>| match value {
+        Value::Text(bytes) | Value::Binary(bytes) => bytes.len(),
+        Value::Null => 0,
+        Value::Unchanged => SAFE_ENTRY,
+    };
+    (row.size() >= SAFE_ENTRY || row.has_unchanged()) && pick(row, indexed).map(size).sum::<usize>() >= SAFE_ENTRY
 }
 
 fn pick<'a>(tuple: Tuple<'a>, wanted: &[bool]) -> impl Iterator<Item = Value<'a>> {

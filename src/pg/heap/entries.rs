@@ -1,24 +1,73 @@
-//! Makes the B-tree entries of a long run of inserts an index at a time, in key order, so that each descent follows the
-//! one before and each page is visited once.
+//! Makes the B-tree entries of many rows an index at a time, in key order, so that each descent follows the one before
+//! and each page is visited once.
 //!
-//! The invariant: `finish` comes before anything of ours reads an index. The rows are not committed, so to others it is as
-//! if they were inserted then. A run holds only inserts, so a unique index refuses it in one order if it does in any.
+//! The invariant: `finish` comes before anything of ours reads one of its indexes. The rows are not committed, so to others
+//! it is as if they were written then. A unique index waits only within a run of inserts, which it refuses in one order
+//! if it does in any.
 use crate::pg::memory::Arena;
-use crate::pg::table::{Executor, Table};
+use crate::pg::table::Table;
 use crate::pg::values::Slot;
 use crate::pg::{process, version, xact};
 use pgrx::pg_sys::{self as sys, Datum};
 
 /// More than any `batch_memory` lets the sorts take, so that they need no temporary file.
 const SORT_KILOBYTES: i32 = 1 << 20;
-const MOST_COLUMNS: usize = sys::INDEX_MAX_KEYS as usize;
+pub(super) const MOST_COLUMNS: usize = sys::INDEX_MAX_KEYS as usize;
 
 const SAMPLE_ROWS: usize = 16;
 const BTORDER_PROC: u16 = 1;
 
+/// Measuring the memory costs as much as adding a few rows.
+const MEASURE_EVERY: usize = 64;
+
+/// A B-tree that the executor has open.
+#[derive(Clone, Copy)]
+pub(super) struct OpenIndex {
+    pub index: sys::Relation,
+    pub info: *mut sys::IndexInfo,
+}
+
+pub(super) fn btrees(table: &Table) -> impl Iterator<Item = OpenIndex> {
+    // SAFETY: the arrays have `ri_NumIndices` elements, and last while the table is open.
+    unsafe {
+        let result = &*table.executor().result;
+        let open = |at: usize| OpenIndex {
+            index: *result.ri_IndexRelationDescs.add(at),
+            info: *result.ri_IndexRelationInfo.add(at),
+        };
+        (0..result.ri_NumIndices as usize).map(open).filter(|open| (*open.info).ii_Am == sys::BTREE_AM_OID)
+    }
+}
+
+impl OpenIndex {
+    /// The row's entry, which lasts until the table forgets the row. `None` if a predicate leaves it out.
+    ///
+    /// # Safety
+    /// The slot holds a row of the index's table.
+    #[inline]
+    pub unsafe fn entry_of(self, slot: Slot<'_>) -> Option<([Datum; MOST_COLUMNS], [bool; MOST_COLUMNS])> {
+        let (mut values, mut nulls) = ([Datum::from(0); MOST_COLUMNS], [false; MOST_COLUMNS]);
+        let state = slot.table.executor().state;
+        // SAFETY: the steps of ExecInsertIndexTuples.
+        unsafe {
+            let (info, context) = (&mut *self.info, (*state).es_per_tuple_exprcontext);
+            (*context).ecxt_scantuple = slot.raw;
+            if !info.ii_Predicate.is_null() {
+                if info.ii_PredicateState.is_null() {
+                    info.ii_PredicateState = sys::ExecPrepareQual(info.ii_Predicate, state);
+                }
+                if !sys::ExecQual(info.ii_PredicateState, context) {
+                    return None;
+                }
+            }
+            sys::FormIndexDatum(info, slot.raw, state, values.as_mut_ptr(), nulls.as_mut_ptr());
+        }
+        Some((values, nulls))
+    }
+}
+
 struct Sort {
-    index: sys::Relation,
-    info: *mut sys::IndexInfo,
+    open: OpenIndex,
     state: *mut sys::Tuplesortstate,
 }
 
@@ -26,46 +75,52 @@ pub(super) struct SortedEntries {
     sorts: Vec<Sort>,
     memory: Arena,
     size: usize,
+    unmeasured: usize,
 }
 
 impl SortedEntries {
-    /// `first` holds the first rows of the run.
-    pub fn begin(table: &Table, first: &[Slot<'_>]) -> SortedEntries {
-        let (memory, Executor { relation, result, .. }) = (Arena::create(), table.executor());
-        // SAFETY: the table's indexes are open. `IndexInfo` is the executor's own copy, which `finish` sets back.
-        let sorts = memory.context().run(|| unsafe {
-            let (result, mut sorts) = (&*result, Vec::new());
-            for at in 0..result.ri_NumIndices as usize {
-                let (index, info) = (*result.ri_IndexRelationDescs.add(at), *result.ri_IndexRelationInfo.add(at));
-                if (*info).ii_Am == sys::BTREE_AM_OID
-                    && (*info).ii_ReadyForInserts
-                    && (*info).ii_Predicate.is_null()
-                    && (*info).ii_ExclusionOps.is_null()
-                    && (*(*index).rd_index).indimmediate
-                    && !is_in_order(index, info, first)
-                {
+    /// For a run of inserts, whose first rows these are.
+    pub fn for_inserts(table: &Table, first: &[Slot<'_>]) -> SortedEntries {
+        // SAFETY: the indexes and the rows are the table's.
+        SortedEntries::begin(table, |open| unsafe { !is_in_order(open.index, open.info, first) })
+    }
+
+    /// For any changes, between which `searched` is read.
+    pub fn for_changes(table: &Table, searched: sys::Relation) -> SortedEntries {
+        // SAFETY: the index is open.
+        SortedEntries::begin(table, |open| open.index != searched && unsafe { !(*open.info).ii_Unique })
+    }
+
+    /// Takes the wanted indexes from the executor, unless another has.
+    fn begin(table: &Table, is_wanted: impl Fn(OpenIndex) -> bool) -> SortedEntries {
+        let (memory, mut sorts) = (Arena::create(), Vec::new());
+        // SAFETY: `IndexInfo` is the executor's own copy, which `finish` sets back.
+        memory.context().run(|| unsafe {
+            for open @ OpenIndex { index, info } in btrees(table) {
+                let is_plain = (*info).ii_ExclusionOps.is_null() && (*(*index).rd_index).indimmediate;
+                if (*info).ii_ReadyForInserts && is_plain && is_wanted(open) {
                     (*info).ii_ReadyForInserts = false;
-                    sorts.push(Sort { index, info, state: version::begin_entry_sort(relation, index, SORT_KILOBYTES) });
+                    let state = version::begin_entry_sort(table.executor().relation, index, SORT_KILOBYTES);
+                    sorts.push(Sort { open, state });
                 }
             }
-            sorts
         });
-        SortedEntries { sorts, memory, size: 0 }
+        SortedEntries { sorts, memory, size: 0, unmeasured: 0 }
     }
 
     /// `slot` holds a row that has just been stored.
     #[inline]
     pub fn add(&mut self, slot: Slot<'_>) {
-        let (state, mut place) = (slot.table.executor().state, slot.place());
+        let mut place = slot.place();
         self.memory.context();
-        let (mut values, mut nulls) = ([Datum::from(0); MOST_COLUMNS], [false; MOST_COLUMNS]);
-        let (values, nulls) = (values.as_mut_ptr(), nulls.as_mut_ptr());
-        // SAFETY: the steps of an index build. The sort copies the values.
-        unsafe {
-            (*(*state).es_per_tuple_exprcontext).ecxt_scantuple = slot.raw;
-            for sort in &self.sorts {
-                sys::FormIndexDatum(sort.info, slot.raw, state, values, nulls);
-                sys::tuplesort_putindextuplevalues(sort.state, sort.index, &mut place.0, values, nulls);
+        self.unmeasured += 1;
+        for Sort { open, state } in &self.sorts {
+            // SAFETY: the steps of an index build. The sort copies the values.
+            unsafe {
+                if let Some((mut values, mut nulls)) = open.entry_of(slot) {
+                    let (values, nulls) = (values.as_mut_ptr(), nulls.as_mut_ptr());
+                    sys::tuplesort_putindextuplevalues(*state, open.index, &mut place.0, values, nulls);
+                }
             }
         }
     }
@@ -76,7 +131,12 @@ impl SortedEntries {
     }
 
     /// The bytes of memory that it has taken since this was last asked.
+    #[inline]
     pub fn growth(&mut self) -> usize {
+        if self.unmeasured < MEASURE_EVERY {
+            return 0;
+        }
+        self.unmeasured = 0;
         let before = std::mem::replace(&mut self.size, self.memory.size());
         self.size.saturating_sub(before)
     }
@@ -86,7 +146,7 @@ impl SortedEntries {
         self.memory.context();
         let (mut values, mut nulls) = ([Datum::from(0); MOST_COLUMNS], [false; MOST_COLUMNS]);
         let (values, nulls) = (values.as_mut_ptr(), nulls.as_mut_ptr());
-        for Sort { index, info, state } in self.sorts {
+        for Sort { open: OpenIndex { index, info }, state } in self.sorts {
             // SAFETY: an entry lasts until the next is fetched, and has the index's columns.
             unsafe {
                 (*info).ii_ReadyForInserts = true;

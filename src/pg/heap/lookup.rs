@@ -4,6 +4,9 @@
 //! cannot settle is first compared by identity: some types have no equality, and others call values equal that a reader
 //! can tell apart, such as 1.0 and 1.00. Only if no row is identical does one count that is equal, by its column's type
 //! and collation.
+use super::census::Census;
+use super::entries::MOST_COLUMNS;
+use super::prefetch::{Prefetch, Purpose};
 use crate::pg::erase::Place;
 use crate::pg::table::{Attribute, Index, Table};
 use crate::pg::values::Slot;
@@ -19,7 +22,7 @@ unsafe extern "C-unwind" {
 const FORWARD: sys::ScanDirection::Type = sys::ScanDirection::ForwardScanDirection;
 
 /// The values of a row of the table's root.
-type Key<'a> = &'a [Option<Datum>];
+pub(super) type Key<'a> = &'a [Option<Datum>];
 
 /// A key column: where it is in this table, and where in the values that are searched for.
 #[derive(Clone, Copy)]
@@ -57,6 +60,7 @@ pub(super) struct Lookup {
     conclusive: bool,
     snapshot: Box<sys::SnapshotData>,
     walk: Option<Walk>,
+    pub census: Option<Census>,
 }
 
 /// For a unique integer key: when keys come one after another, the next row is the index's next entry, with no descent
@@ -96,6 +100,7 @@ impl Lookup {
             conclusive: false,
             snapshot: Box::new(snapshot),
             walk: None,
+            census: None,
         };
         lookup.compared.sort_by_key(|column| !table.attributes[column.here].by_value);
         let find = |attribute: usize| key.iter().copied().find(|column| column.here == attribute);
@@ -117,6 +122,28 @@ impl Lookup {
             });
         }
         lookup
+    }
+
+    pub fn index(&self) -> sys::Relation {
+        self.index
+    }
+
+    pub fn expect_in_census(&mut self, table: &Table, key: Key<'_>) {
+        if self.index.is_null() {
+            self.census.get_or_insert_with(|| Census::new(table, &self.compared)).expect(table, key)
+        }
+    }
+
+    pub fn foresee(&self, key: Key<'_>, prefetch: &mut Prefetch) {
+        let (mut values, mut nulls) = ([Datum::from(0); MOST_COLUMNS], [true; MOST_COLUMNS]);
+        for (at, column) in self.indexed.iter().enumerate() {
+            values[at] = key[column.given].unwrap_or(0.into());
+            nulls[at] = key[column.given].is_none();
+        }
+        if !self.index.is_null() {
+            // SAFETY: the values are those of the index's leading columns, and it is closed with the heap.
+            unsafe { prefetch.add(self.index, &mut values, &mut nulls, Purpose::Search(self.indexed.len())) }
+        }
     }
 
     /// Leaves the row in `slot`.
@@ -189,10 +216,13 @@ impl Lookup {
         // SAFETY: the scans use the boxed snapshot, and end before it or the table goes.
         unsafe {
             if self.index.is_null() {
+                if let Some(is_found) = self.search_census(key, slot, wanted) {
+                    return is_found;
+                }
                 let scan = sys::table_beginscan(relation, &mut *self.snapshot, 0, null_mut());
                 let mut found = false;
                 while !found && sys::table_scan_getnextslot(scan, FORWARD, slot.raw) {
-                    found = self.matches(key, slot, wanted);
+                    found = matches(&self.compared, key, slot, wanted);
                 }
                 if found {
                     // The slot points into the scan.
@@ -215,7 +245,7 @@ impl Lookup {
             // A B-tree scan allocates its work space at first use.
             memory.run(|| sys::index_rescan(self.scan, self.scan_keys.as_mut_ptr(), keys, null_mut(), 0));
             while memory.run(|| sys::index_getnext_slot(self.scan, FORWARD, slot.raw)) {
-                if conclusive || self.matches(key, slot, wanted) {
+                if conclusive || matches(&self.compared, key, slot, wanted) {
                     return true;
                 }
             }
@@ -223,21 +253,20 @@ impl Lookup {
         }
     }
 
-    fn matches(&self, key: Key<'_>, slot: Slot<'_>, wanted: Wanted) -> bool {
-        process::check_interrupts();
-        // SAFETY: both datums are of the attribute's type, and nothing that was computed earlier is kept.
-        unsafe {
-            let is_same = |column: &KeyColumn| match (slot.value(column.here), key[column.given]) {
-                (Some(stored), Some(given)) => {
-                    let attribute = &slot.table.attributes[column.here];
-                    identical(attribute, stored, given) || wanted == Wanted::Equal && equal(attribute, stored, given)
-                }
-                (stored, given) => stored.is_none() && given.is_none(),
-            };
-            slot.table.forget_row();
-            wanted != Wanted::OtherThan(slot.place())
-                && slot.table.row_memory().run(|| self.compared.iter().all(is_same))
+    /// `None` if only a scan can tell.
+    fn search_census(&mut self, key: Key<'_>, slot: Slot<'_>, wanted: Wanted) -> Option<bool> {
+        let bucket = self.census.as_mut()?.candidates(slot.table, key)?;
+        for &(mut place) in &bucket.places {
+            let relation = slot.table.executor().relation;
+            // SAFETY: the fetch checks the place against the page.
+            if !unsafe { sys::table_tuple_fetch_row_version(relation, &mut place.0, &mut *self.snapshot, slot.raw) } {
+                // Another transaction has changed it, perhaps only by moving it.
+                bucket.is_partial = true;
+            } else if matches(&self.compared, key, slot, wanted) {
+                return Some(true);
+            }
         }
+        (!bucket.is_partial).then_some(false)
     }
 
     /// Releases the pages that the scan holds.
@@ -258,6 +287,22 @@ impl Lookup {
             // SAFETY: opened in `new`.
             unsafe { sys::index_close(self.index, sys::NoLock as i32) }
         }
+    }
+}
+
+fn matches(columns: &[KeyColumn], key: Key<'_>, slot: Slot<'_>, wanted: Wanted) -> bool {
+    process::check_interrupts();
+    // SAFETY: both datums are of the attribute's type, and nothing that was computed earlier is kept.
+    unsafe {
+        let is_same = |column: &KeyColumn| match (slot.value(column.here), key[column.given]) {
+            (Some(stored), Some(given)) => {
+                let attribute = &slot.table.attributes[column.here];
+                identical(attribute, stored, given) || wanted == Wanted::Equal && equal(attribute, stored, given)
+            }
+            (stored, given) => stored.is_none() && given.is_none(),
+        };
+        slot.table.forget_row();
+        wanted != Wanted::OtherThan(slot.place()) && slot.table.row_memory().run(|| columns.iter().all(is_same))
     }
 }
 

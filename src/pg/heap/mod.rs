@@ -2,8 +2,11 @@
 //! row triggers act as they do under the server's apply worker. Rows come in the shape of the table's root.
 //!
 //! The modules below are parts of a [`Heap`], which hands them no table but its own.
+mod ahead;
+mod census;
 mod entries;
 mod lookup;
+mod prefetch;
 mod updated;
 
 pub use lookup::{KeyKind, best_index};
@@ -16,6 +19,7 @@ use crate::error::Result;
 use entries::SortedEntries;
 use lookup::{KeyColumn, Lookup};
 use pgrx::pg_sys::{self as sys, Oid};
+use prefetch::Prefetch;
 use std::ptr::null_mut;
 use updated::UpdatedColumns;
 
@@ -30,6 +34,8 @@ unsafe extern "C-unwind" {
 
 const BUFFER_ROWS: usize = 512;
 const BUFFER_BYTES: usize = 64 << 10;
+/// Once so many rows have needed index entries since the last rest, there are probably enough to sort.
+const ROWS_BEFORE_SORTING: usize = 64;
 
 pub struct Heap {
     table: Table,
@@ -42,11 +48,17 @@ pub struct Heap {
     /// How many of the table's loose slots hold an insert. They go to the table together.
     buffered: usize,
     buffered_bytes: usize,
-    /// Begun once a run of inserts has filled the buffer.
-    entries: Option<SortedEntries>,
+    /// Begun once a run of inserts has filled the buffer, and finished before the next search.
+    insert_entries: Option<SortedEntries>,
+    /// Those that no search reads and no index can refuse, which wait until `rest`.
+    late_entries: Option<SortedEntries>,
+    rows_with_entries: usize,
+    prefetch: Option<Prefetch>,
     /// The NOT NULL attributes.
     required: Vec<usize>,
     pub checks_partition: bool,
+    /// After an update, the slot holds the new version as it is stored, and says whether that needs index entries.
+    shows_new_versions: bool,
     recheck: Box<sys::EPQState>,
 }
 
@@ -70,9 +82,15 @@ impl Heap {
             lookup: None,
             buffered: 0,
             buffered_bytes: 0,
-            entries: None,
+            insert_entries: None,
+            late_entries: None,
+            rows_with_entries: 0,
+            prefetch: None,
             required: (0..table.attributes.len()).filter(|&at| table.attributes[at].not_null).collect(),
             checks_partition: table.is_partition && table.root.oid == table.oid,
+            // SAFETY: the table is open.
+            shows_new_versions: !table.has_triggers
+                && unsafe { (*table.executor().relation).rd_tableam == sys::GetHeapamTableAmRoutine() },
             recheck,
             table,
         }
@@ -83,42 +101,62 @@ impl Heap {
     }
 
     /// The insert may wait in a buffer until the next search or `rest`. `size` is roughly the row's.
-    /// Returns by how many bytes the index entries that wait have grown.
     #[inline]
-    pub fn insert(&mut self, row: &Values, size: usize) -> usize {
+    pub fn insert(&mut self, row: &Values, size: usize) {
         let (table, Executor { result, state, .. }) = (&self.table, self.table.executor());
         if table.has_triggers {
             // SAFETY: the slot holds a row of this table.
-            statement(table, || unsafe {
-                sys::ExecSimpleRelationInsert(result, state, self.stage(table.staged(), row))
-            });
-            return 0;
+            let insert = || unsafe { sys::ExecSimpleRelationInsert(result, state, self.stage(table.staged(), row)) };
+            return statement(table, insert);
         }
         let slot = table.loose_slot(self.buffered);
-        // SAFETY: the steps of COPY FROM. Materializing frees the slot from the memory of `row`.
+        // SAFETY: materializing frees the slot from the memory of `row`.
+        unsafe {
+            self.stage_and_check(slot, row);
+            sys::ExecMaterializeSlot(slot.raw);
+        }
+        self.buffered += 1;
+        self.buffered_bytes += size;
+        if self.buffered < BUFFER_ROWS && self.buffered_bytes < BUFFER_BYTES {
+            return;
+        }
+        if self.buffered > 1 && self.insert_entries.is_none() {
+            let first: Vec<Slot<'_>> = (0..self.buffered).map(|number| table.loose_slot(number)).collect();
+            self.insert_entries = Some(SortedEntries::for_inserts(table, &first));
+        }
+        self.store_buffer();
+    }
+
+    /// Raises the error that the table's constraints have for this row, if any.
+    #[inline]
+    pub fn check(&mut self, row: &Values) {
+        // SAFETY: the slot is done with.
+        unsafe { self.stage_and_check(self.table.staged(), row) }
+    }
+
+    /// # Safety
+    /// As [`Slot::fill`].
+    #[inline]
+    unsafe fn stage_and_check(&self, slot: Slot<'_>, row: &Values) {
+        let Executor { result, state, .. } = self.table.executor();
+        // SAFETY: the steps of COPY FROM. Generated values are in the slot's own memory.
         unsafe {
             self.generate(self.stage(slot, row));
             // A virtual column is NULL here, so it is always checked.
-            if table.has_checks || self.required.iter().any(|&at| slot.value(at).is_none()) {
+            if self.table.has_checks || self.required.iter().any(|&at| slot.value(at).is_none()) {
                 sys::ExecConstraints(result, slot.raw, state);
             }
             if self.checks_partition {
                 sys::ExecPartitionCheck(result, slot.raw, state, true);
             }
-            sys::ExecMaterializeSlot(slot.raw);
-            table.forget_row();
+            self.table.forget_row();
         }
-        self.buffered += 1;
-        self.buffered_bytes += size;
-        if self.buffered < BUFFER_ROWS && self.buffered_bytes < BUFFER_BYTES {
-            return 0;
-        }
-        if self.buffered > 1 && self.entries.is_none() {
-            let first: Vec<Slot<'_>> = (0..self.buffered).map(|number| table.loose_slot(number)).collect();
-            self.entries = Some(SortedEntries::begin(table, &first));
-        }
-        self.store_buffer();
-        self.entries.as_mut().map_or(0, SortedEntries::growth)
+    }
+
+    /// By how many bytes the index entries that wait have grown since this was last asked.
+    #[inline]
+    pub fn entry_growth(&mut self) -> usize {
+        self.insert_entries.iter_mut().chain(&mut self.late_entries).map(SortedEntries::growth).sum()
     }
 
     #[inline]
@@ -126,14 +164,14 @@ impl Heap {
         if self.buffered > 0 {
             self.store_buffer();
         }
-        if let Some(entries) = self.entries.take() {
+        if let Some(entries) = self.insert_entries.take() {
             entries.finish(&self.table);
         }
     }
 
     fn store_buffer(&mut self) {
-        let (table, sorted) = (&self.table, self.entries.as_ref().map_or(0, SortedEntries::indexes));
-        let Executor { relation, state, result } = table.executor();
+        let (table, Executor { relation, state, result }) = (&self.table, self.table.executor());
+        let sorted: usize = self.insert_entries.iter().chain(&self.late_entries).map(SortedEntries::indexes).sum();
         let slots = (0..std::mem::take(&mut self.buffered)).map(|number| table.loose_slot(number));
         let mut raw: Vec<*mut sys::TupleTableSlot> = slots.clone().map(|slot| slot.raw).collect();
         // SAFETY: the steps of COPY FROM, on slots that `insert` filled.
@@ -141,17 +179,17 @@ impl Heap {
             let command = sys::GetCurrentCommandId(true);
             sys::table_multi_insert(relation, raw.as_mut_ptr(), raw.len() as i32, command, 0, null_mut());
             for slot in slots {
-                if let Some(entries) = &mut self.entries {
-                    entries.add(slot);
-                }
+                self.insert_entries.iter_mut().chain(&mut self.late_entries).for_each(|entries| entries.add(slot));
                 // The executor passes over the indexes that are being sorted.
                 if sorted < (*result).ri_NumIndices as usize {
                     version::insert_index_entries(result, slot.raw, state);
                 }
+                census_of(&mut self.lookup).into_iter().for_each(|census| census.add(slot));
                 table.forget_row();
                 slot.clear();
             }
         }
+        self.rows_with_entries += raw.len();
         self.buffered_bytes = 0;
     }
 
@@ -161,6 +199,9 @@ impl Heap {
         self.flush();
         loop {
             let lookup = self.lookup.get_or_insert_with(|| Lookup::new(&self.table, &self.key, self.key_kind));
+            if self.rows_with_entries >= ROWS_BEFORE_SORTING && self.late_entries.is_none() && self.shows_new_versions {
+                self.late_entries = Some(SortedEntries::for_changes(&self.table, lookup.index()));
+            }
             if !lookup.find(key.datums_of(&self.table.root), self.table.found()) {
                 return false;
             }
@@ -229,9 +270,10 @@ impl Heap {
         self.table.found().read(row)
     }
 
-    /// `sent` says, for each of the root's attributes, whether the update sets it.
+    /// `sent` says, for each of the root's attributes, whether the update sets it. True if it has needed index entries.
     #[inline]
-    pub fn update_found(&mut self, row: &Values, sent: &[bool]) {
+    pub fn update_found(&mut self, row: &Values, sent: &[bool]) -> bool {
+        let old_place = self.found_place();
         let (table, found, Executor { result, state, .. }) = (&self.table, self.stored(), self.table.executor());
         if table.has_triggers || !self.generated.is_empty() {
             self.updated.get_or_insert_with(|| UpdatedColumns::new(table)).set(table, sent);
@@ -243,12 +285,25 @@ impl Heap {
             for &at in &self.generated {
                 *(*staged).tts_values.add(at) = sys::slot_getattr(found, at as i32 + 1, (*staged).tts_isnull.add(at));
             }
-            statement(table, || sys::ExecSimpleRelationUpdate(result, state, &mut *self.recheck, found, staged))
+            statement(table, || sys::ExecSimpleRelationUpdate(result, state, &mut *self.recheck, found, staged));
+            if let Some(census) = census_of(&mut self.lookup) {
+                census.remove(old_place);
+                census.add(table.staged());
+            }
+            let stored = || &*(*sys::ExecFetchSlotHeapTuple(staged, false, null_mut())).t_data;
+            let needs_entries = !self.shows_new_versions || u32::from(stored().t_infomask2) & sys::HEAP_ONLY_TUPLE == 0;
+            if needs_entries {
+                self.rows_with_entries += 1;
+                self.late_entries.iter_mut().for_each(|entries| entries.add(table.staged()));
+                table.forget_row();
+            }
+            needs_entries
         }
     }
 
     #[inline]
     pub fn delete_found(&mut self) {
+        census_of(&mut self.lookup).into_iter().for_each(|census| census.remove(self.table.found().place()));
         let (found, Executor { result, state, .. }) = (self.stored(), self.table.executor());
         // SAFETY: the slot holds a stored row of this table.
         statement(&self.table, || unsafe { sys::ExecSimpleRelationDelete(result, state, &mut *self.recheck, found) })
@@ -329,6 +384,10 @@ impl Heap {
     /// Writes buffered inserts, and releases every page.
     pub fn rest(&mut self) {
         self.flush();
+        self.rows_with_entries = 0;
+        if let Some(entries) = self.late_entries.take() {
+            entries.finish(&self.table);
+        }
         self.table.found().clear();
         self.table.staged().clear();
         self.lookup.iter_mut().for_each(Lookup::rest);
@@ -336,13 +395,21 @@ impl Heap {
 
     /// Comes after `rest`.
     pub fn close(mut self) {
-        assert!(self.buffered == 0 && self.entries.is_none(), "a table was closed with rows or entries unwritten");
+        assert!(
+            self.buffered == 0 && self.insert_entries.is_none() && self.late_entries.is_none(),
+            "a table was closed with rows or entries unwritten"
+        );
         self.rest();
         self.lookup.take().into_iter().for_each(Lookup::close);
         // SAFETY: initialised in `open`.
         unsafe { sys::EvalPlanQualEnd(&mut *self.recheck) };
         self.table.close()
     }
+}
+
+#[inline]
+fn census_of(lookup: &mut Option<Lookup>) -> Option<&mut census::Census> {
+    lookup.as_mut()?.census.as_mut()
 }
 
 /// One write. With triggers it is a query of its own, whose AFTER triggers fire at its end.
