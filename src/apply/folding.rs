@@ -57,13 +57,14 @@ impl Target {
             required: self.columns.attributes().map(|attribute| table.attributes[attribute].not_null).collect(),
             indexed: by_column(&|_, is_same| is_same),
             watched: by_column(&|one, is_same| one.is_watched && (is_same || one.is_derived)),
-            collides: indexed.iter().any(|one| one.collides),
+            colliding: (indexed.iter().any(|one| one.collides))
+                .then(|| by_column(&|one, is_same| one.collides && (is_same || one.is_derived))),
             sortable: self.columns.has_canonical_key(),
         }))
     }
 
     /// Whether changes to different keys cannot affect each other.
     pub fn has_independent_keys(&self) -> Result<bool> {
-        Ok(self.folding()?.is_some_and(|folding| folding.sortable && !folding.collides))
+        Ok(self.folding()?.is_some_and(|folding| folding.sortable && folding.colliding.is_none()))
     }
 }

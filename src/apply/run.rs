@@ -4,10 +4,12 @@
 //! index is scanned once. The invariant: none of that shows in the rows, or in whether the run fails.
 use super::conflict::Conflicts;
 use super::target::Target;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::pg::{Oid, process};
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::ops::Range;
+use stream::plan::{Plan, Turn};
 use stream::queue::{Folding, Net, Queue};
 use stream::tuple::{Change, Tuple};
 use stream::window::Window;
@@ -31,29 +33,43 @@ impl Target {
         conflicts: &mut Conflicts,
     ) -> Result {
         let overlaps_copy = !queue.is_empty() && queue.get(0).0.is_before(self.binding.table.mixed_until);
-        let plan = queue.plan(folding.filter(|_| !overlaps_copy && !conflicts.compares_writers()));
-        let chains: Vec<&[usize]> = plan.chains().collect();
+        let mut plan = queue.plan(folding.filter(|_| !overlaps_copy && !conflicts.compares_writers()));
+        let colliding = folding.and_then(|folding| folding.colliding.as_deref()).unwrap_or_default();
         let takes_census = queue.searches() >= FEWEST_FOR_CENSUS && self.storage.may_need_census();
         if takes_census {
             self.take_census(queue)?;
         }
-        let (oid, mut left) = (self.table().oid, &chains[..]);
+        let (oid, mut done) = (self.table().oid, 0);
         let mut window = WINDOWS.with_borrow(|windows| windows.get(&oid).copied()).unwrap_or_default();
         let mut scratch = Vec::new();
-        while !left.is_empty() {
-            let Some(now) = window.take(&mut left) else {
-                left.iter().try_for_each(|chain| self.write_chain(queue, chain, &mut scratch, conflicts))?;
+        let mut write = |target: &mut Target, chain: &[usize], turn: Turn| {
+            let must_keep = (turn == Turn::Early).then_some(colliding);
+            if (chain.len() > 1 || turn == Turn::Early)
+                && target.step(|target| target.write_net(queue, chain, must_keep, &mut scratch))?
+            {
+                return Ok(true);
+            }
+            if turn == Turn::Own {
+                let mut changes = chain.iter().map(|&position| queue.get(position));
+                changes.try_for_each(|(commit, change)| target.write(commit, change, conflicts))?;
+            }
+            Ok::<_, Error>(false)
+        };
+        while done < plan.len() {
+            let Some(size) = window.size(plan.len() - done) else {
+                plan.run(done..plan.len(), |chain, turn| write(self, chain, turn))?;
                 break;
             };
             let read_before = process::bytes_read();
             if window.prefetches() {
-                self.prefetch(queue, now, window.foresees_updates())?;
+                self.prefetch(queue, &plan, done..done + size, window.foresees_updates())?;
             }
-            now.iter().try_for_each(|chain| self.write_chain(queue, chain, &mut scratch, conflicts))?;
-            if left.is_empty() {
+            plan.run(done..done + size, |chain, turn| write(self, chain, turn))?;
+            done += size;
+            if done == plan.len() {
                 self.rest()?;
             }
-            window.record(now.len(), process::bytes_read() - read_before, self.storage.take_updates());
+            window.record(size, process::bytes_read() - read_before, self.storage.take_updates());
             WINDOWS.with_borrow_mut(|windows| windows.insert(oid, window));
         }
         if takes_census {
@@ -83,8 +99,8 @@ impl Target {
         })
     }
 
-    fn prefetch(&mut self, queue: &Queue, chains: &[&[usize]], foresees_updates: bool) -> Result {
-        for chain in chains {
+    fn prefetch(&mut self, queue: &Queue, plan: &Plan, chains: Range<usize>, foresees_updates: bool) -> Result {
+        for chain in chains.map(|number| plan.chain(number)) {
             let first = queue.get(chain[0]).1;
             let last = queue.get(chain[chain.len() - 1]).1.new_row().filter(|new| new.size() <= LARGEST_FORESEEN);
             self.step(|target| target.foresee(first, last, foresees_updates))?;
@@ -115,23 +131,15 @@ impl Target {
         Ok(())
     }
 
-    #[inline]
-    fn write_chain(
+    /// False, with nothing written, if the table is not as the folded changes assume, or if they would change the row in
+    /// a column that they `must_keep`.
+    fn write_net(
         &mut self,
         queue: &Queue,
         chain: &[usize],
+        must_keep: Option<&[bool]>,
         scratch: &mut Vec<u8>,
-        conflicts: &mut Conflicts,
-    ) -> Result {
-        if chain.len() > 1 && self.step(|target| target.write_net(queue, chain, scratch))? {
-            return Ok(());
-        }
-        let mut changes = chain.iter().map(|&position| queue.get(position));
-        changes.try_for_each(|(commit, change)| self.write(commit, change, conflicts))
-    }
-
-    /// False, with nothing written, if the table is not as the folded changes assume.
-    fn write_net(&mut self, queue: &Queue, chain: &[usize], scratch: &mut Vec<u8>) -> Result<bool> {
+    ) -> Result<bool> {
         let found = match queue.get(chain[0]).1 {
             Change::Insert { new } if new.has_unchanged() => return Ok(false),
             Change::Insert { .. } => None,
@@ -141,7 +149,13 @@ impl Target {
             },
         };
         let passed_over = chain[..chain.len() - 1].iter().filter_map(|&position| queue.get(position).1.new_row());
-        if self.may_refuse_versions && !self.check_versions(found, passed_over)? {
+        if let (Some(columns), Some(heap), Some(new)) = (must_keep, found, queue.get(chain[0]).1.new_row()) {
+            let sent = self.columns.read_some(new, columns, &mut self.row)?;
+            if !self.storage.with(heap, |heap| heap.keeps_unique_values(&self.row, &sent)) {
+                return Ok(false);
+            }
+        }
+        if chain.len() > 1 && self.may_refuse_versions && !self.check_versions(found, passed_over)? {
             return Ok(false);
         }
         match (queue.net(chain, scratch), found) {

@@ -230,6 +230,14 @@ impl Columns {
         })
     }
 
+    /// Decodes those of the `wanted` columns that were sent, and returns their attributes.
+    pub fn read_some(&mut self, tuple: Tuple<'_>, wanted: &[bool], into: &mut Values) -> Result<Vec<usize>> {
+        into.clear();
+        let all = self.mapped.iter_mut().zip(tuple.values()).zip(wanted);
+        let sent = all.filter(|&((_, value), &is_wanted)| is_wanted && value != Value::Unchanged);
+        sent.map(|((column, value), _)| column.read(value, into).map(|()| column.attribute)).collect()
+    }
+
     /// By published column.
     pub fn attributes(&self) -> impl Iterator<Item = usize> {
         self.mapped.iter().map(|column| column.attribute)

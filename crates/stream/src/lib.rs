@@ -10,6 +10,7 @@ mod lsn;
 pub mod message;
 pub mod pace;
 pub mod password;
+pub mod plan;
 pub mod queue;
 mod reader;
 pub mod route;

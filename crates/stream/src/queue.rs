@@ -6,10 +6,11 @@
 //! right only if the table holds what the publisher's did; each chain therefore keeps its changes, and a writer that
 //! finds a row missing, or one too many, runs them singly.
 //!
-//! Where rows can collide by other values too, only a chain's first change may take or free one, and chains run in the
-//! order of those. So every value is taken and freed in its turn. What looks at one version alone, such as a CHECK
-//! constraint, is for the writer to try on those that it passes over.
+//! Where rows can collide by other values too, only a chain's first change may take or free one, and those that do are
+//! put off and run in source order. So every value is taken and freed in its turn. What looks at one version alone, such
+//! as a CHECK constraint, is for the writer to try on those that it passes over.
 use crate::CommitAt;
+use crate::plan::{Order, Plan};
 use crate::tuple::{Change, Summary, Tuple, Value};
 use std::ops::Range;
 
@@ -27,8 +28,8 @@ pub struct Folding {
     pub indexed: Vec<bool>,
     /// By column: each of its values has to be written, since an index could refuse it.
     pub watched: Vec<bool>,
-    /// Rows with different keys can collide, by watched columns.
-    pub collides: bool,
+    /// If rows with different keys can collide: by which of the watched columns.
+    pub colliding: Option<Vec<bool>>,
     /// Equal keys always have equal bytes, unlike 1.0 and 1.00, so chains may run in key order.
     pub sortable: bool,
 }
@@ -60,24 +61,6 @@ pub enum Net<'a> {
     Change(Change<'a>),
     /// Inserted and deleted again: nothing to write, provided that no row has this key.
     Absent(Tuple<'a>),
-}
-
-/// Chains of positions in a queue, in the order in which to run them.
-#[derive(Default)]
-pub struct Plan {
-    order: Vec<usize>,
-    chains: Vec<Range<usize>>,
-}
-
-impl Plan {
-    pub fn chains(&self) -> impl Iterator<Item = &[usize]> {
-        self.chains.iter().map(|chain| &self.order[chain.clone()])
-    }
-
-    fn start_chain(&mut self, position: usize) {
-        self.chains.push(self.order.len()..self.order.len() + 1);
-        self.order.push(position);
-    }
 }
 
 struct Keyed {
@@ -134,7 +117,7 @@ impl Queue {
     pub fn plan(&self, folding: Option<&Folding>) -> Plan {
         let mut plan = Plan::default();
         let Some(folding) = folding.filter(|_| self.may_fold()) else {
-            (0..self.len()).for_each(|position| plan.start_chain(position));
+            (0..self.len()).for_each(|position| plan.push([position], Order::AsPlanned));
             return plan;
         };
         let (mut keys, mut run) = (Vec::new(), Vec::with_capacity(self.len()));
@@ -143,7 +126,7 @@ impl Queue {
                 Some(keyed) => run.push(keyed),
                 None => {
                     self.chain_up(&mut run, &keys, folding, &mut plan);
-                    plan.start_chain(position);
+                    plan.push([position], Order::AsPlanned);
                 }
             }
         }
@@ -219,26 +202,33 @@ impl Queue {
     fn chain_up(&self, run: &mut Vec<Keyed>, keys: &[u8], folding: &Folding, plan: &mut Plan) {
         let key = |keyed: &Keyed| &keys[keyed.key.clone()];
         run.sort_by(|a, b| a.prefix.cmp(&b.prefix).then_with(|| key(a).cmp(key(b))));
-        let first_chain = plan.chains.len();
-        let is_watchful = folding.watched.contains(&true);
+        let first_chain = plan.len();
+        let is_watchful = folding.watched.contains(&true) || folding.colliding.is_some();
         let continues = |a: &Keyed, b: &Keyed| {
             a.prefix == b.prefix
                 && key(a) == key(b)
                 && match (self.get(a.position).1.new_row(), self.get(b.position).1) {
                     (None, _) | (_, Change::Insert { .. }) => false,
                     (Some(earlier), _) if may_overflow(earlier, &folding.indexed) => false,
-                    (Some(_), Change::Delete { .. }) => !is_watchful && !folding.collides,
+                    (Some(_), Change::Delete { .. }) => !is_watchful,
                     (Some(earlier), Change::Update { new, .. }) => {
                         !is_watchful || keeps(earlier, new, &folding.watched)
                     }
                 }
         };
+        let mut previous = None;
         for chain in run.chunk_by(continues) {
-            plan.chains.push(plan.order.len()..plan.order.len() + chain.len());
-            plan.order.extend(chain.iter().map(|keyed| keyed.position));
+            let is_same_key = previous.replace(key(&chain[0])) == Some(key(&chain[0]));
+            let order = match self.entries[chain[0].position].1 {
+                _ if folding.colliding.is_none() || !folding.sortable => Order::AsPlanned,
+                Held::Update(..) if is_same_key => Order::EarlyIfPreviousWas,
+                Held::Update(..) => Order::EarlyIfHarmless,
+                Held::Insert(_) | Held::Delete(_) => Order::InTurn,
+            };
+            plan.push(chain.iter().map(|keyed| keyed.position), order);
         }
-        if !folding.sortable || folding.collides {
-            plan.chains[first_chain..].sort_unstable_by_key(|chain| plan.order[chain.start]);
+        if !folding.sortable {
+            plan.restore_source_order(first_chain);
         }
         run.clear();
     }

@@ -34,11 +34,10 @@ pub struct Window {
 }
 
 impl Window {
-    /// Takes the next window from the front of `writes`. `None` if they are too few for one.
-    pub fn take<'a, T>(&self, writes: &mut &'a [T]) -> Option<&'a [T]> {
+    /// How many of the writes that are left come next. `None` if they are too few for a window.
+    pub fn size(&self, left: usize) -> Option<usize> {
         let size = if self.temperature == Temperature::Cold { WHILE_COLD } else { WHILE_WARM };
-        let size = if writes.len() < size + FEWEST { writes.len() } else { size };
-        if size < FEWEST { None } else { writes.split_off(..size) }
+        (left >= FEWEST).then_some(if left < size + FEWEST { left } else { size })
     }
 
     pub fn prefetches(&self) -> bool {

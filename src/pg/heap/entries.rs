@@ -3,7 +3,7 @@
 //!
 //! The invariant: `finish` comes before anything of ours reads one of its indexes. The rows are not committed, so to others
 //! it is as if they were written then. A unique index waits only within a run of inserts, which it refuses in one order
-//! if it does in any.
+//! if it does in any, or of updates that keep their unique values, which it cannot refuse.
 use crate::pg::memory::Arena;
 use crate::pg::table::Table;
 use crate::pg::values::Slot;
@@ -89,6 +89,12 @@ impl SortedEntries {
     pub fn for_changes(table: &Table, searched: sys::Relation) -> SortedEntries {
         // SAFETY: the index is open.
         SortedEntries::begin(table, |open| open.index != searched && unsafe { !(*open.info).ii_Unique })
+    }
+
+    /// For updates that keep their unique values, between which `searched` is read.
+    pub fn for_kept_values(table: &Table, searched: sys::Relation) -> SortedEntries {
+        // SAFETY: the index is open.
+        SortedEntries::begin(table, |open| open.index != searched && unsafe { (*open.info).ii_Unique })
     }
 
     /// Takes the wanted indexes from the executor, unless another has.

@@ -333,17 +333,36 @@ unsafe fn equal(attribute: &Attribute, a: Datum, b: Datum) -> bool {
     }
 }
 
+/// Whether the row in `slot` has the very bytes of `row` in these attributes of the root.
+pub(super) fn has_same_bytes(slot: Slot<'_>, row: Key<'_>, attributes: &[usize]) -> bool {
+    let is_same = |here: usize, given: usize| match (slot.value(here), row[given], &slot.table.attributes[here]) {
+        // SAFETY: both datums are of the attribute's type.
+        (Some(a), Some(b), attribute) => unsafe { same_bytes(attribute, a, b) },
+        (a, b, _) => a.is_none() && b.is_none(),
+    };
+    let mut sources = slot.table.sources.iter().enumerate();
+    sources.all(|(here, source)| source.is_none_or(|given| !attributes.contains(&given) || is_same(here, given)))
+}
+
+/// # Safety
+/// Both datums are of the attribute's type.
+unsafe fn same_bytes(attribute: &Attribute, a: Datum, b: Datum) -> bool {
+    if attribute.by_value {
+        return (a.value() ^ b.value()) << (64 - 8 * attribute.length) == 0;
+    }
+    // SAFETY: by the contract.
+    unsafe { guarded!(datum_image_eq(a, b, false, attribute.length.into())) }
+}
+
 /// # Safety
 /// Both datums are of the attribute's type.
 unsafe fn identical(attribute: &Attribute, a: Datum, b: Datum) -> bool {
     let is_float = [sys::FLOAT4OID, sys::FLOAT8OID].contains(&attribute.type_oid);
-    if attribute.by_value && !is_float {
-        return (a.value() ^ b.value()) << (64 - 8 * attribute.length) == 0;
-    }
-    let one_form = [sys::TEXTOID, sys::VARCHAROID, sys::BYTEAOID, sys::UUIDOID].contains(&attribute.type_oid);
+    let one_form = attribute.by_value && !is_float
+        || [sys::TEXTOID, sys::VARCHAROID, sys::BYTEAOID, sys::UUIDOID].contains(&attribute.type_oid);
     // SAFETY: by the contract.
     unsafe {
-        guarded!(datum_image_eq(a, b, attribute.by_value, attribute.length.into()))
+        same_bytes(attribute, a, b)
             || !one_form && codec::to_text(attribute.type_oid, a) == codec::to_text(attribute.type_oid, b)
     }
 }

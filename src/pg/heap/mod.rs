@@ -52,6 +52,10 @@ pub struct Heap {
     insert_entries: Option<SortedEntries>,
     /// Those that no search reads and no index can refuse, which wait until `rest`.
     late_entries: Option<SortedEntries>,
+    /// Those of updates that keep their unique values, until a write that does not.
+    kept_entries: Option<SortedEntries>,
+    /// The update of the found row is such a one.
+    is_keeping: bool,
     rows_with_entries: usize,
     prefetch: Option<Prefetch>,
     /// The NOT NULL attributes.
@@ -84,6 +88,8 @@ impl Heap {
             buffered_bytes: 0,
             insert_entries: None,
             late_entries: None,
+            kept_entries: None,
+            is_keeping: false,
             rows_with_entries: 0,
             prefetch: None,
             required: (0..table.attributes.len()).filter(|&at| table.attributes[at].not_null).collect(),
@@ -103,6 +109,7 @@ impl Heap {
     /// The insert may wait in a buffer until the next search or `rest`. `size` is roughly the row's.
     #[inline]
     pub fn insert(&mut self, row: &Values, size: usize) {
+        finish(&mut self.kept_entries, &self.table);
         let (table, Executor { result, state, .. }) = (&self.table, self.table.executor());
         if table.has_triggers {
             // SAFETY: the slot holds a row of this table.
@@ -156,7 +163,8 @@ impl Heap {
     /// By how many bytes the index entries that wait have grown since this was last asked.
     #[inline]
     pub fn entry_growth(&mut self) -> usize {
-        self.insert_entries.iter_mut().chain(&mut self.late_entries).map(SortedEntries::growth).sum()
+        let all = [&mut self.insert_entries, &mut self.late_entries, &mut self.kept_entries];
+        all.into_iter().flatten().map(SortedEntries::growth).sum()
     }
 
     #[inline]
@@ -164,9 +172,7 @@ impl Heap {
         if self.buffered > 0 {
             self.store_buffer();
         }
-        if let Some(entries) = self.insert_entries.take() {
-            entries.finish(&self.table);
-        }
+        finish(&mut self.insert_entries, &self.table);
     }
 
     fn store_buffer(&mut self) {
@@ -197,6 +203,7 @@ impl Heap {
     #[inline]
     pub fn find(&mut self, key: &Values, lock: bool) -> bool {
         self.flush();
+        self.is_keeping = false;
         loop {
             let lookup = self.lookup.get_or_insert_with(|| Lookup::new(&self.table, &self.key, self.key_kind));
             if self.rows_with_entries >= ROWS_BEFORE_SORTING && self.late_entries.is_none() && self.shows_new_versions {
@@ -210,6 +217,18 @@ impl Heap {
                 return true;
             }
         }
+    }
+
+    /// Whether the found row has the values of `row` in these attributes, which are all that its update could change of
+    /// what the unique indexes read. If so, their entries may wait.
+    pub fn keeps_unique_values(&mut self, row: &Values, attributes: &[usize]) -> bool {
+        self.is_keeping = lookup::has_same_bytes(self.table.found(), row.datums_of(&self.table.root), attributes);
+        if let (true, Some(lookup), Some(_), None) =
+            (self.is_keeping, &self.lookup, &self.late_entries, &self.kept_entries)
+        {
+            self.kept_entries = Some(SortedEntries::for_kept_values(&self.table, lookup.index()));
+        }
+        self.is_keeping
     }
 
     /// Whether a key that should be unique, and that `find` has just found, is that of a second row too.
@@ -273,6 +292,9 @@ impl Heap {
     /// `sent` says, for each of the root's attributes, whether the update sets it. True if it has needed index entries.
     #[inline]
     pub fn update_found(&mut self, row: &Values, sent: &[bool]) -> bool {
+        if !std::mem::take(&mut self.is_keeping) {
+            finish(&mut self.kept_entries, &self.table);
+        }
         let old_place = self.found_place();
         let (table, found, Executor { result, state, .. }) = (&self.table, self.stored(), self.table.executor());
         if table.has_triggers || !self.generated.is_empty() {
@@ -294,7 +316,10 @@ impl Heap {
             let needs_entries = !self.shows_new_versions || u32::from(stored().t_infomask2) & sys::HEAP_ONLY_TUPLE == 0;
             if needs_entries {
                 self.rows_with_entries += 1;
-                self.late_entries.iter_mut().for_each(|entries| entries.add(table.staged()));
+                self.late_entries
+                    .iter_mut()
+                    .chain(&mut self.kept_entries)
+                    .for_each(|entries| entries.add(table.staged()));
                 table.forget_row();
             }
             needs_entries
@@ -329,6 +354,7 @@ impl Heap {
     /// The rows with which `row` would collide, each once, with the unique index that says so.
     pub fn collisions(&mut self, row: &Values) -> Vec<(Oid, Place)> {
         self.flush();
+        finish(&mut self.kept_entries, &self.table);
         let (table, Executor { result, state, .. }) = (&self.table, self.table.executor());
         let mut found = Vec::<(Oid, Place)>::new();
         // SAFETY: the index arrays have `ri_NumIndices` elements, and the slot holds a row of this table.
@@ -385,9 +411,8 @@ impl Heap {
     pub fn rest(&mut self) {
         self.flush();
         self.rows_with_entries = 0;
-        if let Some(entries) = self.late_entries.take() {
-            entries.finish(&self.table);
-        }
+        finish(&mut self.kept_entries, &self.table);
+        finish(&mut self.late_entries, &self.table);
         self.table.found().clear();
         self.table.staged().clear();
         self.lookup.iter_mut().for_each(Lookup::rest);
@@ -404,6 +429,13 @@ impl Heap {
         // SAFETY: initialised in `open`.
         unsafe { sys::EvalPlanQualEnd(&mut *self.recheck) };
         self.table.close()
+    }
+}
+
+#[inline]
+fn finish(entries: &mut Option<SortedEntries>, table: &Table) {
+    if let Some(entries) = entries.take() {
+        entries.finish(table);
     }
 }
 
