@@ -12,8 +12,8 @@ pub enum Task {
     Receive,
     /// Copy the tables that wait, beside the stream.
     Copy,
-    /// Help with a copy: the lane, and the snapshot's name and LSN.
-    Parts(usize, String, u64),
+    /// Help with a copy: the lane, how many there are, and the snapshot's name and LSN.
+    Parts(usize, usize, String, u64),
     /// Help to apply: the lane, and the mailbox's address.
     Apply(usize, u32),
 }

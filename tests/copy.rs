@@ -110,3 +110,48 @@ fn row_security_never_yields_a_short_copy() {
     t.sync();
     t.same(&["x"]);
 }
+
+/// Each has its number of rows. Every fifth has a type that travels as text.
+fn many_small_tables(t: &Link) -> Vec<String> {
+    t.source.run("CREATE TYPE mood AS ENUM ('ok')");
+    t.source.run(&each(
+        60,
+        "EXECUTE format('CREATE TABLE t%s(id int PRIMARY KEY, v %s); INSERT INTO t%1$s SELECT generate_series(1, %1$s), ''ok''',
+            g, CASE g % 5 WHEN 0 THEN 'mood' ELSE 'text' END)",
+    ));
+    (1..=60).map(|number| format!("t{number}")).collect()
+}
+
+#[test]
+fn small_tables_are_asked_for_together_by_the_copy_and_by_verify() {
+    let t = link_with(&[("log_statement", "all")]);
+    let tables = many_small_tables(&t);
+    // Small on the publisher's disk, and larger than what may be held here.
+    t.source.run("UPDATE t31 SET v = repeat('x', 1000000)");
+    t.subscribe("copy_workers => 1");
+    t.same(&tables.iter().map(String::as_str).collect::<Vec<_>>());
+    t.copy.run("DELETE FROM t7 WHERE id = 2; INSERT INTO t8 VALUES (99); UPDATE t59 SET v = 'mine' WHERE id < 4");
+    let differing = t.call("verify", "").into_iter().filter(|row| !row.ends_with("|0|0|0")).collect::<Vec<_>>();
+    assert_eq!(differing, ["public.t59|0|0|3", "public.t7|1|0|0", "public.t8|0|1|0"]);
+    let log = t.publisher.log();
+    let requests = |words: &str| log.split("LOG:  ").filter(|entry| entry.contains(words)).count();
+    assert!(requests("TO STDOUT") < 40 && requests("sum(hash)") < 5, "{}", requests("TO STDOUT"));
+}
+
+#[test]
+fn a_small_table_that_is_locked_and_rewritten_during_its_group_s_copy_loses_no_row() {
+    let t = link();
+    let tables = many_small_tables(&t);
+    // Tables are created here after the snapshot is taken, so this holds the copy up.
+    let (here, there) = (t.copy.another(), t.source.another());
+    here.run("BEGIN; CREATE TABLE t1()");
+    t.create("copy_workers => 2");
+    t.copy.awaits("SELECT count(*) FROM pg_locks WHERE NOT granted", "1");
+    t.source.run("BEGIN; TRUNCATE t12; INSERT INTO t12 VALUES (5, 'new'); COMMIT");
+    there.run("BEGIN; ALTER TABLE t40 ALTER id TYPE int USING id + 0");
+    here.run("ROLLBACK");
+    t.source.awaits("SELECT count(*) > 0 FROM pg_locks WHERE NOT granted", "t");
+    there.run("COMMIT");
+    t.sync();
+    t.same(&tables.iter().map(String::as_str).collect::<Vec<_>>());
+}

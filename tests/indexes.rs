@@ -1,4 +1,5 @@
-//! Long runs of inserts, whose index entries are sorted, leave every index as row-by-row inserts would.
+//! Long runs of changes, whose index entries are sorted and whose pages are prefetched, leave every index as row-by-row
+//! apply would.
 use crate::*;
 
 const COLUMNS: &str = "id int PRIMARY KEY, n int, amount numeric, word text, label name, tags int[], span int4range";
@@ -42,6 +43,11 @@ fn every_kind_of_index_holds_every_row() {
             let changes =
                 format!("UPDATE {table} SET n = n + 1 WHERE id % 7 = 0; DELETE FROM {table} WHERE id % 9 = 0");
             t.backlog(&[&[rows(table, 3001, 12000), changes, rows(table, 12001, 14000)].join(";")]);
+            let changes = format!(
+                "UPDATE {table} SET amount = amount + 1; UPDATE {table} SET word = word || '!', n = 3 WHERE id % 40 = 1;
+                DELETE FROM {table} WHERE id % 11 = 0; UPDATE {table} SET id = -id WHERE id % 900 = 1; UPDATE {table} SET n = n / 2"
+            );
+            t.backlog(&[&changes]);
         }
         t.same(&["x", "parted"]);
         assert_b_trees_are_whole(&t, 15);
@@ -49,6 +55,38 @@ fn every_kind_of_index_holds_every_row() {
         t.same(&["(SELECT id FROM x WHERE tags @> '{3}')", "(SELECT id FROM x WHERE span && '[2900,4000)')"]);
         assert_eq!(t.status("last_error, (SELECT count(*) FROM receiver.conflicts)"), "|0");
     }
+}
+
+#[test]
+fn tables_that_are_not_in_memory_are_written_as_any_other() {
+    let t = link_with(&[("shared_buffers", "4MB")]);
+    t.both(
+        "CREATE TABLE x(word text, id int, n int, PRIMARY KEY (word, id));
+        CREATE TABLE alike(word text, id int, n int); ALTER TABLE alike REPLICA IDENTITY FULL",
+    );
+    t.copy.run(
+        "CREATE EXTENSION amcheck; CREATE INDEX ON x (n DESC); CREATE INDEX ON x (upper(word)) WHERE n > 3;
+        CREATE INDEX ON x (n) WHERE n < 0; CREATE INDEX ON alike (n, word)",
+    );
+    // Long keys make deep trees.
+    let fill = |from: u32, to: u32| {
+        format!(
+            "INSERT INTO x SELECT repeat(md5((g / 2)::text), 9), g, g % 99 FROM generate_series({from}, {to}) g;
+            INSERT INTO alike SELECT md5((g / 3)::text), g, nullif(g / 3 % 99, 5) FROM generate_series({from}, {to}) g"
+        )
+    };
+    t.source.run(&fill(1, 20000));
+    t.subscribe("");
+    t.backlog(&["DELETE FROM x WHERE word < '4'"]);
+    t.copy.run("VACUUM x");
+    t.stop();
+    t.subscriber.evict();
+    let changes = "UPDATE x SET n = n + 1 WHERE id % 3 = 0; DELETE FROM x WHERE id % 7 = 0;
+        UPDATE alike SET id = -id WHERE id % 5 = 0; DELETE FROM alike WHERE id % 7 = 0";
+    t.backlog(&[changes, &fill(20001, 25000)]);
+    t.same(&["x", "alike"]);
+    assert_b_trees_are_whole(&t, 5);
+    assert_eq!(t.status("last_error, (SELECT count(*) FROM receiver.conflicts)"), "|0");
 }
 
 #[test]

@@ -190,12 +190,13 @@ fn nothing_from_a_lost_history_outlives_the_resync() {
     assert_eq!(t.copy.one(PARKED), "0");
 }
 
-/// The first copy has created `y` and `z`, and waits in `x` until the second result commits.
+/// The first copy has created `y` and `z`, and waits in `x` until the second result commits. That is too large to be read
+/// together with them.
 fn held_in_first_copy() -> (Link, Db) {
     let t = link();
     t.both(TABLE);
     t.source.run(
-        "INSERT INTO x VALUES (1); CREATE TABLE y(id int PRIMARY KEY, n int UNIQUE); INSERT INTO y VALUES (1, 1);
+        "INSERT INTO x SELECT generate_series(1, 70000); CREATE TABLE y(id int PRIMARY KEY, n int UNIQUE); INSERT INTO y VALUES (1, 1);
         CREATE TABLE z(id int REFERENCES y); INSERT INTO z VALUES (1)",
     );
     let gate = t.copy.another();

@@ -44,6 +44,10 @@ pub fn draw(random: &mut Rng, name: String) -> Shape {
     }
     let constraints: Vec<String> = key.iter().map(|key| format!("PRIMARY KEY ({key})")).collect();
     let mut there = format!("CREATE TABLE {name}({})", [&columns[..], &constraints].concat().join(", "));
+    let second_unique = pick(random, &[None, None, Some("(n)"), Some("((n / 2)) WHERE body IS NULL")]);
+    if let Some(index) = second_unique {
+        there += &format!("; CREATE UNIQUE INDEX ON {name} {index}");
+    }
     if key.is_none() {
         there += &format!("; ALTER TABLE {name} REPLICA IDENTITY FULL");
     }
@@ -62,6 +66,9 @@ pub fn draw(random: &mut Rng, name: String) -> Shape {
     ]);
     let mut here = format!("CREATE TABLE @({}){partitioning}", local.join(", "));
     here += pick(random, &["", "; CREATE INDEX ON @ (n)", "; CREATE INDEX ON @ (length(body)) WHERE n > 3"]);
+    if let Some(index) = second_unique {
+        here += &format!("; CREATE UNIQUE INDEX ON {} {index}", if partitioning.is_empty() { "@" } else { "@_1" });
+    }
     let mut triggers = vec![
         "AFTER INSERT OR UPDATE OR DELETE ON @ FOR EACH ROW EXECUTE FUNCTION note()",
         "AFTER UPDATE OF body ON @ FOR EACH ROW EXECUTE FUNCTION note()",

@@ -12,11 +12,11 @@ use crate::pg::libpq::Connection;
 use crate::pg::text::{self, Name, ident, quoted};
 use crate::pg::{Oid, report, shared, spi};
 use crate::publisher::Publisher;
-use crate::publisher::catalog::Published;
+use crate::publisher::catalog::{self, Published};
 use crate::publisher::replication::Snapshot;
 use crate::row::{Param, Record, Row, list, record, records};
 use std::cmp::Ordering;
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use stream::Lsn;
 
 const RANGES: u32 = 1 << 13;
@@ -26,8 +26,7 @@ pub const SAME_TEXT: [(&str, &str); 2] = [("TimeZone", "UTC"), ("search_path", "
 
 pub fn begin_at(reader: &mut Connection, snapshot: &Snapshot) -> Result {
     reader.expects_long_commands = true;
-    Publisher::begin_at(reader, &snapshot.name)?;
-    reader.query("SET TimeZone = 'UTC'", &[]).map(drop)
+    reader.query(&format!("{}; SET TimeZone = 'UTC'", Publisher::begin_at(&snapshot.name)), &[]).map(drop)
 }
 
 /// A published table as of `lsn`.
@@ -103,12 +102,54 @@ pub struct Comparison {
     there: Side,
     /// Both servers hash a text to the same number.
     same_hash: bool,
+    /// How many rows the publisher has, and the ranges that differ.
+    rows: u64,
+    ranges: Vec<i64>,
 }
 
 impl Comparison {
-    pub fn new(source: &mut Snapshotted<'_>, state: &TableState) -> Result<Comparison> {
-        let table = source.table;
-        table.pin(source.reader)?;
+    /// Locks the tables on the publisher, and compares their ranges. The round trips are those of one table.
+    pub fn begin(reader: &mut Connection, tables: &[(&Published, &TableState)]) -> Result<Vec<Comparison>> {
+        let published: Vec<&Published> = tables.iter().map(|&(table, _)| table).collect();
+        catalog::require_pinned(&published, reader.query(&catalog::pinning(&published), &[]))?;
+        let probe =
+            "SELECT hashtextextended('a probe of byte order' COLLATE \"C\", 0) || current_setting('server_encoding')";
+        let same_hash = reader.one(probe, &[])?.0 == spi::one(probe, &[])?.0;
+        let new = |&(table, state): &(&Published, &TableState)| Comparison::new(table, state, same_hash);
+        let mut all = tables.iter().map(new).collect::<Result<Vec<Comparison>>>()?;
+
+        // Both servers scan at once.
+        let summaries: Vec<String> = all.iter().enumerate().map(|(at, one)| one.summary(at, &one.there)).collect();
+        reader.send(&summaries.join(" UNION ALL "), &[])?;
+        let (mut here, mut there) = (Sums::new(), Sums::new());
+        for (at, one) in all.iter().enumerate() {
+            for (owner, side) in &one.here {
+                add_up(&mut here, spi::planned_as(*owner, || spi::read(&one.summary(at, side), &[]))?)?;
+            }
+        }
+        add_up(&mut there, reader.rows()?)?;
+        for (place @ &(at, range), (rows, _)) in &there {
+            let one = all.get_mut(at).ok_or_else(|| Error::protocol("a table that was not asked for"))?;
+            one.rows += rows;
+            if here.remove(place).as_ref() != there.get(place) {
+                one.ranges.push(range);
+            }
+        }
+        here.into_keys().for_each(|(at, range)| all[at].ranges.push(range));
+        Ok(all)
+    }
+
+    /// OFFSET keeps the planner from expecting as many ranges as keys.
+    fn summary(&self, number: usize, side: &Side) -> String {
+        format!(
+            "SELECT {number}, range, count(*), sum(hash) FROM (SELECT {}, {} FROM {} OFFSET 0) hashed (range, hash) GROUP BY range",
+            self.range(side),
+            self.hash(&side.row),
+            side.rows
+        )
+    }
+
+    fn new(table: &Published, state: &TableState, same_hash: bool) -> Result<Comparison> {
         let sql = "SELECT attname, CASE WHEN atttypid < 10000 THEN format_type(atttypid, atttypmod)
                     WHEN typbasetype BETWEEN 1 AND 9999 THEN format_type(typbasetype, typtypmod) END,
                 attnum = ANY (conkey), format_type(atttypid, atttypmod)
@@ -171,10 +212,10 @@ impl Comparison {
         for share in sources::shares(state)? {
             here.push((share.owner, side(format!("{} WHERE {}", share.rows, sources::is_own_row(state, &share)?), 0)));
         }
-        let probe =
-            "SELECT hashtextextended('a probe of byte order' COLLATE \"C\", 0) || current_setting('server_encoding')";
         Ok(Comparison {
-            same_hash: source.reader.one(probe, &[])?.0 == spi::one(probe, &[])?.0,
+            same_hash,
+            rows: 0,
+            ranges: Vec::new(),
             here,
             there: side(table.rows(), 1),
             fetched: fetched.join(", "),
@@ -204,32 +245,14 @@ impl Comparison {
         format!("({} & {})", self.hash(&side.ranged_by), RANGES - 1)
     }
 
-    /// Reads this side under the active snapshot.
+    /// Compares the rows of the ranges that differ. Like `begin`, it reads this side under the active snapshot.
     pub fn run(&self, reader: &mut Connection, found: &mut dyn FnMut(Difference) -> Result) -> Result<Tally> {
-        // OFFSET keeps the planner from expecting as many ranges as keys.
-        let summary = |side: &Side| {
-            format!(
-                "SELECT range, count(*), sum(hash) FROM (SELECT {}, {} FROM {} OFFSET 0) hashed (range, hash) GROUP BY 1",
-                self.range(side),
-                self.hash(&side.row),
-                side.rows
-            )
-        };
-        // Both servers scan at once.
-        reader.send(&summary(&self.there), &[])?;
-        let (mut here, mut there) = (Sums::new(), Sums::new());
-        for (owner, side) in &self.here {
-            add_up(&mut here, spi::planned_as(*owner, || spi::read(&summary(side), &[]))?)?;
-        }
-        add_up(&mut there, reader.rows()?)?;
-        let mut tally = Tally { rows: there.values().map(|(count, _)| count).sum(), ..Tally::default() };
-        let ranges: BTreeSet<&i64> =
-            here.keys().chain(there.keys()).filter(|range| here.get(range) != there.get(range)).collect();
+        let (mut tally, ranges) = (Tally { rows: self.rows, ..Tally::default() }, &self.ranges);
         if ranges.is_empty() {
             return Ok(tally);
         }
         report::notice(format!("{}: {} of {RANGES} key ranges differ; comparing their rows", self.name, ranges.len()));
-        let ranges = text::literal(&Vec::from_iter(ranges).to_text().unwrap_or_default());
+        let ranges = text::literal(&ranges.to_text().unwrap_or_default());
         let digests = |side: &Side, carried: &[String]| {
             let carried: String = carried.iter().map(|name| format!(", {}", quoted(name))).collect();
             let (key, row) = (self.digest(&side.key), self.digest(&side.row));
@@ -239,7 +262,8 @@ impl Comparison {
                 self.range(side)
             )
         };
-        reader.query(&format!("DECLARE digests NO SCROLL CURSOR FOR {}", digests(&self.there, &[])), &[])?;
+        let mut declare =
+            Some(format!("CLOSE ALL; DECLARE digests NO SCROLL CURSOR FOR {};", digests(&self.there, &[])));
         let mut here = Vec::new();
         for (owner, side) in &self.here {
             here.push((spi::planned_as(*owner, || spi::Cursor::open(&digests(side, &self.carried)))?, Feed::default()));
@@ -247,7 +271,9 @@ impl Comparison {
         let mut there = Feed::default();
         loop {
             here.iter_mut().try_for_each(|(cursor, feed)| feed.fill(|| cursor.fetch(FETCH)))?;
-            there.fill(|| reader.query(&format!("FETCH {FETCH} FROM digests"), &[]))?;
+            there.fill(|| {
+                reader.query(&format!("{} FETCH {FETCH} FROM digests", declare.take().unwrap_or_default()), &[])
+            })?;
             let feeds = here.iter_mut().map(|(_, feed)| feed).filter(|feed| feed.key().is_some());
             let next = feeds.min_by(|a, b| a.key().cmp(&b.key()));
             let order = match (next.as_ref().and_then(|feed| feed.key()), there.key()) {
@@ -267,17 +293,17 @@ impl Comparison {
             found(Difference { here, there })?;
         }
         here.into_iter().for_each(|(cursor, _)| cursor.close());
-        reader.query("CLOSE digests", &[]).map(|_| tally)
+        Ok(tally)
     }
 }
 
-/// By range: its number of rows, and the sum of their hashes.
-type Sums = BTreeMap<i64, (u64, i128)>;
+/// By table and range: its number of rows, and the sum of their hashes.
+type Sums = BTreeMap<(usize, i64), (u64, i128)>;
 
 fn add_up(sums: &mut Sums, rows: Vec<Row>) -> Result {
-    record! { struct Range { number: i64, rows: u64, sum: i128 } }
+    record! { struct Range { table: usize, number: i64, rows: u64, sum: i128 } }
     for range in records::<Range>(rows)? {
-        let (count, sum) = sums.entry(range.number).or_default();
+        let (count, sum) = sums.entry((range.table, range.number)).or_default();
         *count += range.rows;
         *sum += range.sum;
     }

@@ -53,7 +53,7 @@ pub fn table(
     rules: Rules,
 ) -> Result<Tally> {
     require_rows_in_place(state)?;
-    let mut comparison = Comparison::new(source, state)?;
+    let mut comparison = Comparison::begin(source.reader, &[(source.table, state)])?.remove(0);
     let table = source.table;
     let published: Vec<String> = table.columns.iter().map(|column| column.name.clone()).collect();
     if rules.differing == Differing::ReplaceKeepingLocal {

@@ -6,9 +6,10 @@
 mod part;
 mod plan;
 mod replace;
-mod split;
+mod request;
+pub mod split;
 
-pub use part::work;
+pub use part::{Lane, work};
 
 use crate::catalog::control;
 use crate::catalog::registry::State;
@@ -38,8 +39,9 @@ pub fn run(subscription: &Rc<Subscription>, snapshot: Option<&Snapshot>, scope: 
     let parts = plan::prepare(subscription, &mut reader, snapshot, scope)?;
     key.with(|entry| entry.status.state = if is_first { State::Copying } else { entry.status.state });
     let (mut helpers, snapshot) = (Vec::new(), snapshot.cloned().unwrap_or_default());
-    for lane in 1..subscription.copy_workers.min(parts) {
-        match orders::spawn(key, &subscription.name, Task::Parts(lane, snapshot.name.clone(), snapshot.lsn.0)) {
+    let lanes = subscription.copy_workers.min(parts).max(1);
+    for lane in 1..lanes {
+        match orders::spawn(key, &subscription.name, Task::Parts(lane, lanes, snapshot.name.clone(), snapshot.lsn.0)) {
             Ok(helper) => helpers.push(helper),
             Err(error) => {
                 report::log(format!(
@@ -51,10 +53,10 @@ pub fn run(subscription: &Rc<Subscription>, snapshot: Option<&Snapshot>, scope: 
         }
     }
     let mut copy = || {
-        work(subscription, &mut reader, &snapshot, 0)?;
+        work(subscription, &mut reader, &snapshot, Lane { number: 0, of: lanes })?;
         process::poll(None, || Ok(helpers.iter().all(process::Child::has_ended).then_some(())))?;
         // What a helper failed at is done here, where its error is reported.
-        work(subscription, &mut reader, &snapshot, 0)?;
+        work(subscription, &mut reader, &snapshot, Lane { number: 0, of: 1 })?;
         part::finish_all(subscription)
     };
     let outcome = copy();

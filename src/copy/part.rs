@@ -1,4 +1,5 @@
 //! Copies parts, one a transaction, and builds a table's indexes after its last.
+use super::request::{self, Fetched, Format};
 use crate::apply::batch::Batch;
 use crate::apply::binding::{Announced, Binding, remote_type};
 use crate::apply::commit_at;
@@ -10,17 +11,18 @@ use crate::catalog::subscription::{OnConflict, OnError, Subscription};
 use crate::catalog::tables::{self, Phase, TableState};
 use crate::error::{Error, Result};
 use crate::failpoint;
-use crate::pg::libpq::{Buffer, Connection, Received};
+use crate::pg::libpq::Connection;
 use crate::pg::{process, report, spi, xact};
 use crate::publisher::Publisher;
-use crate::publisher::catalog::Published;
+use crate::publisher::catalog::{self, Published};
 use crate::publisher::replication::Snapshot;
-use crate::row::{Json, record};
+use crate::row::{Json, record, records};
 use crate::schema::object::Object;
 use crate::schema::store::Awaits;
 use crate::schema::{Ddl, create};
 use crate::settings;
 use serde::{Deserialize, Serialize};
+use std::collections::HashMap;
 use std::rc::Rc;
 use stream::life::Event;
 use stream::tuple::Change;
@@ -37,23 +39,42 @@ pub struct Source {
     pub table: Published,
     /// Under `capture_ddl`, what the table has to be brought into line with before its rows are replaced.
     pub objects: Vec<Object>,
+    /// Small tables with the same number are read from the publisher together.
+    pub group: Option<usize>,
 }
 
+record! {
+    struct Part { id: i64, table: i32, source: Json<Source>, condition: Option<String> }
+}
+
+/// One of the processes that copy.
+#[derive(Clone, Copy)]
+pub struct Lane {
+    pub number: usize,
+    /// Among so many are the groups of small tables dealt out. Any lane may take any other part.
+    pub of: usize,
+}
+
+const UNCOPIED: &str = "SELECT id, table_id, source, condition FROM receiver.copy_part
+    WHERE id > $2::bigint AND copied_at IS NULL AND (SELECT subscription = $1::integer AND state = 'copying' FROM receiver.table_state t WHERE t.id = table_id)";
+
 /// Takes parts until none is free.
-pub fn work(subscription: &Rc<Subscription>, reader: &mut Connection, snapshot: &Snapshot, lane: usize) -> Result {
-    let next = "SELECT id, table_id, source, condition FROM receiver.copy_part
-        WHERE id > $2::bigint AND copied_at IS NULL AND (SELECT subscription = $1::integer AND state = 'copying' FROM receiver.table_state t WHERE t.id = table_id)
-        ORDER BY id LIMIT 1 FOR UPDATE SKIP LOCKED";
+pub fn work(subscription: &Rc<Subscription>, reader: &mut Connection, snapshot: &Snapshot, lane: Lane) -> Result {
+    let next = format!(
+        "{UNCOPIED} AND coalesce((source->>'group')::bigint % {} = {}, true) ORDER BY id LIMIT 1 FOR UPDATE SKIP LOCKED",
+        lane.of, lane.number
+    );
     let show = |progress: Copier| {
-        subscription.key().with(|entry| entry.copiers[lane] = Copier { pid: entry.copiers[lane].pid, ..progress })
+        let set = |copier: &mut Copier| *copier = Copier { pid: copier.pid, ..progress };
+        subscription.key().with(|entry| set(&mut entry.copiers[lane.number]))
     };
     let mut after = 0_i64;
+    let (mut fetched_group, mut fetched) = (None, HashMap::<i64, Fetched>::new());
     loop {
         process::reload_settings();
         let table = xact::attempt(|| {
             xact::begin();
-            record! { struct Part { id: i64, table: i32, source: Json<Source>, condition: Option<String> } }
-            let part: Option<Part> = spi::one(next, &[&subscription.id, &after])?.found()?;
+            let part = records::<Part>(spi::dynamic(&next, &[&subscription.id, &after])?)?.pop();
             let state = part.as_ref().map_or(Ok(None), |part| tables::by_id(part.table))?;
             let (Some(part), Some(state)) = (part, state) else {
                 xact::commit();
@@ -64,7 +85,11 @@ pub fn work(subscription: &Rc<Subscription>, reader: &mut Connection, snapshot: 
             process::show_activity(&doing, true);
             let progress = |rows: u64| show(Copier { pid: 0, table: state.id, rows, since });
             let copy = || {
-                copy_part(subscription, reader, snapshot, &state, &part.source.0, part.condition.as_deref(), &progress)
+                let group = part.source.0.group;
+                if group.is_some() && std::mem::replace(&mut fetched_group, group) != group {
+                    fetched = fetch_group(subscription, reader, snapshot, &part)?;
+                }
+                copy_part(subscription, reader, snapshot, &state, &part, fetched.remove(&part.id), &progress)
             };
             let rows = report::catch(copy).map_err(|error| with_hint(error).during(doing))?;
             spi::execute(
@@ -90,29 +115,51 @@ pub fn work(subscription: &Rc<Subscription>, reader: &mut Connection, snapshot: 
     }
 }
 
+/// The rows of a small table and of the rest of its group, by part.
+fn fetch_group(
+    subscription: &Subscription,
+    reader: &mut Connection,
+    snapshot: &Snapshot,
+    first: &Part,
+) -> Result<HashMap<i64, Fetched>> {
+    let sql = format!("SELECT * FROM ({UNCOPIED} ORDER BY id LIMIT 1000) p WHERE source->>'group' = $3 ORDER BY id");
+    let parts: Vec<Part> = records(spi::dynamic(&sql, &[&subscription.id, &(first.id - 1), &first.source.0.group])?)?;
+    let tables: Vec<&Published> = parts.iter().map(|part| &part.source.0.table).collect();
+    Ok(parts.iter().map(|part| part.id).zip(request::small_tables(reader, snapshot, &tables)?).collect())
+}
+
 fn copy_part(
     subscription: &Rc<Subscription>,
     reader: &mut Connection,
     snapshot: &Snapshot,
     state: &TableState,
-    source: &Source,
-    condition: Option<&str>,
+    part: &Part,
+    fetched: Option<Fetched>,
     progress: &dyn Fn(u64),
 ) -> Result<u64> {
-    let published = &source.table;
-    Publisher::begin_at(reader, &snapshot.name)?;
-    published.pin(reader)?;
-    if state.replace_rows
-        && let Some(rows) = super::replace::old_rows(subscription, snapshot, state, source)?
-    {
-        return reader.query("COMMIT", &[]).map(|_| rows);
+    let published = &part.source.0.table;
+    if state.replace_rows {
+        // Finds out before the old rows go, rather than after.
+        if fetched.is_none() {
+            let sql = format!("{}; {}; COMMIT", Publisher::begin_at(&snapshot.name), catalog::pinning(&[published]));
+            catalog::require_pinned(&[published], reader.query(&sql, &[]))?;
+        }
+        if let Some(rows) = super::replace::old_rows(subscription, snapshot, state, &part.source.0)? {
+            return Ok(rows);
+        }
     }
     let binding = Binding::for_rewrite(Announced::from_catalog(published), state);
     let target = Target::open(subscription, Rc::clone(&binding))?;
     // A parked row is kept as text, which an enum's binary value does not give.
     let is_parkable = || published.columns.iter().all(|column| remote_type(column).travels_in_binary());
-    let binary =
+    let takes_binary =
         target.takes_binary(reader.server_major()) && (subscription.on_error == OnError::Stop || is_parkable());
+    let fetched = fetched.filter(|fetched| takes_binary || fetched.format == Format::Text);
+    let format = match &fetched {
+        Some(fetched) => fetched.format,
+        None if takes_binary => Format::Binary,
+        None => Format::Text,
+    };
     let has_key = target.has_unique_key;
     target.close();
     // Collisions are possible only with rows that were there before.
@@ -126,9 +173,9 @@ fn copy_part(
     let push = |messages: &[&[u8]], batch: &mut Batch| {
         let mut scratch = Vec::new();
         for message in messages {
-            let row = match binary {
-                true => copy::binary_row(message, &mut scratch)?,
-                false => Some(copy::text_row(message, published.columns.len(), &mut scratch)?),
+            let row = match format {
+                Format::Binary => copy::binary_row(message, &mut scratch)?,
+                Format::Text => Some(copy::text_row(message, published.columns.len(), &mut scratch)?),
             };
             if let Some(new) = row {
                 batch.push(&binding, snapshot.lsn.into(), Change::Insert { new })?;
@@ -141,37 +188,25 @@ fn copy_part(
         held.clear();
         Ok::<_, Error>(())
     };
-    let (columns, rows, range) = (published.column_list(), published.rows(), condition.unwrap_or("true"));
-    reader.start_copy(&format!(
-        "COPY (SELECT {columns} FROM {rows} AND {range}) TO STDOUT (FORMAT {})",
-        if binary { "binary" } else { "text" }
-    ))?;
-
-    let mut buffer = Buffer::default();
     let mut held = Vec::new();
     let mut messages = 0_u64;
-    loop {
-        let message = match reader.copy_data(&mut buffer)? {
-            Received::Data(message) => message,
-            Received::Dry => {
-                reader.await_input()?;
-                continue;
-            }
-            Received::Done => break,
-        };
+    let mut take = |message: &[u8]| {
         frame::pack(&mut held, message);
         messages += 1;
         if held.len() >= write_every {
             write(&mut held)?;
             progress(messages);
         }
+        Ok(())
+    };
+    match fetched {
+        Some(fetched) => frame::unpack(&fetched.messages).flatten().try_for_each(&mut take)?,
+        None => request::part(reader, snapshot, published, part.condition.as_deref(), format, take)?,
     }
-    reader.rows()?;
-    reader.query("COMMIT", &[])?;
     write(&mut held)?;
     feed.finish(snapshot.lsn)?;
     // The binary format ends with a message that has no row.
-    Ok(messages.saturating_sub(binary.into()))
+    Ok(messages.saturating_sub((format == Format::Binary).into()))
 }
 
 fn with_hint(error: Error) -> Error {

@@ -40,7 +40,7 @@ pub fn prepare(
     scope: Scope,
 ) -> Result<usize> {
     match snapshot {
-        Some(snapshot) => Publisher::begin_at(reader, &snapshot.name)?,
+        Some(snapshot) => reader.query(&Publisher::begin_at(&snapshot.name), &[]).map(drop)?,
         None => reader.query("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", &[]).map(drop)?,
     }
     let ddl = Ddl { subscription, lsn: snapshot.map_or(Lsn::NONE, |snapshot| snapshot.lsn) };
@@ -72,14 +72,18 @@ pub fn prepare(
     create::tables_and_types(ddl, Within::OwnTransactions)?;
 
     let sizes = split::sizes(reader, jobs.iter().map(|job| job.table.oid).collect())?;
-    let mut parts = 0;
-    for group in jobs.chunks(TABLES_A_TRANSACTION) {
+    let (mut parts, mut groups) = (0, split::Groups::default());
+    for some in jobs.chunks(TABLES_A_TRANSACTION) {
         xact::transaction(|| {
-            for job in group {
+            for job in some {
                 let copies = snapshot.is_some() && (subscription.copy_data || !is_first || job.state.replace_rows);
-                let source =
-                    Source { table: job.table.clone(), objects: by_table.remove(&job.table.oid).unwrap_or_default() };
                 let size = sizes.get(&job.table.oid).copied().unwrap_or_default();
+                let source = Source {
+                    table: job.table.clone(),
+                    objects: by_table.remove(&job.table.oid).unwrap_or_default(),
+                    // Even a few tables are shared among the workers.
+                    group: groups.assign(size, jobs.len().div_ceil(subscription.copy_workers)),
+                };
                 let state = TableState { replace_rows: job.state.replace_rows && job.exists, ..job.state.clone() };
                 parts += plan_table(ddl, reader, state, source, copies.then_some(size))?;
             }

@@ -1,4 +1,4 @@
-//! Cuts a large table into parts.
+//! Cuts a large table into parts, and puts small ones together.
 use crate::error::Result;
 use crate::pg::libpq::Connection;
 use crate::pg::text::{literal, quoted};
@@ -9,6 +9,33 @@ use std::collections::HashMap;
 const PART_BYTES: u64 = 32 << 20;
 const MOST_PARTS: u64 = 256;
 const SAMPLED_BYTES_A_PART: u64 = 256 << 10;
+
+/// About what a far link carries in the time of one round trip.
+const GROUP_BYTES: u64 = 4 << 20;
+const GROUP_TABLES: usize = 50;
+
+/// Numbers the groups of small tables, each of which costs the round trips of one table.
+#[derive(Default)]
+pub struct Groups {
+    number: usize,
+    tables: usize,
+    bytes: u64,
+}
+
+impl Groups {
+    /// That of the next table, if it is small. A group has at most `most` tables.
+    pub fn assign(&mut self, size: Size, most: usize) -> Option<usize> {
+        if size.bytes > GROUP_BYTES / 2 {
+            return None;
+        }
+        if self.tables >= most.min(GROUP_TABLES) || self.bytes + size.bytes > GROUP_BYTES {
+            *self = Groups { number: self.number + 1, ..Groups::default() };
+        }
+        self.tables += 1;
+        self.bytes += size.bytes;
+        Some(self.number)
+    }
+}
 
 record! {
     #[derive(Clone, Copy, Default)]

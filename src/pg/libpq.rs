@@ -70,7 +70,8 @@ unsafe impl Send for Connection {}
 /// How a command ended.
 pub enum Outcome {
     Rows(Vec<Row>),
-    Copying,
+    /// With the rows of the statements before it.
+    Copying(Vec<Row>),
 }
 
 pub enum Received<'a> {
@@ -238,7 +239,7 @@ impl Connection {
                 }
                 pq::PQclear(result);
                 if matches!(status, Status::PGRES_COPY_OUT | Status::PGRES_COPY_BOTH | Status::PGRES_COPY_IN) {
-                    return Ok(Outcome::Copying);
+                    return Ok(Outcome::Copying(rows));
                 }
             }
         }
@@ -247,7 +248,7 @@ impl Connection {
     pub fn rows(&mut self) -> Result<Vec<Row>> {
         match self.finish()? {
             Outcome::Rows(rows) => Ok(rows),
-            Outcome::Copying => Err(Error::protocol("a COPY that was not asked for")),
+            Outcome::Copying(_) => Err(Error::protocol("a COPY that was not asked for")),
         }
     }
 
@@ -271,10 +272,10 @@ impl Connection {
         self.rows().map(crate::row::first)
     }
 
-    pub fn start_copy(&mut self, sql: &str) -> Result {
-        self.send(sql, &[])?;
+    /// Returns the rows that came before it.
+    pub fn await_copy(&mut self) -> Result<Vec<Row>> {
         match self.finish()? {
-            Outcome::Copying => Ok(()),
+            Outcome::Copying(rows) => Ok(rows),
             Outcome::Rows(_) => Err(Error::protocol("rows where a COPY was asked for")),
         }
     }

@@ -3,8 +3,8 @@ use crate::catalog::shapes::Column;
 use crate::catalog::tables::Membership;
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
-use crate::pg::text::Name;
-use crate::row::{list, record};
+use crate::pg::text::{Name, literal};
+use crate::row::{Row, list, record};
 use serde::{Deserialize, Serialize};
 use stream::Lsn;
 
@@ -39,34 +39,30 @@ impl Published {
         let is_unique = self.identity != 'f' && self.membership.partial_key.is_none();
         self.columns.iter().filter(|column| column.key && is_unique).collect()
     }
+}
 
-    /// Locks the table for the rest of a snapshot's transaction, and checks that the snapshot can still read it.
-    /// TRUNCATE and the ALTER TABLEs that rewrite would otherwise make it look empty.
-    pub fn pin(&self, reader: &mut Connection) -> Result {
-        let (name, oid) = (self.name.quoted(), self.oid);
-        let sql = format!(
-            "SELECT FROM {name} LIMIT 0;
-             SELECT {}::regclass = {oid} AND bool_and(pg_relation_filenode(oid) IS NOT DISTINCT FROM nullif(relfilenode, 0))
-                    AND (SELECT array_agg(inhrelid) FROM pg_inherits WHERE inhparent = {oid} AND {partitioned}
-                         AND inhrelid NOT IN (SELECT relid FROM pg_partition_tree({oid}))) IS NULL
-             FROM pg_class WHERE oid = ANY (ARRAY(SELECT relid::oid FROM pg_partition_tree({oid})) || {oid}::oid)",
-            crate::pg::text::literal(&name),
-            partitioned = self.partitioned,
-        );
-        match reader.one(&sql, &[]) {
-            Ok(row) if row.flag() => Ok(()),
-            Err(error) if error.code != "42P01" => Err(error),
-            _ => Err(self.changed_meanwhile()),
-        }
-    }
+/// Statements that lock these tables for the rest of a snapshot's transaction, and check that the snapshot can still read
+/// them. TRUNCATE and the ALTER TABLEs that rewrite would otherwise make one look empty. [`require_pinned`] takes the answer.
+pub fn pinning(tables: &[&Published]) -> String {
+    let locks: String = tables.iter().map(|table| format!("SELECT FROM {} LIMIT 0;", table.name.quoted())).collect();
+    let row = |(at, table): (usize, &&Published)| {
+        format!("({at}, {}, {}::oid, {})", literal(&table.name.quoted()), table.oid, table.partitioned)
+    };
+    format!(
+        "{locks} SELECT name::regclass = id AND NOT (is_partitioned AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = id AND inhrelid <> ALL (tree)))
+            AND (SELECT bool_and(pg_relation_filenode(oid) IS NOT DISTINCT FROM nullif(relfilenode, 0)) FROM pg_class WHERE oid = ANY (tree))
+         FROM (VALUES {}) t (n, name, id, is_partitioned), LATERAL (SELECT ARRAY(SELECT relid::oid FROM pg_partition_tree(id)) || id) p (tree)
+         ORDER BY n",
+        list(tables.iter().enumerate(), row)
+    )
+}
 
-    pub fn changed_meanwhile(&self) -> Error {
-        Error::coded(
-            Kind::Publisher,
-            "40001",
-            format!("table {} was rewritten or altered on the publisher while it was being read", self.name),
-        )
-    }
+pub fn require_pinned(tables: &[&Published], answer: Result<Vec<Row>>) -> Result {
+    let rows = answer.or_else(|error| if error.code == "42P01" { Ok(Vec::new()) } else { Err(error) })?;
+    let Some(at) = (0..tables.len()).find(|&at| !rows.get(at).is_some_and(Row::flag)) else { return Ok(()) };
+    let message =
+        format!("table {} was rewritten or altered on the publisher while it was being read", tables[at].name);
+    Err(Error::coded(Kind::Publisher, "40001", message))
 }
 
 pub fn published(connection: &mut Connection, publications: &Vec<String>) -> Result<Vec<Published>> {
@@ -107,7 +103,7 @@ pub fn slot(connection: &mut Connection, name: &str) -> Result<Option<Slot>> {
     let sql = format!(
         "SELECT plugin, confirmed_flush_lsn, to_jsonb(s)->>'wal_status' = 'lost', database = current_database(), (to_jsonb(s)->'failover')::boolean
          FROM pg_replication_slots s WHERE slot_name = {}",
-        crate::pg::text::literal(name)
+        literal(name)
     );
     connection.one(&sql, &[])?.found()
 }

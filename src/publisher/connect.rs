@@ -89,13 +89,9 @@ impl Publisher {
         self.open(Waiting::InBackground).await
     }
 
-    /// A read-only transaction under an exported snapshot.
-    pub fn begin_at(connection: &mut Connection, snapshot: &str) -> Result {
-        let sql = format!(
-            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT {}",
-            text::literal(snapshot)
-        );
-        connection.query(&sql, &[]).map(drop)
+    /// The statements that begin a read-only transaction under an exported snapshot.
+    pub fn begin_at(snapshot: &str) -> String {
+        format!("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT {}", text::literal(snapshot))
     }
 
     /// libpq moves on from a silent host only when it may block, so here each host gets its own attempt.

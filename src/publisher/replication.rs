@@ -163,5 +163,6 @@ pub fn start(walsender: &mut Connection, subscription: &Subscription, from: Lsn,
         quoted(&subscription.slot_name),
         list(options, option)
     );
-    walsender.start_copy(&command).map_err(|error| plugin_hint(error, &subscription.plugin))
+    walsender.send(&command, &[])?;
+    walsender.await_copy().map(drop).map_err(|error| plugin_hint(error, &subscription.plugin))
 }

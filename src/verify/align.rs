@@ -20,20 +20,22 @@ const NOTICE_AFTER: Duration = Duration::from_secs(2);
 
 pub struct Aligned {
     /// In a transaction under the publisher's snapshot.
-    reader: Connection,
-    published: Vec<Published>,
-    lsn: Lsn,
+    pub reader: Connection,
+    pub published: Vec<Published>,
+    pub lsn: Lsn,
     /// The stream has applied all that is before the snapshot.
     pub has_arrived: bool,
 }
 
 impl Aligned {
     pub fn source(&mut self, state: &TableState) -> Result<Snapshotted<'_>> {
-        let gone =
-            || Error::setup(format!("table {} is no longer published", state.remote), "Call receiver.wait first.");
-        let table = self.published.iter().find(|table| table.name == state.remote).ok_or_else(gone)?;
-        Ok(Snapshotted { reader: &mut self.reader, table, lsn: self.lsn })
+        Ok(Snapshotted { reader: &mut self.reader, table: find(&self.published, state)?, lsn: self.lsn })
     }
+}
+
+pub fn find<'a>(published: &'a [Published], state: &TableState) -> Result<&'a Published> {
+    let gone = || Error::setup(format!("table {} is no longer published", state.remote), "Call receiver.wait first.");
+    published.iter().find(|table| table.name == state.remote).ok_or_else(gone)
 }
 
 struct Holding(Key);

@@ -8,10 +8,13 @@ use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Phase, TableState};
 use crate::catalog::{control, origins};
 use crate::compare::{Comparison, SAME_TEXT, Tally};
+use crate::copy::split;
 use crate::error::{Error, Kind, Result};
+use crate::pg::libpq::Connection;
 use crate::pg::text::Name;
 use crate::pg::{report, role, xact};
-use crate::publisher::{Publisher, catalog};
+use crate::publisher::Publisher;
+use crate::publisher::catalog::{self, Published};
 use crate::row::Row;
 use align::Aligned;
 use std::collections::HashSet;
@@ -42,17 +45,40 @@ fn chosen(subscription: &Subscription, table: Option<Name>) -> Result<Vec<TableS
     }
 }
 
+/// Each large table alone, and runs of small ones together.
+fn groups<'a>(
+    reader: &mut Connection,
+    published: &'a [Published],
+    states: &'a [TableState],
+) -> Result<Vec<Vec<(&'a Published, &'a TableState)>>> {
+    let tables = states.iter().map(|state| align::find(published, state)).collect::<Result<Vec<&Published>>>()?;
+    let sizes = split::sizes(reader, tables.iter().map(|table| table.oid).collect())?;
+    let (mut numbers, mut groups, mut previous) = (split::Groups::default(), Vec::<Vec<_>>::new(), None);
+    for (table, state) in tables.into_iter().zip(states) {
+        let number = numbers.assign(sizes.get(&table.oid).copied().unwrap_or_default(), usize::MAX);
+        match groups.last_mut() {
+            Some(group) if number.is_some() && number == previous => group.push((table, state)),
+            _ => groups.push(vec![(table, state)]),
+        }
+        previous = number;
+    }
+    Ok(groups)
+}
+
 fn tallies(subscription: &Subscription, states: &[TableState]) -> Result<Vec<Tally>> {
     let mut tallies = Vec::new();
     while tallies.len() < states.len() {
-        let group = &states[tallies.len()..states.len().min(tallies.len() + TABLES_A_SNAPSHOT)];
+        let some = &states[tallies.len()..states.len().min(tallies.len() + TABLES_A_SNAPSHOT)];
         // Always rolled back, to let go of the locks.
         let round = xact::subtransaction::<()>(|| {
-            align::with_both_sides(subscription, group, false, |aligned: &mut Aligned| {
-                for state in group {
-                    report::notice(format!("verifying {} ({} of {})", state.remote, tallies.len() + 1, states.len()));
-                    let mut source = aligned.source(state)?;
-                    tallies.push(Comparison::new(&mut source, state)?.run(source.reader, &mut |_| Ok(()))?);
+            align::with_both_sides(subscription, some, false, |Aligned { reader, published, .. }: &mut Aligned| {
+                for group in groups(reader, published, some)? {
+                    for (at, (_, state)) in (tallies.len() + 1..).zip(&group) {
+                        report::notice(format!("verifying {} ({at} of {})", state.remote, states.len()));
+                    }
+                    for comparison in Comparison::begin(reader, &group)? {
+                        tallies.push(comparison.run(reader, &mut |_| Ok(()))?);
+                    }
                 }
                 Err(Error::new(Kind::Reconnect, "done"))
             })

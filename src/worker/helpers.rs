@@ -73,11 +73,13 @@ pub fn show_copy_failure(subscription: &Subscription, error: Error, request: u64
     }
 }
 
-pub fn copy_parts(key: Key, leader: i32, lane: usize, name: String, lsn: u64) -> Result {
-    let Some(subscription) = enlist(key, leader, move |entry| &mut entry.copiers[lane].pid)? else { return Ok(()) };
+pub fn copy_parts(key: Key, leader: i32, lane: copy::Lane, name: String, lsn: u64) -> Result {
+    let Some(subscription) = enlist(key, leader, move |entry| &mut entry.copiers[lane.number].pid)? else {
+        return Ok(());
+    };
     // The process that started this one takes up whatever it leaves, and reports the error if it meets it too.
     let _ = xact::attempt(|| {
-        mark_copy(key, lane)?;
+        mark_copy(key, lane.number)?;
         let mut reader = Publisher::of(&subscription)?.sql()?;
         reader.expects_long_commands = true;
         copy::work(&subscription, &mut reader, &Snapshot { name, lsn: stream::Lsn(lsn) }, lane)

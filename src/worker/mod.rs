@@ -10,6 +10,7 @@ mod start;
 mod upkeep;
 
 use crate::catalog::registry::{Failure, Key, State};
+use crate::copy::Lane;
 use crate::error::Result;
 use crate::orders::{Orders, Task};
 use crate::pg::shared::Text;
@@ -31,7 +32,7 @@ pub fn main(orders: &str) -> Result {
         Task::Discover => serve(key, discovery::run),
         Task::Receive => serve(key, receiver::run),
         Task::Copy => helpers::copy_late(key, leader),
-        Task::Parts(lane, name, lsn) => helpers::copy_parts(key, leader, lane, name, lsn),
+        Task::Parts(number, of, name, lsn) => helpers::copy_parts(key, leader, Lane { number, of }, name, lsn),
         Task::Apply(lane, mailbox) => helpers::apply(key, leader, lane, mailbox),
     }
 }

@@ -1,11 +1,14 @@
 use crate::{Db, until};
 use std::io::Write;
+use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::sync::{Mutex, OnceLock};
 use tempfile::TempDir;
+
+const LOOPBACK: &str = "127.0.0.1";
 
 /// A PostgreSQL `bin` directory, from the environment.
 #[derive(Clone, Debug)]
@@ -43,12 +46,13 @@ fn free_port() -> u16 {
     static NEXT: AtomicU16 = AtomicU16::new(0);
     let candidate = || 10_000 + (std::process::id() as u16 % 40 * 500 + NEXT.fetch_add(1, Ordering::Relaxed)) % 20_000;
     std::iter::repeat_with(candidate)
-        .find(|&port| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok())
+        .find(|&port| std::net::TcpListener::bind((LOOPBACK, port)).is_ok())
         .expect("a free port")
 }
 
 pub struct Cluster {
     pub install: Install,
+    pub host: &'static str,
     pub port: u16,
     directory: TempDir,
     postmaster: Mutex<Option<Child>>,
@@ -56,13 +60,21 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn new(install: Install, settings: &[(&str, &str)]) -> Cluster {
-        let cluster = Cluster::empty(install);
+        Cluster::at(LOOPBACK, install, settings)
+    }
+
+    /// Listens at this address, and trusts those on its network.
+    pub fn at(host: &'static str, install: Install, settings: &[(&str, &str)]) -> Cluster {
+        let cluster = Cluster::empty(host, install);
         cluster.run("initdb", &["-N", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "data"]);
+        if host != LOOPBACK {
+            std::fs::write(cluster.path("data/pg_hba.conf"), "host all all samenet trust").expect("a write");
+        }
         cluster.configure(&[
             ("wal_level", "logical"),
             ("max_worker_processes", "24"),
             ("max_replication_slots", "20"),
-            ("listen_addresses", "127.0.0.1"),
+            ("listen_addresses", host),
         ]);
         if std::fs::read_to_string(cluster.path("data/postgresql.conf"))
             .expect("a configuration")
@@ -75,7 +87,7 @@ impl Cluster {
 
     /// A physical standby of this server, made by `pg_basebackup` with these further arguments.
     pub fn standby(&self, arguments: &[&str], settings: &[(&str, &str)]) -> Cluster {
-        let standby = Cluster::empty(self.install.clone());
+        let standby = Cluster::empty(self.host, self.install.clone());
         standby.run(
             "pg_basebackup",
             &[&["-d", &self.conninfo("postgres"), "-D", "data", "-R", "-N", "-c", "fast"], arguments].concat(),
@@ -83,9 +95,9 @@ impl Cluster {
         standby.open(settings)
     }
 
-    fn empty(install: Install) -> Cluster {
+    fn empty(host: &'static str, install: Install) -> Cluster {
         let directory = tempfile::Builder::new().prefix("pg_receiver-").tempdir().expect("a scratch directory");
-        let cluster = Cluster { install, port: free_port(), directory, postmaster: Mutex::new(None) };
+        let cluster = Cluster { install, host, port: free_port(), directory, postmaster: Mutex::new(None) };
         cluster.hand_over(cluster.directory.path());
         cluster
     }
@@ -130,7 +142,7 @@ impl Cluster {
             .env("HOME", self.directory.path())
             .env_remove("LD_LIBRARY_PATH")
             .stdin(Stdio::null());
-        command.env("PGHOST", "127.0.0.1").env("PGPORT", self.port.to_string()).env("PGUSER", "postgres");
+        command.env("PGHOST", self.host).env("PGPORT", self.port.to_string()).env("PGUSER", "postgres");
         if let Some((user, group)) = server_user() {
             command.uid(user).gid(group);
         }
@@ -189,8 +201,22 @@ impl Cluster {
         self.start();
     }
 
+    /// Restarts with none of its tables in memory, as if they were far larger than that.
+    pub fn evict(&self) {
+        self.stop(libc::SIGINT);
+        let within =
+            |directory: PathBuf| std::fs::read_dir(directory).expect("a directory").flatten().map(|one| one.path());
+        for path in within(self.path("data/base")).flat_map(within) {
+            let file = std::fs::File::open(path).expect("a file");
+            file.sync_data().expect("a sync");
+            // SAFETY: only advice, on an open file.
+            unsafe { libc::posix_fadvise(file.as_raw_fd(), 0, 0, libc::POSIX_FADV_DONTNEED) };
+        }
+        self.start();
+    }
+
     pub fn conninfo(&self, database: &str) -> String {
-        format!("host=127.0.0.1 port={} dbname={database} user=postgres", self.port)
+        format!("host={} port={} dbname={database} user=postgres", self.host, self.port)
     }
 
     pub fn db(&self, name: &str) -> Db {
@@ -202,7 +228,7 @@ impl Cluster {
         let directory = self.path("data").display().to_string();
         self.configure(&[("unix_socket_directories", &directory)]);
         self.restart(libc::SIGINT);
-        Db::new(self.conninfo(name).replace("127.0.0.1", &directory))
+        Db::new(self.conninfo(name).replace(self.host, &directory))
     }
 
     pub fn log(&self) -> String {

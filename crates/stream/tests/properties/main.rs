@@ -7,6 +7,7 @@ mod passwords;
 mod routes;
 mod schedule;
 mod sequencing;
+mod window;
 
 use proptest::test_runner::{Config, RngSeed};
 
