@@ -1,6 +1,8 @@
 //! The chart of the README.
 const LEFT: f64 = 130.0;
 const PIXELS_A_TIME: f64 = 70.0;
+/// A longer bar is cut off here, and its label tells the rest.
+const LONGEST: f64 = 7.8;
 const SERIES: [(&str, &str); 2] = [("stock publisher", "#336791"), ("packed stream", "#e08a1e")];
 
 /// Each workload has its speed against the built-in worker, for each of `SERIES`.
@@ -13,7 +15,7 @@ pub fn svg<'a>(workloads: impl Iterator<Item = (&'a str, [f64; 2])>) -> String {
     for (name, ratios) in workloads {
         body += &text(LEFT - 8.0, y + 16.0, "text-anchor='end'", name);
         for (ratio, (_, colour)) in ratios.into_iter().zip(SERIES) {
-            let width = ratio * PIXELS_A_TIME;
+            let width = ratio.min(LONGEST) * PIXELS_A_TIME;
             body += &format!("<rect x='{LEFT}' y='{y}' width='{width:.0}' height='11' fill='{colour}'/>\n");
             body += &text(LEFT + width + 4.0, y + 10.0, "font-size='10'", &format!("{ratio:.1}"));
             y += 12.0;

@@ -65,12 +65,13 @@ pub fn workers(copy: &Db) -> Vec<i32> {
     copy.rows(sql).iter().map(|pid| pid.parse().expect("a pid")).collect()
 }
 
+pub const SETTINGS: [(&str, &str); 4] = [
+    ("shared_buffers", "128MB"),
+    ("max_wal_size", "4GB"),
+    ("autovacuum", "off"),
+    ("wal_retrieve_retry_interval", "50ms"),
+];
+
 pub fn server(install: rig::Install, more: &[(&str, &str)]) -> Cluster {
-    let settings = [
-        ("shared_buffers", "128MB"),
-        ("max_wal_size", "4GB"),
-        ("autovacuum", "off"),
-        ("wal_retrieve_retry_interval", "50ms"),
-    ];
-    Cluster::new(install, &[&settings, more].concat())
+    Cluster::new(install, &[&SETTINGS, more].concat())
 }

@@ -1,6 +1,7 @@
 //! Has each contender drain the very same backlog, one after another.
 use crate::contender::{self, Contender, PACKED, STOCK};
-use crate::workloads::{self, Workload};
+use crate::hosts::{FAR, Hosts};
+use crate::workloads::{self, Limit, Workload};
 use crate::{chart, median, setting, sink};
 use rig::{Cluster, Install};
 use std::collections::HashMap;
@@ -11,6 +12,14 @@ pub struct Figures {
     pub wall: f64,
     pub cpu: f64,
     pub megabytes: f64,
+}
+
+/// How the subscribers reach the publisher.
+#[derive(Clone, Copy)]
+pub enum Route<'a> {
+    Network(&'a Hosts),
+    Loopback,
+    UnixSocket,
 }
 
 fn subscriber(contender: Contender) -> Cluster {
@@ -26,16 +35,23 @@ fn subscriber(contender: Contender) -> Cluster {
 }
 
 /// The sink's seconds and each contender's figures. `on_copy` runs on the subscribers alone.
-pub fn round(workload: &Workload, contenders: &[Contender], on_copy: &str) -> (f64, Vec<Figures>) {
-    let publisher =
-        contender::server(Install::ours(), &[("synchronous_commit", "off"), ("shared_preload_libraries", "pglogical")]);
+fn round(workload: &Workload, route: Route<'_>, contenders: &[Contender], on_copy: &str) -> (f64, Vec<Figures>) {
+    let settings =
+        [&contender::SETTINGS[..], &[("synchronous_commit", "off"), ("shared_preload_libraries", "pglogical")]]
+            .concat();
+    let publisher = match route {
+        Route::Network(hosts) => hosts.on_far(|| Cluster::at(FAR, Install::ours(), &settings)),
+        Route::Loopback | Route::UnixSocket => Cluster::new(Install::ours(), &settings),
+    };
     let subscribers: Vec<Cluster> = contenders.iter().map(|&contender| subscriber(contender)).collect();
     for cluster in subscribers.iter().chain([&publisher]) {
         workloads::run(&workload.setup, cluster, &cluster.db("postgres"));
         cluster.db("postgres").run("CREATE TABLE marker(id int PRIMARY KEY)");
     }
-    let source =
-        if workload.over_unix_socket { publisher.db_by_unix_socket("postgres") } else { publisher.db("postgres") };
+    let source = match route {
+        Route::UnixSocket => publisher.db_by_unix_socket("postgres"),
+        Route::Network(_) | Route::Loopback => publisher.db("postgres"),
+    };
     source.run("CREATE PUBLICATION p FOR TABLES IN SCHEMA public");
     for (contender, cluster) in contenders.iter().zip(&subscribers) {
         contender.prepare(&source, &cluster.db("postgres"));
@@ -54,10 +70,13 @@ pub fn round(workload: &Workload, contenders: &[Contender], on_copy: &str) -> (f
     };
     let read = |nap: u64| {
         source.awaits("SELECT count(*) FROM pg_replication_slots WHERE active", "0");
-        sink::seconds(publisher.port, Duration::from_millis(nap))
+        sink::seconds(&publisher, Duration::from_millis(nap))
     };
     let (expected, sink) = (digests(&source), read(1).min(read(10)));
     let measure = |(contender, cluster): (&Contender, Cluster)| {
+        if workload.limit == Limit::Disk {
+            cluster.evict();
+        }
         let copy = cluster.db("postgres");
         contender.switch(&copy, true);
         rig::until("there is a worker", || !contender::workers(&copy).is_empty());
@@ -81,37 +100,67 @@ pub fn round(workload: &Workload, contenders: &[Contender], on_copy: &str) -> (f
     (sink, contenders.iter().zip(subscribers).map(measure).collect())
 }
 
-pub fn medians(workload: &Workload, contenders: &[Contender], on_copy: &str) -> (f64, Vec<Figures>) {
-    let rounds: Vec<_> = (0..setting("ROUNDS", 3)).map(|_| round(workload, contenders, on_copy)).collect();
+pub fn medians(workload: &Workload, route: Route<'_>, contenders: &[Contender], on_copy: &str) -> (f64, Vec<Figures>) {
+    let rounds: Vec<_> = (0..setting("ROUNDS", 3)).map(|_| round(workload, route, contenders, on_copy)).collect();
     let of = |at: usize, figure: fn(Figures) -> f64| median(rounds.iter().map(|(_, all)| figure(all[at])).collect());
     let figures =
         |at: usize| Figures { wall: of(at, |f| f.wall), cpu: of(at, |f| f.cpu), megabytes: of(at, |f| f.megabytes) };
     (median(rounds.iter().map(|(sink, _)| *sink).collect()), (0..contenders.len()).map(figures).collect())
 }
 
-pub fn compare(workloads: &[Workload]) {
-    let all = [Contender::BuiltIn, STOCK, PACKED, Contender::Newest, Contender::Pglogical];
-    println!(
-        "Wall seconds / worker CPU seconds / peak private MB\n\n| Workload | sink | {} |\n|---|---|---|---|---|---|---|",
-        all.map(Contender::name).join(" | ")
-    );
-    let mut bars = Vec::new();
+/// Prints a table and its means, and returns each workload's figures. The first contender is the built-in worker.
+fn table(workloads: &[Workload], route: Route<'_>, contenders: &[Contender]) -> Vec<Vec<Figures>> {
+    let names: Vec<&str> = contenders.iter().map(|contender| contender.name()).collect();
+    println!("| Workload | sink | {} |\n|---|---|{}", names.join(" | "), "---|".repeat(names.len()));
+    let mut all = Vec::new();
     for workload in workloads {
         // pglogical does not take REPLICA IDENTITY FULL.
-        let (sink, figures) = medians(workload, &all[..all.len() - usize::from(workload.name == "identity-full")], "");
+        let is_able = |&contender: &Contender| contender != Contender::Pglogical || !workload.has_identity_full();
+        let able: Vec<Contender> = contenders.iter().copied().take_while(is_able).collect();
+        let (sink, figures) = medians(workload, route, &able, "");
         let cell = |at: usize| {
             figures.get(at).map_or("none".into(), |f| format!("{:.2} / {:.2} / {:.0}", f.wall, f.cpu, f.megabytes))
         };
-        println!("| {} | {sink:.2} | {} |", workload.name, [0, 1, 2, 3, 4].map(cell).join(" | "));
-        let (theirs, stock, packed) = (figures[0], figures[1], figures[2]);
-        bars.push((workload.name, [theirs.wall / stock.wall, theirs.wall / packed.wall, theirs.cpu / stock.cpu]));
+        let cells: Vec<String> = (0..contenders.len()).map(cell).collect();
+        println!("| {} | {sink:.2} | {} |", workload.name, cells.join(" | "));
+        all.push(figures);
     }
-    let mean = |at: usize| bars.iter().map(|(_, ratios)| ratios[at]).product::<f64>().powf(1.0 / bars.len() as f64);
-    let [stock, packed, cpu] = [0, 1, 2].map(mean);
-    println!(
-        "\nGeometric means against built_in: {stock:.2}x as fast, {packed:.2}x packed, on 1/{cpu:.1} of its CPU\n"
-    );
+    println!();
+    for (group, is_hard) in [("ordinary", false), ("hard", true)] {
+        let chosen = workloads.iter().zip(&all).filter(|(workload, _)| is_hard == (workload.limit != Limit::Sender));
+        let chosen: Vec<&Vec<Figures>> = chosen.map(|(_, figures)| figures).collect();
+        let is_ours = |&at: &usize| !chosen.is_empty() && matches!(contenders[at], Contender::Receiver(..));
+        for at in (0..contenders.len()).filter(is_ours) {
+            let mean = |figure: fn(Figures) -> f64| {
+                chosen
+                    .iter()
+                    .map(|all| figure(all[0]) / figure(all[at]))
+                    .product::<f64>()
+                    .powf(1.0 / chosen.len() as f64)
+            };
+            let (speed, cpu) = (mean(|f| f.wall), mean(|f| f.cpu));
+            println!("{}, {group} workloads: {speed:.2}x as fast as built_in, on 1/{cpu:.1} of its CPU", names[at]);
+        }
+    }
+    all
+}
+
+pub fn compare(workloads: &[Workload], hosts: Option<&Hosts>) {
+    let all = [Contender::BuiltIn, STOCK, PACKED, Contender::Newest, Contender::Pglogical];
+    let (route, title) = match hosts {
+        Some(hosts) => (Route::Network(hosts), "Between two network namespaces"),
+        None => (Route::Loopback, "Over loopback, since only root can make network namespaces"),
+    };
+    println!("{title}. Wall seconds / worker CPU seconds / peak private MB\n");
+    let figures = table(workloads, route, &all);
+    let bars = workloads
+        .iter()
+        .zip(figures)
+        .map(|(workload, all)| (workload.name, [1, 2].map(|at| all[0].wall / all[at].wall)));
     let path = std::env::var("CHART").unwrap_or("target/speed.svg".into());
-    std::fs::write(&path, chart::svg(bars.iter().map(|(name, [stock, packed, _])| (*name, [*stock, *packed]))))
-        .expect("the chart is written");
+    std::fs::write(&path, chart::svg(bars)).expect("the chart is written");
+    if hosts.is_some() {
+        println!("\nOver loopback\n");
+        table(workloads, Route::Loopback, &all[..2]);
+    }
 }

@@ -2,6 +2,7 @@
 mod chart;
 mod contender;
 mod drain;
+mod hosts;
 mod others;
 mod sink;
 mod workloads;
@@ -32,7 +33,7 @@ fn main() {
     let mut chosen = workloads::all(setting("SIZE", 200_000));
     chosen.retain(|workload| wants("drain") || wants(workload.name));
     if !chosen.is_empty() {
-        drain::compare(&chosen);
+        drain::compare(&chosen, hosts::Hosts::new().as_ref());
     }
     SECTIONS.iter().filter(|(name, _)| wants(name)).for_each(|(_, section)| section());
 }

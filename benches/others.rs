@@ -1,7 +1,7 @@
 //! The measurements other than draining the workloads.
 use crate::contender::{self, Contender, STOCK};
-use crate::drain::medians;
-use crate::workloads::{self, SALE, SALES, Step, Workload, each, fill};
+use crate::drain::{Route, medians};
+use crate::workloads::{self, Limit, SALE, SALES, Step, Workload, each, fill};
 use crate::{median, setting};
 use rig::{Cluster, Install};
 use std::time::{Duration, Instant};
@@ -24,7 +24,7 @@ fn inserts(count: usize) -> Workload {
         name: "inserts",
         setup: vec![Step::Sql(SALES.into())],
         load: vec![Step::Sql(each(count, &format!("INSERT INTO sales VALUES ({SALE})")))],
-        over_unix_socket: false,
+        limit: Limit::Sender,
     }
 }
 
@@ -69,7 +69,7 @@ pub fn latency() {
 
 pub fn scale() {
     let size = setting("SIZE", 200_000);
-    let [small, large] = [size, 10 * size].map(|count| medians(&inserts(count), &[STOCK], "").1[0]);
+    let [small, large] = [size, 10 * size].map(|count| medians(&inserts(count), Route::Loopback, &[STOCK], "").1[0]);
     println!(
         "ten times the size: {:.2}x the time a row, {:.0} MB against {:.0} MB",
         large.wall / small.wall / 10.0,
@@ -79,8 +79,8 @@ pub fn scale() {
 }
 
 pub fn unix_socket() {
-    let workload = Workload { over_unix_socket: true, ..inserts(setting("SIZE", 200_000) / 2) };
-    let figures = medians(&workload, &[Contender::BuiltIn, STOCK], "").1;
+    let figures =
+        medians(&inserts(setting("SIZE", 200_000) / 2), Route::UnixSocket, &[Contender::BuiltIn, STOCK], "").1;
     let (theirs, ours) = (figures[0].wall, figures[1].wall);
     println!("over a Unix socket: {ours:.2} s, built-in {theirs:.2} s, {:.1}x", theirs / ours);
 }
@@ -89,7 +89,13 @@ pub fn unix_socket() {
 pub fn parallel() {
     let trigger = "CREATE FUNCTION nap() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(0.001); RETURN NEW; END';
         CREATE TRIGGER a BEFORE INSERT ON sales FOR EACH ROW EXECUTE FUNCTION nap(); ALTER TABLE sales ENABLE REPLICA TRIGGER a";
-    let figures = medians(&inserts(3000), &[STOCK, Contender::Receiver("four", ", apply_workers => 4")], trigger).1;
+    let figures = medians(
+        &inserts(3000),
+        Route::Loopback,
+        &[STOCK, Contender::Receiver("four", ", apply_workers => 4")],
+        trigger,
+    )
+    .1;
     println!(
         "a trigger that sleeps: one worker {:.2} s, four {:.2} s, {:.1}x",
         figures[0].wall,
@@ -101,7 +107,8 @@ pub fn parallel() {
 /// The baseline runs the same statements in the server, each in a transaction of its own, with no stream to read.
 pub fn raw() {
     let count = setting("SIZE", 200_000) / 2;
-    let ours = medians(&inserts(count), &[Contender::Receiver("raw", ", format => 'raw'")], "").1[0].wall;
+    let ours =
+        medians(&inserts(count), Route::Loopback, &[Contender::Receiver("raw", ", format => 'raw'")], "").1[0].wall;
     let node = contender::server(Install::ours(), &[("synchronous_commit", "off")]);
     let db = node.db("postgres");
     db.run(SALES);

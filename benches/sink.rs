@@ -3,9 +3,9 @@ use std::io::{Read, Write};
 use std::time::{Duration, Instant};
 
 /// Seconds until the table `marker` is announced, napping so that the sender is seldom woken.
-pub fn seconds(port: u16, nap: Duration) -> f64 {
+pub fn seconds(publisher: &rig::Cluster, nap: Duration) -> f64 {
     let counted = |body: &[u8]| [&(body.len() as u32 + 4).to_be_bytes(), body].concat();
-    let mut socket = std::net::TcpStream::connect(("127.0.0.1", port)).expect("a connection");
+    let mut socket = std::net::TcpStream::connect((publisher.host, publisher.port)).expect("a connection");
     let start = b"START_REPLICATION SLOT sink LOGICAL 0/0 (proto_version '1', publication_names 'p', binary 'true')\0";
     let began = Instant::now();
     socket

@@ -6,13 +6,29 @@ pub enum Step {
     Pgbench(String),
 }
 
+/// What keeps the built-in worker from going faster.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Limit {
+    /// Or the cost of a transaction, which is of the same order.
+    Sender,
+    Subscriber,
+    /// The subscriber starts with none of its tables in memory.
+    Disk,
+}
+
 pub struct Workload {
     pub name: &'static str,
     /// Run on every side.
     pub setup: Vec<Step>,
     /// Run on the publisher while the subscribers are stopped.
     pub load: Vec<Step>,
-    pub over_unix_socket: bool,
+    pub limit: Limit,
+}
+
+impl Workload {
+    pub fn has_identity_full(&self) -> bool {
+        self.setup.iter().any(|step| matches!(step, Step::Sql(sql) if sql == IDENTITY_FULL))
+    }
 }
 
 pub fn run(steps: &[Step], cluster: &Cluster, db: &Db) {
@@ -34,6 +50,8 @@ pub const SALES: &str = "CREATE TABLE sales(id bigint PRIMARY KEY, buyer int NOT
 pub const SALE: &str =
     "g, g::bigint * 7919 % 100000, g % 9999 / 7.0, 'new', md5(g::text), timestamptz '2026-01-01' + g * interval '1 s'";
 
+const IDENTITY_FULL: &str = "ALTER TABLE sales REPLICA IDENTITY FULL";
+
 pub fn fill(rows: usize) -> String {
     format!("INSERT INTO sales SELECT {SALE} FROM generate_series(1::bigint, {rows}) g")
 }
@@ -43,8 +61,9 @@ pub fn all(n: usize) -> Vec<Workload> {
         name,
         setup: setup.iter().map(|sql| Step::Sql((*sql).into())).collect(),
         load: vec![Step::Sql(load)],
-        over_unix_socket: false,
+        limit: Limit::Sender,
     };
+    let hard = |limit, name, setup: &[&str], load: String| Workload { limit, ..workload(name, setup, load) };
     let insert = format!("INSERT INTO sales VALUES ({SALE})");
     let scatter = |rows: usize, set: &str| format!("UPDATE sales SET {set} WHERE id = g::bigint * 104729 % {rows} + 1");
     let indexes = ["buyer", "total", "state, at", "at", "buyer, at"]
@@ -56,12 +75,21 @@ pub fn all(n: usize) -> Vec<Workload> {
     };
     let document = "(SELECT jsonb_object_agg(k, md5((k * g)::text)) FROM generate_series(1, 150) k)";
     let large = 10 * n;
+    let visitors = 15 * n;
+    let visits: [&str; 3] = [
+        &format!(
+            "CREATE TABLE visits AS SELECT md5(g::text)::uuid id, g n, repeat('v', 60) page FROM generate_series(1::bigint, {visitors}) g"
+        ),
+        "ALTER TABLE visits ADD PRIMARY KEY (id)",
+        "VACUUM ANALYZE",
+    ];
+    let checked = "ALTER TABLE sales ADD CHECK (total >= 0), ADD UNIQUE (code); CREATE INDEX ON sales (total)";
     vec![
         Workload {
             name: "pgbench",
             setup: vec![Step::Pgbench("-i -q -s 10".into())],
             load: vec![Step::Pgbench(format!("-n -M prepared -c 2 -t {}", n / 16))],
-            over_unix_socket: false,
+            limit: Limit::Sender,
         },
         workload("small-inserts", &[SALES], each(n, &insert)),
         workload("bulk-insert", &[SALES], fill(2 * n)),
@@ -101,13 +129,46 @@ pub fn all(n: usize) -> Vec<Workload> {
         ),
         workload(
             "identity-full",
-            &[SALES, "ALTER TABLE sales REPLICA IDENTITY FULL", &fill(n / 2), "VACUUM ANALYZE"],
+            &[SALES, IDENTITY_FULL, &fill(n / 2), "VACUUM ANALYZE"],
             each(n / 2, &scatter(n / 2, "state = 'paid'")),
         ),
         workload(
             "large-table",
             &[SALES, &fill(large), "VACUUM ANALYZE"],
             each(n / 2, &scatter(large, "state = 'paid'")),
+        ),
+        hard(
+            Limit::Disk,
+            "cold-updates",
+            &visits,
+            each(
+                n / 20,
+                &format!("UPDATE visits SET n = -g WHERE id = md5((g::bigint * 104729 % {visitors} + 1)::text)::uuid"),
+            ),
+        ),
+        hard(
+            Limit::Disk,
+            "cold-inserts",
+            &visits,
+            each(n / 20, "INSERT INTO visits VALUES (md5('new' || g)::uuid, g, '')"),
+        ),
+        hard(
+            Limit::Subscriber,
+            "indexed-updates",
+            &[SALES, &fill(n), &indexes, "VACUUM ANALYZE"],
+            each(n / 4, &scatter(n, "state = 'paid', at = at + interval '1 day'")),
+        ),
+        hard(
+            Limit::Subscriber,
+            "checked-hot-rows",
+            &[SALES, checked, &fill(1000), "VACUUM ANALYZE"],
+            each(n / 2, "UPDATE sales SET total = total + 1 WHERE id = g % 1000 + 1"),
+        ),
+        hard(
+            Limit::Subscriber,
+            "keyless-updates",
+            &[&SALES.replace(" PRIMARY KEY", ""), IDENTITY_FULL, &fill(n / 4), "VACUUM ANALYZE"],
+            "UPDATE sales SET state = 'paid' WHERE id % 25 = 0".into(),
         ),
     ]
 }

@@ -58,6 +58,24 @@ fn every_kind_of_index_holds_every_row() {
 }
 
 #[test]
+fn parallel_workers_share_the_indexes_and_a_failure_beside_them_leaves_nothing() {
+    let t = link_with(&[("log_min_messages", "debug1")]);
+    t.both(&format!("CREATE ROLE app; CREATE TABLE x({COLUMNS}); ALTER TABLE x OWNER TO app"));
+    t.copy.run("CREATE EXTENSION amcheck; CREATE UNIQUE INDEX u ON x (label); CREATE INDEX ON x (n); CREATE INDEX ON x (amount, label);
+        CREATE INDEX ON x (upper(label))");
+    t.subscribe("");
+    t.backlog(&[&rows("x", 1, 15000)]);
+    t.backlog(&["UPDATE x SET n = id, amount = -amount"]);
+    assert!(t.subscriber.log().contains("parallel worker for PID"));
+    t.queue(&[&format!("{}; INSERT INTO x(id, label) VALUES (-1, md5('7'))", rows("x", 15001, 30000))]);
+    t.fails("failed", "duplicate key");
+    t.copy.run("DROP INDEX u");
+    t.sync();
+    t.same(&["x"]);
+    assert_b_trees_are_whole(&t, 4);
+}
+
+#[test]
 fn tables_that_are_not_in_memory_are_written_as_any_other() {
     let t = link_with(&[("shared_buffers", "4MB")]);
     t.both(

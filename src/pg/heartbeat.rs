@@ -51,10 +51,9 @@ impl KeptAlive {
                 }
             }
         };
-        let thread =
-            without_signals(|| std::thread::Builder::new().stack_size(256 << 10).spawn(beat)).map_err(|cause| {
-                Error::coded(Kind::Local, "53000", format!("could not start the heartbeat thread: {cause}"))
-            })?;
+        let thread = process::spawn_thread(beat).map_err(|cause| {
+            Error::coded(Kind::Local, "53000", format!("could not start the heartbeat thread: {cause}"))
+        })?;
         THREAD.set(Some((keep_going, thread)));
         Ok(KeptAlive(line))
     }
@@ -74,18 +73,5 @@ fn stop() {
     if let Some((keep_going, thread)) = THREAD.take() {
         drop(keep_going);
         let _ = thread.join();
-    }
-}
-
-/// A new thread inherits the mask, and the server's handlers must run on the main thread.
-fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
-    // SAFETY: the sets are initialised before they are read, and the mask is restored.
-    unsafe {
-        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let thread = spawn();
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-        thread
     }
 }

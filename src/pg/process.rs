@@ -240,6 +240,19 @@ pub fn report_statistics(force: bool) {
     unsafe { sys::pgstat_report_stat(force) };
 }
 
+/// `work` must not call the server. It gets no signals, since the server's handlers have to run on the main thread.
+pub(super) fn spawn_thread(work: impl FnOnce() + Send + 'static) -> std::io::Result<std::thread::JoinHandle<()>> {
+    // SAFETY: the sets are initialised before they are read, and the mask, which the thread inherits, is restored.
+    unsafe {
+        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let thread = std::thread::Builder::new().stack_size(256 << 10).spawn(work);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        thread
+    }
+}
+
 /// What this process has had the kernel read from a disk, as opposed to its cache, whether it waited for that or not.
 pub fn bytes_read() -> u64 {
     // SAFETY: the structure is plain numbers, which the call fills in.

@@ -4,6 +4,7 @@
 //! The invariant: `finish` comes before anything of ours reads one of its indexes. The rows are not committed, so to others
 //! it is as if they were written then. A unique index waits only within a run of inserts, which it refuses in one order
 //! if it does in any, or of updates that keep their unique values, which it cannot refuse.
+use super::sharing::{self, Shared};
 use crate::pg::memory::Arena;
 use crate::pg::table::Table;
 use crate::pg::values::Slot;
@@ -66,6 +67,7 @@ impl OpenIndex {
     }
 }
 
+#[derive(Clone, Copy)]
 struct Sort {
     open: OpenIndex,
     state: *mut sys::Tuplesortstate,
@@ -74,6 +76,7 @@ struct Sort {
 pub(super) struct SortedEntries {
     sorts: Vec<Sort>,
     memory: Arena,
+    rows: usize,
     size: usize,
     unmeasured: usize,
 }
@@ -111,7 +114,7 @@ impl SortedEntries {
                 }
             }
         });
-        SortedEntries { sorts, memory, size: 0, unmeasured: 0 }
+        SortedEntries { sorts, memory, rows: 0, size: 0, unmeasured: 0 }
     }
 
     /// `slot` holds a row that has just been stored.
@@ -119,6 +122,7 @@ impl SortedEntries {
     pub fn add(&mut self, slot: Slot<'_>) {
         let mut place = slot.place();
         self.memory.context();
+        self.rows += 1;
         self.unmeasured += 1;
         for Sort { open, state } in &self.sorts {
             // SAFETY: the steps of an index build. The sort copies the values.
@@ -146,32 +150,64 @@ impl SortedEntries {
         let before = std::mem::replace(&mut self.size, self.memory.size());
         self.size.saturating_sub(before)
     }
+}
 
-    pub fn finish(self, table: &Table) {
-        let relation = table.executor().relation;
-        self.memory.context();
+/// Makes the entries, with parallel workers if there are enough for that.
+pub(super) fn finish(all: Vec<SortedEntries>, table: &Table) {
+    let sorts = || all.iter().flat_map(|entries| &entries.sorts);
+    for entries in &all {
+        entries.memory.context();
+    }
+    let count: usize = all.iter().map(|entries| entries.rows * entries.sorts.len()).sum();
+    // SAFETY: the indexes are the table's, and open.
+    unsafe {
+        let (own, shareable): (Vec<&Sort>, Vec<&Sort>) = sorts().partition(|sort| (*sort.open.info).ii_Unique);
+        let useful = (count / sharing::ENTRIES_A_WORKER).min(shareable.len().saturating_sub(own.is_empty().into()));
+        let is_built_in = |sort: &Sort| {
+            let (index, width) = (&*sort.open.index, (*sort.open.info).ii_NumIndexKeyAttrs as usize);
+            // An array or a row is compared by its elements' functions, and the planner takes those as safe too.
+            (0..width).all(|column| (*index.rd_opfamily.add(column)).to_u32() < sys::FirstNormalObjectId)
+        };
+        let workers = if useful > 0 && sorts().all(is_built_in) { useful.min(sharing::available_workers()) } else { 0 };
+        if workers == 0 {
+            return sorts().for_each(|sort| sort.insert(table));
+        }
+        let mut shared = Shared::default();
+        for Sort { open, state } in shareable {
+            (*open.info).ii_ReadyForInserts = true;
+            sys::tuplesort_performsort(*state);
+            shared.add((*open.index).rd_id, *state);
+            sys::tuplesort_end(*state);
+        }
+        shared.run(table.oid, workers, || own.iter().for_each(|sort| sort.insert(table)));
+    }
+}
+
+impl Sort {
+    /// # Safety
+    /// Its memory is still there, and it is not used again.
+    unsafe fn insert(&self, table: &Table) {
+        let (Sort { open: OpenIndex { index, info }, state }, relation) = (*self, table.executor().relation);
         let (mut values, mut nulls) = ([Datum::from(0); MOST_COLUMNS], [false; MOST_COLUMNS]);
         let (values, nulls) = (values.as_mut_ptr(), nulls.as_mut_ptr());
-        for Sort { open: OpenIndex { index, info }, state } in self.sorts {
-            // SAFETY: an entry lasts until the next is fetched, and has the index's columns.
-            unsafe {
-                (*info).ii_ReadyForInserts = true;
-                let check = match (*info).ii_Unique {
-                    true => sys::IndexUniqueCheck::UNIQUE_CHECK_YES,
-                    false => sys::IndexUniqueCheck::UNIQUE_CHECK_NO,
-                };
-                sys::tuplesort_performsort(state);
-                while let Some(entry) = sys::tuplesort_getindextuple(state, true).as_mut() {
-                    process::check_interrupts();
-                    xact::hand_off_log();
-                    sys::index_deform_tuple(entry, (*index).rd_att, values, nulls);
-                    table.row_memory().run(|| {
-                        sys::index_insert(index, values, nulls, &mut entry.t_tid, relation, check, false, info)
-                    });
-                    table.forget_row();
-                }
-                sys::tuplesort_end(state);
+        // SAFETY: an entry lasts until the next is fetched, and has the index's columns.
+        unsafe {
+            (*info).ii_ReadyForInserts = true;
+            let check = match (*info).ii_Unique {
+                true => sys::IndexUniqueCheck::UNIQUE_CHECK_YES,
+                false => sys::IndexUniqueCheck::UNIQUE_CHECK_NO,
+            };
+            sys::tuplesort_performsort(state);
+            while let Some(entry) = sys::tuplesort_getindextuple(state, true).as_mut() {
+                process::check_interrupts();
+                xact::hand_off_log();
+                sys::index_deform_tuple(entry, (*index).rd_att, values, nulls);
+                table
+                    .row_memory()
+                    .run(|| sys::index_insert(index, values, nulls, &mut entry.t_tid, relation, check, false, info));
+                table.forget_row();
             }
+            sys::tuplesort_end(state);
         }
     }
 }

@@ -2,11 +2,13 @@
 //! row triggers act as they do under the server's apply worker. Rows come in the shape of the table's root.
 //!
 //! The modules below are parts of a [`Heap`], which hands them no table but its own.
+mod advice;
 mod ahead;
 mod census;
 mod entries;
 mod lookup;
 mod prefetch;
+mod sharing;
 mod updated;
 
 pub use lookup::{KeyKind, best_index};
@@ -411,8 +413,7 @@ impl Heap {
     pub fn rest(&mut self) {
         self.flush();
         self.rows_with_entries = 0;
-        finish(&mut self.kept_entries, &self.table);
-        finish(&mut self.late_entries, &self.table);
+        entries::finish(self.kept_entries.take().into_iter().chain(self.late_entries.take()).collect(), &self.table);
         self.table.found().clear();
         self.table.staged().clear();
         self.lookup.iter_mut().for_each(Lookup::rest);
@@ -435,7 +436,7 @@ impl Heap {
 #[inline]
 fn finish(entries: &mut Option<SortedEntries>, table: &Table) {
     if let Some(entries) = entries.take() {
-        entries.finish(table);
+        entries::finish(vec![entries], table);
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! Each B-tree is descended a level at a time for all keys together. The invariant: all of this is a hint. No page is
 //! held while the next is read, so one may have split or been emptied since, which costs at worst a needless read.
+use super::advice::ask_for;
 use crate::pg::memory::Arena;
 use crate::pg::{guarded, process};
 use pgrx::pg_sys::{self as sys, BlockNumber, Datum};
@@ -56,6 +57,8 @@ struct Probe {
     key: *mut SearchKey,
     purpose: Purpose,
     block: BlockNumber,
+    /// The offsets by which it has come there, which put the pages of a level in key order.
+    path: u64,
 }
 
 pub(super) struct Prefetch {
@@ -83,7 +86,7 @@ impl Prefetch {
             }
             key
         });
-        let probe = Probe { key, purpose, block: 0 };
+        let probe = Probe { key, purpose, block: 0, path: 0 };
         match self.indexes.iter_mut().find(|(known, _)| *known == index) {
             Some((_, probes)) => probes.push(probe),
             None => self.indexes.push((index, vec![probe])),
@@ -104,7 +107,9 @@ impl Prefetch {
                     visit(*index, level, probes, |probe, node| {
                         let below = node.first_not_before(probe.key).max(node.first + 1) - 1;
                         probe.block = pgrx::itemptr::item_pointer_get_block_number_no_check(node.entry(below).t_tid);
+                        probe.path = probe.path << 11 | u64::from(below);
                     });
+                    probes.sort_by_key(|probe| (probe.path, probe.block));
                     ask_for(*index, probes.iter().map(|probe| probe.block).collect());
                 }
             }
@@ -168,7 +173,6 @@ impl Node {
 /// # Safety
 /// The probes are at blocks of this B-tree.
 unsafe fn visit(index: sys::Relation, level: u32, probes: &mut Vec<Probe>, mut look: impl FnMut(&mut Probe, &Node)) {
-    probes.sort_by_key(|probe| probe.block);
     for alike in probes.chunk_by_mut(|a, b| a.block == b.block).flat_map(|all| all.chunks_mut(256)) {
         process::check_interrupts();
         // SAFETY: the trailer is read only from a page that has one.
@@ -216,17 +220,5 @@ unsafe fn latest_block(entry: &sys::IndexTupleData) -> BlockNumber {
         }
         let list = std::ptr::from_ref(entry).byte_add(own as usize).cast::<sys::ItemPointerData>();
         pgrx::itemptr::item_pointer_get_block_number_no_check(*list.add(usize::from(entry.t_tid.ip_posid & 0xfff) - 1))
-    }
-}
-
-/// # Safety
-/// The relation is open, and has these blocks.
-unsafe fn ask_for(relation: sys::Relation, mut blocks: Vec<BlockNumber>) {
-    blocks.sort_unstable();
-    blocks.dedup();
-    for block in blocks {
-        process::check_interrupts();
-        // SAFETY: by the contract.
-        unsafe { sys::PrefetchBuffer(relation, sys::ForkNumber::MAIN_FORKNUM, block) };
     }
 }
