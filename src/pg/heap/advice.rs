@@ -52,7 +52,7 @@ pub unsafe fn ask_for(relation: sys::Relation, mut blocks: Vec<BlockNumber>) {
     // SAFETY: by the contract.
     unsafe {
         blocks.retain(|&block| seen.insert(block) && !is_buffered(relation, block));
-        if blocks.len() >= FEWEST_FOR_THREAD && sys::IsBackgroundWorker {
+        if blocks.len() >= FEWEST_FOR_THREAD && !sys::MyBgworkerEntry.is_null() {
             let path =
                 sys::OidFunctionCall1Coll(sys::F_PG_RELATION_FILEPATH.into(), 0.into(), (*relation).rd_id.into());
             let path = OsString::from_vec(pgrx::varlena_to_byte_slice(path.cast_mut_ptr()).to_vec());
