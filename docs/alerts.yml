@@ -17,6 +17,10 @@ groups:
         for: 5m
         annotations:
           summary: "The slot of {{ $labels.subscription }} keeps more than 20 GB of WAL on the publisher"
+      - alert: RowsInConflict
+        expr: sum without (kind) (increase(pg_receiver_conflicts_total[15m])) > 0
+        annotations:
+          summary: "{{ $labels.subscription }} has met rows that disagree with the publisher's; see receiver.conflicts"
       - alert: TransactionsParked
         expr: pg_receiver_parked_transactions > 0
         annotations:

@@ -28,6 +28,8 @@ on_servers() {
     local major=$1
     shift
     if [ "$major" = 15 ]; then
+        need_packages postgresql-15 postgresql-15-postgis-3 postgresql-15-postgis-3-scripts
+        export HAS_POSTGIS=1
         RELEASED_PG_BIN=$(released "$FIRST_RELEASE")
     else
         set -- --skip of_the_first_release "$@"

@@ -1,5 +1,5 @@
 -- What receiver.check finds on this server, given the published tables ($1), the publisher's extensions ($2) and its
--- columns that are NOT NULL ($3, by the table's OID).
+-- columns that are NOT NULL ($3, by the table's OID), and its tables whose partitions' bounds may mean something else here ($4).
 WITH tab AS (
     SELECT name, to_regclass(name) AS oid, t->'columns' AS columns, (SELECT $3::jsonb)->(t->>'oid') AS required
     FROM jsonb_array_elements($1::jsonb) t, format('%I.%I', t #>> '{name,schema}', t #>> '{name,name}') name
@@ -9,6 +9,8 @@ WITH tab AS (
     CROSS JOIN jsonb_to_recordset(columns) c (name text, type text, type_oid oid, typmod integer)
     LEFT JOIN pg_attribute a ON attrelid = tab.oid AND attname = c.name AND NOT attisdropped
     WHERE tab.oid IS NOT NULL
+), filled AS (
+    SELECT * FROM tab WHERE EXISTS (SELECT FROM unnest(ARRAY(SELECT relid FROM pg_partition_tree(oid)) || oid) part WHERE pg_relation_size(part) > 0)
 )
 SELECT 'error', 'max_worker_processes', 'no background worker slot is free here',
        format('ALTER SYSTEM SET max_worker_processes = %s;  -- here, then restart', used + 8)
@@ -32,7 +34,8 @@ SELECT 'error', tab, format('column %I is generated here, but the publisher send
 FROM col WHERE attgenerated <> ''
 UNION ALL
 SELECT 'warning', tab, format('column %I is %s on the publisher and %s here, which may refuse or round its values', name, type, format_type(atttypid, atttypmod)),
-       format('ALTER TABLE %1$s ALTER COLUMN %2$I TYPE %3$s USING %2$I::%3$s;', tab, name, type)
+format('ALTER TABLE %1$s ALTER COLUMN %2$I TYPE %3$s%4$s;', tab, name, type, CASE WHEN EXISTS (SELECT FROM filled WHERE filled.name = tab)
+              THEN format(' USING %1$I::text::%2$s', name, type) ELSE ' USING NULL' END)
 FROM col
 WHERE format_type(atttypid, atttypmod) <> type AND atttypid <> 'text'::regtype AND NOT (atttypid = type_oid AND atttypmod = -1)
   AND (type, format_type(atttypid, atttypmod)) NOT IN (('smallint', 'integer'), ('smallint', 'bigint'), ('integer', 'bigint'))
@@ -47,5 +50,14 @@ SELECT 'error', name, format('column %I is only here, and takes no NULL', attnam
 FROM tab JOIN pg_attribute ON attrelid = tab.oid
 WHERE attnum > 0 AND attnotnull AND NOT atthasdef AND attidentity = '' AND NOT columns @> jsonb_build_array(jsonb_build_object('name', attname))
 UNION ALL
-SELECT 'warning', name, 'the table here may have rows already, and is then not copied into', format('TRUNCATE %s;  -- or subscribe with copy_data => false', name)
-FROM tab WHERE EXISTS (SELECT FROM unnest(ARRAY(SELECT relid FROM pg_partition_tree(oid)) || oid) part WHERE pg_relation_size(part) > 0)
+SELECT 'warning', name, 'the table here may have rows already, and is then not copied into',
+       '-- if they are the publisher''s, subscribe with copy_data => false; to give them up, call receiver.resync after subscribing'
+FROM filled
+WHERE NOT EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = filled.oid AND deptype = 'e')
+  AND NOT EXISTS (SELECT FROM receiver.table_state t JOIN receiver.subscription s ON s.id = t.subscription
+                  WHERE format('%I.%I', local_schema, local_name) = filled.name)
+UNION ALL
+SELECT 'warning', t->>'name', format('%s, so a row may belong in another partition here', t->>'cause'), t->>'fix'
+FROM jsonb_array_elements($4::jsonb) t, pg_database d
+WHERE datname = current_database() AND t->>'collation' IS DISTINCT FROM concat_ws(' ', coalesce(to_jsonb(d)->>'datlocprovider', 'c'),
+      coalesce(to_jsonb(d)->>'datlocale', to_jsonb(d)->>'daticulocale', replace(lower(datcollate), '-', '')))

@@ -12,6 +12,18 @@ $$;
 
 ALTER TABLE receiver.table_state ADD is_resync boolean NOT NULL DEFAULT false, ADD generation bigint NOT NULL DEFAULT 0,
     ADD local_oid bigint, ADD local_node text;
+ALTER TABLE receiver.remote_object ADD is_ours boolean NOT NULL DEFAULT false;
+CREATE INDEX remote_object_by_table ON receiver.remote_object ((definition->'table_oid'));
+CREATE INDEX remote_object_by_name ON receiver.remote_object ((definition->'name'));
+
+-- Only the log says what version 0.1.0 has created. What it no longer shows is taken for the user's.
+UPDATE receiver.remote_object o SET is_ours = true
+WHERE (subscription, CASE WHEN definition->>'kind' = 'domain_check' THEN definition->>'domain'
+                          ELSE (SELECT format('%I.%I', name->>'schema', name->>'name')
+                                FROM coalesce(nullif(definition->'table', 'null'), definition->'name') name) END)
+   IN (SELECT subscription, substring(statement FROM '^CREATE (?:TABLE|TYPE|DOMAIN|SEQUENCE|OR REPLACE FUNCTION) ((?:"[^"]*"|[^" (])+)')
+       FROM receiver.statement_log WHERE outcome = 'applied');
+
 COMMENT ON TABLE receiver.subscription IS 'Internal: each subscription and its options. Holds encrypted passwords';
 
 -- The key with which conninfos are encrypted. src/catalog/secrets.rs says why it is kept in sequences.
@@ -27,6 +39,85 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION receiver.conflict_activity() RETURNS TABLE (id integer, kind text, conflicts bigint)
+LANGUAGE c ROWS 50 SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.conflict_activity IS 'Internal: what shared memory holds for receiver.metrics';
+REVOKE ALL ON FUNCTION receiver.conflict_activity FROM PUBLIC;
+
+CREATE OR REPLACE VIEW receiver.tables AS
+SELECT s.name AS subscription,
+       format('%I.%I', t.remote_schema, t.remote_name) AS remote_table,
+       format('%I.%I', t.local_schema, t.local_name) AS local_table,
+       CASE WHEN t.state = 'copied' THEN 'catching_up'
+            WHEN t.state = 'copying' AND live.rows IS NULL AND done.rows = 0 THEN 'waiting'
+            ELSE t.state END AS state,
+       done.rows AS rows_copied,
+       CASE WHEN t.state IN ('waiting', 'copying') THEN least(99.9, round(100.0 * done.rows / greatest(t.rows_expected, 1), 1))
+            ELSE 100 END AS percent,
+       CASE WHEN t.state NOT IN ('waiting', 'copying') THEN interval '0'
+            ELSE ceil(greatest(t.rows_expected - done.rows, 0) / nullif(live.rate, 0)) * interval '1 second' END AS eta,
+       CASE WHEN t.state = 'waiting' THEN (SELECT substring(last_error FROM '^waiting for (transaction .*)') FROM receiver.activity() a WHERE a.id = s.id)
+       END AS waits_for
+FROM receiver.table_state t
+JOIN receiver.subscription s ON s.id = t.subscription
+LEFT JOIN (SELECT table_id, sum(rows)::bigint AS rows, sum(rows / greatest(seconds, 0.001)) AS rate
+           FROM receiver.copy_activity() GROUP BY table_id) live ON live.table_id = t.id
+LEFT JOIN (SELECT table_id, sum(rows)::bigint AS rows FROM receiver.copy_part GROUP BY table_id) parts ON parts.table_id = t.id
+CROSS JOIN LATERAL (SELECT coalesce(parts.rows, t.rows_copied) + coalesce(live.rows, 0) AS rows) done
+WHERE t.state <> 'unpublished'
+ORDER BY 1, 2;
+COMMENT ON COLUMN receiver.tables.waits_for IS 'The transaction on the publisher that has to end before its copy can begin';
+
+CREATE OR REPLACE FUNCTION receiver.metrics() RETURNS text
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    WITH sample AS (
+        SELECT m.*, replace(replace(replace(s.name, E'\\', E'\\\\'), '"', E'\\"'), E'\n', E'\\n') AS subscription
+        FROM receiver.status s
+        JOIN receiver.subscription USING (name)
+        LEFT JOIN receiver.activity() a USING (id)
+        CROSS JOIN LATERAL (
+            SELECT 'state', format(',state="%s"', state), (state = s.state)::integer::numeric
+            FROM unnest('{stopped,connecting,copying,streaming,retrying,failed}'::text[]) state
+            UNION ALL SELECT 'conflicts_total', format(',kind="%s"', kind), conflicts FROM receiver.conflict_activity() c WHERE c.id = subscription.id
+            UNION ALL VALUES
+                ('lag_seconds', '', extract(epoch FROM s.lag)),
+                ('lag_bytes', '', s.lag_bytes),
+                ('retained_wal_bytes', '', a.retained_bytes),
+                ('queue_depth', '', s.queue_depth),
+                ('transactions_total', '', s.transactions),
+                ('batches_total', '', s.batches),
+                ('changes_total', ',operation="insert"', s.inserts),
+                ('changes_total', ',operation="update"', s.updates),
+                ('changes_total', ',operation="delete"', s.deletes),
+                ('last_message_timestamp_seconds', '', extract(epoch FROM s.last_message_at)),
+                ('last_error_timestamp_seconds', '', extract(epoch FROM s.last_error_at)),
+                ('parked_transactions', '', (SELECT count(*) FROM receiver.parked_transaction p WHERE p.subscription = subscription.id)),
+                ('tables_not_ready', '', (SELECT count(*) FROM receiver.table_state t
+                                          WHERE t.subscription = subscription.id AND t.state NOT IN ('ready', 'unpublished')))
+        ) m (metric, labels, value)
+        WHERE m.value IS NOT NULL)
+    SELECT string_agg(
+        format(E'# HELP pg_receiver_%1$s %2$s\n# TYPE pg_receiver_%1$s %3$s\n', metric, help,
+               CASE WHEN metric LIKE '%total' THEN 'counter' ELSE 'gauge' END)
+        || coalesce((SELECT string_agg(format(E'pg_receiver_%s{subscription="%s"%s} %s\n', metric, subscription, labels, value), '')
+                     FROM sample WHERE sample.metric = family.metric), ''), '')
+    FROM (VALUES
+        ('state', '1 for the state that the subscription is in.'),
+        ('lag_seconds', 'Age of the oldest source commit not yet applied.'),
+        ('lag_bytes', 'Log on the publisher not yet applied.'),
+        ('retained_wal_bytes', 'Log that the slot kept on the publisher when last seen.'),
+        ('queue_depth', 'Changes received and not yet committed.'),
+        ('transactions_total', 'Source transactions applied.'),
+        ('batches_total', 'Local transactions committed.'),
+        ('changes_total', 'Row changes applied.'),
+        ('conflicts_total', 'Changes that disagreed with the rows here.'),
+        ('last_message_timestamp_seconds', 'When the publisher was last heard.'),
+        ('last_error_timestamp_seconds', 'When the latest error happened.'),
+        ('parked_transactions', 'Source transactions set aside.'),
+        ('tables_not_ready', 'Tables whose copy is not finished.')
+    ) family (metric, help)
+$$;
+
 -- Takes back all rights on the internal tables. On views and functions it takes back what default privileges gave at
 -- the installation, which pg_init_privs shows, and keeps what has been granted since.
 DO $$
@@ -39,7 +130,7 @@ BEGIN
         FROM (SELECT tableoid, oid, CASE relkind WHEN 'S' THEN 'SEQUENCE' ELSE 'TABLE' END, oid::regclass::text, relowner, relacl, relkind = 'v'
               FROM pg_class WHERE relnamespace = 'receiver'::regnamespace
               UNION ALL SELECT tableoid, oid, 'FUNCTION', oid::regprocedure::text, proowner, proacl,
-                               proname NOT IN ('sees_rows', 'activity', 'copy_activity')
+                               proname NOT IN ('sees_rows', 'activity', 'copy_activity', 'conflict_activity')
               FROM pg_proc WHERE pronamespace = 'receiver'::regnamespace
               UNION ALL SELECT tableoid, oid, 'SCHEMA', 'receiver', nspowner, nspacl, false
               FROM pg_namespace WHERE nspname = 'receiver') o (class, oid, kind, name, owner, acl, is_interface),

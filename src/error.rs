@@ -45,6 +45,8 @@ pub struct Report {
     pub lsn: Option<Lsn>,
     /// A trigger or function raised it in its own words, under a code of its own choosing.
     pub is_users_own: bool,
+    /// The server's function that raised it, which unlike the message is in no user's language.
+    pub routine: String,
 }
 
 impl Error {
@@ -88,6 +90,16 @@ impl Error {
     pub fn during(mut self, context: impl Into<String>) -> Error {
         self.context.get_or_insert_with(|| context.into());
         self
+    }
+
+    /// Whether the message has this name or value by itself, in whatever quotation marks its language has.
+    pub fn quotes(&self, word: &str) -> bool {
+        let is_outside = |next: Option<char>| next.is_none_or(|next| !next.is_alphanumeric() && next != '_');
+        let stands_alone = |(at, _): (usize, &str)| {
+            is_outside(self.message[..at].chars().next_back())
+                && is_outside(self.message[at + word.len()..].chars().next())
+        };
+        self.message.match_indices(word).any(stands_alone)
     }
 
     /// The same error, less whatever may quote a row.

@@ -49,11 +49,11 @@ pub fn fault(subscription: &Subscription, error: &Error) -> Fault {
     }
 }
 
-/// Whether a row may only lack a partition or an enum label, of which the stream says nothing.
-pub fn may_lack_schema(subscription: &Subscription, error: &Error) -> bool {
-    subscription.follows_schema()
-        && subscription.capture_secret.is_none()
-        && code_starts_with(error, &["23514", "22P02"])
+/// Whether a row may have been refused only because the schema here is not the one that the publisher had for it.
+pub fn may_be_outdated(subscription: &Subscription, error: &Error) -> bool {
+    // A missing column, or an enum label that was added in the same transaction.
+    let is_about_schema = code_starts_with(error, &["42703", "55P04"]);
+    subscription.polls_schema() && (error.kind == Kind::Local && is_about_data(error) || is_about_schema)
 }
 
 /// Whether the stream can go on after this has ended work on a second connection: a lock, a lack of connections or a
@@ -97,13 +97,13 @@ pub fn advise(error: Error) -> Error {
             error.hint("Free disk space on this server. Nothing is lost, and the subscription goes on by itself.")
         }
         (Kind::Publisher, "42704") if error.message.contains("publication") => error.hint(
-"The stream is at a point where it did not exist. Name the earlier publications until the stream has caught up, or copy all again with receiver.resync.",
+"The stream is at a point where it did not exist. Name the earlier publications until the stream has caught up. Or, to give up all rows here for the publisher's, call receiver.resync.",
 ),
 (Kind::Local, "40P01") => {
             error.hint("The batch is tried again. To avoid this, keep local sessions from locking replicated rows.")
         }
         (Kind::Local, _) if is_about_data(&error) => error.hint(
-            "Remove the cause and the subscription goes on by itself; or see receiver.skip and on_error => 'park'.",
+            "Remove the cause and the subscription goes on by itself. on_error => 'park' sets the transaction aside, and loses nothing.",
         ),
         _ => error,
     }

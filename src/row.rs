@@ -2,6 +2,7 @@
 use crate::error::{Error, Kind, Result};
 use crate::pg::Oid;
 use crate::pg::erase::Place;
+use crate::pg::role::Ownership;
 use crate::pg::text::Name;
 use serde::de::DeserializeOwned;
 use std::str::FromStr;
@@ -75,6 +76,13 @@ impl Record for Name {
     fn read(row: Row) -> Result<Name> {
         record! { struct Qualified { schema: String, name: String } }
         row.read().map(|Qualified { schema, name }| Name { schema, name })
+    }
+}
+
+impl Record for Ownership {
+    fn read(row: Row) -> Result<Ownership> {
+        record! { struct Both { role: Oid, schema: Oid } }
+        row.read().map(|Both { role, schema }| Ownership { role, schema })
     }
 }
 

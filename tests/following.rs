@@ -23,23 +23,23 @@ fn new_tables_columns_labels_and_wider_types_follow() {
 }
 
 #[test]
-fn what_is_ambiguous_stops_and_nothing_is_dropped() {
+fn no_value_is_dropped_with_its_column_or_its_table() {
     let t = streaming("");
-    t.backlog(&["INSERT INTO x VALUES (1, '5')"]);
-    t.queue(&["ALTER TABLE x RENAME v TO w", "INSERT INTO x VALUES (2, '6')"]);
-    t.fails("failed", "RENAME COLUMN v TO w");
-    t.copy.run("ALTER TABLE x RENAME v TO w");
-    t.sync();
-    t.queue(&["ALTER TABLE x ALTER w TYPE int USING w::int * 2", "INSERT INTO x VALUES (3, 7)"]);
-    t.fails("failed", "from text to integer");
-    t.call("resync", "'x'");
-    t.sync();
+    t.backlog(&["INSERT INTO x VALUES (1, '5')", "ALTER TABLE x RENAME v TO w", "INSERT INTO x VALUES (2, '6')"]);
+    t.backlog(&["ALTER TABLE x ALTER w TYPE int USING w::int * 2", "INSERT INTO x VALUES (3, 7)"]);
     t.same(&["x"]);
     t.backlog(&["ALTER TABLE x DROP w", "INSERT INTO x VALUES (4)"]);
     assert_eq!(t.copy.rows("SELECT w FROM x ORDER BY id"), ["10", "12", "7", ""]);
     t.queue(&["DROP TABLE x", TABLE, "INSERT INTO x VALUES (9)"]);
     t.fails("failed", "table public.x");
     assert_eq!(t.copy.one("SELECT count(*) FROM x"), "4");
+
+    t.call("resync", "'x'");
+    t.backlog(&["CREATE TABLE y AS SELECT 0 AS n"]);
+    for n in 1..3 {
+        t.backlog(&[&format!("DROP TABLE y; CREATE TABLE y AS SELECT {n} AS n")]);
+        assert_eq!(t.copy.one("SELECT y.n - old.n FROM y, public_replaced.y old"), "1");
+    }
 }
 
 #[test]

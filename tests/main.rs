@@ -1,4 +1,5 @@
 //! pg_receiver on real servers: a file a feature. `make test` sets PG_BIN and the other variables that name servers.
+mod applications;
 mod capture;
 mod conflicts;
 mod copy;
@@ -17,6 +18,7 @@ mod migration;
 mod ownership;
 mod parallel;
 mod parking;
+mod patterns;
 mod raw;
 mod replacing;
 mod rows;

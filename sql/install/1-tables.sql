@@ -135,9 +135,12 @@ CREATE TABLE receiver.remote_object (
     lsn pg_lsn NOT NULL,
     definition jsonb NOT NULL,
     pending_for bigint,  -- not created yet: waits for the rows of this remote table, of all (0) or none (-1)
+    is_ours boolean NOT NULL DEFAULT false,  -- this subscription has created it here
     PRIMARY KEY (subscription, key)
 );
 CREATE INDEX ON receiver.remote_object (subscription, pending_for) WHERE pending_for IS NOT NULL;
+CREATE INDEX remote_object_by_table ON receiver.remote_object ((definition->'table_oid'));
+CREATE INDEX remote_object_by_name ON receiver.remote_object ((definition->'name'));
 COMMENT ON TABLE receiver.remote_object IS 'Internal: the last known definition of each object on the publisher';
 
 CREATE TABLE receiver.parked_transaction (

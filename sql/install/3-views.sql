@@ -18,6 +18,10 @@ CREATE FUNCTION receiver.copy_activity() RETURNS TABLE (table_id integer, rows b
 LANGUAGE c ROWS 5 SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.copy_activity IS 'Internal: what shared memory holds for receiver.tables';
 
+CREATE FUNCTION receiver.conflict_activity() RETURNS TABLE (id integer, kind text, conflicts bigint)
+LANGUAGE c ROWS 50 SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.conflict_activity IS 'Internal: what shared memory holds for receiver.metrics';
+
 CREATE VIEW receiver.status AS
 SELECT s.name,
        CASE WHEN started.subscription IS NULL THEN 'stopped' ELSE coalesce(a.state, 'connecting') END AS state,
@@ -48,7 +52,9 @@ SELECT s.name AS subscription,
        CASE WHEN t.state IN ('waiting', 'copying') THEN least(99.9, round(100.0 * done.rows / greatest(t.rows_expected, 1), 1))
             ELSE 100 END AS percent,
        CASE WHEN t.state NOT IN ('waiting', 'copying') THEN interval '0'
-            ELSE ceil(greatest(t.rows_expected - done.rows, 0) / nullif(live.rate, 0)) * interval '1 second' END AS eta
+            ELSE ceil(greatest(t.rows_expected - done.rows, 0) / nullif(live.rate, 0)) * interval '1 second' END AS eta,
+       CASE WHEN t.state = 'waiting' THEN (SELECT substring(last_error FROM '^waiting for (transaction .*)') FROM receiver.activity() a WHERE a.id = s.id)
+       END AS waits_for
 FROM receiver.table_state t
 JOIN receiver.subscription s ON s.id = t.subscription
 LEFT JOIN (SELECT table_id, sum(rows)::bigint AS rows, sum(rows / greatest(seconds, 0.001)) AS rate

@@ -8,6 +8,7 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
         CROSS JOIN LATERAL (
             SELECT 'state', format(',state="%s"', state), (state = s.state)::integer::numeric
             FROM unnest('{stopped,connecting,copying,streaming,retrying,failed}'::text[]) state
+            UNION ALL SELECT 'conflicts_total', format(',kind="%s"', kind), conflicts FROM receiver.conflict_activity() c WHERE c.id = subscription.id
             UNION ALL VALUES
                 ('lag_seconds', '', extract(epoch FROM s.lag)),
                 ('lag_bytes', '', s.lag_bytes),
@@ -39,6 +40,7 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
         ('transactions_total', 'Source transactions applied.'),
         ('batches_total', 'Local transactions committed.'),
         ('changes_total', 'Row changes applied.'),
+        ('conflicts_total', 'Changes that disagreed with the rows here.'),
         ('last_message_timestamp_seconds', 'When the publisher was last heard.'),
         ('last_error_timestamp_seconds', 'When the latest error happened.'),
         ('parked_transactions', 'Source transactions set aside.'),

@@ -27,6 +27,7 @@ COMMENT ON COLUMN receiver.tables.state IS 'waiting, copying, indexing, catching
 COMMENT ON COLUMN receiver.tables.rows_copied IS 'Rows of its latest copy so far';
 COMMENT ON COLUMN receiver.tables.percent IS 'Of the publisher''s estimate of its rows';
 COMMENT ON COLUMN receiver.tables.eta IS 'Time left for its rows, at the current rate';
+COMMENT ON COLUMN receiver.tables.waits_for IS 'The transaction on the publisher that has to end before its copy can begin';
 
 COMMENT ON VIEW receiver.sessions IS 'One row a connection to the publisher; the latest 1,000 of each subscription';
 COMMENT ON COLUMN receiver.sessions.subscription IS 'The subscription';

@@ -59,13 +59,13 @@ CROSS JOIN LATERAL (
     WHERE relreplident <> 'f' AND EXISTS (SELECT FROM regexp_matches(to_jsonb(r)->>'prqual', ':varattno (\d+)', 'g') used WHERE NOT key @> used[1]::jsonb)
     UNION ALL
     SELECT 'the column list leaves out part of the replica identity',
-           format('ALTER PUBLICATION %1$I DROP TABLE %2$s; ALTER PUBLICATION %1$I ADD TABLE %2$s;  -- or list the key too', pubname, tab.name)
+           format('-- add the replica identity''s columns to the column list of %s in publication %I, and keep its other columns and its filter', tab.name, pubname)
     WHERE to_jsonb(r)->'prattrs' <> 'null' AND (relreplident = 'f' OR NOT to_jsonb(r)->'prattrs' @> key)
 ) finding (problem, fix)
 UNION ALL
 SELECT 'error', tab.name, format('generated column %I is part of the replica identity but is not sent, so updates and deletes fail', min(attname::text)),
        CASE WHEN version < 18 THEN format('ALTER TABLE %s REPLICA IDENTITY FULL;', tab.name)
-            WHEN bool_or(attgenerated = 'v') THEN format('ALTER TABLE %s DROP COLUMN %I;  -- or give it a key of stored columns', tab.name, min(attname::text) FILTER (WHERE attgenerated = 'v'))
+            WHEN bool_or(attgenerated = 'v') THEN format('-- give %s a replica identity of stored columns, without %I', tab.name, min(attname::text) FILTER (WHERE attgenerated = 'v'))
             ELSE (SELECT string_agg(format('ALTER PUBLICATION %I SET (publish_generated_columns = stored);', pubname), ' ')
                   FROM pg_publication WHERE oid IN (TABLE sends_keys)) END
 FROM tab JOIN identity USING (oid), (SELECT current_setting('server_version_num')::integer / 10000) server (version)

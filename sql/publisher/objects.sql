@@ -91,7 +91,8 @@
     LEFT JOIN pg_attrdef d ON d.adrelid = a.attrelid AND d.adnum = a.attnum
     WHERE a.attnum > 0 AND NOT a.attisdropped
 ), described (class, oid, kind, namespace, name, owner, parent, details) AS (
-    SELECT class, oid, 'schema', oid, nspname::text, nspowner, NULL::oid, '{}'::jsonb
+    SELECT class, oid, 'schema', oid, nspname::text, nspowner, NULL::oid, jsonb_build_object('users', ARRAY(
+        SELECT rolname FROM pg_roles r WHERE NOT rolsuper AND r.oid >= 16384 AND has_schema_privilege(r.oid, own.oid, 'USAGE') ORDER BY 1))
     FROM own JOIN pg_namespace USING (oid) WHERE class = 'pg_namespace'::regclass
     UNION ALL
     SELECT class, oid, 'extension', extnamespace, extname, NULL, NULL, '{}'
@@ -158,6 +159,8 @@
     SELECT class, c.oid, CASE WHEN contypid <> 0 THEN 'domain_check' WHEN contype = 'c' THEN 'check' WHEN contype = 'f' THEN 'foreign_key' ELSE 'key' END,
            connamespace, conname, (SELECT typowner FROM pg_type WHERE oid = contypid), nullif(conrelid, 0), jsonb_build_object(
         'definition', pg_get_constraintdef(c.oid), 'unique', contype IN ('p', 'u', 'x'), 'not_valid', NOT convalidated,
+        'may_read_tables', contype = 'c' AND EXISTS (SELECT FROM pg_depend JOIN pg_proc p ON refclassid = 'pg_proc'::regclass AND p.oid = refobjid
+                                                     WHERE classid = class AND objid = c.oid AND provolatile <> 'i'),
         'is_identity', contype <> 'f' AND EXISTS (SELECT FROM pg_index JOIN pg_class t ON t.oid = indrelid WHERE indexrelid = conindid
                                                   AND (indisreplident OR indisprimary AND t.relreplident = 'd')),
         'inherits', CASE WHEN contype <> 'f' THEN (SELECT inhparent::regclass::text FROM pg_inherits WHERE inhrelid = conindid) END,

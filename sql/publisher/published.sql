@@ -47,6 +47,9 @@ WITH RECURSIVE chosen AS MATERIALIZED (
         'identity', c.relreplident,
         'membership', jsonb_build_object('filter', listing.filter, 'entries', p.entries, 'versions', p.versions, 'keeps_deleted', p.keeps_deleted,
             'skips_inserts', p.skips_inserts, 'skips_updates', p.skips_updates, 'partitions', below.attachments, 'numbers', sent.numbers,
+            'definition', (SELECT jsonb_build_object('oid', c.oid::bigint, 'last_number', c.relnatts, 'digest', below.digest,
+                                                     'columns', coalesce(jsonb_object_agg(attnum, xmin::text::bigint), '{}'))
+                           FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped),
             'partial_key', (SELECT coalesce(jsonb_agg(attname) FILTER (WHERE sent.numbers ? attname), '[]') FROM pg_attribute
                             WHERE attrelid = c.oid AND attnum = ANY (identity.attnums) HAVING NOT bool_and(sent.numbers ? attname))),
         'storage', CASE c.relkind WHEN 'p' THEN below.storage ELSE c.relfilenode::text END,
@@ -68,7 +71,16 @@ WITH RECURSIVE chosen AS MATERIALIZED (
                    SELECT FROM pg_attribute a, pg_depend t
                    WHERE attrelid = part.oid AND attnum > 0 AND (classid, objid, deptype) = ('pg_type'::regclass, part.reltype, 'i')
                      AND a.xmin = t.xmin AND a.cmin = t.cmin))), '{}') AS attachments,
-               coalesce(string_agg(part.relfilenode::text, ',' ORDER BY part.oid) FILTER (WHERE part.relkind <> 'p'), '') AS storage
+               coalesce(string_agg(part.relfilenode::text, ',' ORDER BY part.oid) FILTER (WHERE part.relkind <> 'p'), '') AS storage,
+               -- Moves whenever a column, default, constraint, index, parent or partition does.
+               (SELECT sum(version) FROM unnest(c.oid || ARRAY(SELECT inhrelid FROM tree)) member, LATERAL (
+                    SELECT xmin::text::bigint FROM pg_attribute WHERE attrelid = member AND attnum > 0
+                    UNION ALL SELECT oid::bigint FROM pg_attrdef WHERE adrelid = member
+                    UNION ALL SELECT oid::bigint + xmin::text::bigint FROM pg_constraint WHERE conrelid = member
+                    UNION ALL SELECT xmin::text::bigint + (SELECT hashtext(relname) FROM pg_class WHERE oid = indexrelid) FROM pg_index WHERE indrelid = member
+                    UNION ALL SELECT xmin::text::bigint + (SELECT hashtext(relname) FROM pg_class WHERE oid = member)
+                                     + (SELECT hashtext(relnamespace || relname) FROM pg_class WHERE oid = inhparent) FROM pg_inherits WHERE inhrelid = member
+                ) entry (version))::text AS digest
         FROM tree, LATERAL (SELECT * FROM pg_class WHERE oid = inhrelid OFFSET 0) part) below
     LEFT JOIN LATERAL (
         SELECT (indkey::int2[])[0:indnkeyatts - 1] FROM pg_index

@@ -25,7 +25,8 @@ pub fn subscriptions() -> Result<Vec<Row>> {
             (since, _) => since,
         };
         let lag = since.map(|since| format!("{} microseconds", xact::now().saturating_sub(since).max(0)));
-        let error = pid.map_or(Ok(None), lock_wait)?.or(failure.shown(sees_rows));
+        let error =
+            pid.map_or(Ok(None), lock_wait)?.or(pid.and(entry.status.awaited.get())).or(failure.shown(sees_rows));
         let retained =
             entry.status.restart_lsn.known().map(|restart| entry.status.publisher_lsn.0.saturating_sub(restart.0));
         Ok(Row::of(&[
@@ -56,6 +57,14 @@ pub fn subscriptions() -> Result<Vec<Row>> {
 fn lock_wait(pid: i32) -> Result<Option<String>> {
     let sql = "SELECT 'waiting for a lock held by process ' || nullif(array_to_string(pg_blocking_pids($1::integer), ', '), '')";
     Ok(spi::one(sql, &[&pid])?.get().map(str::to_owned))
+}
+
+pub fn conflicts() -> Result<Vec<Row>> {
+    let rows = |entry: Entry| {
+        let id = entry.key.map(|key| key.id);
+        registry::CONFLICT_KINDS.iter().zip(entry.conflicts).map(move |(kind, count)| Row::of(&[&id, kind, &count]))
+    };
+    Ok(entries("receiver.status")?.into_iter().flat_map(rows).collect())
 }
 
 pub fn copies() -> Result<Vec<Row>> {

@@ -34,9 +34,11 @@ pub fn run(call: &Call) -> Result<Vec<Row>> {
         FROM (SELECT attrelid, jsonb_agg(attname) FROM pg_attribute WHERE attnotnull AND attnum > 0 GROUP BY 1) required (attrelid, names)";
     record! { struct Facts { extensions: Option<String>, required_columns: Option<String> } }
     let facts: Facts = connection.one(sql, &[])?.read()?;
+    let bounds =
+        connection.one(&format!("{PUBLISHED}{}", include_str!("../../sql/publisher/bounds.sql")), &[&publications])?;
     findings.extend(spi::dynamic(
         include_str!("../../sql/check.sql"),
-        &[&tables, &facts.extensions, &facts.required_columns],
+        &[&tables, &facts.extensions, &facts.required_columns, &bounds.get()],
     )?);
     findings.sort_by_key(|row| row.text() != "error");
     Ok(findings)

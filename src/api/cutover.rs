@@ -6,6 +6,7 @@ use crate::error::{Error, Kind, Result};
 use crate::pg::{process, report, spi, xact};
 use crate::publisher::Publisher;
 use crate::publisher::catalog::{self, PUBLISHED};
+use crate::schema::poll::archive;
 use crate::schema::sequences;
 use std::time::{Duration, Instant};
 use stream::Lsn;
@@ -29,7 +30,8 @@ pub fn run(subscription: &Subscription, deadline: Option<Instant>) -> Result<Lsn
         process::poll(Some(Instant::now() + QUIET), || Ok((applied() != before).then_some(())))?;
         let open = publisher.one(&writers, &[&subscription.publications])?;
         let end = crate::background::to_end(catalog::current_position(&mut publisher))?;
-        if !wait(subscription, Some(end), deadline)? {
+        // This also follows the schema changes that send no rows.
+        if !wait(subscription, None, deadline)? {
             break;
         }
         require_nothing_parked(subscription)?;
@@ -37,6 +39,8 @@ pub fn run(subscription: &Subscription, deadline: Option<Instant>) -> Result<Lsn
             _ if applied() != before => "writes are still arriving from the publisher".into(),
             Some(writers) => format!("published tables are still being written to, by {writers}"),
             None => {
+                let kept = xact::with_fresh_snapshot(|| archive::kept(subscription, &mut publisher))?;
+                archive::complaint(&kept).map_or(Ok(()), Err)?;
                 let synced = sequences::sync(subscription, &mut publisher)?;
                 name_left_sequences(subscription, &synced.left, end)?;
                 subscription.set_started(false)?;
@@ -56,7 +60,7 @@ fn require_nothing_parked(subscription: &Subscription) -> Result {
     }
     Err(Error::setup(
         format!("subscription \"{}\" has parked transactions", subscription.name),
-        "Retry or discard them first.",
+        "Apply them, with receiver.retry_parked. Or, to lose their changes, call receiver.discard_parked.",
     ))
 }
 

@@ -75,7 +75,7 @@ pub fn wait(subscription: &Subscription, lsn: Option<Lsn>, deadline: Option<Inst
 
 fn tell_progress(subscription: &Subscription, target: Option<Lsn>, error: Option<String>) -> Result {
     let sql = "SELECT concat_ws('; ',
-            concat_ws(': ', state, CASE WHEN last_error LIKE 'waiting for a lock held by process %' THEN last_error
+            concat_ws(': ', state, CASE WHEN last_error LIKE 'waiting for %' AND state NOT IN ('retrying', 'failed') THEN last_error
                                         WHEN state IN ('retrying', 'failed') THEN split_part($3, E'\\n', 1) END),
             (SELECT count(*) FILTER (WHERE t.state IN ('ready', 'catching_up')) || ' of ' || count(*) || ' tables copied'
              FROM receiver.tables t WHERE subscription = name HAVING bool_or(t.state <> 'ready')),

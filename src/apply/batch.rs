@@ -283,8 +283,8 @@ fn write_as_owner(
     conflicts: &mut Conflicts,
     write: impl FnOnce(&mut Target, &mut Conflicts) -> Result,
 ) -> Result {
-    let owner = target.table().owner;
-    xact::with_fresh_snapshot(|| role::run_as(owner, || write(target, conflicts).and_then(|()| target.rest())))?;
+    let owner = target.table().ownership();
+    xact::with_fresh_snapshot(|| role::run_as_owner(owner, || write(target, conflicts).and_then(|()| target.rest())))?;
     target.tracker.iter_mut().try_for_each(|tracker| tracker.store())?;
     conflicts.store()
 }

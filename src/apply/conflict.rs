@@ -12,6 +12,7 @@ use crate::catalog::sources::ONE_TIME_ZONE;
 use crate::catalog::subscription::{Format, OnConflict, Subscription};
 use crate::error::{Error, Kind, Result};
 use crate::pg::{Oid, origin, role, table, xact};
+use crate::schema::poll::refusal::Confirmed;
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use stream::route::Route;
@@ -43,7 +44,7 @@ pub struct Since {
 
 pub fn written_since() -> Error {
     Error::coded(Kind::Local, "23000", "the row has been written here since the transaction was parked")
-        .hint("Discard the transaction, or retry it under on_conflict => 'remote_wins' to overwrite the row.")
+        .hint("To lose the transaction's changes, discard it. To lose the row as it is here, retry it under on_conflict => 'remote_wins'.")
 }
 
 pub struct Conflicts {
@@ -56,6 +57,9 @@ pub struct Conflicts {
     pub unsent_means_default: bool,
     /// A repair overwrites a row whoever wrote it.
     pub overrules: bool,
+    /// The rows in the way came with an extension, on both sides.
+    pub takes_preset_rows: bool,
+    confirmed: Confirmed,
     /// The source transaction being applied.
     pub remote: Stamp,
     pub since: Option<Since>,
@@ -76,6 +80,8 @@ impl Conflicts {
             bookkeeper: role::current(),
             is_first_try: false,
             overrules: false,
+            takes_preset_rows: false,
+            confirmed: Confirmed::default(),
             unsent_means_default: subscription.format == Format::Raw,
             subscription,
             remote: Stamp::default(),
@@ -161,12 +167,22 @@ impl Conflicts {
             Change::Insert { .. } => "insert_exists",
             _ => "update_exists",
         };
+        if self.takes_preset_rows {
+            return Ok(true);
+        }
         // The row in the way may be one that a parked transaction has moved on the publisher, and then there is no conflict.
         if target.binding.table.has_parked && self.subscription.on_conflict != OnConflict::Stop {
             let retrying = self.since.as_ref().map(|since| since.parked);
             let look = || park::earlier_freeing(&target.binding.table, at.commit, retrying);
             if let Some(parked) = role::run_as(self.bookkeeper, look)? {
                 return Err(park::behind(parked));
+            }
+        }
+        // Where the key itself collides, so would it on the publisher. Under `stop` the question comes after the error.
+        for row in found.iter().filter(|row| Some(row.index) != target.deciding_index) {
+            if self.subscription.on_conflict != OnConflict::Stop {
+                let lsn = super::require_commit(at.commit)?;
+                role::run_as(self.bookkeeper, || self.confirmed.require(&self.subscription, row.index, lsn))?;
             }
         }
         let wins = match self.subscription.on_conflict {
@@ -182,7 +198,7 @@ impl Conflicts {
         wins.ok_or_else(|| {
             let index = found.first().map(|first| table::relation_name(first.index)).unwrap_or_default();
             Error::coded(Kind::Local, "23505", format!("duplicate key value violates unique constraint \"{index}\" (conflict {kind})"))
-                .hint("Remove the row here, choose an on_conflict policy with receiver.alter, or drop the transaction with receiver.skip.")
+                .hint("receiver.conflicts has both rows. Give the one here another key, or choose an on_conflict policy, which loses one of them. Or, to lose all the transaction's changes, call receiver.skip.")
         })
     }
 

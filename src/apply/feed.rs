@@ -17,7 +17,7 @@ use stream::sequence::Fault;
 /// Pushes the changes of some units.
 pub type Push<'a, T> = &'a dyn Fn(&[T], &mut Batch) -> Result;
 
-pub struct Feed {
+pub struct Feed<'a> {
     subscription: Rc<Subscription>,
     careful: bool,
     /// When the publisher wrote the rows, as far as `latest_wins` is concerned.
@@ -25,13 +25,22 @@ pub struct Feed {
     batch: Batch,
     /// How many more units may be parked.
     pub allowance: u64,
+    /// Whether an error may be parked, rather than looked into first.
+    pub is_final: &'a dyn Fn(&Error) -> bool,
 }
 
-impl Feed {
-    pub fn new(subscription: &Rc<Subscription>, careful: bool, source_time: i64) -> Feed {
+impl Feed<'_> {
+    pub fn new(subscription: &Rc<Subscription>, careful: bool, source_time: i64) -> Self {
         let mut batch = Batch::new(subscription, careful);
         batch.conflicts.remote.time = source_time;
-        Feed { subscription: Rc::clone(subscription), careful, source_time, batch, allowance: u64::MAX }
+        Feed {
+            subscription: Rc::clone(subscription),
+            careful,
+            source_time,
+            batch,
+            allowance: u64::MAX,
+            is_final: &|_| true,
+        }
     }
 
     /// Each call then takes a subtransaction, so should bring many units.
@@ -47,7 +56,7 @@ impl Feed {
         }
         let Err(error) = self.attempt(units, push, None) else { return Ok(()) };
         match units {
-            _ if retry::fault(&self.subscription, &error) != Fault::Parkable => Err(error),
+            _ if retry::fault(&self.subscription, &error) != Fault::Parkable || !(self.is_final)(&error) => Err(error),
             [_] if self.allowance == 0 => Err(error.detail("Too many other rows have been parked already.")),
             [unit] => {
                 self.allowance -= 1;

@@ -7,11 +7,12 @@ use crate::catalog::subscription::{Format, OnConflict};
 use crate::error::{Error, Kind, Result};
 use crate::pg::tempfile::TempFile;
 use crate::pg::{process, report, xact};
-use crate::schema::reconcile;
+use crate::schema::poll::refusal::Inquiries;
 use crate::{failpoint, retry, settings};
 use std::rc::Rc;
 use std::time::Instant;
 use stream::Lsn;
+use stream::message::Message;
 use stream::sequence::{Conditions, Fault, Policy, Recovery, Sequencer, Step};
 
 pub struct Pipeline {
@@ -20,8 +21,7 @@ pub struct Pipeline {
     helpers: Helpers,
     /// The last batch had collisions, so the next probably has too.
     expects_collisions: bool,
-    /// The last transaction for whose sake the publisher's catalog was read.
-    caught_up_for: Option<Lsn>,
+    inquiries: Inquiries,
 }
 
 impl Pipeline {
@@ -40,7 +40,7 @@ impl Pipeline {
             applier,
             helpers: Helpers::default(),
             expects_collisions: false,
-            caught_up_for: None,
+            inquiries: Inquiries::default(),
         }
     }
 
@@ -154,18 +154,28 @@ impl Pipeline {
         if self.applier.batch.conflicts.careful && fault != Fault::Transient {
             error = self.applier.locate(error, self.sequencer.last_message());
         }
+        let refused = match Message::parse(self.sequencer.last_message().unwrap_or_default()) {
+            Ok(Message::Change { relation, .. }) => error.lsn.map(|lsn| (relation, lsn)),
+            _ => None,
+        };
         let stopping_conflict = self.applier.roll_back();
         let recovery = self.sequencer.failed(fault, Instant::now());
         match recovery {
             // No later attempt at the same bytes could do better.
             _ if error.kind == Kind::NeedsText => return Err(error),
             Recovery::Retry => return Ok(()),
-            Recovery::Park(lsn) if self.caught_up_for != Some(lsn) && retry::may_lack_schema(&subscription, &error) => {
-                self.caught_up_for = Some(lsn);
-                self.sequencer.try_again();
-                return reconcile::catch_up(&subscription);
-            }
             Recovery::Park(_) | Recovery::Stop => {}
+        }
+        if let Some((table, lsn)) = refused
+            && self.inquiries.is_worth_asking(&subscription, table, lsn, &error)
+        {
+            self.sequencer.try_again();
+            let asked = self.inquiries.ask(&subscription, table, lsn, &error);
+            self.applier.reload_tables();
+            subscription.key().with(|entry| entry.status.settled = false);
+            return asked.map_err(|failure| {
+                failure.during(format!("asking the publisher why a row was refused (SQLSTATE {})", error.code))
+            });
         }
         if let Some(conflict) = stopping_conflict {
             xact::transaction(|| history::record_conflict(subscription.id, &conflict))?;

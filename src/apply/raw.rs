@@ -120,7 +120,7 @@ fn refusal(sql: &[u8]) -> Error {
     let message = "a raw stream may hold only one INSERT, UPDATE, DELETE or TRUNCATE of constants a message";
     let hint = match text::decode(sql).contains("has no replica identity") && sql.starts_with(b"DO ") {
         true => {
-            "A table has no replica identity on the publisher. Give it one, then drop this transaction with receiver.skip."
+            "A table has no replica identity on the publisher. Give it one. Then, to lose all this transaction's changes, call receiver.skip."
         }
         false => "Check the slot's output plugin, or drop this transaction with receiver.skip.",
     };

@@ -159,10 +159,8 @@ impl Relations {
         let followed = is_being_copied || !at.is_before(table.from_lsn);
         let binding = Some(Rc::new(Binding { announced: known.announced.clone(), table }));
         if changed {
-            // Another announcement may be of the same table, under its old OID or name.
-            let table_id = binding.as_ref().map(|binding| binding.table.id);
-            let is_twin = |other: &&mut Known| other.binding.as_ref().map(|binding| binding.table.id) == table_id;
-            self.known.iter_mut().filter(is_twin).for_each(Known::forget_binding);
+            // Other tables may share its columns, or have had its name.
+            self.reload();
             self.changes += 1;
         }
         self.known[self.last].binding = binding;

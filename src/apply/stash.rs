@@ -66,8 +66,9 @@ struct Unit<'a> {
 
 /// Applies and empties the stash of a table that has just gone live. If that shows a need to copy it again, the rest
 /// is dropped, as the next copy will be later than all of it.
-pub fn replay(subscription: &Rc<Subscription>, table: &TableState) -> Result {
+pub fn replay(subscription: &Rc<Subscription>, table: &TableState, is_final: &dyn Fn(&Error) -> bool) -> Result {
     let mut feed = Feed::new(subscription, subscription.on_conflict != OnConflict::Stop, i64::MAX);
+    feed.is_final = is_final;
     let mut last = table.from_lsn;
     let mut after = String::from("0");
     let next =

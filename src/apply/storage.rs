@@ -41,7 +41,7 @@ impl Storage {
         let is_whole = attributes.all(|(at, column)| column.name.is_empty() || column.generated || key.contains(&at));
         let (router, heaps) = match table.kind {
             b'p' => (Some(Router::open(table)), Vec::new()),
-            _ => (None, vec![role::run_as(table.owner, || Heap::open(table, &key, key_kind))]),
+            _ => (None, vec![role::run_as_owner(table.ownership(), || Heap::open(table, &key, key_kind))]),
         };
         Storage {
             router,
@@ -68,7 +68,11 @@ impl Storage {
     pub fn with<T>(&mut self, heap: usize, work: impl FnOnce(&mut Heap) -> T) -> T {
         let root_owner = self.root().owner;
         let heap = &mut self.heaps[heap];
-        if heap.table().owner == root_owner { work(heap) } else { role::run_as(heap.table().owner, || work(heap)) }
+        if heap.table().owner == root_owner {
+            work(heap)
+        } else {
+            role::run_as_owner(heap.table().ownership(), || work(heap))
+        }
     }
 
     /// The heap that `row` belongs in.
@@ -151,7 +155,7 @@ impl Storage {
     pub fn move_found(&mut self, from: usize, to: usize, row: &Values, size: usize) {
         match self.heaps.get_disjoint_mut([from, to]) {
             Ok([from, to]) if from.table().has_triggers && from.table().owner == to.table().owner => {
-                role::run_as(from.table().owner, || from.move_found(to, row))
+                role::run_as_owner(from.table().ownership(), || from.move_found(to, row))
             }
             _ => {
                 self.with(from, Heap::delete_found);
@@ -200,7 +204,7 @@ impl Storage {
                         "Attach a plain table in its place.",
                     ));
                 }
-                let heap = role::run_as(table.owner, || Heap::open(table, &self.key, self.key_kind));
+                let heap = role::run_as_owner(table.ownership(), || Heap::open(table, &self.key, self.key_kind));
                 self.heaps.push(heap);
                 self.by_oid.insert(oid, self.heaps.len() - 1);
                 self.heaps.len() - 1
@@ -251,6 +255,6 @@ fn ambiguous_key(table: Oid) -> Error {
     let message = format!("several rows of \"{}\" have the key that the publisher sent", table::relation_name(table));
     Error::coded(Kind::Local, "21000", message).hint(
         "If the publisher has them too, its replica identity has a column that it does not send: set REPLICA IDENTITY FULL there. \
-         Then copy the table again with receiver.resync.",
+Then, to give up its rows here for the publisher's, call receiver.resync.",
     )
 }

@@ -154,7 +154,7 @@ fn key_fault(subscription: &Subscription, binding: &Binding, table: &Table, key:
         Some(Error::setup(
             format!("the replica identity of table {name} has a generated column, which the publisher does not send"),
             format!(
-                "Run ALTER TABLE {name} REPLICA IDENTITY FULL on the publisher, then {}.",
+                "Run ALTER TABLE {name} REPLICA IDENTITY FULL on the publisher. Then, to give up its rows here for the publisher's, run {}.",
                 binding.table.resync_call(subscription)
             ),
         ))
@@ -304,7 +304,7 @@ pub fn require_readable(table: &Announced, change: Change<'_>) -> Result {
 fn null_key() -> Error {
     Error::setup(
         "the publisher has sent a key that lacks a value, as it does if a partition's replica identity is not its root's",
-        "Give them the same one there, then copy the table again with receiver.resync.",
+        "Give them the same one there, then, to give up the table's rows here for the publisher's, call receiver.resync.",
     )
 }
 

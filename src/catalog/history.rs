@@ -58,6 +58,7 @@ pub fn record_conflict(subscription: i32, conflict: &Conflict) -> Result {
         VALUES ($1::integer, $2::pg_lsn, $3, $4, $5, $6::jsonb, $7::jsonb)";
     let Conflict { lsn, table, kind, resolution, local_row, remote_row } = conflict;
     spi::execute(sql, &[&subscription, lsn, table, kind, resolution, local_row, remote_row])?;
+    super::tally::note(subscription, conflict);
     thread_local!(static WRITTEN: Cell<usize> = const { Cell::new(0) });
     trim_sometimes("conflict_log", subscription, WRITTEN.replace(WRITTEN.get() + 1))
 }

@@ -93,13 +93,17 @@ impl TableState {
         self.advance(Event::CopyWanted)
     }
 
+    /// False where this side may have rows that the publisher lacks.
+    pub fn is_mirror(&self, subscription: &Subscription) -> bool {
+        !self.membership.omits_changes()
+            && subscription.origin != Origin::None
+            && !matches!(subscription.on_conflict, OnConflict::LocalWins | OnConflict::LatestWins)
+    }
+
     /// As `start_over`, for a reason that we found ourselves. Where this side is written to as well, a person decides.
     pub fn copy_again(&mut self, subscription: &Subscription, reason: &str, lsn: Lsn) -> Result {
         subscription.require_catalog(&format!("copy table {} again, although {reason}", self.remote))?;
-        if self.membership.omits_changes()
-            || subscription.origin == Origin::None
-            || matches!(subscription.on_conflict, OnConflict::LocalWins | OnConflict::LatestWins)
-        {
+        if !self.is_mirror(subscription) {
             let hint = format!(
                 "That would replace rows that only this side has. If it may, run {}.",
                 self.resync_call(subscription)
@@ -115,12 +119,20 @@ impl TableState {
         if subscription.copy_data && subscription.reads_catalog() {
             return self.copy_again(subscription, reason, lsn);
         }
+        self.warn_of_gap(subscription, reason, "not done, as copy_data is off", lsn)
+    }
+
+    /// Leaves the copy to a person.
+    pub fn warn_of_gap(&self, subscription: &Subscription, reason: &str, outcome: &str, lsn: Lsn) -> Result {
         report::warning(&Error::setup(
             format!("table {} may lack changes: {reason}", self.remote),
-            format!("{} copies it again.", self.resync_call(subscription)),
+            format!(
+                "receiver.verify tells. To give up its rows here for the publisher's, run {}.",
+                self.resync_call(subscription)
+            ),
         ));
         let statement = format!("-- copy {} again", self.remote);
-        history::record_statement(subscription.id, lsn, &statement, &format!("not done, as copy_data is off: {reason}"))
+        history::record_statement(subscription.id, lsn, &statement, &format!("{outcome}: {reason}"))
     }
 
     pub fn forget_parts(&self) -> Result {

@@ -13,6 +13,7 @@ pub mod sources;
 pub mod subscription;
 pub mod sweep;
 pub mod tables;
+mod tally;
 
 /// Serde for an LSN that JSON holds as text, or as null.
 pub(crate) mod lsn_text {

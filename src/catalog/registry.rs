@@ -162,6 +162,8 @@ pub struct Status {
     pub counts: Counts,
     pub last_message_at: i64,
     pub failure: Failure,
+    /// The publisher's transaction that a snapshot waits for.
+    pub awaited: Text<256>,
     /// A copy beside the stream has failed, and not succeeded since.
     pub copy_failed: bool,
     /// So has the check of the publications, for a reason that needs a person. The stream goes on.
@@ -184,7 +186,20 @@ pub struct Entry {
     /// Each is written by its own process.
     pub copiers: [Copier; MAX_WORKERS],
     pub turns: Turns,
+    /// By [`CONFLICT_KINDS`]. Any process that commits one counts it.
+    pub conflicts: [u64; CONFLICT_KINDS.len()],
 }
+
+pub const CONFLICT_KINDS: [&str; 8] = [
+    "insert_exists",
+    "update_exists",
+    "multiple_unique_conflicts",
+    "update_missing",
+    "delete_missing",
+    "update_origin_differs",
+    "delete_origin_differs",
+    "transaction_skipped",
+];
 
 impl Entry {
     pub fn copier_pids(&self) -> Vec<i32> {

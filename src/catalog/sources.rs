@@ -78,27 +78,34 @@ pub fn is_shared(state: &TableState) -> Result<bool> {
     Ok(spi::one(sql, &[&state.local.schema, &state.local.name])?.flag())
 }
 
+/// Such a table comes with rows, on both sides.
+pub fn belongs_to_extension(state: &TableState) -> Result<bool> {
+    let sql = "SELECT EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = to_regclass($1) AND deptype = 'e')";
+    Ok(spi::one(sql, &[&state.local.quoted()])?.flag())
+}
+
 /// The rows of a table that have one owner: all of them, unless its partitions have several.
 pub struct Share {
     /// A query of them has to be [planned as](spi::planned_as) this role. It then runs none of a user's code as ours.
-    pub owner: Oid,
+    pub owner: role::Ownership,
     /// For a FROM clause. Tables that merely inherit are left out.
     pub rows: String,
 }
 
 pub fn shares(state: &TableState) -> Result<Vec<Share>> {
     let name = &state.local;
-    let sql = "SELECT c.oid::regclass, relowner, relkind
+    let sql = "SELECT c.oid::regclass, relowner, relkind, relnamespace
         FROM pg_class c WHERE oid = ANY (ARRAY(SELECT relid::oid FROM pg_partition_tree($1::regclass)) || $1::regclass::oid)
         ORDER BY c.oid <> $1::regclass, relowner";
     // With the lock, what is a table now stays one.
     spi::dynamic(&format!("LOCK ONLY {} IN ACCESS SHARE MODE", name.quoted()), &[])?;
-    record! { struct Member { name: String, owner: Oid, kind: String } }
+    record! { struct Member { name: String, owner: Oid, kind: String, schema: Oid } }
+    let ownership = |member: &Member| role::Ownership { role: member.owner, schema: member.schema };
     let tree: Vec<Member> = records(spi::query(sql, &[&name.quoted()])?)?;
     let root = tree.first().filter(|root| root.kind == "r" || root.kind == "p").ok_or_else(|| not_a_table(name))?;
     if tree.iter().all(|member| member.owner == root.owner && member.kind != "f") {
         let only = if root.kind == "p" { "" } else { "ONLY " };
-        return Ok(vec![Share { owner: root.owner, rows: format!("{only}{}", name.quoted()) }]);
+        return Ok(vec![Share { owner: ownership(root), rows: format!("{only}{}", name.quoted()) }]);
     }
     let stored =
         "SELECT concat_ws(', ', 'tableoid, ctid, xmin', string_agg(quote_ident(attname), ', ')) FROM pg_attribute
@@ -108,7 +115,7 @@ pub fn shares(state: &TableState) -> Result<Vec<Share>> {
     let share = |leaves: &[&Member]| {
         let select = |leaf: &&Member| format!("SELECT {} FROM ONLY {}", columns.text(), leaf.name);
         let union = leaves.iter().map(select).collect::<Vec<_>>().join(" UNION ALL ");
-        Share { owner: leaves[0].owner, rows: format!("({union}) share") }
+        Share { owner: ownership(leaves[0]), rows: format!("({union}) share") }
     };
     Ok(leaves.chunk_by(|a, b| a.owner == b.owner).map(share).collect())
 }
@@ -178,6 +185,15 @@ fn finds_row(state: &TableState, condition: impl Fn(&Share) -> Result<String>, p
         }
     }
     Ok(false)
+}
+
+pub fn count_own_rows(state: &TableState) -> Result<u64> {
+    let count = |share: Share| {
+        let sql = format!("SELECT count(*) FROM {} WHERE {}", share.rows, is_own_row(state, &share)?);
+        let rows = role::with_settings(&ONE_TIME_ZONE, || spi::planned_as(share.owner, || spi::dynamic(&sql, &[])))?;
+        crate::row::first(rows).value::<u64>()
+    };
+    shares(state)?.into_iter().map(count).sum()
 }
 
 /// Deletes all rows of a table, past its rules and triggers.

@@ -160,6 +160,11 @@ impl Subscription {
         self.follow_ddl && self.reads_catalog()
     }
 
+    /// Whether schema changes have to be found by asking, since no trigger reports them.
+    pub fn polls_schema(&self) -> bool {
+        self.follows_schema() && self.capture_secret.is_none()
+    }
+
     /// Refuses what needs the publisher's catalog, if that is out of reach.
     pub fn require_catalog(&self, for_what: &str) -> Result {
         let hint = match self.format {

@@ -32,9 +32,31 @@ pub struct Membership {
     pub partitions: BTreeMap<String, Attachment>,
     /// The published columns' numbers, which the stream does not show.
     pub numbers: BTreeMap<String, i16>,
+    pub definition: Definition,
+}
+
+/// Enough of a table's rows in the publisher's catalog to see that it has been altered. Version 0.1.0 has none.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Definition {
+    pub oid: u32,
+    pub digest: Option<String>,
+    pub last_number: i16,
+    /// By number, the `xmin` of each column.
+    pub columns: BTreeMap<String, u32>,
+}
+
+impl Definition {
+    pub fn column_version(&self, number: impl ToString) -> Option<u32> {
+        self.columns.get(&number.to_string()).copied()
+    }
 }
 
 impl Membership {
+    /// For a table that is to be copied: its columns here stay as `earlier` has them until its rows are replaced.
+    pub fn with_columns_of(&self, earlier: &Membership) -> Membership {
+        Membership { numbers: earlier.numbers.clone(), definition: earlier.definition.clone(), ..self.clone() }
+    }
     /// Whether the table is meant to differ from the publisher's.
     pub fn omits_changes(&self) -> bool {
         self.keeps_deleted || self.skips_inserts || self.skips_updates

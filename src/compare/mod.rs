@@ -10,7 +10,7 @@ use crate::catalog::tables::TableState;
 use crate::error::{Error, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::text::{self, Name, ident, quoted};
-use crate::pg::{Oid, report, shared, spi};
+use crate::pg::{report, shared, spi};
 use crate::publisher::Publisher;
 use crate::publisher::catalog::{self, Published};
 use crate::publisher::replication::Snapshot;
@@ -98,7 +98,7 @@ pub struct Comparison {
     /// Columns of this side to read along with each row that differs.
     pub carried: Vec<String>,
     /// One for each owner of the rows.
-    here: Vec<(Oid, Side)>,
+    here: Vec<(crate::pg::role::Ownership, Side)>,
     there: Side,
     /// Both servers hash a text to the same number.
     same_hash: bool,

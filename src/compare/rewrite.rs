@@ -168,6 +168,8 @@ pub fn require_rows_in_place(state: &TableState) -> Result {
     let Some(child) = spi::column::<String>(sql, &[&table.quoted()])?.pop() else { return Ok(()) };
     Err(Error::setup(
         format!("a trigger of table {table} may have put its rows into {child}, where they would be doubled"),
-        format!("Run TRUNCATE {table}, which empties the tables that inherit from it too, and then receiver.resync."),
+        format!(
+            "To give up its rows here, and those of the tables that inherit from it, run TRUNCATE {table} and then receiver.resync."
+        ),
     ))
 }

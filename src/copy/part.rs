@@ -37,7 +37,7 @@ const MOST_PARKED: u64 = 1000;
 #[derive(Serialize, Deserialize)]
 pub struct Source {
     pub table: Published,
-    /// Under `capture_ddl`, what the table has to be brought into line with before its rows are replaced.
+    /// What the table has to be brought into line with before its rows are replaced.
     pub objects: Vec<Object>,
     /// Small tables with the same number are read from the publisher together.
     pub group: Option<usize>,
@@ -163,7 +163,8 @@ fn copy_part(
     let has_key = target.has_unique_key;
     target.close();
     // Collisions are possible only with rows that were there before.
-    let careful = subscription.on_conflict != OnConflict::Stop && has_key && sources::has_rows(state)?;
+    let is_preset = state.is_guest && sources::belongs_to_extension(state)?;
+    let careful = (subscription.on_conflict != OnConflict::Stop || is_preset) && has_key && sources::has_rows(state)?;
     let mut feed = Feed::new(subscription, careful, 0);
     feed.allowance = MOST_PARKED;
     let write_every = if feed.may_park() { settings::batch_memory() / 4 } else { WRITE_EVERY };
@@ -172,6 +173,7 @@ fn copy_part(
     let earliest = spi::one(earliest, &[&state.id, &snapshot.lsn])?.value()?;
     let push = |messages: &[&[u8]], batch: &mut Batch| {
         let mut scratch = Vec::new();
+        batch.conflicts.takes_preset_rows = is_preset;
         for message in messages {
             let row = match format {
                 Format::Binary => copy::binary_row(message, &mut scratch)?,

@@ -17,7 +17,7 @@ use crate::row::record;
 use crate::schema::create::{self, Within};
 use crate::schema::object::{self, Kind, Object};
 use crate::schema::store::Awaits;
-use crate::schema::{Ddl, follow};
+use crate::schema::{Ddl, follow, poll};
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use stream::Lsn;
@@ -30,6 +30,8 @@ struct Job {
     state: TableState,
     table: Published,
     exists: bool,
+    /// Rows of this source may be in it, under the columns of an earlier time.
+    may_be_ours: bool,
 }
 
 /// Returns how many parts there are to copy.
@@ -56,14 +58,28 @@ pub fn prepare(
     };
     let missing = object::describe(reader, subscription, &keys(false))?;
     let unfinished = xact::transaction(|| ddl.store().abandoned_tables())?;
-    let present = if subscription.capture_secret.is_some() || !unfinished.is_empty() {
-        object::describe(reader, subscription, &keys(true))?
-    } else {
-        Vec::new()
-    };
+    let mut wanted = keys(true);
+    if subscription.capture_secret.is_none() && unfinished.is_empty() {
+        let replaced = jobs.iter().filter(|job| job.exists && job.may_be_ours && subscription.polls_schema());
+        wanted = replaced.map(|job| object::table_key(job.table.oid)).collect();
+    }
+    let present = object::describe(reader, subscription, &wanted)?;
+    if subscription.polls_schema() {
+        xact::transaction(|| poll::before_copy(ddl, &missing).and_then(|()| poll::before_copy(ddl, &present)))?;
+    }
     let mut by_table = xact::transaction(|| {
         create::plan(ddl, &missing)?;
         create::finish_abandoned(ddl, &unfinished, &present)?;
+        if subscription.polls_schema() {
+            let ours = || jobs.iter().filter(|job| job.exists && job.may_be_ours);
+            if ours().next().is_some() {
+                create::plan(
+                    ddl,
+                    &present.iter().filter(|object| object.kind() < Kind::Table).cloned().collect::<Vec<_>>(),
+                )?;
+            }
+            return Ok(poll::families(&present, ours().map(|job| job.table.oid)));
+        }
         if subscription.capture_secret.is_none() {
             return Ok(HashMap::new());
         }
@@ -162,7 +178,12 @@ fn match_up(ddl: Ddl<'_>, published: Vec<Published>, scope: Scope) -> Result<Vec
         }
         follow::rename(ddl, &mut state, &table.name)?;
         let exists = spi::one("SELECT to_regclass($1) IS NOT NULL", &[&state.local.quoted()])?.flag();
-        jobs.push(Job { state, table: table.clone(), exists });
+        // It has come here as a partition, with the rows that it had then.
+        let was_below =
+            ddl.store().ours(&object::table_key(table.oid))?.is_some_and(|stored| stored.under != table.oid);
+        state.replace_rows |= exists && was_below;
+        let may_be_ours = state.replace_rows || state.state == Phase::Copying;
+        jobs.push(Job { state, table: table.clone(), exists, may_be_ours });
     }
     Ok(jobs)
 }
@@ -177,8 +198,9 @@ fn plan_table(
 ) -> Result<usize> {
     let (subscription, table) = (ddl.subscription, &source.table);
     state.storage = table.storage.clone();
-    state.membership = table.membership.clone();
-    let done = "SELECT count(copied_at) > 0, count(*) - count(copied_at), bool_and(source->'table' #- '{membership,versions}' = $2::jsonb #- '{membership,versions}') FROM receiver.copy_part WHERE table_id = $1::integer";
+    let before = std::mem::replace(&mut state.membership, table.membership.clone());
+    let done = "SELECT count(copied_at) > 0, count(*) - count(copied_at),
+        bool_and(source->'table' #- '{membership,versions}' #- '{membership,definition}' = $2::jsonb #- '{membership,versions}' #- '{membership,definition}') FROM receiver.copy_part WHERE table_id = $1::integer";
     record! { struct Earlier { has_begun: bool, parts_left: usize, is_same: Option<bool> } }
     let earlier: Earlier = spi::one(done, &[&state.id, &serde_json::to_value(table)?])?.read()?;
     match (earlier.has_begun, earlier.is_same == Some(true)) {
@@ -190,6 +212,12 @@ fn plan_table(
         (false, _) => state.replace_rows |= earlier.is_same == Some(false) && !sources::has_own_rows(&state)?,
     }
     state.forget_parts()?;
+    let is_preset = size.is_some() && sources::belongs_to_extension(&state)?;
+    state.replace_rows |= is_preset && !state.is_guest;
+    // What has been altered since it was created is followed from there, by this copy or by the next check.
+    if state.replace_rows || before.definition.oid == table.oid && earlier.is_same == Some(true) {
+        state.membership = state.membership.with_columns_of(&before);
+    }
     if !state.replace_rows {
         let target = Target::for_published(subscription, &state, table)?;
         let merges = target.has_unique_key && subscription.on_conflict != OnConflict::Stop;
@@ -201,7 +229,7 @@ fn plan_table(
                     state.local, state.remote
                 ),
                 format!(
-                    "Empty it; or have its rows replaced, with {}; or subscribe with copy_data => false.",
+                    "If they are the publisher's rows already, subscribe with copy_data => false. To give them up for the publisher's, run {}.",
                     state.resync_call(subscription)
                 ),
             ));

@@ -17,7 +17,7 @@ use crate::pg::{role, spi, xact};
 use crate::publisher::Publisher;
 use crate::publisher::replication::Snapshot;
 use crate::retry;
-use crate::schema::{self, Ddl, follow};
+use crate::schema::{self, Ddl, poll};
 use std::rc::Rc;
 
 /// Returns the table's number of rows if they are all in place, and `None` if it has been emptied for a copy.
@@ -56,9 +56,16 @@ fn has_more_than_rows(state: &TableState, source: &Source) -> Result<bool> {
 
 fn align(ddl: Ddl<'_>, state: &TableState, source: &Source) -> Result {
     if ddl.subscription.follow_ddl {
-        schema::realign(ddl, &source.objects, sources::is_shared(state)?)?;
-        follow::align_empty(ddl, state, &source.table)?;
+        if !ddl.subscription.polls_schema() {
+            schema::realign(ddl, &source.objects, sources::is_shared(state)?)?;
+        }
+        schema::lift_unvalidated_checks(ddl, &state.local, source.table.oid)?;
+        match ddl.subscription.polls_schema() {
+            true => poll::align(ddl, state, &source.table, &source.objects)?,
+            false => poll::announced::align(ddl, state, &source.table, &[])?,
+        }
     }
+    TableState { membership: source.table.membership.clone(), ..state.clone() }.save()?;
     shapes::record(state, ddl.lsn, &source.table.columns)
 }
 

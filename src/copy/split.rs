@@ -2,7 +2,7 @@
 use crate::error::Result;
 use crate::pg::libpq::Connection;
 use crate::pg::text::{literal, quoted};
-use crate::publisher::catalog::Published;
+use crate::publisher::catalog::{self, Published};
 use crate::row::{record, records};
 use std::collections::HashMap;
 
@@ -57,8 +57,10 @@ pub fn conditions(reader: &mut Connection, table: &Published, size: Size, worker
         return Ok(vec![None]);
     }
     // The operators of an extension's type are in its schema, which the search path does not have.
-    let leading = "SELECT attname, abs(correlation) < 0.8, opcnamespace::regnamespace
-        FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0] JOIN pg_opclass c ON c.oid = indclass[0]
+    let leading = "SELECT attname, abs(correlation) < 0.8, c.opcnamespace::regnamespace
+        FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0] JOIN pg_opclass used ON used.oid = indclass[0]
+        -- A temporal key is no B-tree.
+        JOIN pg_opclass c ON c.opcmethod = 403 AND CASE used.opcmethod WHEN 403 THEN c.oid = used.oid ELSE c.opcintype = used.opcintype AND c.opcdefault END
         LEFT JOIN (SELECT attname, correlation FROM pg_stats WHERE schemaname = $2::name AND tablename = $3::name) s USING (attname)
         WHERE indrelid = $1::oid AND (indisreplident OR indisprimary) ORDER BY indisreplident DESC";
     record! { struct Key { column: String, is_scattered: bool, schema: String } }
@@ -74,6 +76,7 @@ pub fn conditions(reader: &mut Connection, table: &Published, size: Size, worker
                 table.name.quoted(),
                 (100.0 * (SAMPLED_BYTES_A_PART * count) as f64 / size.bytes as f64).min(100.0),
             );
+            reader.query(&catalog::planning(&[table]), &[])?;
             (column, &key.schema, reader.query(&sql, &[])?.iter().map(|row| literal(row.text())).collect())
         }
         None => (

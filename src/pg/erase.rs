@@ -130,6 +130,6 @@ pub fn fire_truncate_triggers(oid: Oid, timing: Timing) {
         }
         sys::AfterTriggerEndQuery(state);
     };
-    xact::with_fresh_snapshot(|| role::run_as(table.owner, fire));
+    xact::with_fresh_snapshot(|| role::run_as_owner(table.ownership(), fire));
     table.close()
 }

@@ -24,6 +24,7 @@ mod read_ahead;
 pub mod report;
 pub mod role;
 pub mod router;
+mod search_path;
 pub mod secret;
 pub mod shared;
 pub mod socket;

@@ -64,7 +64,8 @@ fn from_server(report: &ErrorReportWithLevel) -> Error {
     let mut error = Error::coded(Kind::Local, &code, representable(report.message()));
     error.detail = report.detail().map(representable);
     error.hint = report.hint().map(representable);
-    error.is_users_own = report.function_name().is_some_and(|name| RAISERS.contains(&name));
+    error.routine = report.function_name().unwrap_or_default().into();
+    error.is_users_own = RAISERS.contains(&error.routine.as_str());
     error
 }
 

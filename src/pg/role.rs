@@ -49,6 +49,22 @@ pub fn may_write(role: Oid, table: Oid) -> bool {
 
 /// Runs `work` as `role`. Code that the role owns can neither regain our rights nor leave anything in the session.
 pub fn run_as<T>(role: Oid, work: impl FnOnce() -> T) -> T {
+    switch_to(role, &[("search_path", "pg_catalog, pg_temp")], work)
+}
+
+/// Whose a table is, and where.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Ownership {
+    pub role: Oid,
+    pub schema: Oid,
+}
+
+/// As `run_as`, for a table's own code, which may name other objects without their schemas.
+pub fn run_as_owner<T>(owner: Ownership, work: impl FnOnce() -> T) -> T {
+    switch_to(owner.role, &[("search_path", &super::search_path::trusted(owner))], work)
+}
+
+fn switch_to<T>(role: Oid, settings: &[(&str, &str)], work: impl FnOnce() -> T) -> T {
     let restriction = if is_superuser(role) { 0 } else { sys::SECURITY_RESTRICTED_OPERATION };
     let flags = (sys::SECURITY_LOCAL_USERID_CHANGE | sys::SECURITY_NOFORCE_RLS | restriction) as i32;
     let (mut outer, mut outer_flags) = (Oid::INVALID, 0);
@@ -56,7 +72,7 @@ pub fn run_as<T>(role: Oid, work: impl FnOnce() -> T) -> T {
     unsafe {
         sys::GetUserIdAndSecContext(&mut outer, &mut outer_flags);
         sys::SetUserIdAndSecContext(role, outer_flags | flags);
-        let value = with_settings(&[], work);
+        let value = with_settings(settings, work);
         sys::SetUserIdAndSecContext(outer, outer_flags);
         value
     }

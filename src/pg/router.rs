@@ -55,7 +55,7 @@ impl Router {
             let child = if level.table.owner == self.root().owner {
                 level.child_for(row)
             } else {
-                role::run_as(level.table.owner, || level.child_for(row))
+                role::run_as_owner(level.table.ownership(), || level.child_for(row))
             };
             let child = child.ok_or_else(|| no_partition(level.table.oid))?;
             needs_check |= child.is_default;
@@ -79,7 +79,9 @@ impl Router {
 
 fn no_partition(table: Oid) -> Error {
     let message = format!("no partition of relation \"{}\" found for row", table::relation_name(table));
-    Error::coded(Kind::Local, "23514", message)
+    let mut error = Error::coded(Kind::Local, "23514", message);
+    error.routine = "ExecFindPartition".into();
+    error
 }
 
 struct Child {
@@ -101,7 +103,7 @@ impl Level {
             let expressions = cells((*key).expressions).iter().map(prepare).collect();
             (key, expressions, sys::PartitionDirectoryLookup(directory, relation))
         };
-        let (key, expressions, partitions) = role::run_as(table.owner, || table.memory().run(describe));
+        let (key, expressions, partitions) = role::run_as_owner(table.ownership(), || table.memory().run(describe));
         Level { key, expressions, partitions, table }
     }
 

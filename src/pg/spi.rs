@@ -58,8 +58,8 @@ pub fn read(sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
 
 /// Has the queries of `work` planned as `owner`, though they run with our own rights. The planner calls functions that
 /// it finds in a table's indexes, statistics and partition key, and those are the owner's code.
-pub fn planned_as<T>(owner: sys::Oid, work: impl FnOnce() -> T) -> T {
-    thread_local!(static PLANNER: Cell<(sys::Oid, sys::planner_hook_type)> = const { Cell::new((sys::Oid::INVALID, None)) });
+pub fn planned_as<T>(owner: role::Ownership, work: impl FnOnce() -> T) -> T {
+    thread_local!(static PLANNER: Cell<(role::Ownership, sys::planner_hook_type)> = Cell::default());
 
     /// Puts the hook back, also when an error unwinds.
     struct Hooked(sys::planner_hook_type);
@@ -89,7 +89,7 @@ pub fn planned_as<T>(owner: sys::Oid, work: impl FnOnce() -> T) -> T {
             report::for_server(|| {
                 let (owner, earlier) = PLANNER.get();
                 let _for_nested_queries = Hooked::by(earlier);
-                Ok(role::run_as(owner, || match earlier {
+                Ok(role::run_as_owner(owner, || match earlier {
                     Some(earlier) => guarded!(earlier(query, text, options, params)),
                     None => sys::standard_planner(query, text, options, params),
                 }))

@@ -47,6 +47,7 @@ pub struct Index {
 pub struct Definition {
     pub oid: Oid,
     pub owner: Oid,
+    pub schema: Oid,
     /// As `pg_class.relkind`.
     pub kind: u8,
     pub attributes: Vec<Attribute>,
@@ -114,6 +115,18 @@ pub fn is_in_catalog(name: &std::ffi::CStr) -> bool {
     unsafe { sys::get_relname_relid(name.as_ptr(), sys::PG_CATALOG_NAMESPACE.into()) != Oid::INVALID }
 }
 
+/// Invalid if there is none.
+pub fn schema(name: &str) -> Oid {
+    // SAFETY: a catalog look-up.
+    unsafe { sys::get_namespace_oid(text::to_c(name).as_ptr(), true) }
+}
+
+/// Makes those who grant rights for a while take turns, until the transaction ends. Nothing else takes this lock.
+pub fn lock_grants() {
+    // SAFETY: takes a lock, inside a transaction.
+    unsafe { sys::LockDatabaseObject(sys::NamespaceRelationId, Oid::INVALID, 0, sys::ExclusiveLock as i32) }
+}
+
 pub fn relation_name(oid: Oid) -> String {
     // SAFETY: a catalog look-up.
     unsafe { text::from_c(sys::get_rel_name(oid)) }.unwrap_or_default()
@@ -157,6 +170,7 @@ impl Table {
                 let definition = Rc::new(Definition {
                     oid,
                     owner: class.relowner,
+                    schema: class.relnamespace,
                     kind: class.relkind as u8,
                     indexes: cells(sys::RelationGetIndexList(relation))
                         .iter()
@@ -290,6 +304,10 @@ impl Table {
 }
 
 impl Definition {
+    pub fn ownership(&self) -> super::role::Ownership {
+        super::role::Ownership { role: self.owner, schema: self.schema }
+    }
+
     pub fn position(&self, name: &str) -> Option<usize> {
         self.attributes.iter().position(|attribute| !name.is_empty() && attribute.name == name)
     }

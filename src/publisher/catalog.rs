@@ -41,10 +41,21 @@ impl Published {
     }
 }
 
+/// Statements that plan a query of each table, inside a transaction. The planner reads the functions of a table's
+/// indexes once, and those may name others without their schemas. So that once has a search path.
+pub fn planning(tables: &[&Published]) -> String {
+    let widen = "SELECT set_config('search_path', concat_ws(', ', (SELECT string_agg(substr(setting, 13), ', ') FROM pg_db_role_setting, unnest(setconfig) setting
+            WHERE starts_with(setting, 'search_path=') AND setdatabase = (SELECT oid FROM pg_database WHERE datname = current_database())),
+        'public', @schemas@, (SELECT string_agg(extnamespace::regnamespace::text, ', ') FROM pg_extension WHERE extnamespace <> 11)), true);";
+    let schemas = literal(&list(tables, |table| crate::pg::text::quoted(&table.name.schema)));
+    let queries: String = tables.iter().map(|table| format!("SELECT FROM {} LIMIT 0;", table.name.quoted())).collect();
+    format!("{} {queries} SET LOCAL search_path = '';", widen.replace("@schemas@", &schemas))
+}
+
 /// Statements that lock these tables for the rest of a snapshot's transaction, and check that the snapshot can still read
 /// them. TRUNCATE and the ALTER TABLEs that rewrite would otherwise make one look empty. [`require_pinned`] takes the answer.
 pub fn pinning(tables: &[&Published]) -> String {
-    let locks: String = tables.iter().map(|table| format!("SELECT FROM {} LIMIT 0;", table.name.quoted())).collect();
+    let locks = planning(tables);
     let row = |(at, table): (usize, &&Published)| {
         format!("({at}, {}, {}::oid, {})", literal(&table.name.quoted()), table.oid, table.partitioned)
     };

@@ -21,6 +21,8 @@ pub struct Publisher {
 
 /// The synchronous standby that our commits there would wait for may be ourselves.
 const NO_STANDBY_WAIT: [(&str, &str); 1] = [("synchronous_commit", "local")];
+/// It would have the planner read the functions of every partition's checks, with no search path.
+const NO_EXCLUSION: [(&str, &str); 1] = [("constraint_exclusion", "off")];
 const PER_HOST: [&str; 3] = ["host", "hostaddr", "port"];
 
 impl Publisher {
@@ -43,7 +45,8 @@ impl Publisher {
         if publisher.needs_password && publisher.get("password").is_none_or(str::is_empty) {
             return Err(password_required());
         }
-        let fixed = settings::VALUE_FORMATS.iter().chain(&settings::UNATTENDED).chain(&NO_STANDBY_WAIT);
+        let fixed =
+            settings::VALUE_FORMATS.iter().chain(&settings::UNATTENDED).chain(&NO_STANDBY_WAIT).chain(&NO_EXCLUSION);
         let fixed: String = fixed.map(|(name, value)| format!(" -c {name}={}", value.replace(' ', "\\ "))).collect();
         publisher.set("options", &format!("{}{fixed}", publisher.get("options").unwrap_or_default()));
         publisher.set("client_encoding", &text::encoding_name());

@@ -1,7 +1,9 @@
 //! The commands of the replication protocol.
+use super::Publisher;
 use crate::catalog::subscription::{Format, Subscription};
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
+use crate::pg::shared::Text;
 use crate::pg::text::{literal, quoted};
 use crate::pg::{process, xact};
 use crate::row::{list, record};
@@ -11,6 +13,8 @@ use stream::Lsn;
 
 /// How long the walsender of a worker that has gone may take to let go of its slot.
 const SLOT_RELEASE: Duration = Duration::from_secs(10);
+
+const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 record! {
     pub struct System {
@@ -69,7 +73,7 @@ pub fn create_slot(walsender: &mut Connection, subscription: &Subscription) -> R
     walsender.expects_long_commands = true;
     let snapshot = walsender
         .send(&command, &[])
-        .and_then(|()| await_snapshot(walsender))
+        .and_then(|()| await_snapshot(walsender, subscription))
         .map_err(|error| plugin_hint(error, &subscription.plugin));
     walsender.expects_long_commands = false;
     snapshot
@@ -94,10 +98,43 @@ pub fn end_waiting_snapshots(walsender: &mut Connection, prefix: &str) -> Result
     }
 }
 
-pub fn await_snapshot(walsender: &mut Connection) -> Result<Snapshot> {
+/// Meanwhile the subscription shows which transaction it waits for.
+pub fn await_snapshot(walsender: &mut Connection, subscription: &Subscription) -> Result<Snapshot> {
+    let show = |text: &str| subscription.key().with(|entry| entry.status.awaited = Text::new(text));
+    let (mut watcher, mut looked_at) = (None, Instant::now());
+    let waited = process::poll(None, || {
+        if subscription.speaks_sql() && looked_at.elapsed() >= LOOK_EVERY {
+            // A publisher that has no connection to spare still gives the snapshot.
+            show(&awaited_transaction(subscription, &mut watcher, walsender.server_pid()).unwrap_or_default());
+            looked_at = Instant::now();
+        }
+        Ok(walsender.has_answer()?.then_some(()))
+    });
+    show("");
+    waited.and_then(|_| read_snapshot(walsender))
+}
+
+pub fn read_snapshot(walsender: &mut Connection) -> Result<Snapshot> {
     record! { struct Created { _slot: String, lsn: Option<Lsn>, name: String } }
     let Created { lsn, name, .. } = crate::row::first(walsender.rows()?).read()?;
     Ok(Snapshot { lsn: lsn.ok_or_else(|| Error::protocol("a slot with no position"))?, name })
+}
+
+fn awaited_transaction(
+    subscription: &Subscription,
+    watcher: &mut Option<Connection>,
+    walsender: i32,
+) -> Result<String> {
+    let sql = "SELECT format('waiting for transaction %s on the publisher to end, before tables can be copied: %s', w.transactionid, coalesce(
+            (SELECT format('prepared as %L', gid) FROM pg_prepared_xacts WHERE transaction = w.transactionid),
+            (SELECT concat('process ', pid, ' of role ' || usename, ', open since ' || date_trunc('second', xact_start))
+             FROM pg_stat_activity WHERE backend_xid = w.transactionid)))
+        FROM pg_locks w WHERE pid = $1::integer AND NOT granted AND locktype = 'transactionid'";
+    let connection = match watcher {
+        Some(connection) => connection,
+        None => watcher.insert(Publisher::of(subscription)?.sql()?),
+    };
+    connection.one(sql, &[&walsender])?.value()
 }
 
 fn plugin_hint(error: Error, plugin: &str) -> Error {

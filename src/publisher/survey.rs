@@ -7,7 +7,6 @@ use crate::pg::libpq::Connection;
 use crate::pg::text::Name;
 use crate::row::Row;
 use serde::Deserialize;
-use std::rc::Rc;
 use stream::Lsn;
 
 /// Follows [`PUBLISHED`].
@@ -24,6 +23,8 @@ pub struct Enum {
 pub struct Catalog {
     pub tables: Vec<Published>,
     pub enums: Vec<Enum>,
+    /// Moves whenever a type, a sequence or a function is altered.
+    pub others: Option<String>,
     pub has_all_publications: bool,
     /// Its server is itself a subscriber.
     pub subscribes: bool,
@@ -40,7 +41,7 @@ pub struct Survey {
     pub catalog: Catalog,
     /// The answer to [`SEQUENCES`], whose failure leaves the rest good.
     pub sequences: Result<Row>,
-    /// The tables differ from the known ones, and had done so by this position.
+    /// The catalog differs from the known one, and had done so by this position.
     pub changed_by: Option<Lsn>,
 }
 
@@ -48,24 +49,43 @@ const CATALOG: &str = "SELECT json_build_object(
     'tables', ARRAY(SELECT description FROM announced ORDER BY oid),
     'enums', ARRAY(SELECT json_build_object('name', json_build_object('schema', nspname, 'name', typname), 'labels', json_agg(enumlabel ORDER BY enumsortorder))
                    FROM pg_enum JOIN pg_type t ON t.oid = enumtypid JOIN pg_namespace n ON n.oid = typnamespace GROUP BY nspname, typname),
+    'others', (SELECT sum(version)::text FROM (
+        SELECT xmin::text::bigint FROM pg_type WHERE oid >= 16384 AND typtype IN ('e', 'd', 'r')
+        UNION ALL SELECT xmin::text::bigint FROM pg_enum
+        UNION ALL SELECT oid::bigint FROM pg_constraint WHERE contypid <> 0
+        UNION ALL SELECT xmin::text::bigint FROM pg_proc WHERE oid >= 16384
+        UNION ALL SELECT hashtext(relnamespace || relname) + coalesce((SELECT xmin::text::bigint FROM pg_sequence WHERE seqrelid = c.oid),
+                                                                      (SELECT sum(xmin::text::bigint) FROM pg_attribute WHERE attrelid = c.oid))
+        FROM pg_class c WHERE relkind IN ('S', 'c') AND relpersistence <> 't') entry (version)),
     'has_all_publications', $1::text[] <@ ARRAY(SELECT pubname::text FROM chosen),
     'subscribes', EXISTS (SELECT FROM pg_replication_origin),
     'restart', (SELECT restart_lsn FROM pg_replication_slots WHERE slot_name = $2::name),
     'flushed', CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END)";
 
-pub async fn read_catalog(connection: &mut Connection, subscription: &Subscription) -> Result<Catalog> {
+/// Until `finish`, the connection reads under the snapshot of the catalog.
+pub async fn begin(subscription: &Subscription) -> Result<(Connection, Catalog)> {
+    let mut connection = Publisher::of(subscription)?.in_background().await?;
+    connection.ask("SET lock_timeout = '50ms'; BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", &[]).await?;
     let sql = format!("{PUBLISHED} {CATALOG}");
-    connection.ask(&sql, &[&subscription.publications, &subscription.slot_name]).await?.json()
+    let catalog = connection.ask(&sql, &[&subscription.publications, &subscription.slot_name]).await?.json()?;
+    Ok((connection, catalog))
 }
 
-pub async fn take(subscription: Rc<Subscription>, known: Option<Rc<Vec<Published>>>) -> Result<Survey> {
-    let mut connection = Publisher::of(&subscription)?.in_background().await?;
-    connection.ask("SET lock_timeout = '50ms'", &[]).await?;
-    let catalog = read_catalog(&mut connection, &subscription).await?;
+/// Those of these tables that exist and are no partitions.
+pub async fn detached(connection: &mut Connection, partitions: Vec<u32>) -> Result<Vec<u32>> {
+    let sql =
+        "SELECT to_jsonb(ARRAY(SELECT oid::bigint FROM pg_class WHERE oid = ANY ($1::oid[]) AND NOT relispartition))";
+    if partitions.is_empty() { Ok(partitions) } else { connection.ask(sql, &[&partitions]).await?.json() }
+}
+
+pub async fn finish(
+    subscription: &Subscription,
+    mut connection: Connection,
+    catalog: Catalog,
+    has_changed: bool,
+) -> Result<Survey> {
+    connection.ask("COMMIT", &[]).await?;
     let sequences = connection.ask(&format!("{PUBLISHED}{SEQUENCES}"), &[&subscription.publications]).await;
-    let mut changed_by = None;
-    if known.is_none_or(|known| *known != catalog.tables) {
-        changed_by = Some(catalog::current_position(&mut connection).await?);
-    }
+    let changed_by = if has_changed { Some(catalog::current_position(&mut connection).await?) } else { None };
     Ok(Survey { connection, catalog, sequences, changed_by })
 }

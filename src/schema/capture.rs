@@ -252,6 +252,7 @@ fn update_table(ddl: Ddl<'_>, old: Option<&Object>, new: &Object, treatment: Tre
     let Some(published) = new.as_table().and_then(|table| table.published.as_ref()) else { return Ok(()) };
     let mut state = state.map_or_else(|| follow::adopt(ddl, &new.name, new.oid), Ok)?;
     state.storage = published.storage.clone();
+    state.membership = state.membership.with_columns_of(&published.membership);
     state.save()?;
     shapes::record(&state, ddl.lsn, &published.columns)
 }

@@ -1,6 +1,7 @@
 //! The columns of a local table or composite type, and the statements that change them.
 use super::ddl::Ddl;
 use super::object::{Attribute, Details, Kind, Object, Part, Table, is_sent, replicated_columns};
+use super::poll::names;
 use super::store::Awaits;
 use crate::catalog::{self, sources::ONE_TIME_ZONE};
 use crate::error::Result;
@@ -20,11 +21,12 @@ record! {
         pub is_generated: bool,
         /// Rows older than the column read as something other than NULL.
         pub has_missing: bool,
+        pub has_default: bool,
     }
 }
 
 pub fn local_columns(table: &Name) -> Result<Vec<LocalColumn>> {
-    let sql = "SELECT attname, format_type(atttypid, atttypmod), attinhcount > 0, attnotnull, attidentity <> '', attgenerated <> '', atthasmissing
+    let sql = "SELECT attname, format_type(atttypid, atttypmod), attinhcount > 0, attnotnull, attidentity <> '', attgenerated <> '', atthasmissing, atthasdef
         FROM pg_attribute WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped";
     records(spi::query(sql, &[&table.quoted()])?)
 }
@@ -33,6 +35,16 @@ pub fn local_columns(table: &Name) -> Result<Vec<LocalColumn>> {
 pub fn root_of(table: &Name) -> Result<Name> {
     let sql = "SELECT nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = pg_partition_root(to_regclass($1))";
     Ok(spi::one(sql, &[&table.quoted()])?.found()?.unwrap_or_else(|| table.clone()))
+}
+
+/// The topmost table from which this one has a column; for a column that it lacks, as [`root_of`].
+pub fn home_of(table: &Name, column: &str) -> Result<Name> {
+    let sql = "WITH RECURSIVE above (oid, height) AS (
+            SELECT to_regclass($1)::oid, 0
+            UNION ALL SELECT inhparent, height + 1 FROM above JOIN pg_inherits ON inhrelid = above.oid
+            JOIN pg_attribute ON attrelid = inhparent AND attname = $2::name)
+        SELECT nspname, relname FROM above JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace WHERE height > 0 ORDER BY height DESC";
+    spi::one(sql, &[&table.quoted(), &column])?.found()?.map_or_else(|| root_of(table), Ok)
 }
 
 /// Before version 18 every generated column is stored.
@@ -137,10 +149,17 @@ impl Editor<'_> {
         }
         // The server would check its foreign keys against a table whose rows are yet to come.
         lift(self.ddl, &self.table, Kind::ForeignKey, Awaits::AllTables)?;
-        if self.ddl.attempt(|| self.alter(&change))?.is_some() {
-            self.alter(&format!("ALTER COLUMN {name} DROP DEFAULT, {change} USING NULL"))?;
+        if self.ddl.attempt(|| self.alter(&change))?.is_none() {
+            return Ok(());
         }
-        Ok(())
+        // Rows that are still there are about to be rewritten, unless they are those of another partition.
+        let has_heirs = spi::one(
+            "SELECT EXISTS (SELECT FROM pg_inherits WHERE inhparent = to_regclass($1))",
+            &[&self.table.quoted()],
+        )?;
+        let plain = type_name.split(" COLLATE ").next().unwrap_or_default();
+        let value = if has_heirs.flag() { format!("{name}::text::{plain}") } else { "NULL".into() };
+        self.alter(&format!("ALTER COLUMN {name} DROP DEFAULT, {change} USING {value}"))
     }
 
     /// Makes the changes between two descriptions. Each is checked against the table as it is, since a statement on
@@ -189,7 +208,7 @@ impl Editor<'_> {
         Ok(())
     }
 
-    fn change(&self, here: &LocalColumn, was: &Attribute, column: &Attribute, is_empty: bool) -> Result {
+    pub fn change(&self, here: &LocalColumn, was: &Attribute, column: &Attribute, is_empty: bool) -> Result {
         let set = |action: &str| self.alter(&format!("ALTER COLUMN {} {action}", ident(&column.name)));
         for step in diff::column(was, column) {
             match step {
@@ -208,6 +227,7 @@ impl Editor<'_> {
                 ColumnStep::SetNotNull(false) if here.not_null => set("DROP NOT NULL")?,
                 ColumnStep::AddIdentity if !here.is_identity && !here.inherited => {
                     set("DROP DEFAULT")?;
+                    column.sequence.iter().try_for_each(|options| names::free_sequence(self.ddl, options))?;
                     set(&format!("ADD {}", identity(column, false).unwrap_or_default()))?;
                 }
                 ColumnStep::SetGenerated(when) if here.is_identity => set(&format!("SET GENERATED {when}"))?,
@@ -217,6 +237,11 @@ impl Editor<'_> {
         }
         Ok(())
     }
+}
+
+/// The publisher's older rows need not pass these.
+pub fn lift_unvalidated_checks(ddl: Ddl<'_>, table: &Name, remote: u32) -> Result {
+    ddl.attempt(|| lift(ddl, table, Kind::Check, Awaits::Rows(remote))).map(drop)
 }
 
 /// Drops a table's foreign keys, or its checks that were never validated, to be made again once `until` has come.

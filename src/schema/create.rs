@@ -4,7 +4,8 @@
 //! cannot leave a table that looks like the user's own but lacks its indexes.
 use super::columns;
 use super::ddl::{Ddl, relation_owner};
-use super::object::{Attribute, Details, Kind, Object, table_key};
+use super::object::{Attribute, Details, Kind, Object, Table, table_key};
+use super::poll::{layout, names};
 use super::statements;
 use super::store::Awaits;
 use crate::catalog::tables;
@@ -44,9 +45,20 @@ pub fn plan(ddl: Ddl<'_>, objects: &[Object]) -> Result {
             kind if kind.is_part_of_table() => missing.contains(&object.table_oid).then(|| awaited_by(object)),
             _ => ddl.local_owner(object)?.is_none().then_some(Awaits::Nothing),
         };
-        ddl.store().put(object, ddl.lsn, awaits)?;
+        // With no capture, what is stored is what has been followed so far, and the next check goes on from there.
+        let is_followed = awaits.is_none() && object.kind() != Kind::Schema && ddl.subscription.polls_schema();
+        let is_stricter = object.kind() == Kind::DomainCheck && ddl.subscription.polls_schema() && has_domain(object)?;
+        if !(is_stricter || is_followed && (object.kind() > Kind::Table || ddl.store().get(&object.key)?.is_some())) {
+            ddl.store().put(object, ddl.lsn, awaits)?;
+        }
     }
     Ok(())
+}
+
+fn has_domain(check: &Object) -> Result<bool> {
+    let Details::DomainCheck { domain, .. } = &check.details else { return Ok(false) };
+    let sql = "SELECT EXISTS (SELECT FROM pg_type WHERE typtype = 'd' AND format_type(oid, NULL) = $1)";
+    Ok(spi::one(sql, &[domain])?.flag())
 }
 
 /// Takes on the indexes and constraints that a removed subscription still owed to `tables`, as the publisher has them now.
@@ -70,7 +82,7 @@ pub fn awaited_by(part: &Object) -> Awaits {
     match part.kind() {
         _ if part.comes_before_rows() => Awaits::Nothing,
         Kind::ForeignKey => Awaits::AllTables,
-        _ if part.under == 0 => Awaits::AllTables,
+        _ if part.under == 0 || part.as_part().is_some_and(|check| check.may_read_tables) => Awaits::AllTables,
         _ => Awaits::Rows(part.under),
     }
 }
@@ -140,6 +152,10 @@ pub fn tables_and_types(ddl: Ddl<'_>, within: Within) -> Result {
 
 fn create(ddl: Ddl<'_>, object: &Object, attached: &[&Object]) -> Result {
     let is_missing = ddl.local_owner(object)?.is_none();
+    ddl.store().set_pending(&object.key, None)?;
+    if is_missing {
+        ddl.store().claim(object)?;
+    }
     if is_missing && !partition_like_parent(ddl, object)? {
         let owner = ddl.new_owner(object)?;
         let name = &object.name;
@@ -148,16 +164,47 @@ fn create(ddl: Ddl<'_>, object: &Object, attached: &[&Object]) -> Result {
             Kind::Table => (owner, ddl.table_of(object)?.schema),
             _ => (owner, name.schema.clone()),
         };
-        if object.kind() == Kind::Table {
+        if let Some(table) = object.as_table() {
             ddl.ensure_schema(&home)?;
+            let mut sequences = table.columns.iter().filter_map(|column| column.sequence.as_ref());
+            sequences.try_for_each(|options| names::free_sequence(ddl, options))?;
         }
         statements::create(ddl, object, owner, attached)?.iter().try_for_each(|sql| ddl.run_in(role, &home, sql))?;
+        match ddl.attempt(|| attach(ddl, object))? {
+            // The default partition has yet to give up these rows, and one that is published on its own can wait.
+            Some(error) if error.code == "23514" && object.under == object.oid => {
+                ddl.store().set_pending(&object.key, Some(Awaits::AllTables))?
+            }
+            error => error.map_or(Ok(()), Err)?,
+        }
     }
     // Under a column list, a check may need a column that is not here, so each is tried on its own.
     for check in attached.iter().filter(|part| part.kind() == Kind::Check) {
         if is_missing { part(ddl, check)? } else { ddl.store().set_pending(&check.key, None)? }
     }
-    ddl.store().set_pending(&object.key, None)
+    Ok(())
+}
+
+/// Does nothing for what is no partition.
+fn attach(ddl: Ddl<'_>, object: &Object) -> Result {
+    let Some(table) = object.as_table() else { return Ok(()) };
+    let Some(sql) =
+        statements::attach(&object.name, table).filter(|_| ddl.table_of(object).is_ok_and(|name| name == object.name))
+    else {
+        return Ok(());
+    };
+    let Some(owner) = relation_owner(&object.name)? else { return Ok(()) };
+    with_room(ddl, table, &|| ddl.run_in(owner, &object.name.schema, &sql))
+}
+
+/// A partition that the publisher no longer has gives way to a new one.
+fn with_room(ddl: Ddl<'_>, partition: &Table, place: &dyn Fn() -> Result) -> Result {
+    while let Some(error) = ddl.attempt(place)? {
+        if !layout::make_room(ddl, partition, &error)? {
+            return Err(error);
+        }
+    }
+    Ok(())
 }
 
 /// Makes a partition from its parent here, if it could not be made by itself and attached: the parent may have another
@@ -177,7 +224,7 @@ fn partition_like_parent(ddl: Ddl<'_>, object: &Object) -> Result<bool> {
     }
     ddl.ensure_schema(&name.schema)?;
     let sql = format!("CREATE TABLE {name} PARTITION OF {parent} {bound}{}", statements::partition_by(table));
-    ddl.run_in(parents_owner, &name.schema, &sql)?;
+    with_room(ddl, table, &|| ddl.run_in(parents_owner, &name.schema, &sql))?;
     if owner != parents_owner {
         ddl.hand_over(&name, owner)?;
     }
@@ -193,13 +240,21 @@ pub fn pending_parts(ddl: Ddl<'_>, awaited: Awaits) -> Result<Vec<Object>> {
 
 /// Partitions first: the index of a partitioned table then adopts theirs, names and all.
 pub fn sort_parts(parts: &mut [Object]) {
-    parts.sort_by_key(|part| (part.kind() == Kind::ForeignKey, Reverse(part.depth), !part.is_identity(), part.oid));
+    parts.sort_by_key(|part| {
+        (
+            part.kind() != Kind::Table,
+            part.kind() == Kind::ForeignKey,
+            Reverse(part.depth),
+            !part.is_identity(),
+            part.oid,
+        )
+    });
 }
 
-/// One that cannot be made is named and left out.
+/// One that cannot be made is named and left out. A table is owed its place as a partition.
 pub fn part(ddl: Ddl<'_>, part: &Object) -> Result {
     ddl.store().set_pending(&part.key, None)?;
-    let Some(details) = part.as_part() else { return Ok(()) };
+    let Some(details) = part.as_part() else { return ddl.best_effort("attached", part, || attach(ddl, part)) };
     let table = ddl.table_of(part)?;
     let is_mapped = part.table.as_ref() != Some(&table);
     let Some(owner) = relation_owner(&table)? else { return Ok(()) };
@@ -211,8 +266,12 @@ pub fn part(ddl: Ddl<'_>, part: &Object) -> Result {
         return Ok(());
     }
     // Under another table's name, an index's own could clash with that of a second mapped table.
-    let (name, definition) =
-        (if is_mapped { String::new() } else { ident(&part.name.name) + " " }, &details.definition);
+    let name = if is_mapped { String::new() } else { ident(&part.name.name) + " " };
+    // Before version 18 a temporal key is a plain one, which every row passes too.
+    let definition = match part.kind() {
+        Kind::Key if !cfg!(feature = "pg18") => details.definition.replace(" WITHOUT OVERLAPS)", ")"),
+        _ => details.definition.clone(),
+    };
     let mut statements = vec![match part.kind() {
         Kind::Index => {
             format!("CREATE {}INDEX {name}ON {table} USING {definition}", if details.unique { "UNIQUE " } else { "" })
@@ -224,23 +283,35 @@ pub fn part(ddl: Ddl<'_>, part: &Object) -> Result {
         ddl.store().get(&table_key(part.table_oid))?.and_then(|(_, table)| table.as_table()?.identity.clone());
     let identity = identity.filter(|identity| details.is_identity && !is_mapped && identity.starts_with("USING"));
     statements.extend(identity.map(|identity| format!("ALTER TABLE ONLY {table} REPLICA IDENTITY {identity}")));
-    let create = || statements.iter().try_for_each(|sql| ddl.run_in(owner, &table.schema, sql));
-    ddl.best_effort("created", part, || validating(owner, part, create))
+    let run = |statements: &[String]| {
+        if ddl.subscription.polls_schema() && !is_mapped {
+            names::free(ddl, part)?;
+        }
+        let referenced = referenced_table(part)?;
+        statements.iter().try_for_each(|sql| ddl.run_referring(owner, &table.schema, referenced.as_deref(), sql))?;
+        ddl.store().claim(part)
+    };
+    // What the check reads may have changed since the rows passed it.
+    if details.may_read_tables && !details.not_valid && ddl.attempt(|| run(&statements))?.is_some() {
+        return ddl.best_effort("created", part, || run(&[format!("{} NOT VALID", statements[0])]));
+    }
+    if ddl.local_owner(part)?.is_some() {
+        return Ok(());
+    }
+    ddl.best_effort("created", part, || validating(owner, part, || run(&statements)))
 }
 
 /// Validating a foreign key plans a query of the referenced table, and planning calls that table's functions.
 pub fn validating(owner: Oid, part: &Object, work: impl FnOnce() -> Result) -> Result {
-    let planner = match &part.details {
-        Details::ForeignKey(key) if role::is_superuser(owner) => referenced_owner(&key.definition)?,
-        _ => None,
-    };
-    match planner {
+    let sql = "SELECT relowner, relnamespace FROM pg_class WHERE oid = to_regclass($1)";
+    let planner = spi::one(sql, &[&referenced_table(part)?])?.found()?;
+    match planner.filter(|_| role::is_superuser(owner)) {
         Some(planner) => spi::planned_as(planner, work),
         None => work(),
     }
 }
 
-fn referenced_owner(foreign_key: &str) -> Result<Option<Oid>> {
-    let sql = r#"SELECT relowner FROM pg_class WHERE oid = to_regclass(substring($1 FROM '\) REFERENCES ((?:"[^"]*"|[^"(])+)\('))"#;
-    spi::query(sql, &[&foreign_key])?.first().map(|row| row.value()).transpose()
+fn referenced_table(part: &Object) -> Result<Option<String>> {
+    let Details::ForeignKey(key) = &part.details else { return Ok(None) };
+    spi::one(r#"SELECT substring($1 FROM '\) REFERENCES ((?:"[^"]*"|[^"(])+)\(')"#, &[&key.definition])?.value()
 }

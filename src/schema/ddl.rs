@@ -1,14 +1,18 @@
 //! Runs schema statements: one at a time, with the right role, and on the record.
 use super::object::{Details, Object};
+use super::rights;
 use super::store::Store;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::{history, tables};
-use crate::error::{Error, Result};
+use crate::error::{self, Error, Result};
 use crate::pg::text::{Name, ident};
-use crate::pg::{Oid, parser, report, role, spi, xact};
+use crate::pg::{Oid, parser, report, role, spi, table, xact};
 use crate::retry;
 use crate::row::Params;
 use stream::Lsn;
+
+/// Every reader of a table queues behind a statement that waits for it. Autovacuum gives way after `deadlock_timeout`.
+const BRIEF_WAIT: [(&str, &str); 2] = [("lock_timeout", "400ms"), ("deadlock_timeout", "100ms")];
 
 #[derive(Clone, Copy)]
 pub struct Ddl<'a> {
@@ -24,6 +28,10 @@ impl Ddl<'_> {
 
     /// Descriptions hold expressions from the publisher's users, so `role` is never more than the object's owner.
     pub fn run(&self, role: Oid, sql: &str) -> Result {
+        self.run_at(role, "", sql)
+    }
+
+    fn run_at(&self, role: Oid, home: &str, sql: &str) -> Result {
         let run = || {
             if !parser::is_one_statement(sql) {
                 return Err(Error::protocol("a description that is more than one statement"));
@@ -37,27 +45,30 @@ impl Ddl<'_> {
                     hint,
                 ));
             }
-            role::run_as(role, || spi::dynamic(sql, &[]))
+            let owner = role::Ownership { role, schema: table::schema(home) };
+            role::with_settings(&BRIEF_WAIT, || role::run_as_owner(owner, || spi::dynamic(sql, &[])))
         };
-        report::catch(run).map_err(|error| error.during(format!("running {sql}")))?;
-        self.note(sql, "applied")
+        match xact::subtransaction(run) {
+            Ok(_) => self.note(sql, "applied"),
+            Err(error) if error.code == "55P03" => Err(lock_not_got(sql)?.during(format!("running {sql}"))),
+            Err(error) => Err(error.during(format!("running {sql}"))),
+        }
     }
 
-    /// As `run`, for a statement that makes something in the schema `home`. Grants are not replicated, so an owner
-    /// may lack rights on schemas that it has on the publisher. It is lent them for the length of the statement.
+    /// As `run`, for a statement that makes something in the schema `home`.
     pub fn run_in(&self, role: Oid, home: &str, sql: &str) -> Result {
-        if role::is_superuser(role) || !self.subscription.owner_is_superuser {
-            return self.run(role, sql);
-        }
-        let lacking = "SELECT format('%s ON SCHEMA %I', privilege, nspname) FROM pg_namespace, unnest('{USAGE,CREATE}'::text[]) privilege
-            WHERE nspname NOT LIKE 'pg\\_%' AND nspname <> 'receiver' AND NOT has_schema_privilege($1::oid, oid, privilege)
-              AND (nspname = $2 OR privilege = 'USAGE' AND EXISTS (SELECT FROM receiver.remote_object
-                   WHERE subscription = $3::integer AND starts_with(key, 'pg_namespace:') AND definition #>> '{name,name}' = nspname))";
-        let lacking: Vec<String> = spi::column(lacking, &[&role, &home, &self.subscription.id])?;
-        let name = ident(&role::name(role));
-        lacking.iter().try_for_each(|right| spi::dynamic(&format!("GRANT {right} TO {name}"), &[]).map(drop))?;
-        self.run(role, sql)?;
-        lacking.iter().try_for_each(|right| spi::dynamic(&format!("REVOKE {right} FROM {name}"), &[]).map(drop))
+        self.run_referring(role, home, None, sql)
+    }
+
+    /// As `run_in`, for a statement that may make a foreign key to `referenced`.
+    pub fn run_referring(&self, role: Oid, home: &str, referenced: Option<&str>, sql: &str) -> Result {
+        rights::with_lent(self.subscription, role, home, referenced, || self.run_at(role, home, sql))
+    }
+
+    /// As far back as the log goes.
+    pub fn has_run(&self, statement: &str) -> Result<bool> {
+        let sql = "SELECT EXISTS (SELECT FROM receiver.statement_log WHERE subscription = $1::integer AND statement = $2 AND outcome = 'applied')";
+        Ok(spi::one(sql, &[&self.subscription.id, &statement])?.flag())
     }
 
     pub fn hand_over(&self, table: &Name, owner: Oid) -> Result {
@@ -150,6 +161,16 @@ impl Ddl<'_> {
         }
         Ok(role::by_name(name).filter(|&role| role::can_become(ours, role)).unwrap_or(ours))
     }
+}
+
+fn lock_not_got(statement: &str) -> Result<Error> {
+    let sql = "SELECT string_agg(DISTINCT pid::text, ', ') FROM pg_locks
+        WHERE granted AND pid <> pg_backend_pid() AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+          AND strpos($1 || ' ', ' ' || coalesce(pg_partition_root(relation), relation::regclass) || ' ') > 0";
+    let holders =
+        spi::one(sql, &[&statement])?.get().map(|pids| format!(" held by process {pids}")).unwrap_or_default();
+    Ok(Error::coded(error::Kind::Local, "55P03", format!("waiting for a lock{holders}, to change the schema"))
+        .hint("The change is tried again and again, and holds up other queries only briefly each time."))
 }
 
 pub fn relation_owner(name: &Name) -> Result<Option<Oid>> {

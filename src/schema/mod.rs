@@ -10,10 +10,13 @@ mod ddl;
 mod drop;
 pub mod follow;
 pub mod object;
+pub mod poll;
 pub mod reconcile;
+mod rights;
 pub mod sequences;
 mod statements;
 pub mod store;
 
 pub use alter::realign;
+pub use columns::lift_unvalidated_checks;
 pub use ddl::Ddl;

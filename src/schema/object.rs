@@ -24,6 +24,9 @@ pub struct Object {
     pub comment: Option<String>,
     /// The keys of the objects that have to be created before it. Version 0.1.0 and its triggers do not say.
     pub needs: Option<Vec<String>>,
+    /// For a schema, the roles that may use it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub users: Vec<String>,
     /// The table that it is, or belongs to.
     pub table: Option<Name>,
     pub table_oid: u32,
@@ -47,6 +50,7 @@ impl Object {
             asked: false,
             comment: None,
             needs: None,
+            users: Vec::new(),
             table: None,
             table_oid: 0,
             under: 0,
@@ -73,9 +77,12 @@ impl Object {
         }
     }
 
-    /// A table, or a check that every row has passed, which CREATE TABLE therefore takes along.
+    /// A table, or a check that every row passes by itself, which CREATE TABLE therefore takes along.
     pub fn comes_before_rows(&self) -> bool {
-        matches!(self.details, Details::Table(_) | Details::Check(Part { not_valid: false, .. }))
+        matches!(
+            self.details,
+            Details::Table(_) | Details::Check(Part { not_valid: false, may_read_tables: false, .. })
+        )
     }
 
     pub fn is_identity(&self) -> bool {

@@ -1,24 +1,27 @@
 //! Acts on a check of the publisher's catalog, for what the stream does not announce: tables that join or leave the
-//! publications without being written to, and new enum labels.
+//! publications without being written to, changes that it has left out, and new enum labels.
+use super::alter;
 use super::ddl::Ddl;
 use super::follow::{self, Seen};
-use super::object::{self, Details, Object};
-use super::store::Awaits;
-use super::{alter, create};
-use crate::background::to_end;
+use super::object::{Details, Object};
+use super::poll::{self, Findings, names};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Attachment, Membership, TableState};
 use crate::error::Result;
-use crate::pg::libpq::Connection;
 use crate::pg::text::Name;
-use crate::pg::xact;
-use crate::publisher::Publisher;
 use crate::publisher::catalog::Published;
-use crate::publisher::survey::{self, Catalog, Enum};
+use crate::publisher::survey::Enum;
+use std::collections::{HashMap, HashSet};
 use stream::Lsn;
 
-/// Brings the tables into line with `published`. The stream has passed `lsn`, and changed no table since it was read.
-pub fn reconcile(subscription: &Subscription, published: &[Published], lsn: Lsn) -> Result {
+/// Brings the tables into line with `published`. The stream has passed `ddl.lsn`, and changed no table since that was
+/// read. `truncated` has the tables that it has emptied since the last check.
+pub fn reconcile(ddl: Ddl<'_>, published: &[Published], findings: &Findings, truncated: &HashSet<u32>) -> Result {
+    let Ddl { subscription, lsn } = ddl;
+    if subscription.polls_schema() {
+        free_names(ddl, published)?;
+    }
+    let mut altered = Vec::new();
     for table in published {
         let seen = Seen { oid: table.oid, name: &table.name, columns: &table.columns, lsn };
         let mut state = follow::follow(subscription, &seen, &mut || Ok(()))?;
@@ -28,15 +31,64 @@ pub fn reconcile(subscription: &Subscription, published: &[Published], lsn: Lsn)
         {
             continue;
         }
-        let old = std::mem::replace(&mut state.membership, table.membership.clone());
-        state.storage = table.storage.clone();
-        state.save()?;
+        let old = state.membership.clone();
+        state.membership = table.membership.with_columns_of(&old);
         if let Some(reason) = gap_between(subscription, &old, &table.membership) {
             state.missed_changes(subscription, reason, lsn)?;
+        } else if subscription.polls_schema() && is_rewritten(&state.storage, &table.storage) {
+            follow_rewrite(ddl, &mut state, table, truncated.contains(&table.oid))?;
+        }
+        if state.is_live() {
+            state.membership = table.membership.clone();
+            state.storage = table.storage.clone();
+            state.save()?;
+            altered.extend((old.definition != table.membership.definition).then_some((table.oid, old.definition)));
         }
     }
-    let names: std::collections::HashSet<&Name> = published.iter().map(|table| &table.name).collect();
-    unpublish(Ddl { subscription, lsn }, |state| !names.contains(&state.remote))
+    let names: HashSet<&Name> = published.iter().map(|table| &table.name).collect();
+    unpublish(ddl, |state| !names.contains(&state.remote))?;
+    if subscription.polls_schema() { poll::tables_reached(ddl, findings, &altered) } else { Ok(()) }
+}
+
+/// A table that waits for its copy is not followed, but its copier will want its name.
+fn free_names(ddl: Ddl<'_>, published: &[Published]) -> Result {
+    let states = tables::all(ddl.subscription.id)?;
+    let holders: HashMap<&Name, &TableState> = states.iter().map(|state| (&state.remote, state)).collect();
+    for table in published {
+        let is_other =
+            |holder: &&TableState| ![0, table.oid].contains(&holder.remote_oid) && holder.from_lsn <= ddl.lsn;
+        if holders.get(&table.name).is_some_and(is_other) {
+            names::free_table(ddl, &table.name, table.oid)?;
+        }
+    }
+    Ok(())
+}
+
+/// Whether none of a table's files is left. Partitions that come and go do not count.
+pub fn is_rewritten(old: &str, new: &str) -> bool {
+    let files: HashSet<&str> = new.split(',').collect();
+    old != new && !old.split(',').any(|file| files.contains(file))
+}
+
+/// VACUUM FULL and TRUNCATE give a table new files too, but alter no column.
+fn follow_rewrite(ddl: Ddl<'_>, state: &mut TableState, table: &Published, is_truncated: bool) -> Result {
+    let (then, now) = (&state.membership.definition, &table.membership.definition);
+    let is_altered = |number: &i16| then.column_version(number) != now.column_version(number);
+    let is_computed = now.columns.keys().any(|number| !then.columns.contains_key(number));
+    if then.columns.is_empty() || state.storage.is_empty() || !crate::catalog::sources::has_own_rows(state)? {
+        Ok(())
+    } else if table.membership.numbers.values().any(is_altered) {
+        let reason = "the publisher has rewritten it and altered a column, which may have new values";
+        match state.is_mirror(ddl.subscription) {
+            true => state.missed_changes(ddl.subscription, reason, ddl.lsn),
+            false => state.warn_of_gap(ddl.subscription, reason, "not done", ddl.lsn),
+        }
+    } else if is_truncated || is_computed || table.partitioned {
+        Ok(())
+    } else {
+        let reason = "the publisher has rewritten it, which loses nothing unless it was unlogged for a while";
+        state.warn_of_gap(ddl.subscription, reason, "not done", ddl.lsn)
+    }
 }
 
 /// Why the stream alone cannot have kept a table right, if it has gone from one way of being published to the other.
@@ -93,63 +145,28 @@ pub fn unpublish(ddl: Ddl<'_>, has_left: impl Fn(&TableState) -> bool) -> Result
     states.iter_mut().try_for_each(|state| state.leave(ddl.lsn))
 }
 
-/// Gets the partitions and enum labels that the publisher has now.
-pub fn catch_up(subscription: &Subscription) -> Result {
-    let mut publisher = Publisher::of(subscription)?.sql()?;
-    let catalog = to_end(survey::read_catalog(&mut publisher, subscription))?;
-    xact::transaction(|| add_missing(subscription, &mut publisher, &catalog))
-}
-
-/// Captured DDL brings these at their own place in the stream.
-pub fn add_missing(subscription: &Subscription, publisher: &mut Connection, catalog: &Catalog) -> Result {
-    if !subscription.follow_ddl || subscription.capture_secret.is_some() {
-        return Ok(());
-    }
-    let ddl = Ddl { subscription, lsn: catalog.flushed };
-    add_enum_labels(ddl, &catalog.enums)?;
-    add_partitions(ddl, publisher, &catalog.tables)
-}
-
-/// Creates the new partitions of tables that were created here and are published through their root. That does no
-/// harm ahead of the stream, whose rows need them.
-fn add_partitions(ddl: Ddl<'_>, publisher: &mut Connection, published: &[Published]) -> Result {
-    for table in published.iter().filter(|table| table.partitioned) {
-        let may_lack = |state: TableState| {
-            let has_new_partitions = state.membership.partitions != table.membership.partitions;
-            !state.is_mapped() && if state.is_live() { has_new_partitions } else { state.replace_rows }
-        };
-        if !tables::by_oid(ddl.subscription.id, table.oid)?.is_some_and(may_lack)
-            || ddl.store().get(&object::table_key(table.oid))?.is_none()
+/// Adds the labels that the user's own enums lack. That does no harm ahead of the stream. An enum that has a label which
+/// the publisher's lacks is left alone, since that may be a rename.
+pub fn add_enum_labels(ddl: Ddl<'_>, enums: &[Object]) -> Result {
+    for object in enums {
+        let Details::Enum { labels } = &object.details else { continue };
+        let labels: Vec<&str> = labels.iter().map(|(_, label)| label.as_str()).collect();
+        let present = alter::local_labels(&object.name)?;
+        if present.len() < labels.len()
+            && present.iter().all(|label| labels.contains(&label.as_str()))
+            && let Some(owner) = ddl.local_owner(object)?
+            && ddl.store().ours_named(&object.name)?.is_empty()
         {
-            continue;
+            ddl.attempt(|| alter::add_labels(ddl, owner, &object.name, &labels))?;
         }
-        for new in object::describe(publisher, ddl.subscription, &vec![object::table_key(table.oid)])? {
-            // Attaching a partition gives it its parent's indexes.
-            if new.comes_before_rows() && ddl.store().get(&new.key)?.is_none() {
-                ddl.store().put(&new, ddl.lsn, Some(Awaits::Nothing))?;
-            }
-        }
-        let root = Object::named(table.name.clone(), Details::Table(Box::default()));
-        let create = || create::tables_and_types(ddl, create::Within::ThisTransaction);
-        ddl.best_effort("given its new partitions", &root, create)?;
     }
     Ok(())
 }
 
-/// Adds the labels that enums here lack. That does no harm ahead of the stream. An enum that has a label which the
-/// publisher's lacks is left alone, since that may be a rename.
-fn add_enum_labels(ddl: Ddl<'_>, enums: &[Enum]) -> Result {
-    for Enum { name, labels } in enums {
-        let present = alter::local_labels(name)?;
-        let object = Object::named(name.clone(), Details::Enum { labels: Vec::new() });
-        if (1..labels.len()).contains(&present.len())
-            && present.iter().all(|label| labels.contains(label))
-            && let Some(owner) = ddl.local_owner(&object)?
-        {
-            ddl.attempt(|| {
-                alter::add_labels(ddl, owner, name, &labels.iter().map(String::as_str).collect::<Vec<_>>())
-            })?;
-        }
-    }
-    Ok(())
+/// As `add_enum_labels`, for the routine check.
+pub fn add_labels_of(ddl: Ddl<'_>, enums: &[Enum]) -> Result {
+    let as_object = |Enum { name, labels }: &Enum| {
+        Object::named(name.clone(), Details::Enum { labels: labels.iter().map(|label| (0, label.clone())).collect() })
+    };
+    add_enum_labels(ddl, &enums.iter().map(as_object).collect::<Vec<_>>())
 }

@@ -93,7 +93,6 @@ fn table(ddl: Ddl<'_>, object: &Object, table: &Table, attached: &[&Object]) -> 
     }
     let identity = table.identity.iter().filter(|identity| ["FULL", "NOTHING"].contains(&identity.as_str()));
     statements.extend(identity.map(|identity| format!("ALTER TABLE ONLY {name} REPLICA IDENTITY {identity}")));
-    statements.extend(attach(&name, table).filter(|_| !is_mapped));
     for sequence in attached.iter().filter(|part| name.schema == part.name.schema) {
         if let Details::Sequence { owned_by: Some(column), .. } = &sequence.details
             && replicated_columns(table).any(|replicated| replicated.name == *column)

@@ -1,5 +1,5 @@
 //! The last known description of each object on the publisher, and which are still to be created.
-use super::object::Object;
+use super::object::{Kind, Object};
 use crate::error::Result;
 use crate::pg::spi;
 use crate::pg::text::Name;
@@ -32,7 +32,68 @@ const ABANDONED: &str = "pending_for >= 0 AND (subscription NOT IN (SELECT id FR
 
 pub struct Store(pub i32);
 
+/// Follows a filter on `receiver.remote_object`.
+macro_rules! ours {
+    ($filter:literal) => {
+        concat!("SELECT definition FROM receiver.remote_object WHERE subscription = $1::integer AND (is_ours OR pending_for IS NOT NULL) AND ", $filter)
+    };
+}
+
 impl Store {
+    /// The description, if the object here was made from it or is going to be. Anything else is the user's.
+    pub fn ours(&self, key: &str) -> Result<Option<Object>> {
+        spi::one(ours!("key = $2"), &[&self.0, &key])?.json()
+    }
+
+    pub fn ours_named(&self, name: &Name) -> Result<Vec<Object>> {
+        spi::documents(ours!("definition->'name' = $2::jsonb"), &[&self.0, &serde_json::to_value(name)?])
+    }
+
+    pub fn our_parts_of(&self, table: u32) -> Result<Vec<Object>> {
+        let mut all: Vec<Object> = spi::documents(ours!("definition->'table_oid' = $2::jsonb"), &[&self.0, &table])?;
+        all.retain(|object| object.kind().is_part_of_table());
+        Ok(all)
+    }
+
+    /// Types, their checks, sequences and functions.
+    pub fn ours_beside_tables(&self) -> Result<Vec<Object>> {
+        let sql = ours!(
+            "definition->>'kind' IN ('enum', 'range', 'domain', 'composite', 'domain_check', 'sequence', 'function')"
+        );
+        spi::documents(sql, &[&self.0])
+    }
+
+    pub fn our_partitions(&self) -> Result<Vec<Object>> {
+        spi::documents(ours!("definition->>'bound' IS NOT NULL"), &[&self.0])
+    }
+
+    /// The object has just been created here. A table's parts come with it, or later.
+    pub fn claim(&self, object: &Object) -> Result {
+        let sql = "UPDATE receiver.remote_object SET is_ours = true WHERE subscription = $1::integer AND key = $2";
+        let parts = if object.kind() == Kind::Table { self.parts_of(object.oid)? } else { Vec::new() };
+        parts.iter().chain([object]).try_for_each(|object| spi::execute(sql, &[&self.0, &object.key]))
+    }
+
+    /// The object here now stands for `new`, or for a part of the way there.
+    pub fn amend(&self, key: &str, new: &Object) -> Result {
+        let sql = "UPDATE receiver.remote_object SET key = $3, definition = $4::jsonb WHERE subscription = $1::integer AND key = $2";
+        if key != new.key {
+            self.forget(&new.key)?;
+        }
+        spi::execute(sql, &[&self.0, &key, &new.key, &serde_json::to_value(new)?])
+    }
+
+    /// Whether a description from after `lsn` has been followed already.
+    pub fn is_ahead(&self, key: &str, lsn: Lsn) -> Result<bool> {
+        let sql = "SELECT lsn > $3::pg_lsn FROM receiver.remote_object WHERE subscription = $1::integer AND key = $2";
+        Ok(spi::one(sql, &[&self.0, &key, &lsn])?.flag())
+    }
+
+    /// A foreign key that was lifted for a while is not to come back.
+    pub fn forget_lifted(&self, name: &Name) -> Result {
+        let sql = "DELETE FROM receiver.remote_object WHERE subscription = $1::integer AND definition->'name' = $2::jsonb AND starts_with(key, 'lifted:')";
+        spi::execute(sql, &[&self.0, &serde_json::to_value(name)?])
+    }
     pub fn get(&self, key: &str) -> Result<Option<(Lsn, Object)>> {
         let sql = "SELECT lsn, definition FROM receiver.remote_object WHERE subscription = $1::integer AND key = $2";
         record! { struct Stored { lsn: Lsn, object: Json<Object> } }
@@ -87,7 +148,7 @@ impl Store {
         spi::dynamic(&sql, &[&self.0, &serde_json::to_value(table)?]).map(drop)
     }
 
-    /// For the indexes and constraints that are not made yet: its own, and the foreign keys that refer to it.
+    /// For the table, its parts, and the foreign keys that refer to it and are not made yet.
     pub fn rename_table(&self, old: &Name, new: &Name) -> Result {
         let sql = "UPDATE receiver.remote_object
             SET definition = definition || jsonb_build_object(
@@ -95,7 +156,13 @@ impl Store {
                 'definition', replace(definition->>'definition', ') REFERENCES ' || $4 || '(', ') REFERENCES ' || $5 || '('))
             WHERE subscription = $1::integer AND pending_for >= 0 AND (definition->'table' = $2::jsonb OR definition->>'kind' = 'foreign_key')";
         let names = [serde_json::to_value(old)?, serde_json::to_value(new)?];
-        spi::execute(sql, &[&self.0, &names[0], &names[1], &old.to_string(), &new.to_string()])
+        spi::execute(sql, &[&self.0, &names[0], &names[1], &old.to_string(), &new.to_string()])?;
+        let sql = "UPDATE receiver.remote_object SET definition = definition || jsonb_build_object('table', $3::jsonb,
+                'name', CASE definition->>'kind' WHEN 'table' THEN $3::jsonb ELSE jsonb_set(definition->'name', '{schema}', $3::jsonb->'schema') END)
+            WHERE subscription = $1::integer AND definition->'table' = $2::jsonb
+              AND definition->'table_oid' IN (SELECT definition->'oid' FROM receiver.remote_object
+                                              WHERE subscription = $1::integer AND definition->'name' = $2::jsonb AND definition->>'kind' = 'table')";
+        spi::execute(sql, &[&self.0, &names[0], &names[1]])
     }
 
     pub fn rename_schema(&self, old: &str, new: &str) -> Result {

@@ -157,7 +157,7 @@ fn take_snapshot(walsender: &mut Connection, reader: &mut Connection, holding: &
         }
         Ok(walsender.has_answer()?.then_some(()))
     })?;
-    Ok(Some(replication::await_snapshot(walsender)?).filter(|snapshot| snapshot.lsn >= allowed))
+    Ok(Some(replication::read_snapshot(walsender)?).filter(|snapshot| snapshot.lsn >= allowed))
 }
 
 /// Waits for the stream to reach `lsn`. False if it is not streaming.

@@ -16,6 +16,7 @@ use crate::pg::{report, role, xact};
 use crate::publisher::Publisher;
 use crate::publisher::catalog::{self, Published};
 use crate::row::Row;
+use crate::schema::poll::archive::{self, Kept};
 use align::Aligned;
 use std::collections::HashSet;
 use std::rc::Rc;
@@ -92,12 +93,17 @@ fn tallies(subscription: &Subscription, states: &[TableState]) -> Result<Vec<Tal
 }
 
 pub fn verify(subscription: &Subscription, table: Option<Name>) -> Result<Vec<Row>> {
+    let is_whole = table.is_none();
     let states = chosen(subscription, table)?;
     let tallies = role::with_settings(&SAME_TEXT, || tallies(subscription, &states))?;
+    let kept =
+        if is_whole { archive::kept(subscription, &mut Publisher::of(subscription)?.sql()?)? } else { Vec::new() };
+    archive::complaint(&kept).iter().for_each(report::warning);
+    let extra = |kept: &Kept| Row::of(&[&kept.partition.to_string(), &0, &kept.rows, &0]);
     let row = |(state, tally): (&TableState, Tally)| {
         Row::of(&[&state.remote.to_string(), &tally.missing, &tally.extra, &tally.different])
     };
-    Ok(states.iter().zip(tallies).map(row).collect())
+    Ok(states.iter().zip(tallies).map(row).chain(kept.iter().filter(|kept| kept.is_unseen).map(extra)).collect())
 }
 
 /// The stream stands still only while the tables that differ are read a second time, and rewritten.

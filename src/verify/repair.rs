@@ -23,7 +23,7 @@ pub fn table(subscription: &Rc<Subscription>, aligned: &mut Aligned, state: &Tab
                 state.remote
             ),
             format!(
-                "Let the subscription catch up, with nothing parked; or replace all its rows, with {}.",
+                "Let the subscription catch up, with nothing parked; or, to give up its rows here for the publisher's, run {}.",
                 state.resync_call(subscription)
             ),
         ));
@@ -58,7 +58,7 @@ pub fn table(subscription: &Rc<Subscription>, aligned: &mut Aligned, state: &Tab
                 "{kept} differences in table {} are left, as its publications do not send such changes",
                 state.remote
             ),
-            format!("{} replaces all its rows.", state.resync_call(subscription)),
+            format!("To give up its rows here for the publisher's, run {}.", state.resync_call(subscription)),
         ));
     }
     state.clone().holds_all_before(source.lsn)?;

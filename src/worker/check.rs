@@ -13,7 +13,8 @@ use crate::publisher::catalog::{self, Published};
 use crate::publisher::raw::{self, Keyless};
 use crate::publisher::survey::{self, Survey};
 use crate::retry::{self, Backoff};
-use crate::schema::{reconcile, sequences};
+use crate::schema::poll::{self, Findings};
+use crate::schema::{Ddl, reconcile, sequences};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 use stream::Lsn;
@@ -22,7 +23,7 @@ const EVERY: Duration = Duration::from_secs(10);
 const AGAIN_AFTER: Duration = Duration::from_secs(1);
 
 enum Answer {
-    Survey(Box<Survey>),
+    Survey(Box<Survey>, Findings),
     Raw(Option<Keyless>),
 }
 
@@ -34,6 +35,8 @@ enum Stage {
     /// Until the stream is at `lsn`.
     Waiting {
         tables: Vec<Published>,
+        others: Option<String>,
+        findings: Findings,
         lsn: Lsn,
     },
 }
@@ -47,7 +50,26 @@ pub struct Check {
     table_changes: u64,
     /// The tables as the last check that was acted on found them, and the count of changes after it.
     known: Option<(Rc<Vec<Published>>, u64)>,
+    /// The version of the types, sequences and functions then.
+    others: Option<Option<String>>,
     warnings: Backoff,
+}
+
+/// `tables` and `others` are as the last check that was acted on found them.
+async fn take_survey(
+    subscription: Rc<Subscription>,
+    tables: Option<Rc<Vec<Published>>>,
+    others: Option<Option<String>>,
+) -> Result<Answer> {
+    let (mut connection, catalog) = survey::begin(&subscription).await?;
+    let with_others = subscription.polls_schema() && others.as_ref() != Some(&catalog.others);
+    let has_changed = with_others || tables.is_none_or(|known| *known != catalog.tables);
+    let mut findings = Findings::default();
+    if has_changed && subscription.polls_schema() {
+        findings = Findings::read(&subscription, &mut connection, &catalog.tables, with_others).await?;
+    }
+    let survey = survey::finish(&subscription, connection, catalog, has_changed).await?;
+    Ok(Answer::Survey(Box::new(survey), findings))
 }
 
 impl Check {
@@ -60,6 +82,7 @@ impl Check {
             request: 0,
             table_changes: 0,
             known: None,
+            others: None,
             warnings: Backoff::default(),
         }
     }
@@ -70,13 +93,24 @@ impl Check {
         matches!(self.stage, Stage::Reading(_)).then(pause)
     }
 
+    /// Whether the schema here has been brought into line since a table last changed. If not, a check is started soon.
+    pub fn is_fresh(&mut self, applier: &Applier) -> bool {
+        let is_fresh = self.known.as_ref().is_some_and(|(_, changes)| *changes == applier.table_changes());
+        if let (Stage::Idle { until }, false) =
+            (&mut self.stage, is_fresh || self.table_changes == applier.table_changes())
+        {
+            *until = Instant::now();
+        }
+        is_fresh || !self.subscription.polls_schema()
+    }
+
     /// Reads to the end, since the first rows may need a partition or an enum label.
     pub fn before_streaming(&mut self, applier: &mut Applier, request: u64, has_failed: bool) -> Result {
         process::poll(None, || {
             self.read(applier, request)?;
             Ok(self.next_step_in().is_none().then_some(()))
         })?;
-        if let (Stage::Waiting { tables, lsn }, true) = (&self.stage, has_failed) {
+        if let (Stage::Waiting { tables, lsn, .. }, true) = (&self.stage, has_failed) {
             let copy = || reconcile::copy_interrupted(&self.subscription, tables, *lsn);
             if xact::transaction(copy)? {
                 applier.reload_tables();
@@ -115,8 +149,7 @@ impl Check {
         let subscription = Rc::clone(&self.subscription);
         let known = self.known.clone().filter(|(_, changes)| *changes == table_changes).map(|(tables, _)| tables);
         if subscription.reads_catalog() {
-            let survey = async { Ok(Answer::Survey(Box::new(survey::take(subscription, known).await?))) };
-            self.stage = Stage::Reading(Background::new(survey));
+            self.stage = Stage::Reading(Background::new(take_survey(subscription, known, self.others.clone())));
             return Ok(());
         }
         self.answer_request();
@@ -137,7 +170,7 @@ impl Check {
 
     fn take(&mut self, answer: Answer) -> Result {
         match answer {
-            Answer::Survey(survey) => return self.take_survey(*survey),
+            Answer::Survey(survey, findings) => return self.take_survey(*survey, findings),
             Answer::Raw(Some(keyless)) if keyless.may_be_silent => self.warn(keyless.warning),
             Answer::Raw(_) => {}
         }
@@ -145,7 +178,7 @@ impl Check {
     }
 
     /// Does what is harmless ahead of the stream.
-    fn take_survey(&mut self, survey: Survey) -> Result {
+    fn take_survey(&mut self, survey: Survey, findings: Findings) -> Result {
         let Survey { mut connection, catalog, sequences, changed_by } = survey;
         let subscription = Rc::clone(&self.subscription);
         subscription.key().with(|entry| {
@@ -156,7 +189,8 @@ impl Check {
             if !catalog.has_all_publications {
                 catalog::require_publications(&mut connection, &subscription.publications)?;
             }
-            reconcile::add_missing(&subscription, &mut connection, &catalog)
+            let ddl = Ddl { subscription: &subscription, lsn: catalog.flushed };
+            if subscription.polls_schema() { reconcile::add_labels_of(ddl, &catalog.enums) } else { Ok(()) }
         })?;
         let synced = xact::transaction(|| {
             // In a loop of subscriptions every node is written to, and its sequences are its own.
@@ -170,7 +204,7 @@ impl Check {
         }
         subscription.key().with(|entry| entry.status.check_failed = false);
         match changed_by {
-            Some(lsn) => self.stage = Stage::Waiting { tables: catalog.tables, lsn },
+            Some(lsn) => self.stage = Stage::Waiting { tables: catalog.tables, others: catalog.others, findings, lsn },
             None => self.answer_request(),
         }
         Ok(())
@@ -178,11 +212,14 @@ impl Check {
 
     /// Brings the tables into line with the check, if the stream has reached it. Then `review` sees to their phases.
     pub fn act(&mut self, applier: &mut Applier, position: Lsn, review: impl FnOnce(&mut Applier) -> Result) -> Result {
-        let Stage::Waiting { tables, lsn } = &mut self.stage else { return Ok(()) };
+        let Stage::Waiting { tables, others, findings, lsn } = &mut self.stage else { return Ok(()) };
         if position < *lsn || self.table_changes != applier.table_changes() {
             return Ok(());
         }
-        xact::transaction(|| reconcile::reconcile(&self.subscription, tables, *lsn))?;
+        let (ddl, truncated) = (Ddl { subscription: &self.subscription, lsn: *lsn }, applier.take_truncated());
+        xact::transaction(|| poll::types_reached(ddl, findings))?;
+        xact::transaction(|| reconcile::reconcile(ddl, tables, findings, &truncated))?;
+        self.others = Some(others.take());
         applier.reload_tables();
         review(applier)?;
         self.known = Some((Rc::new(std::mem::take(tables)), applier.table_changes()));

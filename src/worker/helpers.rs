@@ -22,6 +22,9 @@ fn enlist(key: Key, leader: i32, place: impl Fn(&mut Entry) -> &mut i32 + 'stati
     process::at_exit(move || {
         key.with(|entry| {
             entry.copiers.iter_mut().filter(|copier| copier.pid == process::pid()).for_each(|copier| copier.table = 0);
+            if entry.copiers[0].pid == process::pid() {
+                entry.status.awaited = Default::default();
+            }
             *place(entry) = 0
         })
     });
@@ -42,7 +45,7 @@ pub fn with_snapshot(subscription: &Subscription, work: impl FnOnce(&Snapshot) -
     let prefix = format!("pg_receiver_copy_{:08x}", origins::slot_number(&subscription.slot_name));
     replication::end_waiting_snapshots(&mut walsender, &prefix)?;
     replication::ask_for_snapshot(&mut walsender, &prefix)?;
-    work(&replication::await_snapshot(&mut walsender)?)
+    work(&replication::await_snapshot(&mut walsender, subscription)?)
 }
 
 pub fn copy_late(key: Key, leader: i32) -> Result {

@@ -235,7 +235,7 @@ fn open_stream(subscription: &Subscription, walsender: &mut Connection, position
             "replication slot \"{name}\" is at {confirmed}, ahead of {from} where this side stands: it has been recreated, advanced or read by another"
         );
         let accept = format!(
-            " To go on without the changes in between: SELECT receiver.alter({}, start_lsn => '{confirmed}').",
+            " To lose the changes in between, and go on, run SELECT receiver.alter({}, start_lsn => '{confirmed}').",
             literal(&subscription.name)
         );
         let error = gap(subscription, message);
@@ -248,7 +248,7 @@ fn open_stream(subscription: &Subscription, walsender: &mut Connection, position
 fn gap(subscription: &Subscription, message: String) -> Error {
     let name = literal(&subscription.name);
     Error::new(Kind::Gap, message).hint(match subscription.reads_catalog() {
-        true => format!("To copy everything again from a new slot: SELECT receiver.resync({name}); or unsubscribe and subscribe anew."),
+        true => format!("To give up all rows here for the publisher's, and go on from a new slot, run SELECT receiver.resync({name})."),
         false => format!("Load the tables again, then SELECT receiver.unsubscribe({name}) and subscribe anew."),
     })
 }

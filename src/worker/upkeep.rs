@@ -10,6 +10,7 @@ use crate::orders::{self, Task};
 use crate::pg::process::Child;
 use crate::pg::{hooks, xact};
 use crate::retry::Backoff;
+use crate::schema::poll::refusal::Inquiries;
 use crate::schema::store::Awaits;
 use crate::schema::{Ddl, create};
 use std::rc::Rc;
@@ -20,6 +21,9 @@ use stream::life::Event;
 /// For a stream that is idle: every write checks the owner and its own table too.
 const CHECK_LOCALLY_EVERY: Duration = Duration::from_secs(2);
 
+/// A copy is of now, and finds the schema here in line once a check has been acted on. Under a backlog it does not wait.
+const WAIT_FOR_CHECK: Duration = Duration::from_secs(5);
+
 /// The process that copies beside the stream. It outlasts a session, since the stash does.
 #[derive(Default)]
 pub struct Copier {
@@ -28,6 +32,8 @@ pub struct Copier {
     request: u64,
     backoff: Backoff,
     is_wanted: bool,
+    /// Since when it has been due, and has waited for a check.
+    due_since: Option<Instant>,
 }
 
 /// What held when the tables were last reviewed.
@@ -75,25 +81,60 @@ impl<'a> Upkeep<'a> {
             self.reviewed = None;
         }
         review(applier, position, self.copier, &mut self.reviewed)?;
+        if self.copier.is_due(request) {
+            self.check.is_fresh(applier);
+        }
         self.check.read(applier, request)?;
         self.check.act(applier, position, |applier| review(applier, position, self.copier, &mut self.reviewed))?;
-        self.copier.start_if_due(&self.subscription, request);
+        if self.copier.is_due(request) {
+            let since = *self.copier.due_since.get_or_insert_with(Instant::now);
+            if self.check.is_fresh(applier) || since.elapsed() >= WAIT_FOR_CHECK {
+                self.copier.start(&self.subscription, request);
+            }
+        }
         Ok(())
     }
 }
 
 impl Copier {
-    fn start_if_due(&mut self, subscription: &Subscription, request: u64) {
+    fn is_due(&self, request: u64) -> bool {
         let is_backing_off = || self.request == request && self.not_before.is_some_and(|time| Instant::now() < time);
-        if !self.is_wanted || self.child.is_some() || is_backing_off() {
-            return;
-        }
+        self.is_wanted && self.child.is_none() && !is_backing_off()
+    }
+
+    fn start(&mut self, subscription: &Subscription, request: u64) {
+        self.due_since = None;
         self.request = request;
         self.not_before = Some(Instant::now() + self.backoff.next_pause());
         match orders::spawn(subscription.key(), &subscription.name, Task::Copy) {
             Ok(child) => self.child = Some(child),
             Err(error) => helpers::show_copy_failure(subscription, error, request),
         }
+    }
+}
+
+/// Applies the stash of a table whose copy is in.
+fn go_live(subscription: &Rc<Subscription>, table: &TableState) -> Result {
+    let mut inquiries = Inquiries::default();
+    loop {
+        let replayed = xact::transaction(|| {
+            let Some(mut table) = tables::by_id(table.id)?.filter(|now| now.state == Phase::Copied) else {
+                return Ok(());
+            };
+            if table.stale_at.known().is_some_and(|stale| stale >= table.from_lsn) {
+                return table.start_over(true);
+            }
+            table.advance(Event::StashReplayed)?;
+            // A row is parked only once the publisher has been asked about it.
+            stash::replay(subscription, &table, &|error| {
+                !inquiries.is_worth_asking(subscription, table.remote_oid, table.from_lsn, error)
+            })
+        });
+        let Err(error) = replayed else { return Ok(()) };
+        if !inquiries.is_worth_asking(subscription, table.remote_oid, table.from_lsn, &error) {
+            return Err(error);
+        }
+        inquiries.ask(subscription, table.remote_oid, table.from_lsn, &error)?;
     }
 }
 
@@ -108,14 +149,8 @@ fn review(applier: &mut Applier, position: Lsn, copier: &mut Copier, reviewed: &
     let subscription = Rc::clone(&applier.subscription);
     let catalog_changes = hooks::catalog_changes();
     let unready = || xact::transaction(|| tables::unready(subscription.id));
-    for mut table in unready()?.into_iter().filter(|table| table.state == Phase::Copied) {
-        xact::transaction(|| {
-            if table.stale_at.known().is_some_and(|stale| stale >= table.from_lsn) {
-                return table.start_over(true);
-            }
-            table.advance(Event::StashReplayed)?;
-            stash::replay(&subscription, &table)
-        })?;
+    for table in unready()?.into_iter().filter(|table| table.state == Phase::Copied) {
+        go_live(&subscription, &table)?;
         applier.reload_tables();
     }
     if xact::transaction(|| life::follow_local_tables(&subscription, position))? {

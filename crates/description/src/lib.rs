@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 pub mod diff;
+pub mod identify;
 pub mod order;
 
 use serde::{Deserialize, Serialize};
@@ -112,6 +113,8 @@ pub struct Part {
     pub unique: bool,
     pub is_identity: bool,
     pub not_valid: bool,
+    /// A check calls a user's function that is not immutable, and so may read other tables.
+    pub may_read_tables: bool,
     /// The partitioned index that it is a partition of.
     pub inherits: Option<String>,
 }

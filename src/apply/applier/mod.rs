@@ -17,6 +17,7 @@ use crate::error::{Error, Result};
 use crate::failpoint;
 use crate::pg::{origin, xact};
 use source::Current;
+use std::collections::HashSet;
 use std::rc::Rc;
 use std::time::Instant;
 use stream::Lsn;
@@ -46,6 +47,8 @@ pub struct Applier {
     local: Option<Local>,
     /// The count of table changes that shared memory knows of: `wait` must not return before they are reviewed.
     changes_shown: u64,
+    /// The publisher's tables that have been truncated.
+    truncated: HashSet<u32>,
 }
 
 impl Applier {
@@ -64,6 +67,7 @@ impl Applier {
             current: Current::default(),
             local: None,
             changes_shown: 0,
+            truncated: HashSet::new(),
             subscription,
         })
     }
@@ -81,6 +85,10 @@ impl Applier {
     /// Since this was last asked.
     pub(super) fn has_changed_tables(&mut self) -> bool {
         std::mem::replace(&mut self.changes_shown, self.relations.changes) != self.relations.changes
+    }
+
+    pub fn take_truncated(&mut self) -> HashSet<u32> {
+        std::mem::take(&mut self.truncated)
     }
 
     pub fn reload_tables(&mut self) {

@@ -163,6 +163,7 @@ impl Applier {
         // TRUNCATE would lock readers out for as long as the source transaction runs.
         let lsn = require_commit(self.current.at)?;
         let mut bindings = Vec::new();
+        self.truncated.extend(relations);
         for &relation in relations {
             match self.relations.destination(relation, lsn.into(), &self.subscription, &mut self.batch)? {
                 Destination::Stash(binding) if self.current.mode != Mode::Park => {
@@ -198,7 +199,7 @@ impl Applier {
             return Ok(());
         }
         if let (Mode::Park, Some(error)) = (self.current.mode, &self.reason_to_park) {
-            return Err(error.clone().hint("A transaction that changes the schema cannot be parked. Remove the cause, or drop it with receiver.skip."));
+            return Err(error.clone().hint("A transaction that changes the schema cannot be parked. Remove the cause. Or, to lose all its changes, call receiver.skip."));
         }
         let lsn = require_commit(self.current.at)?;
         self.batch.close()?;

@@ -82,7 +82,7 @@ impl Parking {
         };
         let look = || {
             let mut target = Target::open(&self.subscription, Rc::clone(binding))?;
-            let row = role::run_as(target.table().owner, || target.peek(change.identity()))?;
+            let row = role::run_as_owner(target.table().ownership(), || target.peek(change.identity()))?;
             target.close();
             Ok(row)
         };

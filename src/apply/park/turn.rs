@@ -102,7 +102,9 @@ fn computed_keys(table: &TableState, rows: &[&Json]) -> Result<Vec<String>> {
             "SELECT hash_record_extended(ROW({expressions}), 0) FROM (SELECT {columns}) row WHERE {nulls_collide} OR num_nulls({expressions}) = 0"
         );
         for row in rows {
-            let compute = || role::run_as(owner, || role::with_settings(&ONE_TIME_ZONE, || spi::dynamic(&sql, &[row])));
+            let owner = role::Ownership { role: owner, schema: crate::pg::table::schema(&table.local.schema) };
+            let compute =
+                || role::run_as_owner(owner, || role::with_settings(&ONE_TIME_ZONE, || spi::dynamic(&sql, &[row])));
             match xact::subtransaction(compute) {
                 Ok(hashes) => keys.extend(hashes.iter().map(|hash| format!("{expressions} {}", hash.text()))),
                 Err(error) if retry::passes_by_itself(&error) => return Err(error),
@@ -162,5 +164,5 @@ fn refuse_behind(earlier: Option<&str>) -> Result {
 
 pub fn behind(parked: impl std::fmt::Display) -> Error {
     Error::coded(Kind::Local, "23000", format!("it changes a row that parked transaction {parked} changes first"))
-        .hint("Retry or discard that one, with receiver.retry_parked or receiver.discard_parked.")
+        .hint("Retry that one, with receiver.retry_parked. Or, to lose its changes, call receiver.discard_parked.")
 }

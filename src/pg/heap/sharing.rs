@@ -46,7 +46,8 @@ pub struct Shared {
 /// How many workers may be asked for now.
 pub fn available_workers() -> usize {
     // SAFETY: reads process variables.
-    let is_possible = unsafe { !sys::MyBgworkerEntry.is_null() && sys::ActiveSnapshotSet() && !sys::IsInParallelMode() };
+    let is_possible =
+        unsafe { !sys::MyBgworkerEntry.is_null() && sys::ActiveSnapshotSet() && !sys::IsInParallelMode() };
     let is_resting = UNFINISHED_SINCE.get().is_some_and(|since| since.elapsed() < REST_AFTER_ERROR);
     // SAFETY: reads a setting.
     if is_possible && !is_resting { unsafe { sys::max_parallel_maintenance_workers as usize } } else { 0 }

@@ -1,0 +1,487 @@
+//! Follows a table's columns from what the stream announces: their names and types, but not their numbers.
+use super::{Described, When, parts, types};
+use crate::catalog::shapes::{self, Column};
+use crate::catalog::subscription::Subscription;
+use crate::catalog::tables::{self, TableState};
+use crate::catalog::{self, sources};
+use crate::error::{Error, Result};
+use crate::pg::text::{Name, ident};
+use crate::pg::{codec, spi};
+use crate::publisher::Publisher;
+use crate::publisher::catalog::Published;
+use crate::row::list;
+use crate::schema::columns::{self, Editor, LocalColumn};
+use crate::schema::ddl::{Ddl, relation_owner};
+use crate::schema::object::{Attribute, Object, Table, table_key};
+use description::identify;
+use std::collections::BTreeMap;
+
+const RECOMPUTED: &str = "the publisher has computed new values for its rows";
+const UNKNOWN: &str = "its columns have changed again since, and the catalog no longer says which is which";
+
+/// By name.
+type Numbers = BTreeMap<String, i16>;
+
+/// `before` has the columns that the table had last, if it had any.
+pub fn follow(ddl: Ddl<'_>, state: &mut TableState, before: Option<&[Column]>, announced: &[Column]) -> Result {
+    let subscription = ddl.subscription;
+    let now = name_types(subscription, announced, before.unwrap_or_default())?;
+    let here = columns::local_columns(&state.local)?;
+    let is_all_here = before.is_none() && now.iter().all(|column| find(&here, column).is_some());
+    if !subscription.follows_schema() || here.is_empty() && relation_owner(&state.local)?.is_none() || is_all_here {
+        return shapes::record(state, ddl.lsn, &now);
+    }
+    let described = Described::ask(subscription, state.remote_oid)?;
+    let may_copy = state.is_mirror(subscription) && !sources::is_shared(state)?;
+    let mut change =
+        Change { ddl, state, known: before.unwrap_or_default().to_vec(), now: &now, described: &described };
+    let numbers = change.identify();
+    let is_decidable = subscription.polls_schema() && before.is_some() && described.published().is_some();
+    let reason = match numbers {
+        Some(numbers) => change.by_numbers(&numbers, may_copy)?,
+        None if may_copy && is_decidable && change.has_numbers() => Some(UNKNOWN),
+        None => change.by_names(None, may_copy)?,
+    };
+    match reason {
+        Some(reason) => copy_with_siblings(ddl, state, reason),
+        None => shapes::record(state, ddl.lsn, &now),
+    }
+}
+
+fn find<'a>(here: &'a [LocalColumn], column: &Column) -> Option<&'a LocalColumn> {
+    here.iter().find(|local| local.name == column.name)
+}
+
+/// The editor of the topmost table that has the column, or else of the root: only that can alter it.
+fn editor_for<'a>(ddl: Ddl<'a>, table: &Name, column: &str) -> Result<Editor<'a>> {
+    let home = columns::home_of(table, column)?;
+    let owner = relation_owner(&home)?.ok_or_else(|| crate::schema::follow::missing_table(&home))?;
+    Ok(Editor { ddl, table: home, owner })
+}
+
+/// The published tables here that are `table`, or have their columns from it.
+fn heirs(ddl: Ddl<'_>, table: &Name) -> Result<Vec<TableState>> {
+    let sql = "WITH RECURSIVE tree (oid) AS (SELECT to_regclass($2)::oid UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = tree.oid)
+        SELECT id FROM tree JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace
+        JOIN receiver.table_state ON local_name = relname::text COLLATE \"default\" AND local_schema = nspname::text COLLATE \"default\"
+        WHERE subscription = $1::integer AND state <> 'unpublished'";
+    let ids: Vec<i32> = spi::column(sql, &[&ddl.subscription.id, &table.quoted()])?;
+    ids.into_iter().filter_map(|id| tables::by_id(id).transpose()).collect()
+}
+
+/// A copy alters the columns through the root, and so has to be of all its partitions.
+fn copy_with_siblings(ddl: Ddl<'_>, state: &mut TableState, reason: &str) -> Result {
+    state.copy_again(ddl.subscription, reason, ddl.lsn)?;
+    let mut siblings = heirs(ddl, &columns::root_of(&state.local)?)?;
+    siblings.retain(|sibling| sibling.id != state.id && sibling.is_live() && sibling.from_lsn <= ddl.lsn);
+    siblings.iter_mut().try_for_each(|sibling| sibling.copy_again(ddl.subscription, reason, ddl.lsn))
+}
+
+struct Change<'a> {
+    ddl: Ddl<'a>,
+    state: &'a mut TableState,
+    known: Vec<Column>,
+    now: &'a [Column],
+    described: &'a Described,
+}
+
+/// Why the table has to be copied again, if it has.
+type Outcome = Result<Option<&'static str>>;
+
+impl Change<'_> {
+    fn has_numbers(&self) -> bool {
+        !self.known.is_empty()
+            && self.known.iter().all(|column| self.state.membership.numbers.contains_key(&column.name))
+    }
+
+    fn identify(&self) -> Option<Numbers> {
+        let (then, now) = (&self.state.membership, &self.described.published()?.membership);
+        if !self.ddl.subscription.polls_schema() || !self.has_numbers() {
+            return None;
+        }
+        let known = self.known.iter().map(|column| (then.numbers[&column.name], column.name.as_str()));
+        let highest = then.numbers.values().copied().fold(then.definition.last_number, i16::max);
+        let before = identify::Columns { names: known.collect(), last_number: highest };
+        let names: BTreeMap<i16, &str> = now.numbers.iter().map(|(name, number)| (*number, name.as_str())).collect();
+        let existing = now.definition.columns.keys().filter_map(|number| number.parse().ok());
+        let withheld: Vec<i16> = existing.filter(|number| !names.contains_key(number)).collect();
+        let after = identify::Columns { names, last_number: now.definition.last_number };
+        let announced: Vec<&str> = self.now.iter().map(|column| column.name.as_str()).collect();
+        let found = identify::numbers(&before, &after, &withheld, &announced)?;
+        Some(announced.into_iter().map(str::to_owned).zip(found).collect())
+    }
+
+    fn by_numbers(&mut self, numbers: &Numbers, may_copy: bool) -> Outcome {
+        let old = self.state.membership.numbers.clone();
+        let is_renamed = |(name, number): (&String, &i16)| old.iter().any(|(was, same)| same == number && was != name);
+        if numbers.iter().any(is_renamed) {
+            if sources::is_shared(self.state)? {
+                return self.by_names(None, may_copy);
+            }
+            if self.ddl.attempt(|| rename(self.ddl, self.state, numbers))?.is_some() {
+                return if may_copy { Ok(Some(UNKNOWN)) } else { self.by_names(None, may_copy) };
+            }
+            self.known = shapes::latest(self.state.id)?.unwrap_or_default();
+            self.state.membership = tables::by_id(self.state.id)?.map(|state| state.membership).unwrap_or_default();
+        }
+        let is_taken_over =
+            |(name, number): (&String, &i16)| self.state.membership.numbers.get(name).is_some_and(|old| old != number);
+        if numbers.iter().any(is_taken_over) {
+            return Ok(Some("another column has taken the name of one that it had"));
+        }
+        self.by_names(Some(numbers), may_copy)
+    }
+
+    /// With `numbers`, no rename is among the changes.
+    fn by_names(&mut self, numbers: Option<&Numbers>, may_copy: bool) -> Outcome {
+        let (ddl, table, here) = (self.ddl, self.state.local.clone(), columns::local_columns(&self.state.local)?);
+        let earlier = |column: &Column| self.known.iter().find(|earlier| earlier.name == column.name);
+        let is_gone = |old: &&Column| self.now.iter().all(|kept| kept.name != old.name);
+        let (removed, vanished): (Vec<&Column>, Vec<&Column>) =
+            self.known.iter().filter(is_gone).partition(|old| find(&here, old).is_some());
+        let (arrived, added): (Vec<&Column>, Vec<&Column>) =
+            self.now.iter().filter(|new| earlier(new).is_none()).partition(|new| find(&here, new).is_some());
+        let arrived = if self.known.is_empty() { Vec::new() } else { arrived };
+        if numbers.is_none() && !added.is_empty() && !removed.is_empty() {
+            return if may_copy { Ok(Some(UNKNOWN)) } else { Err(rename_or_replacement(self.state, &removed, &added)) };
+        }
+        let retyped: Vec<(&Column, &Column)> =
+            self.now.iter().filter_map(|new| Some((earlier(new).filter(|old| !old.has_type_of(new))?, new))).collect();
+        let has_rows = self.state.has_parked || sources::has_own_rows(self.state)?;
+        let as_it_is_now = |column: &Column| as_it_is_now(self.described.table()?, column, numbers);
+        let lacks_value = |column: &&Column| {
+            as_it_is_now(column).is_none_or(|now| {
+                now.missing.is_some() && find(&here, column).is_some_and(|here| here.inherited && !here.has_missing)
+            })
+        };
+        // A partition or child gets a new column through its parent, for whichever table announces it first.
+        let inherited = arrived.iter().filter(|column| find(&here, column).is_some_and(|here| here.inherited));
+        let new: Vec<&Column> = added.iter().chain(inherited).copied().collect();
+        let is_recomputed = self.described.published().is_some_and(|published| {
+            let is_rewritten = crate::schema::reconcile::is_rewritten(&self.state.storage, &published.storage);
+            is_rewritten && !(new.is_empty() && retyped.is_empty()) || new.iter().any(lacks_value)
+        });
+        let mut reason = (is_recomputed && has_rows).then_some(RECOMPUTED);
+        for column in arrived.iter().filter(|_| has_rows) {
+            reason = reason
+                .or(shapes::ever_had(self.state.id, &column.name)?.then_some("a column that it once had is back"));
+        }
+        if reason.is_some() {
+            return Ok(reason);
+        }
+        if ddl.subscription.polls_schema() {
+            self.follow_key(!removed.is_empty() || !retyped.is_empty())?;
+        }
+        for column in &removed {
+            ddl.note(
+                &format!("-- drop column {} of {table}", ident(&column.name)),
+                "not dropped: the publisher no longer sends it",
+            )?;
+            editor_for(ddl, &table, &column.name)?.relax(&column.name)?;
+        }
+        self.create_needs(added.iter().chain(retyped.iter().map(|(_, new)| new)).copied(), numbers)?;
+        for &(old, new) in &retyped {
+            let Some(local) = find(&here, new).filter(|local| is_ours_to_retype(ddl, self.state, local, old)) else {
+                continue;
+            };
+            let editor = editor_for(ddl, &table, &local.name)?;
+            let is_wider = codec::is_wider(new.type_oid.into(), new.typmod, old.type_oid.into(), old.typmod);
+            if !is_wider && has_rows && self.described.published().is_none() {
+                return if may_copy { Ok(Some(RECOMPUTED)) } else { Err(retyped_somehow(ddl, self.state, old, new)) };
+            }
+            let type_name = as_it_is_now(new).map_or(&new.type_name, |now| &now.type_name);
+            if let Some(error) = ddl.attempt(|| editor.retype(&new.name, type_name, false))? {
+                return if may_copy && error.code != "0A000" {
+                    Ok(Some(RECOMPUTED))
+                } else {
+                    Err(retyped_somehow(ddl, self.state, old, new).detail(error.message.clone()))
+                };
+            }
+        }
+        // A person has answered the question with a rename, which keeps the column's place.
+        if let ([old], [new], None) = (&vanished[..], &arrived[..], numbers)
+            && self.known.iter().position(|column| column == *old) == self.now.iter().position(|column| column == *new)
+        {
+            catalog::columns::renamed(&table, &old.name, &new.name)?;
+        }
+        make_plain(ddl, self.state, &arrived, &here)?;
+        add(ddl, &table, self.described.table(), &added, numbers)?;
+        if ddl.subscription.polls_schema() && self.has_new_key() && self.has_current_key() {
+            parts::build_identity(
+                Ddl { lsn: self.described.lsn, ..ddl },
+                &self.described.objects,
+                self.state.remote_oid,
+            )?;
+        }
+        let by_name = self.described.published().map(|table| &table.membership.numbers);
+        let number_of = |column: &Column| {
+            let known = [numbers, Some(&self.state.membership.numbers), by_name];
+            Some((column.name.clone(), *known.into_iter().flatten().find_map(|numbers| numbers.get(&column.name))?))
+        };
+        let numbers: Numbers = self.now.iter().filter_map(number_of).collect();
+        let definition = &mut self.state.membership.definition;
+        definition.last_number = self.state.membership.numbers.values().copied().fold(definition.last_number, i16::max);
+        self.state.membership.numbers = numbers;
+        self.state.save().map(|()| None)
+    }
+
+    fn has_new_key(&self) -> bool {
+        !key_names(&self.known).eq(key_names(self.now))
+    }
+
+    fn has_current_key(&self) -> bool {
+        self.described.published().is_some_and(|table| key_names(&table.columns).eq(key_names(self.now)))
+    }
+
+    /// An old key or check would keep a column from being altered, and refuse the rows that are to come.
+    fn follow_key(&self, has_altered_columns: bool) -> Result {
+        if self.described.table().is_none() || !(has_altered_columns || self.has_new_key()) {
+            return Ok(());
+        }
+        parts::follow(Ddl { lsn: self.described.lsn, ..self.ddl }, &self.described.objects, When::Early)
+    }
+
+    fn create_needs<'c>(&self, mut columns: impl Iterator<Item = &'c Column>, numbers: Option<&Numbers>) -> Result {
+        let has_default = |column: &Column| {
+            self.described
+                .table()
+                .and_then(|table| as_it_is_now(table, column, numbers))
+                .is_some_and(|now| now.default.is_some())
+        };
+        if !columns.any(|column| column.base.is_some() || has_default(column)) {
+            return Ok(());
+        }
+        if !self.ddl.subscription.polls_schema() {
+            return types::create_missing(self.ddl, &self.described.objects);
+        }
+        let ddl = Ddl { lsn: self.described.lsn, ..self.ddl };
+        types::follow(ddl, &self.described.objects, When::Early)?;
+        types::create_missing(ddl, &self.described.objects)
+    }
+}
+
+fn key_names(columns: &[Column]) -> impl Iterator<Item = &String> {
+    columns.iter().filter(|column| column.key).map(|column| &column.name)
+}
+
+/// A column that the user has given a type of its own keeps it. One of the publisher's types may have another name by now.
+fn is_ours_to_retype(ddl: Ddl<'_>, state: &TableState, local: &LocalColumn, old: &Column) -> bool {
+    let is_ours = || ddl.store().ours(&table_key(state.remote_oid)).is_ok_and(|stored| stored.is_some());
+    local.type_name == old.type_name || old.base.is_some() && is_ours()
+}
+
+/// Gives the table's columns the names that `numbers` has for them, and tells the tables that share those columns.
+fn rename(ddl: Ddl<'_>, state: &TableState, numbers: &Numbers) -> Result {
+    let new_name = |number: &i16| numbers.iter().find(|(_, same)| *same == number).map(|(name, _)| name.clone());
+    let mut renames: Vec<(String, String)> = (state.membership.numbers.iter())
+        .filter_map(|(old, number)| Some((old.clone(), new_name(number).filter(|new| new != old)?)))
+        .collect();
+    let has = |name: &str| Ok::<_, Error>(columns::local_columns(&state.local)?.iter().any(|here| here.name == name));
+    while !renames.is_empty() {
+        let is_free = |(_, new): &(String, String)| renames.iter().all(|(old, _)| old != new);
+        let (old, new) = match renames.iter().position(is_free) {
+            Some(at) => renames.remove(at),
+            // Columns have taken each other's names.
+            None => {
+                let passing = format!("pg_receiver_renaming_{}", renames.len());
+                (std::mem::replace(&mut renames[0].0, passing.clone()), passing)
+            }
+        };
+        let editor = editor_for(ddl, &state.local, &old)?;
+        // A person may have done it already.
+        if has(&old)? {
+            if has(&new)? {
+                give_way(&editor_for(ddl, &state.local, &new)?, &new)?;
+            }
+            editor.alter(&format!("RENAME COLUMN {} TO {}", ident(&old), ident(&new)))?;
+        }
+        for mut heir in heirs(ddl, &editor.table)? {
+            let mut shape = shapes::latest(heir.id)?.unwrap_or_default();
+            if !shape.iter().any(|column| column.name == old) {
+                continue;
+            }
+            if shape.iter().any(|column| column.name == new) {
+                shape.retain(|column| column.name != new);
+                catalog::columns::dropped(&heir.local, &new)?;
+            }
+            shape.iter_mut().filter(|column| column.name == old).for_each(|column| column.name = new.clone());
+            shapes::record(&heir, ddl.lsn, &shape)?;
+            catalog::columns::renamed(&heir.local, &old, &new)?;
+            let number = heir.membership.numbers.remove(&old);
+            heir.membership.numbers.extend(number.map(|number| (new.clone(), number)));
+            heir.save()?;
+        }
+    }
+    Ok(())
+}
+
+/// Drops a column that the publisher has dropped, since another needs its name. An error if a person has built on it.
+pub fn give_way(editor: &Editor<'_>, column: &str) -> Result {
+    let sql = "SELECT pg_describe_object(classid, objid, 0) FROM pg_attribute JOIN pg_depend ON (refclassid, refobjid, refobjsubid) = ('pg_class'::regclass, attrelid, attnum)
+        LEFT JOIN pg_constraint c ON classid = c.tableoid AND c.oid = objid LEFT JOIN pg_class r ON classid = r.tableoid AND r.oid = objid
+        WHERE attrelid = to_regclass($2) AND attname = $3::name AND classid <> 'pg_attrdef'::regclass AND objid <> attrelid
+          AND r.relkind IS DISTINCT FROM 'S' AND c.contype IS DISTINCT FROM 'n'
+          AND NOT EXISTS (SELECT FROM receiver.remote_object WHERE subscription = $1::integer AND is_ours
+                          AND definition->'name' = jsonb_build_object('schema', $4, 'name', coalesce(conname, relname)))
+        UNION ALL SELECT 'nothing published' WHERE NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = to_regclass($2) AND attname = $3::name AND attgenerated <> '')
+          AND NOT EXISTS (SELECT FROM receiver.shape WHERE table_id = ANY ($5::integer[]) AND columns @> jsonb_build_array(jsonb_build_object('name', $3)))";
+    let (table, ids) =
+        (&editor.table, heirs(editor.ddl, &editor.table)?.iter().map(|heir| heir.id).collect::<Vec<i32>>());
+    if spi::query(sql, &[&editor.ddl.subscription.id, &table.quoted(), &column, &table.schema, &ids])?.is_empty() {
+        return editor.remove(column);
+    }
+    let (name, aside) = (ident(column), ident(&format!("{column}_old")));
+    Err(Error::setup(
+        format!("another column of {table} has the name {name} on the publisher now, and the one here is in use"),
+        format!("Run ALTER TABLE {table} RENAME COLUMN {name} TO {aside} here."),
+    ))
+}
+
+/// A generated column whose values begin to come has been made plain.
+fn make_plain(ddl: Ddl<'_>, state: &TableState, columns: &[&Column], here: &[LocalColumn]) -> Result {
+    for column in columns.iter().filter(|column| find(here, column).is_some_and(|local| local.is_generated)) {
+        if ddl.store().ours(&table_key(state.remote_oid))?.is_some() {
+            editor_for(ddl, &state.local, &column.name)?
+                .alter(&format!("ALTER COLUMN {} DROP EXPRESSION", ident(&column.name)))?;
+        }
+    }
+    Ok(())
+}
+
+/// `None` if the column has since been dropped or given another type.
+fn as_it_is_now<'a>(table: &'a Table, column: &Column, numbers: Option<&Numbers>) -> Option<&'a Attribute> {
+    let number = numbers.and_then(|numbers| numbers.get(&column.name)).map(|&number| i32::from(number));
+    let is_it = |current: &&Attribute| number.map_or(current.name == column.name, |number| current.number == number);
+    table
+        .columns
+        .iter()
+        .find(is_it)
+        .filter(|current| current.type_oid == column.type_oid && current.plain_type() == column.type_name)
+}
+
+fn add(ddl: Ddl<'_>, local: &Name, table: Option<&Table>, added: &[&Column], numbers: Option<&Numbers>) -> Result {
+    for &column in added {
+        let plain = Attribute { type_name: column.type_name.clone(), ..Attribute::default() };
+        let current = table.and_then(|table| as_it_is_now(table, column, numbers)).unwrap_or(&plain);
+        let attribute = Attribute { name: column.name.clone(), generated: None, ..current.clone() };
+        // NOT NULL may have come later than this point of the stream, unless every older row has a value.
+        editor_for(ddl, local, &column.name)?.add(&Table::default(), &attribute, attribute.missing.is_some())?;
+    }
+    Ok(())
+}
+
+fn rename_or_replacement(state: &TableState, lost: &[&Column], gained: &[&Column]) -> Error {
+    let names = |columns: &[&Column]| list(columns, |column| ident(&column.name));
+    let (table, old, new) = (&state.local, names(lost), names(gained));
+    let hint = match (lost, gained) {
+        ([_], [one]) => format!(
+            "If it was renamed, run ALTER TABLE {table} RENAME COLUMN {old} TO {new} here; if not, ALTER TABLE {table} ADD COLUMN {new} {}.",
+            one.type_name
+        ),
+        _ => format!("Rename those that were renamed, with ALTER TABLE {table}, and add the others."),
+    };
+    Error::setup(
+        format!(
+            "table {} has lost column {old} and gained column {new} on the publisher, which may be a rename or a drop and an add",
+            state.remote
+        ),
+        format!("{hint} receiver.capture_ddl spares you the question."),
+    )
+}
+
+fn retyped_somehow(ddl: Ddl<'_>, state: &TableState, old: &Column, new: &Column) -> Error {
+    let name = ident(&new.name);
+    Error::setup(
+        format!(
+            "column {name} of {} has changed from {} to {} on the publisher, and that cannot be done here as it is",
+            state.remote, old.type_name, new.type_name
+        ),
+        format!(
+            "Run ALTER TABLE {} ALTER COLUMN {name} TYPE {} here, with the USING clause that the publisher had, and past any view of it. \
+             Or, to give up the rows here for the publisher's, run {}.",
+            state.local,
+            new.type_name,
+            state.resync_call(ddl.subscription)
+        ),
+    )
+}
+
+/// Fills in the names of the columns' types. Only the publisher knows those of its own.
+fn name_types(subscription: &Subscription, columns: &[Column], known: &[Column]) -> Result<Vec<Column>> {
+    let mut publisher = None;
+    let name = |column: &Column| {
+        let type_name = match (known.iter().find(|known| known.has_type_of(column)), &column.base) {
+            _ if !column.type_name.is_empty() => column.type_name.clone(),
+            (Some(known), _) => known.type_name.clone(),
+            (None, None) => codec::type_name(column.type_oid.into(), column.typmod),
+            (None, Some(base)) if !subscription.reads_catalog() => base.name.clone(),
+            (None, Some(_)) => {
+                let connection = match &mut publisher {
+                    Some(connection) => connection,
+                    None => publisher.insert(Publisher::of(subscription)?.sql()?),
+                };
+                // Text holds the values of a type that is gone by now.
+                let sql =
+                    "SELECT coalesce((SELECT format_type(oid, $2::integer) FROM pg_type WHERE oid = $1::oid), 'text')";
+                connection.one(sql, &[&column.type_oid, &column.typmod])?.value()?
+            }
+        };
+        Ok(Column { type_name, ..column.clone() })
+    };
+    columns.iter().map(name).collect()
+}
+
+/// Gives a table whose rows are being replaced the columns of the copy's snapshot.
+pub fn align(ddl: Ddl<'_>, state: &TableState, published: &Published, family: &[Object]) -> Result {
+    let numbers = &published.membership.numbers;
+    if ddl.subscription.polls_schema()
+        && state.membership.definition.oid == published.oid
+        && !sources::is_shared(state)?
+    {
+        // A sibling's copy may have renamed some since this one began.
+        let current = tables::by_id(state.id)?.unwrap_or_else(|| state.clone());
+        ddl.attempt(|| rename(ddl, &current, numbers))?;
+    }
+    let Some(known) =
+        shapes::latest(state.id)?.filter(|_| relation_owner(&state.local).is_ok_and(|owner| owner.is_some()))
+    else {
+        return Ok(());
+    };
+    let here = columns::local_columns(&state.local)?;
+    let described = family.iter().filter(|object| object.oid == published.oid).find_map(Object::as_table);
+    for local in &here {
+        let is_same = |column: &&Column| column.name == local.name;
+        let editor = || editor_for(ddl, &state.local, &local.name);
+        let is_ours = |old: Option<&Column>| match old {
+            Some(old) => Ok(is_ours_to_retype(ddl, state, local, old)),
+            None => shapes::ever_had(state.id, &local.name),
+        };
+        match (known.iter().find(is_same), published.columns.iter().find(is_same)) {
+            (old, Some(new)) if new.type_name != local.type_name && is_ours(old)? => {
+                let exact = described.and_then(|table| as_it_is_now(table, new, Some(numbers)));
+                retype_emptied(&editor()?, &new.name, exact.map_or(&new.type_name, |now| &now.type_name))?
+            }
+            (Some(_), None) if local.not_null => editor()?.relax(&local.name)?,
+            _ => {}
+        }
+    }
+    let (present, added): (Vec<&Column>, Vec<&Column>) =
+        published.columns.iter().partition(|new| find(&here, new).is_some());
+    make_plain(ddl, state, &present, &here)?;
+    if added.is_empty() || described.is_some() {
+        return add(ddl, &state.local, described, &added, Some(numbers));
+    }
+    let described = Described::ask(ddl.subscription, published.oid)?;
+    types::create_missing(ddl, &described.objects)?;
+    add(ddl, &state.local, described.table(), &added, None)
+}
+
+/// Partitions that wait for their own copies give up their old rows, if those cannot be cast.
+fn retype_emptied(editor: &Editor<'_>, column: &str, type_name: &str) -> Result {
+    if editor.ddl.attempt(|| editor.retype(column, type_name, true))?.is_none() {
+        return Ok(());
+    }
+    let waiting = heirs(editor.ddl, &editor.table)?.into_iter().filter(|heir| !heir.is_live() && heir.replace_rows);
+    waiting.into_iter().try_for_each(|heir| sources::delete_own_rows(&heir))?;
+    editor.retype(column, type_name, true)
+}

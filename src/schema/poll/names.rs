@@ -1,0 +1,171 @@
+//! Frees a name here that the publisher has passed on to another object.
+use crate::catalog::registry::Entry;
+use crate::catalog::tables::{self, Phase, TableState};
+use crate::catalog::{control, shapes, sources};
+use crate::error::Result;
+use crate::pg::spi;
+use crate::pg::text::{self, Name, ident};
+use crate::publisher::Publisher;
+use crate::schema::ddl::{Ddl, relation_owner};
+use crate::schema::object::{Details, Kind, Object, table_key};
+use crate::schema::{alter, follow};
+
+/// Within the 63 bytes of a name.
+fn with_suffix(name: &str, suffix: &str) -> String {
+    let end = (0..=name.len().min(63 - suffix.len())).rfind(|&end| name.is_char_boundary(end)).unwrap_or(0);
+    format!("{}{suffix}", &name[..end])
+}
+
+fn suffix(object: &Object) -> String {
+    format!("_replaced_{}", object.oid)
+}
+
+pub fn is_set_aside(object: &Object) -> bool {
+    object.name.name.ends_with(&suffix(object))
+}
+
+/// Renames the type, index or key of ours that has the name which `new` needs. It gets its right name later, if it has one.
+pub fn free(ddl: Ddl<'_>, new: &Object) -> Result {
+    let space = |kind: Kind| match kind {
+        Kind::Enum | Kind::Range | Kind::Domain | Kind::Composite => Some(Kind::Enum),
+        Kind::Index | Kind::Key | Kind::Sequence => Some(Kind::Index),
+        _ => None,
+    };
+    for holder in ddl.store().ours_named(&new.name)? {
+        if holder.key != new.key && space(new.kind()).is_some() && space(holder.kind()) == space(new.kind()) {
+            let name = Name::new(&holder.name.schema, &with_suffix(&holder.name.name, &suffix(&holder)));
+            let renamed = Object { name, ..holder.clone() };
+            ddl.attempt(|| {
+                alter::object(ddl, &holder, &renamed).and_then(|()| ddl.store().amend(&holder.key, &renamed))
+            })?;
+        }
+    }
+    Ok(())
+}
+
+/// Before the tables in `objects` are created. A table that the stream still writes to is left for [`free_table`].
+pub fn clear_for(ddl: Ddl<'_>, objects: &[Object]) -> Result {
+    let mut missing = Vec::new();
+    for (new, _) in super::tables_in(objects) {
+        let is_streamed = |holder: &Object| {
+            Ok::<_, crate::error::Error>(
+                tables::by_oid(ddl.subscription.id, holder.oid)?.is_some_and(|state| state.is_live()),
+            )
+        };
+        match holder_of(ddl, &new.name)? {
+            Some(holder) if holder.oid != new.oid && !is_streamed(&holder)? => vacate(ddl, &holder)?,
+            _ => {}
+        }
+        // It is a partition of a new root now, and its rows come again through that.
+        if missing.contains(&new.under)
+            && let Some(old) = ddl.store().ours(&new.key)?
+            && !is_streamed(&old)?
+        {
+            archive(ddl, &old)?;
+        }
+        if new.under == new.oid && ddl.local_owner(new)?.is_none() {
+            missing.push(new.oid);
+        }
+    }
+    Ok(())
+}
+
+fn holder_of(ddl: Ddl<'_>, name: &Name) -> Result<Option<Object>> {
+    Ok(ddl.store().ours_named(name)?.into_iter().find(|object| object.kind() == Kind::Table))
+}
+
+/// The table with this OID has `name` on the publisher. True if another had it here, and has given way.
+pub fn free_table(ddl: Ddl<'_>, name: &Name, oid: u32) -> Result<bool> {
+    let state = tables::by_name(ddl.subscription.id, name)?.filter(|state| ![0, oid].contains(&state.remote_oid));
+    let holder = match &state {
+        Some(state) => Some(ddl.store().ours(&table_key(state.remote_oid))?.unwrap_or(Object {
+            oid: state.remote_oid,
+            ..Object::named(name.clone(), Details::Table(Box::default()))
+        })),
+        None => holder_of(ddl, name)?.filter(|holder| holder.oid != oid),
+    };
+    let Some(holder) = holder else { return Ok(false) };
+    if state.is_some_and(|state| !state.is_live() && state.state != Phase::Unpublished) {
+        control::dismiss(ddl.subscription.key(), Entry::copier_pids)?;
+    }
+    vacate(ddl, &holder).map(|()| true)
+}
+
+/// The holder takes the name that it has on the publisher now, or is archived if it has none.
+fn vacate(ddl: Ddl<'_>, holder: &Object) -> Result {
+    let sql =
+        "SELECT nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = $1::oid";
+    let now: Option<Name> = Publisher::of(ddl.subscription)?.sql()?.one(sql, &[&holder.oid])?.found()?;
+    let Some(mut name) = now else { return archive(ddl, holder) };
+    // Tables have swapped names, or this one has its own back by now. The next check gives it the right one.
+    if relation_owner(&name)?.is_some() || tables::by_name(ddl.subscription.id, &name)?.is_some() {
+        name.name = with_suffix(&name.name, &suffix(holder));
+    }
+    match tables::by_oid(ddl.subscription.id, holder.oid)? {
+        Some(mut state) => follow::rename(ddl, &mut state, &name),
+        None => {
+            follow::rename_table(ddl, &holder.name, &name).and_then(|()| ddl.store().rename_table(&holder.name, &name))
+        }
+    }
+}
+
+/// Whether a person has built on the table here, and would not want that to go to the archive with it.
+fn is_built_on(table: &Name) -> Result<bool> {
+    let sql = "SELECT relacl IS NOT NULL OR EXISTS (
+            SELECT FROM pg_depend WHERE refclassid = c.tableoid AND refobjid = c.oid AND deptype IN ('n', 'a')
+              AND classid = ANY ('{pg_rewrite,pg_trigger,pg_policy,pg_publication_rel,pg_proc}'::regclass[]))
+        FROM pg_class c WHERE oid = to_regclass($1)";
+    Ok(spi::one(sql, &[&table.quoted()])?.flag())
+}
+
+/// Moves a table of ours to a schema beside its own, where it takes the place of an earlier one of its name.
+pub fn archive(ddl: Ddl<'_>, table: &Object) -> Result {
+    let state = tables::by_oid(ddl.subscription.id, table.oid)?;
+    let is_bound = |state: &TableState| {
+        Ok::<_, crate::error::Error>(
+            state.is_mapped() || !state.is_mirror(ddl.subscription) || sources::is_shared(state)?,
+        )
+    };
+    if table.key.is_empty() || is_built_on(&table.name)? || state.as_ref().map_or(Ok(false), is_bound)? {
+        return Ok(());
+    }
+    if let Some(owner) = relation_owner(&table.name)? {
+        super::parts::drop_foreign_keys(ddl, &table.name)?;
+        super::layout::detach(ddl, &table.name)?;
+        let schema = with_suffix(&table.name.schema, "_replaced");
+        let mut place = Name::new(&schema, &table.name.name);
+        let is_ours = "SELECT EXISTS (SELECT FROM pg_class WHERE oid = to_regclass($1) AND relkind = 'r' AND obj_description(oid, 'pg_class') = $2)";
+        if spi::one(is_ours, &[&place.quoted(), &ARCHIVED])?.flag() {
+            ddl.attempt(|| ddl.run_in(owner, &schema, &format!("DROP TABLE {place}")))?;
+        }
+        let move_to = |place: &Name| alter::move_and_rename(ddl, owner, table.clone(), place);
+        if ddl.attempt(|| move_to(&place))?.is_some() {
+            place.schema = with_suffix(&table.name.schema, &suffix(table));
+            move_to(&place)?;
+        }
+        ddl.run_in(owner, &place.schema, &format!("COMMENT ON TABLE {place} IS {}", text::literal(ARCHIVED)))?;
+    }
+    ddl.store().parts_of(table.oid)?.iter().chain([table]).try_for_each(|object| ddl.store().forget(&object.key))?;
+    state.iter().try_for_each(|state| shapes::record(state, ddl.lsn, &[]).and_then(|()| state.remove()))
+}
+
+const ARCHIVED: &str = "Replaced on the publisher. pg_receiver drops it when the next table of this name is replaced";
+
+/// An identity's sequence may want the name of one that a serial column, or a table that has been renamed, still has.
+pub fn free_sequence(ddl: Ddl<'_>, options: &str) -> Result {
+    let name = options.strip_prefix("SEQUENCE NAME ").and_then(|rest| rest.rsplit_once(" INCREMENT "));
+    let sql = "SELECT s.oid, s.relname, s.relowner, d.deptype = 'a' FROM pg_class s
+        JOIN pg_depend d ON classid = s.tableoid AND objid = s.oid AND refclassid = s.tableoid AND deptype IN ('a', 'i')
+        JOIN pg_class t ON t.oid = refobjid JOIN pg_namespace n ON n.oid = t.relnamespace
+        WHERE s.oid = to_regclass($2) AND s.relkind = 'S' AND EXISTS (SELECT FROM receiver.remote_object
+              WHERE subscription = $1::integer AND is_ours AND definition->'name' = jsonb_build_object('schema', nspname, 'name', t.relname))";
+    crate::row::record! { struct Holder { oid: u32, name: String, owner: crate::pg::Oid, is_serial: bool } }
+    let Some((name, _)) = name else { return Ok(()) };
+    let Some(holder) = spi::one(sql, &[&ddl.subscription.id, &name])?.found::<Holder>()? else { return Ok(()) };
+    if holder.is_serial && ddl.attempt(|| ddl.run_in(holder.owner, "", &format!("DROP SEQUENCE {name}")))?.is_none() {
+        return Ok(());
+    }
+    let aside = with_suffix(&holder.name, &format!("_replaced_{}", holder.oid));
+    let schema = spi::one("SELECT (parse_ident($1))[1]", &[&name])?;
+    ddl.run_in(holder.owner, schema.text(), &format!("ALTER SEQUENCE {name} RENAME TO {}", ident(&aside)))
+}
