@@ -173,7 +173,7 @@ fn rows_that_a_trigger_sends_to_a_child_table_are_not_doubled() {
     t.backlog(&["INSERT INTO x VALUES (1), (2)"]);
     t.copy.refuses("SELECT receiver.repair('s')", "would be doubled");
     t.call("resync", "'x'");
-    t.copy.refuses("SELECT receiver.wait('s')", "Run TRUNCATE public.x");
+    t.copy.refuses("SELECT receiver.wait('s')", "run TRUNCATE public.x");
     t.copy.run("TRUNCATE x");
     t.sync();
     t.same(&["x"]);

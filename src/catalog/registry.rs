@@ -166,6 +166,8 @@ pub struct Status {
     pub awaited: Text<256>,
     /// A copy beside the stream has failed, and not succeeded since.
     pub copy_failed: bool,
+    /// That copy has begun before the stream had reached the schema that it copies, so its failure may well pass.
+    pub copies_early: bool,
     /// So has the check of the publications, for a reason that needs a person. The stream goes on.
     pub check_failed: bool,
     /// The latest of [`Requests::checks`] that has been answered: by a check, or by an attempt that failed.

@@ -151,6 +151,7 @@ fn store_present(
 /// Pairs the tables that wait with the publisher's.
 fn match_up(ddl: Ddl<'_>, published: Vec<Published>, scope: Scope) -> Result<Vec<Job>> {
     let subscription = ddl.subscription;
+    let is_late = matches!(scope, Scope::Late(_));
     let waiting = match scope {
         Scope::Late(states) => states,
         Scope::First => {
@@ -172,6 +173,9 @@ fn match_up(ddl: Ddl<'_>, published: Vec<Published>, scope: Scope) -> Result<Vec
             state.leave(ddl.lsn)?;
             continue;
         };
+        if is_late && subscription.polls_schema() && waits_for_stream(subscription, &state, table)? {
+            continue;
+        }
         if state.remote_oid != table.oid {
             state.remote_oid = table.oid;
             state.save()?;
@@ -186,6 +190,17 @@ fn match_up(ddl: Ddl<'_>, published: Vec<Published>, scope: Scope) -> Result<Vec
         jobs.push(Job { state, table: table.clone(), exists, may_be_ours });
     }
     Ok(jobs)
+}
+
+/// Whether another table here has this one's name, or is streamed to and has become its partition. The worker sees to
+/// that once the stream has got there.
+fn waits_for_stream(subscription: &Subscription, state: &TableState, table: &Published) -> Result<bool> {
+    let holder = tables::by_name(subscription.id, &table.name)?;
+    let mut is_blocked = holder.is_some_and(|holder| holder.id != state.id && holder.is_live());
+    for partition in table.membership.partitions.keys().filter_map(|oid| oid.parse().ok()) {
+        is_blocked |= tables::by_oid(subscription.id, partition)?.is_some_and(|partition| partition.is_live());
+    }
+    Ok(is_blocked)
 }
 
 /// With no size, the table's rows are not copied. Returns how many parts are left.

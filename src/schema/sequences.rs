@@ -3,7 +3,7 @@ use super::create::{self, Within};
 use super::ddl::Ddl;
 use super::object;
 use crate::catalog::subscription::Subscription;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::spi;
 use crate::publisher::catalog::PUBLISHED;
@@ -11,6 +11,8 @@ use crate::publisher::survey::SEQUENCES;
 use crate::row::{Row, record, records};
 use serde::{Deserialize, Serialize};
 use std::collections::HashSet;
+
+pub const OUT_OF_RANGE: &str = "22003";
 
 /// What a sequence has to do with the publications.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -113,10 +115,9 @@ fn set(subscription: &Subscription, all: Vec<Sequence>, effort: Effort) -> Resul
     for local in here.iter().filter(|local| local.is_behind) {
         let (name, value) = (&local.name, local.value.unwrap_or_default());
         if !local.can_be_set {
-            failure.get_or_insert(Error::setup(
-                format!("sequence {name} cannot be set to the publisher's value, {value}"),
-                "Widen it with ALTER SEQUENCE, or grant the subscription's owner UPDATE on it.",
-            ));
+            let message = format!("sequence {name} cannot be set to the publisher's value, {value}");
+            let hint = "Widen it with ALTER SEQUENCE, or grant the subscription's owner UPDATE on it.";
+            failure.get_or_insert(Error::coded(Kind::Setup, OUT_OF_RANGE, message).hint(hint));
             continue;
         }
         // One that has been restarted and not yet called has no last value, but may be ahead all the same.

@@ -199,7 +199,9 @@ impl Check {
             }
             sequences::keep_up(&subscription, &sequences?)
         });
-        if let Some(error) = synced.err().filter(|error| !retry::passes_by_itself(error)) {
+        // The sequence may be about to be widened here too.
+        let may_pass = |error: &Error| error.code == sequences::OUT_OF_RANGE && findings.has_others();
+        if let Some(error) = synced.err().filter(|error| !retry::passes_by_itself(error) && !may_pass(error)) {
             self.warn(error.during("keeping sequences up, while the stream goes on"));
         }
         subscription.key().with(|entry| entry.status.check_failed = false);

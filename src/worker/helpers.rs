@@ -67,7 +67,7 @@ pub fn copy_late(key: Key, leader: i32) -> Result {
 pub fn show_copy_failure(subscription: &Subscription, error: Error, request: u64) {
     let (failure, needs_a_person) = (Failure::new(&error), !retry::passes_by_itself(&error));
     let before = subscription.key().with(|entry| {
-        entry.status.copy_failed = needs_a_person;
+        entry.status.copy_failed = needs_a_person && !entry.status.copies_early;
         entry.status.failed_for = request;
         std::mem::replace(&mut entry.status.failure, failure)
     });

@@ -88,7 +88,11 @@ impl<'a> Upkeep<'a> {
         self.check.act(applier, position, |applier| review(applier, position, self.copier, &mut self.reviewed))?;
         if self.copier.is_due(request) {
             let since = *self.copier.due_since.get_or_insert_with(Instant::now);
-            if self.check.is_fresh(applier) || since.elapsed() >= WAIT_FOR_CHECK {
+            let is_fresh = self.check.is_fresh(applier);
+            if is_fresh || since.elapsed() >= WAIT_FOR_CHECK {
+                self.subscription
+                    .key()
+                    .with(|entry| entry.status.copies_early = !is_fresh && !entry.status.check_failed);
                 self.copier.start(&self.subscription, request);
             }
         }

@@ -364,8 +364,11 @@ fn add(ddl: Ddl<'_>, local: &Name, table: Option<&Table>, added: &[&Column], num
         let plain = Attribute { type_name: column.type_name.clone(), ..Attribute::default() };
         let current = table.and_then(|table| as_it_is_now(table, column, numbers)).unwrap_or(&plain);
         let attribute = Attribute { name: column.name.clone(), generated: None, ..current.clone() };
-        // NOT NULL may have come later than this point of the stream, unless every older row has a value.
-        editor_for(ddl, local, &column.name)?.add(&Table::default(), &attribute, attribute.missing.is_some())?;
+        // NOT NULL may have come later than this point of the stream, unless every older row has a value. A table of
+        // ours gets it from the next check.
+        let is_checked = ddl.subscription.polls_schema() && !ddl.store().ours_named(local)?.is_empty();
+        let constrain = attribute.missing.is_some() && !is_checked;
+        editor_for(ddl, local, &column.name)?.add(&Table::default(), &attribute, constrain)?;
     }
     Ok(())
 }

@@ -59,7 +59,7 @@ fn follow_plain(editor: &Editor<'_>, was: Option<&Attribute>, column: &Attribute
     let Some(here) = local(editor, &column.name)? else { return Ok(()) };
     // What the stream has added is known by what is here.
     let added = Attribute {
-        not_null: here.not_null,
+        not_null: here.not_null && column.not_null,
         identity: column.identity.clone().filter(|_| here.is_identity),
         default: column.default.clone().filter(|_| here.has_default),
         ..Attribute::default()

@@ -87,6 +87,33 @@ pub fn make_room(ddl: Ddl<'_>, partition: &Table, error: &Error) -> Result<bool>
     }
 }
 
+/// Whether rows that came through a root may have gone to a partition that the publisher has taken from it: it has
+/// others now that belong there.
+pub fn has_misrouted(ddl: Ddl<'_>, root: &TableState, family: &[Object]) -> Result<bool> {
+    let is_root =
+        tables_in(family).iter().any(|(object, table)| object.oid == root.remote_oid && table.partition_key.is_some());
+    let mut gone = if is_root { ddl.store().our_partitions()? } else { Vec::new() };
+    gone.retain(|stored| stored.under == root.remote_oid && family.iter().all(|object| object.key != stored.key));
+    let mut ranges = Vec::new();
+    for stored in &gone {
+        let sql = "SELECT coalesce(pg_get_partition_constraintdef(oid), 'true') FROM pg_class WHERE oid = to_regclass($1) AND relispartition";
+        ranges.extend(spi::one(sql, &[&stored.name.quoted()])?.value::<Option<String>>()?);
+    }
+    if ranges.is_empty() {
+        return Ok(false);
+    }
+    let sql = format!(
+        "BEGIN READ ONLY; SET lock_timeout = '1 s'; SELECT EXISTS (SELECT FROM {} WHERE {})",
+        root.remote.quoted(),
+        ranges.join(" OR ")
+    );
+    match Publisher::of(ddl.subscription)?.sql()?.one(&sql, &[]) {
+        // A hash, or a name that has changed.
+        Err(error) if !crate::retry::passes_by_itself(&error) => Ok(true),
+        answer => Ok(answer?.flag()),
+    }
+}
+
 /// False if that takes a new copy.
 pub fn follow(ddl: Ddl<'_>, state: &TableState, family: &[Object], when: When<'_>) -> Result<bool> {
     if state.is_mapped() || ddl.store().get(&table_key(state.remote_oid))?.is_none() {
@@ -121,7 +148,6 @@ pub fn follow(ddl: Ddl<'_>, state: &TableState, family: &[Object], when: When<'_
         }
     }
     if matches!(when, When::Copying) {
-        discard_departed(ddl, family)?;
         return plan(ddl, family, &new).map(|()| true);
     }
     let create = || plan(ddl, family, &new).and_then(|()| create::tables_and_types(ddl, Within::ThisTransaction));
@@ -168,17 +194,15 @@ fn discard(ddl: Ddl<'_>, old: &Object) -> Result {
     ddl.store().parts_of(old.oid)?.iter().chain([old]).try_for_each(|object| ddl.store().forget(&object.key))
 }
 
-fn discard_departed(ddl: Ddl<'_>, family: &[Object]) -> Result {
-    for (parent, _) in
-        tables_in(family).iter().filter(|(object, table)| object.under != 0 && table.partition_key.is_some())
-    {
-        for stored in departed(ddl, &parent.name)? {
-            let is_published = tables::by_oid(ddl.subscription.id, stored.oid)?.is_some();
-            if family.iter().all(|object| object.key != stored.key)
-                && (is_published || ddl.attempt(|| discard(ddl, &stored))?.is_some())
-            {
-                detach_stored(ddl, stored)?;
-            }
+/// Before the roots in `objects` are emptied for a copy, so that what has been kept is not lost with their rows.
+pub fn detach_departed(ddl: Ddl<'_>, objects: &[Object]) -> Result {
+    let tables = tables_in(objects);
+    let is_described = |oid: u32| tables.iter().any(|(object, _)| object.oid == oid);
+    for stored in ddl.store().our_partitions()? {
+        let is_below = ![0, stored.oid].contains(&stored.under);
+        let is_taken = |(object, _): &(&Object, &Table)| object.oid == stored.oid && object.under != stored.under;
+        if is_below && is_described(stored.under) && (!is_described(stored.oid) || tables.iter().any(is_taken)) {
+            detach_stored(ddl, stored)?;
         }
     }
     Ok(())

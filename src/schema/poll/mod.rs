@@ -93,6 +93,9 @@ pub struct Findings {
 }
 
 impl Findings {
+    pub fn has_others(&self) -> bool {
+        !self.asked.is_empty()
+    }
     /// No local transaction is open. `with_others` says that types, sequences or functions may have been altered.
     pub async fn read(
         subscription: &Subscription,
@@ -124,7 +127,6 @@ pub fn types_reached(ddl: Ddl<'_>, findings: &Findings) -> Result {
 
 /// `altered` has each live table whose columns are in line already, with the definition that it had before.
 pub fn tables_reached(ddl: Ddl<'_>, findings: &Findings, altered: &[(u32, Definition)]) -> Result {
-    layout::detach_all(ddl, &findings.detached)?;
     let mut by_table = families(&findings.objects, altered.iter().map(|(oid, _)| *oid));
     for (oid, before) in altered {
         let (Some(objects), Some(mut state)) = (by_table.remove(oid), tables::by_oid(ddl.subscription.id, *oid)?)
@@ -135,14 +137,14 @@ pub fn tables_reached(ddl: Ddl<'_>, findings: &Findings, altered: &[(u32, Defini
             continue;
         }
         create_needs(ddl, &findings.objects, &objects)?;
-        if !layout::follow(ddl, &state, &objects, When::Reached)? {
+        if layout::has_misrouted(ddl, &state, &objects)? || !layout::follow(ddl, &state, &objects, When::Reached)? {
             state.copy_again(ddl.subscription, layout::CHANGED, ddl.lsn)?;
             continue;
         }
         parts::follow(ddl, &objects, When::Reached)?;
         definition::follow(ddl, &objects, before)?;
     }
-    Ok(())
+    layout::detach_all(ddl, &findings.detached)
 }
 
 /// Only for tables that were created here: the user's own may do without the publisher's defaults.
@@ -184,6 +186,7 @@ pub fn families(objects: &[Object], tables: impl Iterator<Item = u32>) -> HashMa
 pub fn before_copy(ddl: Ddl<'_>, objects: &[Object]) -> Result {
     types::follow(ddl, objects, When::Copying)?;
     super::reconcile::add_enum_labels(ddl, objects)?;
+    layout::detach_departed(ddl, objects)?;
     names::clear_for(ddl, objects)
 }
 

@@ -16,6 +16,16 @@ fn purpose(part: &Object) -> Kind {
     if part.is_unique() { Kind::Key } else { part.kind() }
 }
 
+/// What stays on the record of a part that is gone, until another of its purpose takes its place.
+fn vacancy(part: &Object) -> Object {
+    let key = format!("vacancy:{}:{:?}", part.table_oid, purpose(part));
+    Object { key, name: Name::new(&part.name.schema, ""), ..part.clone() }
+}
+
+fn is_vacancy(part: &Object) -> bool {
+    part.name.name.is_empty()
+}
+
 /// `family` describes tables and their parts.
 pub fn follow(ddl: Ddl<'_>, family: &[Object], when: When<'_>) -> Result {
     let mut successors = Vec::new();
@@ -28,8 +38,8 @@ pub fn follow(ddl: Ddl<'_>, family: &[Object], when: When<'_>) -> Result {
         let described = family.iter().filter(|part| part.kind().is_part_of_table() && part.table_oid == table.oid);
         let (kept, mut new): (Vec<&Object>, Vec<&Object>) =
             described.partition(|part| stored.iter().any(|old| old.key == part.key));
-        let mut replaced = Vec::new();
-        for old in stored.iter().filter(|old| kept.iter().all(|part| part.key != old.key)) {
+        let mut replaced: Vec<Object> = stored.iter().filter(|old| is_vacancy(old)).cloned().collect();
+        for old in stored.iter().filter(|old| !is_vacancy(old) && kept.iter().all(|part| part.key != old.key)) {
             let local = find(&name, old)?;
             let is_twin = |part: &&Object| {
                 let definition = part.as_part().map(|details| &details.definition);
@@ -41,7 +51,9 @@ pub fn follow(ddl: Ddl<'_>, family: &[Object], when: When<'_>) -> Result {
                 Some(at) => rename(ddl, old, new.remove(at))?,
                 None if goes(old, when) => {
                     remove(ddl, &name, old, local, when)?;
-                    replaced.push(purpose(old));
+                    replaced.push(vacancy(old));
+                    ddl.store().amend(&old.key, &vacancy(old))?;
+                    ddl.store().claim(&vacancy(old))?;
                 }
                 None => {}
             }
@@ -50,7 +62,11 @@ pub fn follow(ddl: Ddl<'_>, family: &[Object], when: When<'_>) -> Result {
             for &part in &kept {
                 stored.iter().filter(|old| old.key == part.key).try_for_each(|old| rename(ddl, old, part))?;
             }
-            successors.extend(new.into_iter().filter(|part| part.is_identity() || replaced.contains(&purpose(part))));
+            let fills = |part: &Object, vacancy: &Object| purpose(part) == purpose(vacancy);
+            new.retain(|part| part.is_identity() || replaced.iter().any(|vacancy| fills(part, vacancy)));
+            let mut filled = replaced.iter().filter(|vacancy| new.iter().any(|part| fills(part, vacancy)));
+            filled.try_for_each(|vacancy| ddl.store().forget(&vacancy.key))?;
+            successors.extend(new);
         }
     }
     let mut successors: Vec<Object> = successors.into_iter().cloned().collect();
@@ -107,17 +123,18 @@ fn rename(ddl: Ddl<'_>, old: &Object, new: &Object) -> Result {
     if (&old.key, &old.name, &old.details) == (&new.key, &new.name, &new.details) {
         return Ok(());
     }
-    let rename = || names::free(ddl, new).and_then(|()| alter::object(ddl, old, new));
+    let rename = || {
+        if old.name != new.name {
+            names::free(ddl, new)?;
+        }
+        alter::object(ddl, old, new)
+    };
     let name = if ddl.attempt(rename)?.is_none() { &new.name } else { &old.name };
     ddl.store().amend(&old.key, &Object { name: name.clone(), ..new.clone() })
 }
 
-/// Ahead of the stream it stays on the record, by which its successor is known later.
 fn remove(ddl: Ddl<'_>, table: &Name, old: &Object, local: Option<Local>, when: When<'_>) -> Result {
-    match when {
-        When::Reached | When::Copying => ddl.store().forget(&old.key)?,
-        When::Early | When::Refused(_) => ddl.store().set_pending(&old.key, None)?,
-    }
+    ddl.store().set_pending(&old.key, None)?;
     ddl.store().forget_lifted(&old.name)?;
     let (Some(local), Some(owner)) = (local, relation_owner(table)?) else { return Ok(()) };
     let sql = match old.kind() {

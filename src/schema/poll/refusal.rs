@@ -1,5 +1,5 @@
 //! Asks the publisher before a row is given up. The publisher took it, so what refuses it here may be out of date.
-use super::{Described, When, layout, parts, tables_in, types};
+use super::{Described, When, definition, layout, parts, tables_in, types};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, TableState};
 use crate::error::{Error, Kind, Result};
@@ -10,7 +10,7 @@ use crate::publisher::catalog;
 use crate::retry;
 use crate::schema::columns::{self, Editor};
 use crate::schema::ddl::{Ddl, relation_owner};
-use crate::schema::object::{Details, Object, table_key};
+use crate::schema::object::{Attribute, Details, Object, table_key};
 use crate::schema::reconcile;
 use std::collections::HashMap;
 use stream::Lsn;
@@ -73,9 +73,17 @@ fn relax(ddl: Ddl<'_>, state: &TableState, described: &Described, error: &Error)
     if described.table().is_none() {
         return relax_gone(ddl, state, error);
     }
+    if state.is_live() && layout::has_misrouted(ddl, state, &described.objects)? {
+        return state.clone().copy_again(ddl.subscription, layout::CHANGED, ddl.lsn);
+    }
     parts::follow(ddl, &described.objects, When::Refused(error))?;
+    definition::drop_generated(ddl, &described.objects)?;
     match error.code.as_str() {
-        "23502" => allow_null(ddl, state, described, error),
+        "23502" => allow_null(ddl, state, described, error, &|name| {
+            let then = &state.membership;
+            let now = |number: i16| described.published()?.membership.definition.column_version(number);
+            then.numbers.get(name).is_some_and(|&number| then.definition.column_version(number) != now(number))
+        }),
         _ if error.routine == "ExecFindPartition" => {
             types::create_missing(ddl, &described.objects)?;
             layout::follow(ddl, state, &described.objects, When::Early).map(drop)
@@ -92,39 +100,48 @@ fn relax_gone(ddl: Ddl<'_>, state: &TableState, error: &Error) -> Result {
     family.push(stored.clone());
     parts::follow(ddl, &family, When::Refused(error))?;
     let gone = Described { oid: stored.oid, objects: vec![stored], lsn: ddl.lsn };
-    if error.code == "23502" {
-        allow_null(ddl, &TableState { membership: Default::default(), ..state.clone() }, &gone, error)
-    } else {
-        Ok(())
-    }
+    if error.code == "23502" { allow_null(ddl, state, &gone, error, &|_| true) } else { Ok(()) }
 }
 
-/// Also where NOT NULL has been dropped and set again. The next check sets it again here.
-fn allow_null(ddl: Ddl<'_>, state: &TableState, described: &Described, error: &Error) -> Result {
-    let is_altered = |name: &str| {
-        let (then, now) = (&state.membership, described.published().map(|table| &table.membership.definition));
-        let version =
-            |number: &i16| (then.definition.column_version(number), now.and_then(|now| now.column_version(number)));
-        then.numbers.is_empty()
-            || then.numbers.get(name).map(version).is_some_and(|(then, now)| then != now || now.is_none())
+/// Also where NOT NULL has been dropped and set again, which `is_altered` tells by a column's name here. The next check
+/// then sets it again.
+fn allow_null(
+    ddl: Ddl<'_>,
+    state: &TableState,
+    described: &Described,
+    error: &Error,
+    is_altered: &dyn Fn(&str) -> bool,
+) -> Result {
+    // The refused transaction may have renamed the column, and has been rolled back.
+    let name_now = |here: &str| {
+        let number = state.membership.numbers.get(here)?;
+        described
+            .published()?
+            .membership
+            .numbers
+            .iter()
+            .find(|(_, same)| *same == number)
+            .map(|(name, _)| name.as_str())
     };
     for (object, new) in tables_in(&described.objects) {
         let Some(table) = layout::local_name(ddl, object)? else { continue };
         let Some(owner) = relation_owner(&table)? else { continue };
         let mut stored = ddl.store().ours(&object.key)?;
-        for here in columns::local_columns(&table)?.iter().filter(|here| here.not_null && error.quotes(&here.name)) {
+        for here in columns::local_columns(&table)?.iter().filter(|here| here.not_null) {
+            let now = name_now(&here.name).and_then(|name| new.columns.iter().find(|column| column.name == name));
+            let is_named = error.quotes(&here.name) || now.is_some_and(|now| error.quotes(&now.name));
+            if !(is_named && is_altered(&here.name) || now.is_some_and(|now| !now.not_null)) {
+                continue;
+            }
             let is_ours = match stored.as_mut().map(|stored| &mut stored.details) {
                 Some(Details::Table(old)) => {
-                    let number = state.membership.numbers.get(&here.name).filter(|_| object.oid == state.remote_oid);
-                    let is_it = |was: &&mut description::Attribute| {
-                        number.map_or(was.name == here.name, |&number| was.number == i32::from(number))
-                    };
-                    old.columns.iter_mut().find(is_it).is_none_or(|was| std::mem::take(&mut was.not_null))
+                    let is_it =
+                        |was: &&mut Attribute| now.map_or(was.name == here.name, |now| was.number == now.number);
+                    old.columns.iter_mut().find(is_it).is_some_and(|was| std::mem::take(&mut was.not_null))
                 }
                 _ => ddl.has_run(&format!("ALTER TABLE {table} ALTER COLUMN {} SET NOT NULL", ident(&here.name)))?,
             };
-            let is_nullable = new.columns.iter().any(|column| column.name == here.name && !column.not_null);
-            if is_ours && (is_nullable || is_altered(&here.name)) {
+            if is_ours {
                 Editor { ddl, table: table.clone(), owner }.relax(&here.name)?;
                 stored.iter().try_for_each(|stored| ddl.store().amend(&stored.key, stored))?;
             }
