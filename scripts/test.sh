@@ -36,9 +36,12 @@ on_servers() {
     fi
     PG_BIN=$(sandbox "$major" failpoints)
     # The tests mostly wait for servers, so more of them run than there are cores.
-    RUST_TEST_THREADS=${RUST_TEST_THREADS:-$(($(nproc) + 1))} cargo test --locked -p tests -- "$@"
+    TEMPLATES=$(mktemp -d -p "$SCRATCH") RUST_TEST_THREADS=${RUST_TEST_THREADS:-$(($(nproc) + 1))} cargo test --locked -p tests -- "$@"
 }
 
+SCRATCH=$(mktemp -d)
+chmod 755 "$SCRATCH"
+trap 'rm -rf "$SCRATCH"' EXIT
 need_toolchain
 case $what in
 test)

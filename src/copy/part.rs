@@ -228,6 +228,7 @@ fn build_indexes(subscription: &Subscription, id: i32) -> Result {
         let Some(mut state) = tables::by_id(id)? else { return Ok(()) };
         process::show_activity(&format!("indexing table {}", state.local), true);
         let ddl = Ddl { subscription, lsn: state.mixed_until };
+        super::replace::finish(ddl, &mut state)?;
         create::pending_parts(ddl, Awaits::Rows(state.remote_oid))?
             .iter()
             .try_for_each(|part| create::part(ddl, part))?;

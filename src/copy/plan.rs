@@ -229,8 +229,7 @@ fn plan_table(
     state.forget_parts()?;
     let is_preset = size.is_some() && sources::belongs_to_extension(&state)?;
     state.replace_rows |= is_preset && !state.is_guest;
-    // What has been altered since it was created is followed from there, by this copy or by the next check.
-    if state.replace_rows || before.definition.oid == table.oid && earlier.is_same == Some(true) {
+    if state.replace_rows {
         state.membership = state.membership.with_columns_of(&before);
     }
     if !state.replace_rows {

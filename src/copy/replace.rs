@@ -62,11 +62,24 @@ fn align(ddl: Ddl<'_>, state: &TableState, source: &Source) -> Result {
         schema::lift_unvalidated_checks(ddl, &state.local, source.table.oid)?;
         match ddl.subscription.polls_schema() {
             true => poll::align(ddl, state, &source.table, &source.objects)?,
-            false => poll::announced::align(ddl, state, &source.table, &[])?,
+            false => poll::align_columns(ddl, state, &source.table, &[])?,
         }
     }
-    TableState { membership: source.table.membership.clone(), ..state.clone() }.save()?;
-    shapes::record(state, ddl.lsn, &source.table.columns)
+    let mut state = state.clone();
+    state.membership.numbers = source.table.membership.numbers.clone();
+    state.save()?;
+    shapes::record(&state, ddl.lsn, &source.table.columns)
+}
+
+/// For a table whose rows are all in: what `align` has left until then.
+pub fn finish(ddl: Ddl<'_>, state: &mut TableState) -> Result {
+    let sql = "SELECT source FROM receiver.copy_part WHERE table_id = $1::integer LIMIT 1";
+    let Some(source) = spi::one(sql, &[&state.id])?.json::<Option<Source>>()? else { return Ok(()) };
+    if ddl.subscription.polls_schema() && !source.objects.is_empty() {
+        poll::after_copy(ddl, state, &source.objects)?;
+    }
+    state.membership = state.membership.with_columns_of(&source.table.membership);
+    Ok(())
 }
 
 fn merge(subscription: &Rc<Subscription>, snapshot: &Snapshot, state: &TableState, source: &Source) -> Result<u64> {

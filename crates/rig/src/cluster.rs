@@ -1,4 +1,5 @@
 use crate::{Db, until};
+use std::cell::Cell;
 use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
@@ -66,7 +67,7 @@ impl Cluster {
     /// Listens at this address, and trusts those on its network.
     pub fn at(host: &'static str, install: Install, settings: &[(&str, &str)]) -> Cluster {
         let cluster = Cluster::empty(host, install);
-        cluster.run("initdb", &["-N", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "data"]);
+        cluster.make_data();
         if host != LOOPBACK {
             std::fs::write(cluster.path("data/pg_hba.conf"), "host all all samenet trust").expect("a write");
         }
@@ -83,6 +84,29 @@ impl Cluster {
             cluster.configure(&[("output_plugin_libraries", "pgoutput, pg_receiver, pglogical_output")]);
         }
         cluster.open(settings)
+    }
+
+    /// Copying a data directory takes a tenth of the time of `initdb`. A thread's clusters take turns among several
+    /// templates, so that those of one test have different system identifiers.
+    fn make_data(&self) {
+        const TEMPLATES: usize = 5;
+        thread_local!(static MADE: Cell<usize> = const { Cell::new(0) });
+        static KNOWN: Mutex<Vec<(PathBuf, usize)>> = Mutex::new(Vec::new());
+        let initdb =
+            |to: &str| self.run("initdb", &["-N", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", to]);
+        let Ok(folder) = std::env::var("TEMPLATES") else { return drop(initdb("data")) };
+        let wanted = (self.install.0.clone(), MADE.replace(MADE.get() + 1) % TEMPLATES);
+        let mut known = KNOWN.lock().expect("no initdb has failed");
+        let number = known.iter().position(|template| *template == wanted).unwrap_or(known.len());
+        let template = format!("{folder}/{number}");
+        if number == known.len() {
+            self.hand_over(Path::new(&folder));
+            initdb(&template);
+            known.push(wanted);
+        }
+        drop(known);
+        let copied = Command::new("cp").args(["-a", "--sparse=always", &template]).arg(self.path("data")).status();
+        assert!(copied.expect("cp starts").success());
     }
 
     /// A physical standby of this server, made by `pg_basebackup` with these further arguments.

@@ -1,26 +1,23 @@
 //! Follows a table's columns from what the stream announces: their names and types, but not their numbers.
+use super::renames::{Numbers, editor_for, heirs, rename};
 use super::{Described, When, parts, types};
 use crate::catalog::shapes::{self, Column};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, TableState};
 use crate::catalog::{self, sources};
 use crate::error::{Error, Result};
+use crate::pg::codec;
 use crate::pg::text::{Name, ident};
-use crate::pg::{codec, spi};
 use crate::publisher::Publisher;
-use crate::publisher::catalog::Published;
 use crate::row::list;
-use crate::schema::columns::{self, Editor, LocalColumn};
+use crate::schema::columns::{self, LocalColumn};
 use crate::schema::ddl::{Ddl, relation_owner};
-use crate::schema::object::{Attribute, Object, Table, table_key};
+use crate::schema::object::{Attribute, Table, table_key};
 use description::identify;
 use std::collections::BTreeMap;
 
 const RECOMPUTED: &str = "the publisher has computed new values for its rows";
 const UNKNOWN: &str = "its columns have changed again since, and the catalog no longer says which is which";
-
-/// By name.
-type Numbers = BTreeMap<String, i16>;
 
 /// `before` has the columns that the table had last, if it had any.
 pub fn follow(ddl: Ddl<'_>, state: &mut TableState, before: Option<&[Column]>, announced: &[Column]) -> Result {
@@ -42,31 +39,11 @@ pub fn follow(ddl: Ddl<'_>, state: &mut TableState, before: Option<&[Column]>, a
         None if may_copy && is_decidable && change.has_numbers() => Some(UNKNOWN),
         None => change.by_names(None, may_copy)?,
     };
-    match reason {
-        Some(reason) => copy_with_siblings(ddl, state, reason),
-        None => shapes::record(state, ddl.lsn, &now),
-    }
+    reason.map_or(Ok(()), |reason| copy_with_siblings(ddl, state, reason))
 }
 
-fn find<'a>(here: &'a [LocalColumn], column: &Column) -> Option<&'a LocalColumn> {
+pub(super) fn find<'a>(here: &'a [LocalColumn], column: &Column) -> Option<&'a LocalColumn> {
     here.iter().find(|local| local.name == column.name)
-}
-
-/// The editor of the topmost table that has the column, or else of the root: only that can alter it.
-fn editor_for<'a>(ddl: Ddl<'a>, table: &Name, column: &str) -> Result<Editor<'a>> {
-    let home = columns::home_of(table, column)?;
-    let owner = relation_owner(&home)?.ok_or_else(|| crate::schema::follow::missing_table(&home))?;
-    Ok(Editor { ddl, table: home, owner })
-}
-
-/// The published tables here that are `table`, or have their columns from it.
-fn heirs(ddl: Ddl<'_>, table: &Name) -> Result<Vec<TableState>> {
-    let sql = "WITH RECURSIVE tree (oid) AS (SELECT to_regclass($2)::oid UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = tree.oid)
-        SELECT id FROM tree JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace
-        JOIN receiver.table_state ON local_name = relname::text COLLATE \"default\" AND local_schema = nspname::text COLLATE \"default\"
-        WHERE subscription = $1::integer AND state <> 'unpublished'";
-    let ids: Vec<i32> = spi::column(sql, &[&ddl.subscription.id, &table.quoted()])?;
-    ids.into_iter().filter_map(|id| tables::by_id(id).transpose()).collect()
 }
 
 /// A copy alters the columns through the root, and so has to be of all its partitions.
@@ -166,7 +143,11 @@ impl Change<'_> {
             reason = reason
                 .or(shapes::ever_had(self.state.id, &column.name)?.then_some("a column that it once had is back"));
         }
-        if reason.is_some() {
+        // What can be done ahead of a copy is, since the copy would hold its lock for long.
+        let is_wider = |(old, new): &(&Column, &Column)| {
+            codec::is_wider(new.type_oid.into(), new.typmod, old.type_oid.into(), old.typmod)
+        };
+        if reason.is_some() && !(retyped.iter().all(is_wider) && arrived.is_empty()) {
             return Ok(reason);
         }
         if ddl.subscription.polls_schema() {
@@ -185,8 +166,7 @@ impl Change<'_> {
                 continue;
             };
             let editor = editor_for(ddl, &table, &local.name)?;
-            let is_wider = codec::is_wider(new.type_oid.into(), new.typmod, old.type_oid.into(), old.typmod);
-            if !is_wider && has_rows && self.described.published().is_none() {
+            if !is_wider(&(old, new)) && has_rows && self.described.published().is_none() {
                 return if may_copy { Ok(Some(RECOMPUTED)) } else { Err(retyped_somehow(ddl, self.state, old, new)) };
             }
             let type_name = as_it_is_now(new).map_or(&new.type_name, |now| &now.type_name);
@@ -222,7 +202,8 @@ impl Change<'_> {
         let definition = &mut self.state.membership.definition;
         definition.last_number = self.state.membership.numbers.values().copied().fold(definition.last_number, i16::max);
         self.state.membership.numbers = numbers;
-        self.state.save().map(|()| None)
+        self.state.save()?;
+        shapes::record(self.state, ddl.lsn, self.now).map(|()| reason)
     }
 
     fn has_new_key(&self) -> bool {
@@ -238,7 +219,7 @@ impl Change<'_> {
         if self.described.table().is_none() || !(has_altered_columns || self.has_new_key()) {
             return Ok(());
         }
-        parts::follow(Ddl { lsn: self.described.lsn, ..self.ddl }, &self.described.objects, When::Early)
+        parts::follow(Ddl { lsn: self.described.lsn, ..self.ddl }, &self.described.objects, When::Early).map(drop)
     }
 
     fn create_needs<'c>(&self, mut columns: impl Iterator<Item = &'c Column>, numbers: Option<&Numbers>) -> Result {
@@ -265,80 +246,13 @@ fn key_names(columns: &[Column]) -> impl Iterator<Item = &String> {
 }
 
 /// A column that the user has given a type of its own keeps it. One of the publisher's types may have another name by now.
-fn is_ours_to_retype(ddl: Ddl<'_>, state: &TableState, local: &LocalColumn, old: &Column) -> bool {
+pub(super) fn is_ours_to_retype(ddl: Ddl<'_>, state: &TableState, local: &LocalColumn, old: &Column) -> bool {
     let is_ours = || ddl.store().ours(&table_key(state.remote_oid)).is_ok_and(|stored| stored.is_some());
     local.type_name == old.type_name || old.base.is_some() && is_ours()
 }
 
-/// Gives the table's columns the names that `numbers` has for them, and tells the tables that share those columns.
-fn rename(ddl: Ddl<'_>, state: &TableState, numbers: &Numbers) -> Result {
-    let new_name = |number: &i16| numbers.iter().find(|(_, same)| *same == number).map(|(name, _)| name.clone());
-    let mut renames: Vec<(String, String)> = (state.membership.numbers.iter())
-        .filter_map(|(old, number)| Some((old.clone(), new_name(number).filter(|new| new != old)?)))
-        .collect();
-    let has = |name: &str| Ok::<_, Error>(columns::local_columns(&state.local)?.iter().any(|here| here.name == name));
-    while !renames.is_empty() {
-        let is_free = |(_, new): &(String, String)| renames.iter().all(|(old, _)| old != new);
-        let (old, new) = match renames.iter().position(is_free) {
-            Some(at) => renames.remove(at),
-            // Columns have taken each other's names.
-            None => {
-                let passing = format!("pg_receiver_renaming_{}", renames.len());
-                (std::mem::replace(&mut renames[0].0, passing.clone()), passing)
-            }
-        };
-        let editor = editor_for(ddl, &state.local, &old)?;
-        // A person may have done it already.
-        if has(&old)? {
-            if has(&new)? {
-                give_way(&editor_for(ddl, &state.local, &new)?, &new)?;
-            }
-            editor.alter(&format!("RENAME COLUMN {} TO {}", ident(&old), ident(&new)))?;
-        }
-        for mut heir in heirs(ddl, &editor.table)? {
-            let mut shape = shapes::latest(heir.id)?.unwrap_or_default();
-            if !shape.iter().any(|column| column.name == old) {
-                continue;
-            }
-            if shape.iter().any(|column| column.name == new) {
-                shape.retain(|column| column.name != new);
-                catalog::columns::dropped(&heir.local, &new)?;
-            }
-            shape.iter_mut().filter(|column| column.name == old).for_each(|column| column.name = new.clone());
-            shapes::record(&heir, ddl.lsn, &shape)?;
-            catalog::columns::renamed(&heir.local, &old, &new)?;
-            let number = heir.membership.numbers.remove(&old);
-            heir.membership.numbers.extend(number.map(|number| (new.clone(), number)));
-            heir.save()?;
-        }
-    }
-    Ok(())
-}
-
-/// Drops a column that the publisher has dropped, since another needs its name. An error if a person has built on it.
-pub fn give_way(editor: &Editor<'_>, column: &str) -> Result {
-    let sql = "SELECT pg_describe_object(classid, objid, 0) FROM pg_attribute JOIN pg_depend ON (refclassid, refobjid, refobjsubid) = ('pg_class'::regclass, attrelid, attnum)
-        LEFT JOIN pg_constraint c ON classid = c.tableoid AND c.oid = objid LEFT JOIN pg_class r ON classid = r.tableoid AND r.oid = objid
-        WHERE attrelid = to_regclass($2) AND attname = $3::name AND classid <> 'pg_attrdef'::regclass AND objid <> attrelid
-          AND r.relkind IS DISTINCT FROM 'S' AND c.contype IS DISTINCT FROM 'n'
-          AND NOT EXISTS (SELECT FROM receiver.remote_object WHERE subscription = $1::integer AND is_ours
-                          AND definition->'name' = jsonb_build_object('schema', $4, 'name', coalesce(conname, relname)))
-        UNION ALL SELECT 'nothing published' WHERE NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = to_regclass($2) AND attname = $3::name AND attgenerated <> '')
-          AND NOT EXISTS (SELECT FROM receiver.shape WHERE table_id = ANY ($5::integer[]) AND columns @> jsonb_build_array(jsonb_build_object('name', $3)))";
-    let (table, ids) =
-        (&editor.table, heirs(editor.ddl, &editor.table)?.iter().map(|heir| heir.id).collect::<Vec<i32>>());
-    if spi::query(sql, &[&editor.ddl.subscription.id, &table.quoted(), &column, &table.schema, &ids])?.is_empty() {
-        return editor.remove(column);
-    }
-    let (name, aside) = (ident(column), ident(&format!("{column}_old")));
-    Err(Error::setup(
-        format!("another column of {table} has the name {name} on the publisher now, and the one here is in use"),
-        format!("Run ALTER TABLE {table} RENAME COLUMN {name} TO {aside} here."),
-    ))
-}
-
 /// A generated column whose values begin to come has been made plain.
-fn make_plain(ddl: Ddl<'_>, state: &TableState, columns: &[&Column], here: &[LocalColumn]) -> Result {
+pub(super) fn make_plain(ddl: Ddl<'_>, state: &TableState, columns: &[&Column], here: &[LocalColumn]) -> Result {
     for column in columns.iter().filter(|column| find(here, column).is_some_and(|local| local.is_generated)) {
         if ddl.store().ours(&table_key(state.remote_oid))?.is_some() {
             editor_for(ddl, &state.local, &column.name)?
@@ -349,7 +263,7 @@ fn make_plain(ddl: Ddl<'_>, state: &TableState, columns: &[&Column], here: &[Loc
 }
 
 /// `None` if the column has since been dropped or given another type.
-fn as_it_is_now<'a>(table: &'a Table, column: &Column, numbers: Option<&Numbers>) -> Option<&'a Attribute> {
+pub(super) fn as_it_is_now<'a>(table: &'a Table, column: &Column, numbers: Option<&Numbers>) -> Option<&'a Attribute> {
     let number = numbers.and_then(|numbers| numbers.get(&column.name)).map(|&number| i32::from(number));
     let is_it = |current: &&Attribute| number.map_or(current.name == column.name, |number| current.number == number);
     table
@@ -359,7 +273,13 @@ fn as_it_is_now<'a>(table: &'a Table, column: &Column, numbers: Option<&Numbers>
         .filter(|current| current.type_oid == column.type_oid && current.plain_type() == column.type_name)
 }
 
-fn add(ddl: Ddl<'_>, local: &Name, table: Option<&Table>, added: &[&Column], numbers: Option<&Numbers>) -> Result {
+pub(super) fn add(
+    ddl: Ddl<'_>,
+    local: &Name,
+    table: Option<&Table>,
+    added: &[&Column],
+    numbers: Option<&Numbers>,
+) -> Result {
     for &column in added {
         let plain = Attribute { type_name: column.type_name.clone(), ..Attribute::default() };
         let current = table.and_then(|table| as_it_is_now(table, column, numbers)).unwrap_or(&plain);
@@ -432,59 +352,4 @@ fn name_types(subscription: &Subscription, columns: &[Column], known: &[Column])
         Ok(Column { type_name, ..column.clone() })
     };
     columns.iter().map(name).collect()
-}
-
-/// Gives a table whose rows are being replaced the columns of the copy's snapshot.
-pub fn align(ddl: Ddl<'_>, state: &TableState, published: &Published, family: &[Object]) -> Result {
-    let numbers = &published.membership.numbers;
-    if ddl.subscription.polls_schema()
-        && state.membership.definition.oid == published.oid
-        && !sources::is_shared(state)?
-    {
-        // A sibling's copy may have renamed some since this one began.
-        let current = tables::by_id(state.id)?.unwrap_or_else(|| state.clone());
-        ddl.attempt(|| rename(ddl, &current, numbers))?;
-    }
-    let Some(known) =
-        shapes::latest(state.id)?.filter(|_| relation_owner(&state.local).is_ok_and(|owner| owner.is_some()))
-    else {
-        return Ok(());
-    };
-    let here = columns::local_columns(&state.local)?;
-    let described = family.iter().filter(|object| object.oid == published.oid).find_map(Object::as_table);
-    for local in &here {
-        let is_same = |column: &&Column| column.name == local.name;
-        let editor = || editor_for(ddl, &state.local, &local.name);
-        let is_ours = |old: Option<&Column>| match old {
-            Some(old) => Ok(is_ours_to_retype(ddl, state, local, old)),
-            None => shapes::ever_had(state.id, &local.name),
-        };
-        match (known.iter().find(is_same), published.columns.iter().find(is_same)) {
-            (old, Some(new)) if new.type_name != local.type_name && is_ours(old)? => {
-                let exact = described.and_then(|table| as_it_is_now(table, new, Some(numbers)));
-                retype_emptied(&editor()?, &new.name, exact.map_or(&new.type_name, |now| &now.type_name))?
-            }
-            (Some(_), None) if local.not_null => editor()?.relax(&local.name)?,
-            _ => {}
-        }
-    }
-    let (present, added): (Vec<&Column>, Vec<&Column>) =
-        published.columns.iter().partition(|new| find(&here, new).is_some());
-    make_plain(ddl, state, &present, &here)?;
-    if added.is_empty() || described.is_some() {
-        return add(ddl, &state.local, described, &added, Some(numbers));
-    }
-    let described = Described::ask(ddl.subscription, published.oid)?;
-    types::create_missing(ddl, &described.objects)?;
-    add(ddl, &state.local, described.table(), &added, None)
-}
-
-/// Partitions that wait for their own copies give up their old rows, if those cannot be cast.
-fn retype_emptied(editor: &Editor<'_>, column: &str, type_name: &str) -> Result {
-    if editor.ddl.attempt(|| editor.retype(column, type_name, true))?.is_none() {
-        return Ok(());
-    }
-    let waiting = heirs(editor.ddl, &editor.table)?.into_iter().filter(|heir| !heir.is_live() && heir.replace_rows);
-    waiting.into_iter().try_for_each(|heir| sources::delete_own_rows(&heir))?;
-    editor.retype(column, type_name, true)
 }

@@ -14,7 +14,9 @@ fn editor<'a>(ddl: Ddl<'a>, table: &Object) -> Result<Option<Editor<'a>>> {
 }
 
 /// The published columns have their names and types already. `before` is of the published table of `family`.
-pub fn follow(ddl: Ddl<'_>, family: &[Object], before: &Definition) -> Result {
+/// True if a column has become NOT NULL.
+pub fn follow(ddl: Ddl<'_>, family: &[Object], before: &Definition) -> Result<bool> {
+    let mut is_stricter = false;
     drop_generated(ddl, family)?;
     for (object, new) in tables_in(family) {
         let Some(editor) = editor(ddl, object)? else { continue };
@@ -25,16 +27,17 @@ pub fn follow(ddl: Ddl<'_>, family: &[Object], before: &Definition) -> Result {
         let old = stored.as_ref().and_then(Object::as_table);
         for column in replicated_columns(new) {
             let was = old.and_then(|old| diff::earlier(&old.columns, column));
+            is_stricter |= column.not_null && was.is_some_and(|was| !was.not_null);
             let is_new = match old {
                 Some(_) => was.is_none(),
                 None => before.oid == object.oid && before.column_version(column.number).is_none(),
             };
             let is_computed = column.generated.is_some() && (new.published.is_none() || !is_sent(new, column));
-            ddl.best_effort("altered", object, || match () {
-                () if is_computed => follow_generated(&editor, new, was, column, is_new),
-                () if old.is_some() => follow_plain(&editor, was, column),
-                () => Ok(()),
-            })?;
+            if is_computed {
+                ddl.best_effort("altered", object, || follow_generated(&editor, new, was, column, is_new))?;
+            } else if old.is_some() && (was != Some(column) || column.default.is_some()) {
+                ddl.best_effort("altered", object, || follow_plain(&editor, was, column))?;
+            }
         }
         if let Some(mut stored) = stored {
             if let Details::Table(table) = &mut stored.details {
@@ -45,6 +48,22 @@ pub fn follow(ddl: Ddl<'_>, family: &[Object], before: &Definition) -> Result {
             ddl.store().put(&stored, ddl.lsn, None)?;
         }
     }
+    Ok(is_stricter)
+}
+
+/// For the rows of a copy. The rest of `follow` comes after them, so that its locks do not keep readers out meanwhile.
+pub fn allow_nulls(ddl: Ddl<'_>, family: &[Object]) -> Result {
+    for (object, new) in tables_in(family) {
+        let (Some(stored), Some(editor)) = (ddl.store().ours(&object.key)?, editor(ddl, object)?) else { continue };
+        let old = stored.as_table().map(|table| &table.columns[..]).unwrap_or_default();
+        for column in new.columns.iter().filter(|column| !column.not_null) {
+            let was_required = diff::earlier(old, column).is_some_and(|was| was.not_null)
+                || old.iter().any(|was| was.name == column.name && was.not_null);
+            if was_required && local(&editor, &column.name)?.is_some_and(|here| here.not_null) {
+                editor.relax(&column.name)?;
+            }
+        }
+    }
     Ok(())
 }
 
@@ -53,9 +72,6 @@ fn local(editor: &Editor<'_>, name: &str) -> Result<Option<LocalColumn>> {
 }
 
 fn follow_plain(editor: &Editor<'_>, was: Option<&Attribute>, column: &Attribute) -> Result {
-    if was == Some(column) && column.default.is_none() {
-        return Ok(());
-    }
     let Some(here) = local(editor, &column.name)? else { return Ok(()) };
     // What the stream has added is known by what is here.
     let added = Attribute {
@@ -67,6 +83,10 @@ fn follow_plain(editor: &Editor<'_>, was: Option<&Attribute>, column: &Attribute
     let mut was = was.cloned().unwrap_or(added);
     // A change of type may have cost it its default.
     was.default.take_if(|_| was.type_oid != column.type_oid && !here.has_default);
+    if was.type_name != column.type_name && was.plain_type() == column.plain_type() && !here.inherited {
+        // The stream does not announce a collation.
+        editor.retype(&column.name, &column.type_name, false)?;
+    }
     was.type_name = column.type_name.clone();
     was.type_oid = column.type_oid;
     editor.change(&here, &was, column, false)
@@ -81,7 +101,7 @@ fn follow_generated(
 ) -> Result {
     match (local(editor, &column.name)?, was) {
         (Some(here), _) if is_new && !here.is_generated && !here.inherited => {
-            super::announced::give_way(editor, &here.name).and_then(|()| editor.add(table, column, true))
+            super::renames::give_way(editor, &here.name).and_then(|()| editor.add(table, column, true))
         }
         (None, Some(was)) if local(editor, &was.name)?.is_some_and(|here| !here.inherited) => {
             editor.alter(&format!("RENAME COLUMN {} TO {}", ident(&was.name), ident(&column.name)))
@@ -112,7 +132,7 @@ pub fn drop_generated(ddl: Ddl<'_>, family: &[Object]) -> Result {
         }
         for was in &outdated {
             if local(&editor, &was.name)?.is_some_and(|here| here.is_generated && !here.inherited) {
-                ddl.best_effort("altered", object, || super::announced::give_way(&editor, &was.name))?;
+                ddl.best_effort("altered", object, || super::renames::give_way(&editor, &was.name))?;
             }
         }
         old.columns.retain(|column| !outdated.contains(column));

@@ -3,6 +3,7 @@
 //! The catalog is of now, and the stream may be far behind it. So whatever only lets more rows in may be followed at
 //! once, and everything else waits until the stream has reached the time of asking. What cannot be followed in place is
 //! followed by a new copy, which is never wrong. Only objects that were created here are dropped or relaxed.
+mod align;
 pub mod announced;
 pub mod archive;
 mod definition;
@@ -10,13 +11,17 @@ pub mod layout;
 pub mod names;
 mod parts;
 pub mod refusal;
+mod renames;
 mod types;
+
+pub use align::align_columns;
 
 use super::create::{self, Within};
 use super::ddl::Ddl;
 use super::object::{self, Kind, Object, Table};
 use super::store::Store;
 use crate::background::to_end;
+use crate::catalog::life;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Definition, TableState};
 use crate::error::{Error, Result};
@@ -141,8 +146,12 @@ pub fn tables_reached(ddl: Ddl<'_>, findings: &Findings, altered: &[(u32, Defini
             state.copy_again(ddl.subscription, layout::CHANGED, ddl.lsn)?;
             continue;
         }
-        parts::follow(ddl, &objects, When::Reached)?;
-        definition::follow(ddl, &objects, before)?;
+        // An old key keeps its columns NOT NULL, and a new index may be on a new generated column.
+        parts::follow(ddl, &objects, When::Early)?;
+        let is_stricter = definition::follow(ddl, &objects, before)? | parts::follow(ddl, &objects, When::Reached)?;
+        if is_stricter && state.has_parked {
+            state.copy_again(ddl.subscription, life::OUTDATES_PARKED, ddl.lsn)?;
+        }
     }
     layout::detach_all(ddl, &findings.detached)
 }
@@ -187,16 +196,21 @@ pub fn before_copy(ddl: Ddl<'_>, objects: &[Object]) -> Result {
     types::follow(ddl, objects, When::Copying)?;
     super::reconcile::add_enum_labels(ddl, objects)?;
     layout::detach_departed(ddl, objects)?;
+    parts::follow(ddl, objects, When::Copying)?;
+    definition::drop_generated(ddl, objects)?;
     names::clear_for(ddl, objects)
 }
 
 /// Brings a table whose rows are being replaced into line with its family as of the copy's snapshot.
 pub fn align(ddl: Ddl<'_>, state: &TableState, published: &Published, family: &[Object]) -> Result {
-    parts::follow(ddl, family, When::Copying)?;
-    definition::drop_generated(ddl, family)?;
-    announced::align(ddl, state, published, family)?;
+    align_columns(ddl, state, published, family)?;
     layout::follow(ddl, state, family, When::Copying)?;
     create::tables_and_types(ddl, Within::ThisTransaction)?;
+    definition::allow_nulls(ddl, family)
+}
+
+/// What `align` has left for after the rows.
+pub fn after_copy(ddl: Ddl<'_>, state: &TableState, family: &[Object]) -> Result {
     definition::follow(ddl, family, &state.membership.definition)?;
     types::drop_replaced(ddl)
 }

@@ -3,9 +3,10 @@ use crate::catalog::registry::Entry;
 use crate::catalog::tables::{self, Phase, TableState};
 use crate::catalog::{control, shapes, sources};
 use crate::error::Result;
-use crate::pg::spi;
 use crate::pg::text::{self, Name, ident};
+use crate::pg::{Oid, process, spi};
 use crate::publisher::Publisher;
+use crate::row::record;
 use crate::schema::ddl::{Ddl, relation_owner};
 use crate::schema::object::{Details, Kind, Object, table_key};
 use crate::schema::{alter, follow};
@@ -74,8 +75,8 @@ fn holder_of(ddl: Ddl<'_>, name: &Name) -> Result<Option<Object>> {
     Ok(ddl.store().ours_named(name)?.into_iter().find(|object| object.kind() == Kind::Table))
 }
 
-/// The table with this OID has `name` on the publisher. True if another had it here, and has given way.
-pub fn free_table(ddl: Ddl<'_>, name: &Name, oid: u32) -> Result<bool> {
+/// The table with this OID has `name` on the publisher. Another that has it here gives way, if it can.
+pub fn free_table(ddl: Ddl<'_>, name: &Name, oid: u32) -> Result {
     let state = tables::by_name(ddl.subscription.id, name)?.filter(|state| ![0, oid].contains(&state.remote_oid));
     let holder = match &state {
         Some(state) => Some(ddl.store().ours(&table_key(state.remote_oid))?.unwrap_or(Object {
@@ -84,11 +85,12 @@ pub fn free_table(ddl: Ddl<'_>, name: &Name, oid: u32) -> Result<bool> {
         })),
         None => holder_of(ddl, name)?.filter(|holder| holder.oid != oid),
     };
-    let Some(holder) = holder else { return Ok(false) };
-    if state.is_some_and(|state| !state.is_live() && state.state != Phase::Unpublished) {
+    let Some(holder) = holder else { return Ok(()) };
+    let is_worker = ddl.subscription.key().with(|entry| entry.worker.pid) == process::pid();
+    if is_worker && state.is_some_and(|state| !state.is_live() && state.state != Phase::Unpublished) {
         control::dismiss(ddl.subscription.key(), Entry::copier_pids)?;
     }
-    vacate(ddl, &holder).map(|()| true)
+    vacate(ddl, &holder)
 }
 
 /// The holder takes the name that it has on the publisher now, or is archived if it has none.
@@ -97,11 +99,16 @@ fn vacate(ddl: Ddl<'_>, holder: &Object) -> Result {
         "SELECT nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = $1::oid";
     let now: Option<Name> = Publisher::of(ddl.subscription)?.sql()?.one(sql, &[&holder.oid])?.found()?;
     let Some(mut name) = now else { return archive(ddl, holder) };
+    let state = tables::by_oid(ddl.subscription.id, holder.oid)?;
+    // It is ahead of the stream, and has the name by right.
+    if name == holder.name && state.as_ref().is_none_or(|state| !state.is_live()) {
+        return Ok(());
+    }
     // Tables have swapped names, or this one has its own back by now. The next check gives it the right one.
     if relation_owner(&name)?.is_some() || tables::by_name(ddl.subscription.id, &name)?.is_some() {
         name.name = with_suffix(&name.name, &suffix(holder));
     }
-    match tables::by_oid(ddl.subscription.id, holder.oid)? {
+    match state {
         Some(mut state) => follow::rename(ddl, &mut state, &name),
         None => {
             follow::rename_table(ddl, &holder.name, &name).and_then(|()| ddl.store().rename_table(&holder.name, &name))
@@ -159,7 +166,7 @@ pub fn free_sequence(ddl: Ddl<'_>, options: &str) -> Result {
         JOIN pg_class t ON t.oid = refobjid JOIN pg_namespace n ON n.oid = t.relnamespace
         WHERE s.oid = to_regclass($2) AND s.relkind = 'S' AND EXISTS (SELECT FROM receiver.remote_object
               WHERE subscription = $1::integer AND is_ours AND definition->'name' = jsonb_build_object('schema', nspname, 'name', t.relname))";
-    crate::row::record! { struct Holder { oid: u32, name: String, owner: crate::pg::Oid, is_serial: bool } }
+    record! { struct Holder { oid: u32, name: String, owner: Oid, is_serial: bool } }
     let Some((name, _)) = name else { return Ok(()) };
     let Some(holder) = spi::one(sql, &[&ddl.subscription.id, &name])?.found::<Holder>()? else { return Ok(()) };
     if holder.is_serial && ddl.attempt(|| ddl.run_in(holder.owner, "", &format!("DROP SEQUENCE {name}")))?.is_none() {

@@ -26,8 +26,8 @@ fn is_vacancy(part: &Object) -> bool {
     part.name.name.is_empty()
 }
 
-/// `family` describes tables and their parts.
-pub fn follow(ddl: Ddl<'_>, family: &[Object], when: When<'_>) -> Result {
+/// `family` describes tables and their parts. True if a new one may refuse rows.
+pub fn follow(ddl: Ddl<'_>, family: &[Object], when: When<'_>) -> Result<bool> {
     let mut successors = Vec::new();
     for (table, _) in tables_in(family) {
         let stored = ddl.store().our_parts_of(table.oid)?;
@@ -82,16 +82,12 @@ pub fn follow(ddl: Ddl<'_>, family: &[Object], when: When<'_>) -> Result {
             create::part(ddl, part)?;
         }
     }
-    Ok(())
+    Ok(successors.iter().any(|part| part.is_unique() || part.kind() == Kind::Check))
 }
 
 /// For one that has been made again as it was, as by REINDEX CONCURRENTLY. Rows from in between need not pass it.
 fn stays(twin: &Object, when: When<'_>) -> bool {
-    match when {
-        When::Reached | When::Early => true,
-        When::Refused(_) => twin.is_identity() || !twin.is_unique() && twin.kind() != Kind::Check,
-        When::Copying => twin.is_identity(),
-    }
+    !matches!(when, When::Refused(_)) || twin.is_identity() || !twin.is_unique() && twin.kind() != Kind::Check
 }
 
 /// An index that refuses nothing is kept for the readers here, unless its expressions may be in the way.
