@@ -12,7 +12,7 @@ const TABLES: &str =
     WHERE relkind IN ('r', 'p') AND relnamespace = current_schema::regnamespace GROUP BY c.oid";
 
 /// What the application will need after a cutover.
-const NEEDS: &str = "SELECT concat_ws(' ', c.oid::regclass, attname, format_type(atttypid, atttypmod), attnotnull, attidentity, pg_get_expr(adbin, adrelid))
+const NEEDS: &str = "SELECT concat_ws(' ', c.oid::regclass, attname, format_type(atttypid, atttypmod), attcollation::regcollation, attnotnull, attidentity, pg_get_expr(adbin, adrelid))
     FROM pg_class c JOIN pg_attribute ON attrelid = c.oid AND attnum > 0 AND NOT attisdropped LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
     WHERE relkind IN ('r', 'p') AND relnamespace = current_schema::regnamespace
     UNION ALL SELECT concat_ws(' ', conrelid::regclass, pg_get_constraintdef(oid)) FROM pg_constraint

@@ -148,7 +148,7 @@
     FROM own JOIN pg_class c USING (oid) WHERE class = 'pg_class'::regclass AND relkind IN ('r', 'p')
     UNION ALL
     SELECT class, c.oid, 'index', c.relnamespace, c.relname, c.relowner, indrelid, jsonb_build_object(
-        'unique', indisunique, 'is_identity', indisreplident,
+'unique', indisunique, 'is_identity', indisreplident, 'not_valid', NOT indisvalid,
         'inherits', (SELECT inhparent::regclass::text FROM pg_inherits WHERE inhrelid = c.oid),
         'definition', substr(text, strpos(text, target) + length(target)))
     FROM own JOIN pg_class c USING (oid) JOIN pg_index ON indexrelid = c.oid JOIN relation t ON t.oid = indrelid,

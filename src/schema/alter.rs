@@ -47,6 +47,11 @@ fn take(ddl: Ddl<'_>, owner: Oid, object: &Object, step: Step<'_>) -> Result {
         Step::RetypeAttribute(column) => format!("ALTER ATTRIBUTE {} TYPE {}", ident(&column.name), column.type_name),
         Step::SetSequenceOptions(options) => options.into(),
         Step::ReplaceFunction(statement) => return ddl.run_in(owner, &name.schema, statement),
+        // Made anew, it adopts the partitions' indexes.
+        Step::Validate if object.kind() == Kind::Index => {
+            ddl.attempt(|| ddl.run_in(owner, "", &format!("DROP INDEX {name}")))?;
+            return create::part(ddl, object);
+        }
         Step::Validate => {
             let sql = format!("ALTER TABLE {} VALIDATE CONSTRAINT {}", ddl.table_of(object)?, ident(&name.name));
             return ddl.best_effort("validated", object, || create::validating(owner, object, || ddl.run(owner, &sql)));

@@ -152,13 +152,17 @@ impl Editor<'_> {
         if self.ddl.attempt(|| self.alter(&change))?.is_none() {
             return Ok(());
         }
-        // Rows that are still there are about to be rewritten, unless they are those of another partition.
+        // Rows that are still there are about to be rewritten, but only capture says so of a child's or a partition's.
         let has_heirs = spi::one(
             "SELECT EXISTS (SELECT FROM pg_inherits WHERE inhparent = to_regclass($1))",
             &[&self.table.quoted()],
         )?;
         let plain = type_name.split(" COLLATE ").next().unwrap_or_default();
-        let value = if has_heirs.flag() { format!("{name}::text::{plain}") } else { "NULL".into() };
+        let value = if has_heirs.flag() && self.ddl.subscription.polls_schema() {
+            format!("{name}::text::{plain}")
+        } else {
+            "NULL".into()
+        };
         self.alter(&format!("ALTER COLUMN {name} DROP DEFAULT, {change} USING {value}"))
     }
 

@@ -274,7 +274,9 @@ pub fn part(ddl: Ddl<'_>, part: &Object) -> Result {
     };
     let mut statements = vec![match part.kind() {
         Kind::Index => {
-            format!("CREATE {}INDEX {name}ON {table} USING {definition}", if details.unique { "UNIQUE " } else { "" })
+            let (unique, only) =
+                (if details.unique { "UNIQUE " } else { "" }, if details.not_valid { "ONLY " } else { "" });
+            format!("CREATE {unique}INDEX {name}ON {only}{table} USING {definition}")
         }
         Kind::Key if is_mapped => format!("ALTER TABLE {table} ADD {definition}"),
         _ => format!("ALTER TABLE {table} ADD CONSTRAINT {} {definition}", ident(&part.name.name)),
@@ -289,7 +291,8 @@ pub fn part(ddl: Ddl<'_>, part: &Object) -> Result {
         }
         let referenced = referenced_table(part)?;
         statements.iter().try_for_each(|sql| ddl.run_referring(owner, &table.schema, referenced.as_deref(), sql))?;
-        ddl.store().claim(part)
+        // One that was lifted for a while may be the user's.
+        if part.key.starts_with("lifted:") { Ok(()) } else { ddl.store().claim(part) }
     };
     // What the check reads may have changed since the rows passed it.
     if details.may_read_tables && !details.not_valid && ddl.attempt(|| run(&statements))?.is_some() {

@@ -4,8 +4,10 @@ use super::ddl::{Ddl, reference};
 use super::object::{Details, Kind, Object};
 use crate::catalog::registry::Entry;
 use crate::catalog::{control, life, shapes, sources, tables};
-use crate::error::Result;
-use crate::pg::text::ident;
+use crate::error::{Error, Result};
+use crate::pg::text::{Name, ident};
+use crate::pg::{Oid, spi};
+use crate::row::{record, records};
 use std::cmp::Reverse;
 
 /// `dropped` holds objects' keys, each with the number of a column or 0.
@@ -34,7 +36,22 @@ pub fn all(ddl: Ddl<'_>, dropped: &[(String, i32)]) -> Result {
     known.sort_by_key(|(object, column)| {
         (Reverse(object.kind()), *column == 0, object.depth, Reverse((object.oid, *column)))
     });
-    known.iter().try_for_each(
+    // That order is the usual one of their dependencies. What it leaves is tried again while anything goes.
+    let mut left: Vec<&(Object, i32)> = known.iter().collect();
+    loop {
+        let mut blocked = Vec::new();
+        for &entry in &left {
+            let (dropped, column) = entry;
+            let work = || if *column == 0 { remove(ddl, dropped, &Err) } else { one_column(ddl, dropped, *column) };
+            if ddl.attempt(work)?.is_some() {
+                blocked.push(entry);
+            }
+        }
+        if std::mem::replace(&mut left, blocked).len() == left.len() {
+            break;
+        }
+    }
+    left.into_iter().try_for_each(
         |(dropped, column)| if *column == 0 { object(ddl, dropped) } else { one_column(ddl, dropped, *column) },
     )
 }
@@ -59,7 +76,24 @@ fn one_column(ddl: Ddl<'_>, table: &Object, number: i32) -> Result {
     ddl.store().put(&stored, lsn, None)
 }
 
+/// Only a table that cannot be dropped is an error.
 pub fn object(ddl: Ddl<'_>, object: &Object) -> Result {
+    remove(ddl, object, &|error| ddl.give_up("dropped", object, &error))
+}
+
+/// A change of type gives a foreign key an OID that is not reported, and so its end is not recognized.
+fn referring_keys(ddl: Ddl<'_>, table: &Name) -> Result {
+    let sql = "SELECT format('ALTER TABLE %s DROP CONSTRAINT %I', conrelid::regclass, conname), relowner
+        FROM pg_constraint JOIN pg_class t ON t.oid = conrelid JOIN pg_namespace n ON n.oid = relnamespace
+        WHERE confrelid = to_regclass($2) AND conrelid <> confrelid AND conparentid = 0 AND EXISTS (
+            SELECT FROM receiver.remote_object WHERE subscription = $1::integer AND definition->>'kind' = 'foreign_key'
+              AND definition->'name' = jsonb_build_object('schema', nspname, 'name', conname))";
+    record! { struct Key { statement: String, owner: Oid } }
+    let keys: Vec<Key> = records(spi::query(sql, &[&ddl.subscription.id, &table.quoted()])?)?;
+    keys.iter().try_for_each(|key| ddl.run_in(key.owner, "", &key.statement))
+}
+
+fn remove(ddl: Ddl<'_>, object: &Object, on_failure: &dyn Fn(Error) -> Result) -> Result {
     ddl.store().forget(&object.key)?;
     let keeps_table = object.kind() >= Kind::Table && is_shared(ddl, object)?;
     if let Some(state) = tables::by_oid(ddl.subscription.id, object.oid)?.filter(|_| object.kind() == Kind::Table) {
@@ -79,7 +113,10 @@ pub fn object(ddl: Ddl<'_>, object: &Object) -> Result {
     let name = ident(&object.name.name);
     let sql = match &object.details {
         Details::Extension => return Ok(()),
-        Details::Table(_) => return ddl.run_in(owner, "", &format!("DROP TABLE {}", ddl.table_of(object)?)),
+        Details::Table(_) => {
+            let table = ddl.table_of(object)?;
+            return referring_keys(ddl, &table).and_then(|()| ddl.run_in(owner, "", &format!("DROP TABLE {table}")));
+        }
         Details::DomainCheck { domain, .. } => format!("ALTER DOMAIN {domain} DROP CONSTRAINT {name}"),
         Details::Check(_) | Details::Key(_) | Details::ForeignKey(_) => {
             format!("ALTER TABLE {} DROP CONSTRAINT {name}", ddl.table_of(object)?)
@@ -89,7 +126,7 @@ pub fn object(ddl: Ddl<'_>, object: &Object) -> Result {
     };
     match ddl.attempt(|| ddl.run_in(owner, "", &sql))? {
         // A partition's share of an index or constraint goes with its table, or with its parent's.
-        Some(error) if object.depth == 0 => ddl.give_up("dropped", object, &error),
+        Some(error) if object.depth == 0 => on_failure(error),
         _ => Ok(()),
     }
 }

@@ -76,7 +76,9 @@ pub fn object<'a, N, P>(old: &'a Details<N, P>, new: &'a Details<N, P>, is_asked
         {
             steps.push(Step::ReplaceFunction(definition))
         }
-        (Details::Check(was), Details::Check(now)) | (Details::ForeignKey(was), Details::ForeignKey(now))
+        (Details::Check(was), Details::Check(now))
+        | (Details::ForeignKey(was), Details::ForeignKey(now))
+        | (Details::Index(was), Details::Index(now))
             if was.not_valid && !now.not_valid =>
         {
             steps.push(Step::Validate)

@@ -112,6 +112,7 @@ pub struct Part {
     pub definition: String,
     pub unique: bool,
     pub is_identity: bool,
+    /// For an index of a partitioned table: some partition does not have it yet.
     pub not_valid: bool,
     /// A check calls a user's function that is not immutable, and so may read other tables.
     pub may_read_tables: bool,
