@@ -32,6 +32,8 @@ struct Mapped {
     attribute: usize,
     remote: RemoteType,
     decoder: Decoder,
+    /// Reads the key of a row that is to be found, if `decoder` might refuse that.
+    key_decoder: Option<Decoder>,
     is_key: bool,
     /// The column is of a type to which it matters in what time zone a value's text is.
     drops_time_zone: bool,
@@ -189,10 +191,12 @@ impl Columns {
                     hint,
                 ));
             }
+            let decoder = Decoder::new(local.type_oid, local.typmod, &remote, column.typmod);
             mapped.push(Mapped {
+                key_decoder: decoder.for_stored_values(),
                 attribute,
                 drops_time_zone: remote != RemoteType::BuiltIn(local.type_oid) && remote.has_time_zone(),
-                decoder: Decoder::new(local.type_oid, local.typmod, &remote, column.typmod),
+                decoder,
                 remote,
                 is_key: column.key,
             });
@@ -215,7 +219,7 @@ impl Columns {
             if matches!(value, Value::Null) {
                 column.decoder.check_null();
             }
-            column.read(value, into)
+            column.read(value, into, Reading::NewValue)
         })
     }
 
@@ -226,7 +230,7 @@ impl Columns {
         key.into_iter().try_for_each(|(column, value)| match value {
             Value::Unchanged => Err(Error::protocol("a key without its value")),
             Value::Null if self.key_kind == KeyKind::Unique => Err(null_key()),
-            value => column.read(value, into),
+            value => column.read(value, into, Reading::Key),
         })
     }
 
@@ -235,7 +239,8 @@ impl Columns {
         into.clear();
         let all = self.mapped.iter_mut().zip(tuple.values()).zip(wanted);
         let sent = all.filter(|&((_, value), &is_wanted)| is_wanted && value != Value::Unchanged);
-        sent.map(|((column, value), _)| column.read(value, into).map(|()| column.attribute)).collect()
+        sent.map(|((column, value), _)| column.read(value, into, Reading::NewValue).map(|()| column.attribute))
+            .collect()
     }
 
     /// By published column.
@@ -261,34 +266,41 @@ impl Columns {
     }
 }
 
-impl Mapped {
-    /// Takes a built-in type's binary value to a column of another type by way of its text.
-    #[cold]
-    fn convert(&self, bytes: &[u8]) -> Result<Vec<u8>> {
-        if !self.remote.travels_in_binary() {
-            return Err(needs_text());
-        }
-        codec::binary_to_text(&self.remote, bytes).ok_or_else(|| Error::protocol("a binary value of the wrong length"))
-    }
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reading {
+    NewValue,
+    Key,
+}
 
+impl Mapped {
     #[inline]
-    fn read(&mut self, value: Value<'_>, into: &mut Values) -> Result {
+    fn read(&mut self, value: Value<'_>, into: &mut Values, reading: Reading) -> Result {
+        let decoder = self.key_decoder.as_mut().filter(|_| reading == Reading::Key).unwrap_or(&mut self.decoder);
         match value {
             Value::Unchanged => {}
             Value::Null => into.set_null(self.attribute),
             Value::Text(bytes) if self.drops_time_zone => {
                 let ours = codec::in_our_time_zone(&self.remote, bytes);
-                self.decoder.read_text(ours.as_deref().unwrap_or(bytes), into, self.attribute)
+                decoder.read_text(ours.as_deref().unwrap_or(bytes), into, self.attribute)
             }
-            Value::Text(bytes) => self.decoder.read_text(bytes, into, self.attribute),
-            Value::Binary(bytes) if !self.decoder.takes_binary() => {
-                self.decoder.read_text(&self.convert(bytes)?, into, self.attribute)
+            Value::Text(bytes) => decoder.read_text(bytes, into, self.attribute),
+            Value::Binary(bytes) if !decoder.takes_binary() => {
+                decoder.read_text(&as_text(&self.remote, bytes)?, into, self.attribute)
             }
-            Value::Binary(bytes) if self.decoder.read_binary(bytes, into, self.attribute) => {}
+            Value::Binary(bytes) if decoder.read_binary(bytes, into, self.attribute) => {}
             Value::Binary(_) => return Err(Error::protocol("a binary value of the wrong length")),
         }
         Ok(())
     }
+}
+
+/// A built-in type's binary value goes to a column of another type by way of its text.
+#[cold]
+fn as_text(remote: &RemoteType, bytes: &[u8]) -> Result<Vec<u8>> {
+    if !remote.travels_in_binary() {
+        return Err(needs_text());
+    }
+    codec::binary_to_text(remote, bytes).ok_or_else(|| Error::protocol("a binary value of the wrong length"))
 }
 
 /// Refuses a change that is to be kept for later, if it has binary values that could not be read then.

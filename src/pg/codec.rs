@@ -145,6 +145,8 @@ enum Binary {
 /// Reads the values of one column.
 pub struct Decoder {
     type_oid: Oid,
+    /// The type whose functions read the values: that one, or its base.
+    read_as: Oid,
     typmod: i32,
     binary: Binary,
     lossless: bool,
@@ -183,6 +185,7 @@ impl Decoder {
             matches!(binary, Binary::Integer(_) | Binary::Text) || fits && *remote == RemoteType::BuiltIn(type_oid);
         Decoder {
             type_oid,
+            read_as: type_oid,
             typmod,
             binary,
             lossless,
@@ -190,6 +193,14 @@ impl Decoder {
             functions: [None, None],
             memory: None,
         }
+    }
+
+    /// For a domain, one that passes over its checks. A stored value need not pass one that was never validated.
+    pub fn for_stored_values(&self) -> Option<Decoder> {
+        let mut typmod = self.typmod;
+        // SAFETY: a catalog look-up.
+        let read_as = self.is_domain.then(|| unsafe { sys::getBaseTypeAndTypmod(self.type_oid, &mut typmod) })?;
+        Some(Decoder { read_as, typmod, functions: [None, None], memory: None, ..*self })
     }
 
     pub fn takes_binary(&self) -> bool {
@@ -275,7 +286,7 @@ impl Decoder {
             let look_up = if binary { sys::getTypeBinaryInputInfo } else { sys::getTypeInputInfo };
             // SAFETY: catalog look-ups; what the function caches lives as long as the decoder.
             unsafe {
-                look_up(self.type_oid, &mut oid, &mut parameter);
+                look_up(self.read_as, &mut oid, &mut parameter);
                 sys::fmgr_info_cxt(oid, &mut *info, memory.0);
             }
             (info, parameter)
