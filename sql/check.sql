@@ -34,8 +34,9 @@ SELECT 'error', tab, format('column %I is generated here, but the publisher send
 FROM col WHERE attgenerated <> ''
 UNION ALL
 SELECT 'warning', tab, format('column %I is %s on the publisher and %s here, which may refuse or round its values', name, type, format_type(atttypid, atttypmod)),
-format('ALTER TABLE %1$s ALTER COLUMN %2$I TYPE %3$s%4$s;', tab, name, type, CASE WHEN EXISTS (SELECT FROM filled WHERE filled.name = tab)
-              THEN format(' USING %1$I::text::%2$s', name, type) ELSE ' USING NULL' END)
+-- A cast to a type with a length would cut values short, where the assignment refuses them.
+       format('/* may round the values that are here */ ALTER TABLE %1$s ALTER COLUMN %2$I TYPE %3$s USING %2$I::text::%4$s;', tab, name, type,
+              CASE WHEN type_oid < 10000 THEN format_type(type_oid, -1) ELSE type END)
 FROM col
 WHERE format_type(atttypid, atttypmod) <> type AND atttypid <> 'text'::regtype AND NOT (atttypid = type_oid AND atttypmod = -1)
   AND (type, format_type(atttypid, atttypmod)) NOT IN (('smallint', 'integer'), ('smallint', 'bigint'), ('integer', 'bigint'))

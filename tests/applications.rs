@@ -170,10 +170,10 @@ fn each_hint_that_is_a_statement_leads_to_equal_rows() {
         ("", "ALTER TABLE x ADD n int", "follow_ddl => false", "has no column", "ALTER TABLE"),
         (
             "",
-            "ALTER TABLE x DROP v, ADD w text",
+            "ALTER TABLE x DROP v, ADD w text DEFAULT 'for old rows'",
             "on_conflict => 'local_wins'",
             "has lost column",
-            "ALTER TABLE public.x ADD",
+            "ALTER TABLE public.x RENAME COLUMN v TO v_kept",
         ),
         (
             "",
@@ -212,13 +212,27 @@ fn each_hint_that_is_a_statement_leads_to_equal_rows() {
         t.queue(&[change, "INSERT INTO x VALUES (3)"]);
         t.copy.run(statement_in(&t.fails("failed", words), start));
         if change.contains("ADD z") {
-            t.copy.run(statement_in(&t.fails("failed", "gained column z"), "ALTER TABLE public.x ADD"));
+            t.copy.run(statement_in(
+                &t.fails("failed", "gained column z"),
+                "ALTER TABLE public.x RENAME COLUMN w TO w_kept",
+            ));
         }
         t.sync();
         let table = if change.contains("TO y") { "y" } else { "x" };
         let columns = t.source.one(&format!("SELECT string_agg(attname, ', ') FROM pg_attribute WHERE attrelid = '{table}'::regclass AND attnum > 0 AND NOT attisdropped"));
         t.same(&[&format!("(SELECT {columns} FROM {table})")]);
     }
+}
+
+#[test]
+fn the_hint_for_a_type_that_the_catalog_no_longer_explains_keeps_the_rows() {
+    let t = link();
+    t.source.run(ITEMS);
+    t.subscribe("on_conflict => 'local_wins'");
+    t.queue(&["ALTER TABLE x ALTER id TYPE smallint; INSERT INTO x VALUES (3)", "DROP TABLE x"]);
+    t.copy.run(statement_in(&t.fails("failed", "from integer to smallint"), "ALTER TABLE"));
+    t.sync();
+    assert_eq!(t.copy.rows("TABLE x ORDER BY 1"), ["1|a", "2|b", "3|"]);
 }
 
 #[test]

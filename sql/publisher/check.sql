@@ -27,7 +27,7 @@ FROM (VALUES ('max_replication_slots', (SELECT count(*) FROM pg_replication_slot
 WHERE current_setting(setting)::integer - used < 2
 UNION ALL
 SELECT 'warning', 'max_slot_wal_keep_size', 'a subscription that is stopped or failed can fill the publisher''s disk with WAL',
-       'ALTER SYSTEM SET max_slot_wal_keep_size = ''50GB''; SELECT pg_reload_conf();  -- on the publisher, to suit its disk'
+'/* a slot that falls further behind is then lost, and its subscriber has to copy again */ ALTER SYSTEM SET max_slot_wal_keep_size = ''50GB''; SELECT pg_reload_conf();  -- on the publisher, to suit its disk'
 WHERE current_setting('max_slot_wal_keep_size') = '-1'
 UNION ALL
 SELECT 'error', name, 'the role may not replicate', format('ALTER ROLE %s REPLICATION;', name) FROM me WHERE NOT (rolsuper OR rolreplication)
@@ -79,7 +79,7 @@ WHERE EXISTS (TABLE sends_keys) AND tab.relkind = 'p' AND EXISTS (SELECT FROM id
   AND NOT EXISTS (SELECT FROM identity WHERE oid = leaf.oid AND attname = wanted.attname)
 UNION ALL
 SELECT 'warning', pubname, 'the publication leaves out some kinds of change, so the copy will drift',
-       format('ALTER PUBLICATION %I SET (publish = ''insert, update, delete, truncate'');', pubname)
+format('/* its subscribers then lose what is deleted on the publisher */ ALTER PUBLICATION %I SET (publish =  ''insert, update, delete, truncate'');', pubname)
 FROM pg_publication WHERE pubname = ANY ($1::text[]) AND NOT (pubinsert AND pubupdate AND pubdelete AND pubtruncate)
 UNION ALL
 SELECT 'warning', oid::regclass::text, 'an unlogged table is not replicated', format('ALTER TABLE %s SET LOGGED;', oid::regclass)

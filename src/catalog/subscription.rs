@@ -218,5 +218,5 @@ pub fn needs_commit_times() -> Error {
 
 pub fn slot_exists(slot: &str) -> Error {
     Error::coded(Kind::Setup, "42710", format!("replication slot \"{slot}\" already exists on the publisher"))
-        .hint("Choose another slot_name; or use this one, with create_slot => false; or drop it there, with pg_drop_replication_slot.")
+        .hint("Choose another slot_name. If no other subscriber needs its changes, use it with create_slot => false, or drop it there.")
 }

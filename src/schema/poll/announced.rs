@@ -13,6 +13,7 @@ use crate::row::list;
 use crate::schema::columns::{self, LocalColumn};
 use crate::schema::ddl::{Ddl, relation_owner};
 use crate::schema::object::{Attribute, Table, table_key};
+use crate::schema::reconcile::is_rewritten;
 use description::identify;
 use std::collections::BTreeMap;
 
@@ -60,6 +61,37 @@ struct Change<'a> {
     known: Vec<Column>,
     now: &'a [Column],
     described: &'a Described,
+}
+
+/// By name, between the columns that a table had and those that it has.
+struct Difference<'a> {
+    /// No longer sent, and still here.
+    removed: Vec<&'a Column>,
+    /// No longer sent, and not here either.
+    vanished: Vec<&'a Column>,
+    /// Newly sent, and here already.
+    arrived: Vec<&'a Column>,
+    added: Vec<&'a Column>,
+    /// Each as it was and as it is.
+    retyped: Vec<(&'a Column, &'a Column)>,
+}
+
+impl<'a> Difference<'a> {
+    fn between(known: &'a [Column], now: &'a [Column], here: &[LocalColumn]) -> Difference<'a> {
+        let earlier = |column: &Column| known.iter().find(|earlier| earlier.name == column.name);
+        let is_here = |column: &&Column| find(here, column).is_some();
+        let (removed, vanished) =
+            known.iter().filter(|old| now.iter().all(|kept| kept.name != old.name)).partition(is_here);
+        let (mut arrived, added): (Vec<_>, _) = now.iter().filter(|new| earlier(new).is_none()).partition(is_here);
+        arrived.retain(|_| !known.is_empty());
+        let retyped =
+            now.iter().filter_map(|new| Some((earlier(new).filter(|old| !old.has_type_of(new))?, new))).collect();
+        Difference { removed, vanished, arrived, added, retyped }
+    }
+}
+
+fn is_wider((old, new): &(&Column, &Column)) -> bool {
+    codec::is_wider(new.type_oid.into(), new.typmod, old.type_oid.into(), old.typmod)
 }
 
 /// Why the table has to be copied again, if it has.
@@ -111,99 +143,106 @@ impl Change<'_> {
 
     /// With `numbers`, no rename is among the changes.
     fn by_names(&mut self, numbers: Option<&Numbers>, may_copy: bool) -> Outcome {
-        let (ddl, table, here) = (self.ddl, self.state.local.clone(), columns::local_columns(&self.state.local)?);
-        let earlier = |column: &Column| self.known.iter().find(|earlier| earlier.name == column.name);
-        let is_gone = |old: &&Column| self.now.iter().all(|kept| kept.name != old.name);
-        let (removed, vanished): (Vec<&Column>, Vec<&Column>) =
-            self.known.iter().filter(is_gone).partition(|old| find(&here, old).is_some());
-        let (arrived, added): (Vec<&Column>, Vec<&Column>) =
-            self.now.iter().filter(|new| earlier(new).is_none()).partition(|new| find(&here, new).is_some());
-        let arrived = if self.known.is_empty() { Vec::new() } else { arrived };
+        let (ddl, table) = (self.ddl, self.state.local.clone());
+        let here = columns::local_columns(&table)?;
+        let difference = Difference::between(&self.known, self.now, &here);
+        let Difference { removed, arrived, added, retyped, .. } = &difference;
         if numbers.is_none() && !added.is_empty() && !removed.is_empty() {
-            return if may_copy { Ok(Some(UNKNOWN)) } else { Err(rename_or_replacement(self.state, &removed, &added)) };
+            let question = rename_or_replacement(self.state, removed, added, &here);
+            return if may_copy { Ok(Some(UNKNOWN)) } else { Err(question) };
         }
-        let retyped: Vec<(&Column, &Column)> =
-            self.now.iter().filter_map(|new| Some((earlier(new).filter(|old| !old.has_type_of(new))?, new))).collect();
         let has_rows = self.state.has_parked || sources::has_own_rows(self.state)?;
-        let as_it_is_now = |column: &Column| as_it_is_now(self.described.table()?, column, numbers);
-        let lacks_value = |column: &&Column| {
-            as_it_is_now(column).is_none_or(|now| {
-                now.missing.is_some() && find(&here, column).is_some_and(|here| here.inherited && !here.has_missing)
-            })
-        };
-        // A partition or child gets a new column through its parent, for whichever table announces it first.
-        let inherited = arrived.iter().filter(|column| find(&here, column).is_some_and(|here| here.inherited));
-        let new: Vec<&Column> = added.iter().chain(inherited).copied().collect();
-        let is_recomputed = self.described.published().is_some_and(|published| {
-            let is_rewritten = crate::schema::reconcile::is_rewritten(&self.state.storage, &published.storage);
-            is_rewritten && !(new.is_empty() && retyped.is_empty()) || new.iter().any(lacks_value)
-        });
-        let mut reason = (is_recomputed && has_rows).then_some(RECOMPUTED);
-        for column in arrived.iter().filter(|_| has_rows) {
-            reason = reason
-                .or(shapes::ever_had(self.state.id, &column.name)?.then_some("a column that it once had is back"));
-        }
+        let reason = if has_rows { self.reason_to_copy(&difference, &here, numbers)? } else { None };
         // What can be done ahead of a copy is, since the copy would hold its lock for long.
-        let is_wider = |(old, new): &(&Column, &Column)| {
-            codec::is_wider(new.type_oid.into(), new.typmod, old.type_oid.into(), old.typmod)
-        };
         if reason.is_some() && !(retyped.iter().all(is_wider) && arrived.is_empty()) {
             return Ok(reason);
         }
         if ddl.subscription.polls_schema() {
             self.follow_key(!removed.is_empty() || !retyped.is_empty())?;
         }
-        for column in &removed {
-            ddl.note(
-                &format!("-- drop column {} of {table}", ident(&column.name)),
-                "not dropped: the publisher no longer sends it",
-            )?;
+        for column in removed {
+            let statement = format!("-- drop column {} of {table}", ident(&column.name));
+            ddl.note(&statement, "not dropped: the publisher no longer sends it")?;
             editor_for(ddl, &table, &column.name)?.relax(&column.name)?;
         }
         self.create_needs(added.iter().chain(retyped.iter().map(|(_, new)| new)).copied(), numbers)?;
-        for &(old, new) in &retyped {
-            let Some(local) = find(&here, new).filter(|local| is_ours_to_retype(ddl, self.state, local, old)) else {
-                continue;
-            };
-            let editor = editor_for(ddl, &table, &local.name)?;
-            if !is_wider(&(old, new)) && has_rows && self.described.published().is_none() {
-                return if may_copy { Ok(Some(RECOMPUTED)) } else { Err(retyped_somehow(ddl, self.state, old, new)) };
-            }
-            let type_name = as_it_is_now(new).map_or(&new.type_name, |now| &now.type_name);
-            if let Some(error) = ddl.attempt(|| editor.retype(&new.name, type_name, false))? {
-                return if may_copy && error.code != "0A000" {
-                    Ok(Some(RECOMPUTED))
-                } else {
-                    Err(retyped_somehow(ddl, self.state, old, new).detail(error.message.clone()))
-                };
+        for pair @ &(old, new) in retyped {
+            let is_ours = find(&here, new).is_some_and(|local| is_ours_to_retype(ddl, self.state, local, old));
+            let is_unexplained = !is_wider(pair) && has_rows && self.described.published().is_none();
+            if is_ours && (is_unexplained || !self.retype(new, numbers)?) {
+                return if may_copy { Ok(Some(RECOMPUTED)) } else { Err(retyped_somehow(self.state, old, new)) };
             }
         }
         // A person has answered the question with a rename, which keeps the column's place.
-        if let ([old], [new], None) = (&vanished[..], &arrived[..], numbers)
+        if let ([old], [new], None) = (&difference.vanished[..], &arrived[..], numbers)
             && self.known.iter().position(|column| column == *old) == self.now.iter().position(|column| column == *new)
         {
             catalog::columns::renamed(&table, &old.name, &new.name)?;
         }
-        make_plain(ddl, self.state, &arrived, &here)?;
-        add(ddl, &table, self.described.table(), &added, numbers)?;
+        make_plain(ddl, self.state, arrived, &here)?;
+        add(ddl, &table, self.described.table(), added, numbers)?;
         if ddl.subscription.polls_schema() && self.has_new_key() && self.has_current_key() {
-            parts::build_identity(
-                Ddl { lsn: self.described.lsn, ..ddl },
-                &self.described.objects,
-                self.state.remote_oid,
-            )?;
+            let Described { objects, lsn, oid } = self.described;
+            parts::build_identity(Ddl { lsn: *lsn, ..ddl }, objects, *oid)?;
         }
-        let by_name = self.described.published().map(|table| &table.membership.numbers);
+        self.record(numbers).map(|()| reason)
+    }
+
+    /// For a table that has rows.
+    fn reason_to_copy(&self, difference: &Difference<'_>, here: &[LocalColumn], numbers: Option<&Numbers>) -> Outcome {
+        let is_inherited = |column: &Column| find(here, column).is_some_and(|local| local.inherited);
+        let lacks_value = |column: &&Column| {
+            let is_unfilled = is_inherited(column) && find(here, column).is_some_and(|local| !local.has_missing);
+            self.as_it_is_now(column, numbers).is_none_or(|now| now.missing.is_some() && is_unfilled)
+        };
+        // A partition or child gets a new column through its parent, for whichever table announces it first.
+        let inherited = difference.arrived.iter().filter(|column| is_inherited(column));
+        let new: Vec<&Column> = difference.added.iter().chain(inherited).copied().collect();
+        if let Some(published) = self.described.published() {
+            let is_altered = !new.is_empty() || !difference.retyped.is_empty();
+            if is_altered && is_rewritten(&self.state.storage, &published.storage) || new.iter().any(lacks_value) {
+                return Ok(Some(RECOMPUTED));
+            }
+        }
+        for column in &difference.arrived {
+            if shapes::ever_had(self.state.id, &column.name)? {
+                return Ok(Some("a column that it once had is back"));
+            }
+        }
+        Ok(None)
+    }
+
+    fn as_it_is_now(&self, column: &Column, numbers: Option<&Numbers>) -> Option<&Attribute> {
+        as_it_is_now(self.described.table()?, column, numbers)
+    }
+
+    /// False if the values here cannot be cast.
+    fn retype(&self, column: &Column, numbers: Option<&Numbers>) -> Result<bool> {
+        let editor = editor_for(self.ddl, &self.state.local, &column.name)?;
+        let type_name = self.as_it_is_now(column, numbers).map_or(&column.type_name, |now| &now.type_name);
+        match self.ddl.attempt(|| editor.retype(&column.name, type_name, false))? {
+            // A view, trigger or policy uses the column.
+            Some(error) if error.code == "0A000" => {
+                Err(error.hint("Save its definition and drop it, and make it again once the subscription has gone on."))
+            }
+            error => Ok(error.is_none()),
+        }
+    }
+
+    /// Where the numbers could not be found, the names have to stand for them.
+    fn record(&mut self, numbers: Option<&Numbers>) -> Result {
+        let membership = &mut self.state.membership;
+        let sources =
+            [numbers, Some(&membership.numbers), self.described.published().map(|now| &now.membership.numbers)];
         let number_of = |column: &Column| {
-            let known = [numbers, Some(&self.state.membership.numbers), by_name];
-            Some((column.name.clone(), *known.into_iter().flatten().find_map(|numbers| numbers.get(&column.name))?))
+            let number = sources.into_iter().flatten().find_map(|numbers| numbers.get(&column.name))?;
+            Some((column.name.clone(), *number))
         };
         let numbers: Numbers = self.now.iter().filter_map(number_of).collect();
-        let definition = &mut self.state.membership.definition;
-        definition.last_number = self.state.membership.numbers.values().copied().fold(definition.last_number, i16::max);
-        self.state.membership.numbers = numbers;
+        let earlier = std::mem::replace(&mut membership.numbers, numbers);
+        membership.definition.last_number = earlier.into_values().fold(membership.definition.last_number, i16::max);
         self.state.save()?;
-        shapes::record(self.state, ddl.lsn, self.now).map(|()| reason)
+        shapes::record(self.state, self.ddl.lsn, self.now)
     }
 
     fn has_new_key(&self) -> bool {
@@ -223,12 +262,7 @@ impl Change<'_> {
     }
 
     fn create_needs<'c>(&self, mut columns: impl Iterator<Item = &'c Column>, numbers: Option<&Numbers>) -> Result {
-        let has_default = |column: &Column| {
-            self.described
-                .table()
-                .and_then(|table| as_it_is_now(table, column, numbers))
-                .is_some_and(|now| now.default.is_some())
-        };
+        let has_default = |column: &Column| self.as_it_is_now(column, numbers).is_some_and(|now| now.default.is_some());
         if !columns.any(|column| column.base.is_some() || has_default(column)) {
             return Ok(());
         }
@@ -293,15 +327,22 @@ pub(super) fn add(
     Ok(())
 }
 
-fn rename_or_replacement(state: &TableState, lost: &[&Column], gained: &[&Column]) -> Error {
+fn rename_or_replacement(state: &TableState, lost: &[&Column], gained: &[&Column], here: &[LocalColumn]) -> Error {
     let names = |columns: &[&Column]| list(columns, |column| ident(&column.name));
     let (table, old, new) = (&state.local, names(lost), names(gained));
     let hint = match (lost, gained) {
-        ([_], [one]) => format!(
-            "If it was renamed, run ALTER TABLE {table} RENAME COLUMN {old} TO {new} here; if not, ALTER TABLE {table} ADD COLUMN {new} {}.",
-            one.type_name
-        ),
-        _ => format!("Rename those that were renamed, with ALTER TABLE {table}, and add the others."),
+        ([one], [_]) => {
+            let is_required = find(here, one).is_some_and(|local| local.not_null);
+            let relax = if is_required {
+                format!("ALTER TABLE {table} ALTER COLUMN {old} DROP NOT NULL; ")
+            } else {
+                String::new()
+            };
+            let (rename, kept) =
+                (format!("ALTER TABLE {table} RENAME COLUMN {old} TO"), ident(&format!("{}_kept", one.name)));
+            format!("If it was renamed, run {rename} {new} here. If not, run {relax}{rename} {kept} here.")
+        }
+        _ => "Give those that were renamed their new names here, and the other lost ones any name that is free.".into(),
     };
     Error::setup(
         format!(
@@ -312,7 +353,7 @@ fn rename_or_replacement(state: &TableState, lost: &[&Column], gained: &[&Column
     )
 }
 
-fn retyped_somehow(ddl: Ddl<'_>, state: &TableState, old: &Column, new: &Column) -> Error {
+fn retyped_somehow(state: &TableState, old: &Column, new: &Column) -> Error {
     let name = ident(&new.name);
     Error::setup(
         format!(
@@ -320,11 +361,8 @@ fn retyped_somehow(ddl: Ddl<'_>, state: &TableState, old: &Column, new: &Column)
             state.remote, old.type_name, new.type_name
         ),
         format!(
-            "Run ALTER TABLE {} ALTER COLUMN {name} TYPE {} here, with the USING clause that the publisher had, and past any view of it. \
-             Or, to give up the rows here for the publisher's, run {}.",
-            state.local,
-            new.type_name,
-            state.resync_call(ddl.subscription)
+            "This may round the values here, and needs the USING clause that the publisher had, if any. Run ALTER TABLE {} ALTER COLUMN {name} TYPE {} here.",
+            state.local, new.type_name,
         ),
     )
 }

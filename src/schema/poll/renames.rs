@@ -88,9 +88,9 @@ pub fn give_way(editor: &Editor<'_>, column: &str) -> Result {
     if spi::query(sql, &[&editor.ddl.subscription.id, &table.quoted(), &column, &table.schema, &ids])?.is_empty() {
         return editor.remove(column);
     }
-    let (name, aside) = (ident(column), ident(&format!("{column}_old")));
-    Err(Error::setup(
-        format!("another column of {table} has the name {name} on the publisher now, and the one here is in use"),
-        format!("Run ALTER TABLE {table} RENAME COLUMN {name} TO {aside} here."),
-    ))
+    let message = format!(
+        "another column of {table} has the name {} on the publisher now, and the one here is in use",
+        ident(column)
+    );
+    Err(Error::setup(message, "Rename the one here."))
 }
