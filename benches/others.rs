@@ -40,6 +40,9 @@ pub fn latency() {
         contender.prepare(&source, &copy);
         contender.switch(&copy, true);
         source.awaits("SELECT state FROM pg_stat_replication", "streaming");
+        // A worker's start is not part of it.
+        source.run("INSERT INTO beat DEFAULT VALUES");
+        copy.awaits("SELECT count(*) FROM seen", "1");
         std::fs::write(publisher.path("beat.sql"), "INSERT INTO beat DEFAULT VALUES").expect("a script");
         publisher.run("pgbench", &["-n", "-c", "2", "-R", "1000", "-T", "8", "-f", "beat.sql"]);
         copy.awaits("SELECT count(*) FROM seen", &source.one("SELECT count(*) FROM beat"));
