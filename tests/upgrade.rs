@@ -92,4 +92,11 @@ fn subscriptions_of_the_first_release_survive_a_crash_and_the_update() {
     t.same(&["(SELECT id, w FROM captured)", "parked", "packed", "halfway", "stopped"]);
     assert_eq!(t.copy.digest("elsewhere.mapped"), t.source.digest("mapped"));
     assert_eq!(t.copy.one("SELECT xmin FROM halfway WHERE id = 10"), first_part);
+
+    // What the first release has created is known as ours, and what the user has is not.
+    t.source.run("ALTER TABLE packed DROP CONSTRAINT packed_pkey; ALTER TABLE packed RENAME v TO w; INSERT INTO packed VALUES (1, 'again')");
+    wait(&t, "packed");
+    t.same(&["packed"]);
+    t.source.run("ALTER TABLE halfway DROP CONSTRAINT halfway_pkey; INSERT INTO halfway VALUES (1)");
+    t.copy.refuses("SELECT receiver.wait('halfway')", "halfway_pkey");
 }
