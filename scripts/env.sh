@@ -68,7 +68,7 @@ pg_config_of() {
 
 major_of() { "$1" --version | sed -E 's/^PostgreSQL ([0-9]+).*/\1/'; }
 
-# cargo_for PG_CONFIG FEATURES COMMAND [ARGUMENT...]: a cargo command on the extension.
+# cargo_for PG_CONFIG FEATURES COMMAND [ARGUMENT...]: a cargo command on the extension. UNOPTIMIZED makes a build quicker.
 cargo_for() {
     local pg_config features=$2 command=$3 major
     pg_config=$("$1" --bindir)/pg_config
@@ -79,7 +79,8 @@ cargo_for() {
     mkdir -p "$TARGET/compat"
     [ -e "$TARGET/compat/xlocale.h" ] || echo '#include <locale.h>' > "$TARGET/compat/xlocale.h"
     CPATH=$TARGET/compat PGRX_PG_CONFIG_PATH=$pg_config \
-        cargo "$command" --release --locked -p pg_receiver --no-default-features --features "pg$major $features" "$@"
+        cargo "$command" --release --locked -p pg_receiver --no-default-features --features "pg$major $features" \
+        ${UNOPTIMIZED:+--config profile.release.package.pg_receiver.opt-level=0} "$@"
 }
 
 # put_files LIBRARY_DIR EXTENSION_DIR: what the last build made.

@@ -19,18 +19,18 @@ lint() {
 
 # on_servers MAJOR [ARGUMENT...]: the tests that drive real servers, with a subscriber of that version.
 on_servers() {
-    need_packages prometheus openssl python3-venv
+    need_packages prometheus openssl pgbouncer python3-venv
     export ALEMBIC_PYTHON=$CACHE/alembic/bin/python PG_BIN OLDEST_PG_BIN NEWEST_PG_BIN RELEASED_PG_BIN
     "$ALEMBIC_PYTHON" -c 'import alembic, psycopg' 2>/dev/null ||
         { python3 -m venv "$CACHE/alembic" && "$ALEMBIC_PYTHON" -m pip install -q 'alembic<2' 'psycopg<4'; }
-    NEWEST_PG_BIN=$(dirname "$(pg_config_of 18)")
+    NEWEST_PG_BIN=$(UNOPTIMIZED=1 sandbox 18 "")
     OLDEST_PG_BIN=$(dirname "$(pg_config_of 14)")
     local major=$1
     shift
     if [ "$major" = 15 ]; then
         need_packages postgresql-15 postgresql-15-postgis-3 postgresql-15-postgis-3-scripts
         export HAS_POSTGIS=1
-        RELEASED_PG_BIN=$(released "$FIRST_RELEASE")
+        RELEASED_PG_BIN=$(UNOPTIMIZED=1 released "$FIRST_RELEASE")
     else
         set -- --skip of_the_first_release "$@"
     fi
@@ -47,7 +47,7 @@ case $what in
 test)
     if [ $# = 0 ]; then
         lint
-        cargo test --locked -p stream -p description --tests
+        cargo test --locked -p stream -p description -p dump --tests
     fi
     on_servers "${PG:-15}" "$@"
     ;;

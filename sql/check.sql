@@ -1,7 +1,7 @@
--- What receiver.check finds on this server, given the published tables ($1), the publisher's extensions ($2) and its
--- columns that are NOT NULL ($3, by the table's OID), and its tables whose partitions' bounds may mean something else here ($4).
+-- What receiver.check finds on this server, given the published tables ($1), the answer to publisher/facts.sql ($2), whether
+-- all objects are to come ($3), and the tables whose partitions' bounds may mean something else here ($4).
 WITH tab AS (
-    SELECT name, to_regclass(name) AS oid, t->'columns' AS columns, (SELECT $3::jsonb)->(t->>'oid') AS required
+    SELECT name, to_regclass(name) AS oid, t->'columns' AS columns, (SELECT $2::jsonb->'required_columns')->(t->>'oid') AS required
     FROM jsonb_array_elements($1::jsonb) t, format('%I.%I', t #>> '{name,schema}', t #>> '{name,name}') name
 ), col AS (
     SELECT tab.name AS tab, required, c.name, c.type, c.type_oid, c.typmod, a.*
@@ -24,7 +24,33 @@ WHERE CASE setting WHEN '0' THEN true ELSE (SELECT count(*) FROM pg_replication_
 UNION ALL
 SELECT 'warning', name, 'the extension is not available here, so tables that use it cannot be created',
        format('CREATE EXTENSION %I;  -- here, once its package is installed', name)
-FROM unnest($2::text[]) name WHERE name NOT IN (SELECT e.name::text FROM pg_available_extensions e)
+FROM jsonb_object_keys($2::jsonb->'extensions') name WHERE name NOT IN (SELECT e.name::text FROM pg_available_extensions e)
+UNION ALL
+SELECT 'warning', key, format('the extension has version %s on the publisher, and %s version %s here', value,
+                              CASE WHEN installed_version IS NULL THEN 'will have' ELSE 'has' END, coalesce(installed_version, default_version)),
+       '-- read its notes on what has changed, or update it on the publisher first'
+FROM jsonb_each_text($2::jsonb->'extensions') JOIN pg_available_extensions e ON e.name = key
+WHERE key <> 'pg_receiver' AND coalesce(installed_version <> value, NOT EXISTS (SELECT FROM pg_available_extension_versions v WHERE v.name = key AND version = value))
+UNION ALL
+SELECT 'warning', aspect, format('the database has %s on the publisher and %s here, so %s', there, here, effect),
+       '-- here, create the database like the publisher''s, with TEMPLATE template0'
+FROM (SELECT $2::jsonb->'database', to_jsonb(d) || jsonb_build_object('encoding', pg_encoding_to_char(encoding)) FROM pg_database d WHERE datname = current_database()) both_sides (theirs, ours),
+     LATERAL (SELECT aspect, max(value) FILTER (WHERE is_theirs), max(value) FILTER (WHERE NOT is_theirs), effect
+              FROM (VALUES (true, theirs), (false, ours)) side (is_theirs, d), LATERAL (VALUES
+                  ('encoding', d->>'encoding', 'a text that this one cannot hold stops the subscription'),
+                  ('collation', coalesce(d->>'datlocale', d->>'daticulocale', replace(lower(d->>'datcollate'), '-', '')), 'text sorts in another order'),
+                  ('character classes', replace(lower(d->>'datctype'), '-', ''), 'upper and lower give other results')) a (aspect, value, effect)
+              GROUP BY aspect, effect) compared (aspect, there, here, effect)
+WHERE there <> here
+UNION ALL
+SELECT 'warning', c.name, CASE WHEN oid IS NULL THEN 'the collation is missing here, so tables that use it cannot be created'
+                               ELSE format('the collation has version %s on the publisher and %s here, so text may sort in another order', version, pg_collation_actual_version(oid)) END,
+       CASE WHEN oid IS NULL THEN 'SELECT pg_import_system_collations(''pg_catalog'');  -- here, once its locale is installed' ELSE '-- indexes are built here, and so are right' END
+FROM jsonb_to_recordset($2::jsonb->'collations') c (name text, version text), to_regcollation('pg_catalog.' || quote_ident(c.name)) oid
+WHERE oid IS NULL OR pg_collation_actual_version(oid) <> version
+UNION ALL
+SELECT 'warning', name, 'the tablespace is missing here, so its tables go to the default one', format('-- here: CREATE TABLESPACE %I LOCATION ...', name)
+FROM jsonb_array_elements_text($2::jsonb->'tablespaces') name WHERE $3::boolean AND name NOT IN (SELECT spcname::text FROM pg_tablespace)
 UNION ALL
 SELECT 'error', tab, format('the table here has no column %I', name), format('ALTER TABLE %s ADD COLUMN %I %s;', tab, name, type)
 FROM col WHERE attname IS NULL

@@ -39,6 +39,143 @@ BEGIN
 END
 $$;
 
+ALTER TABLE receiver.subscription ADD objects text NOT NULL DEFAULT 'needed';
+
+CREATE TABLE receiver.objects_due (id bigserial PRIMARY KEY, subscription integer NOT NULL, is_everything boolean NOT NULL);
+COMMENT ON TABLE receiver.objects_due IS 'Internal: reasons to compare the two schemas, and to bring what the stream does not';
+
+CREATE TABLE receiver.brought (
+    subscription integer,
+    class oid,
+    object oid,
+    withheld text[] NOT NULL DEFAULT '{}',  -- statements that wait until the stream ends
+    version text,  -- of the rows of an unlogged table or a materialized view, on both sides
+    PRIMARY KEY (subscription, class, object)
+);
+COMMENT ON TABLE receiver.brought IS 'Internal: the local objects that stand for the publisher''s. Not dumped, as OIDs are not';
+
+CREATE TABLE receiver.left_out (
+    subscription integer,
+    position bigint,
+    kind text NOT NULL,
+    object text NOT NULL,
+    difference text NOT NULL,
+    is_excused boolean NOT NULL,  -- it does not keep a switchover from going ahead
+    PRIMARY KEY (subscription, position)
+);
+COMMENT ON TABLE receiver.left_out IS 'Internal: what the latest attempt could not bring, and why';
+
+CREATE TABLE receiver.fence (subscription integer PRIMARY KEY, lsn pg_lsn NOT NULL, is_raised boolean NOT NULL, has_way_back boolean NOT NULL);
+COMMENT ON TABLE receiver.fence IS 'Internal: the switchovers that have committed';
+
+SELECT pg_extension_config_dump('receiver.' || name, '') FROM unnest('{objects_due,objects_due_id_seq,left_out,fence}'::text[]) name;
+
+CREATE FUNCTION receiver.clone(
+    name text,
+    conninfo text,
+    slot_name text DEFAULT NULL,
+    start boolean DEFAULT true,
+    plugin text DEFAULT NULL,
+    plugin_options jsonb DEFAULT NULL,
+    follow_ddl boolean DEFAULT true,
+    on_conflict text DEFAULT 'stop',
+    on_error text DEFAULT 'stop',
+    origin text DEFAULT 'any',
+    apply_workers integer DEFAULT 1,
+    copy_workers integer DEFAULT 2,
+    apply_delay interval DEFAULT '0',
+    failover boolean DEFAULT false
+) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.clone IS 'Makes this database a live copy of all of another, with a publication of its own';
+
+CREATE FUNCTION receiver.verify_schema(name text) RETURNS TABLE (kind text, object text, difference text)
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.verify_schema IS 'Lists each object that is missing, extra or unlike, and each table that is not published';
+
+CREATE FUNCTION receiver.sync_schema(name text, timeout interval DEFAULT '1 hour') RETURNS TABLE (kind text, object text, difference text)
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.sync_schema IS 'Brings the schema into line with the publisher''s; returns what still differs';
+
+CREATE FUNCTION receiver.switchover(
+    name text, timeout interval DEFAULT '1 min', way_back text DEFAULT NULL, allow_differences boolean DEFAULT false
+) RETURNS pg_lsn
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.switchover IS 'Fences the publisher against writes, drains, brings what the stream cannot, and stops';
+
+CREATE FUNCTION receiver.unfence(name text) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.unfence IS 'Lets the publisher be written to again';
+
+CREATE FUNCTION receiver.switch_back(name text, timeout interval DEFAULT '1 min') RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.switch_back IS 'Fences this database, drains the way back, and lets the old server be written to';
+
+-- These gain an argument, and so are made anew. The end of this script hands their grants on.
+ALTER FUNCTION receiver.subscribe RENAME TO subscribe_before;
+ALTER FUNCTION receiver.alter RENAME TO alter_before;
+ALTER FUNCTION receiver.check RENAME TO check_before;
+
+CREATE FUNCTION receiver.subscribe(
+    name text,
+    conninfo text,
+    publications text[] DEFAULT NULL,
+    slot_name text DEFAULT NULL,
+    create_slot boolean DEFAULT true,
+    create_tables boolean DEFAULT true,
+    copy_data boolean DEFAULT true,
+    start boolean DEFAULT true,
+    start_lsn pg_lsn DEFAULT NULL,
+    format text DEFAULT 'pgoutput',
+    plugin text DEFAULT NULL,
+    plugin_options jsonb DEFAULT NULL,
+    follow_ddl boolean DEFAULT true,
+    on_conflict text DEFAULT 'stop',
+    on_error text DEFAULT 'stop',
+    origin text DEFAULT 'any',
+    apply_workers integer DEFAULT 1,
+    copy_workers integer DEFAULT 2,
+    apply_delay interval DEFAULT '0',
+    failover boolean DEFAULT false,
+    objects text DEFAULT 'needed'
+) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.subscribe IS 'Makes this database a live copy of what the publications hold';
+
+CREATE FUNCTION receiver.alter(
+    name text,
+    conninfo text DEFAULT NULL,
+    publications text[] DEFAULT NULL,
+    slot_name text DEFAULT NULL,
+    create_slot boolean DEFAULT NULL,
+    create_tables boolean DEFAULT NULL,
+    copy_data boolean DEFAULT NULL,
+    start boolean DEFAULT NULL,
+    start_lsn pg_lsn DEFAULT NULL,
+    format text DEFAULT NULL,
+    plugin text DEFAULT NULL,
+    plugin_options jsonb DEFAULT NULL,
+    follow_ddl boolean DEFAULT NULL,
+    on_conflict text DEFAULT NULL,
+    on_error text DEFAULT NULL,
+    origin text DEFAULT NULL,
+    apply_workers integer DEFAULT NULL,
+    copy_workers integer DEFAULT NULL,
+    apply_delay interval DEFAULT NULL,
+    failover boolean DEFAULT NULL,
+    objects text DEFAULT NULL
+) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.alter IS 'Changes the conninfo, the publications or an option; NULL leaves one as it is';
+
+CREATE FUNCTION receiver.check(conninfo text, publications text[] DEFAULT NULL, objects text DEFAULT 'needed')
+RETURNS TABLE (severity text, object text, problem text, fix text)
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.check IS 'Lists what would go wrong with a subscription, and the fixes';
+
+REVOKE ALL ON FUNCTION receiver.subscribe, receiver.alter, receiver.check, receiver.clone, receiver.verify_schema, receiver.sync_schema,
+    receiver.switchover, receiver.unfence, receiver.switch_back FROM PUBLIC;
+
 CREATE FUNCTION receiver.conflict_activity() RETURNS TABLE (id integer, kind text, conflicts bigint)
 LANGUAGE c ROWS 50 SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.conflict_activity IS 'Internal: what shared memory holds for receiver.metrics';
@@ -130,7 +267,8 @@ BEGIN
         FROM (SELECT tableoid, oid, CASE relkind WHEN 'S' THEN 'SEQUENCE' ELSE 'TABLE' END, oid::regclass::text, relowner, relacl, relkind = 'v'
               FROM pg_class WHERE relnamespace = 'receiver'::regnamespace
               UNION ALL SELECT tableoid, oid, 'FUNCTION', oid::regprocedure::text, proowner, proacl,
-                               proname NOT IN ('sees_rows', 'activity', 'copy_activity', 'conflict_activity')
+                               proname NOT IN ('sees_rows', 'activity', 'copy_activity', 'conflict_activity', 'subscribe', 'alter', 'check', 'clone',
+                                               'verify_schema', 'sync_schema', 'switchover', 'unfence', 'switch_back')
               FROM pg_proc WHERE pronamespace = 'receiver'::regnamespace
               UNION ALL SELECT tableoid, oid, 'SCHEMA', 'receiver', nspowner, nspacl, false
               FROM pg_namespace WHERE nspname = 'receiver') o (class, oid, kind, name, owner, acl, is_interface),
@@ -145,6 +283,25 @@ BEGIN
     END LOOP;
 END
 $$;
+
+-- What this script grants counts as the extension's own, which a dump leaves out. So it is taken out of pg_init_privs.
+DO $$
+DECLARE
+    statement text;
+    names regproc[] := '{receiver.subscribe,receiver.alter,receiver.check}';
+BEGIN
+    FOR statement IN
+        SELECT format('GRANT EXECUTE ON FUNCTION receiver.%I TO %s%s', split_part(proname, '_', 1),
+                      CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END, CASE WHEN is_grantable THEN ' WITH GRANT OPTION' END)
+        FROM pg_proc, aclexplode(proacl) WHERE pronamespace = 'receiver'::regnamespace AND proname LIKE '%\_before' AND grantee <> proowner
+    LOOP
+        EXECUTE statement;
+    END LOOP;
+    UPDATE pg_init_privs SET initprivs = ARRAY[makeaclitem(proowner, proowner, 'EXECUTE', false)]
+    FROM pg_proc p WHERE (classoid, objoid) = (p.tableoid, p.oid) AND p.oid = ANY (names);
+END
+$$;
+DROP FUNCTION receiver.subscribe_before, receiver.alter_before, receiver.check_before;
 
 -- This also encrypts the conninfos, and starts the subscriptions again.
 SELECT receiver.announce();

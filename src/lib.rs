@@ -11,6 +11,8 @@ mod verify; // verify and repair
 
 mod copy; // the first copy of a table
 
+mod database; // all of a database beside the stream, and the switchover
+
 mod compare; // finding and rewriting the rows that differ
 
 mod apply;

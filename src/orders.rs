@@ -12,6 +12,10 @@ pub enum Task {
     Receive,
     /// Copy the tables that wait, beside the stream.
     Copy,
+    /// Bring the objects that the stream does not.
+    Objects,
+    /// Remove what a switchover that did not commit has left.
+    Unfence,
     /// Help with a copy: the lane, how many there are, and the snapshot's name and LSN.
     Parts(usize, usize, String, u64),
     /// Help to apply: the lane, and the mailbox's address.
@@ -36,7 +40,7 @@ pub fn spawn(key: Key, name: &str, task: Task) -> Result<Child> {
     let kind = match task {
         Task::Launch | Task::Discover => "discovery",
         Task::Receive => "worker",
-        Task::Copy | Task::Parts(..) => "copier",
+        Task::Copy | Task::Objects | Task::Unfence | Task::Parts(..) => "copier",
         Task::Apply(..) => "applier",
     };
     Child::spawn(kind, name, &serde_json::to_string(&(key.database, key.id, key.with(|entry| entry.worker.pid), task))?)

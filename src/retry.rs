@@ -62,6 +62,11 @@ pub fn spares_stream(error: &Error) -> bool {
     matches!(error.kind, Kind::Publisher | Kind::Network | Kind::Timeout)
 }
 
+/// Whether a new snapshot of the publisher would do.
+pub fn was_rewritten(error: &Error) -> bool {
+    error.kind == Kind::Publisher && error.code == "40001"
+}
+
 /// Whether only a new process can get past this: PL/pgSQL keeps a trigger's plans when a column's type changes.
 pub fn needs_new_process(error: &Error) -> bool {
     error.kind == Kind::Local && error.code == "42804"

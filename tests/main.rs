@@ -26,12 +26,14 @@ mod scripted;
 mod security;
 mod shapes;
 mod stream;
+mod switchover;
 mod topologies;
 mod types;
 mod upgrade;
 mod verify;
 mod versions;
 mod watching;
+mod whole;
 
 use rig::{Install, Link};
 

@@ -39,7 +39,8 @@ CREATE TABLE receiver.subscription (
     created_at timestamptz NOT NULL,
     skip_lsn pg_lsn,
     capturing boolean NOT NULL,  -- the publisher has the triggers of capture_ddl
-    capture_secret text  -- kept until the stream has passed their removal
+    capture_secret text,  -- kept until the stream has passed their removal
+    objects text NOT NULL DEFAULT 'needed'
 );
 COMMENT ON TABLE receiver.subscription IS 'Internal: each subscription and its options. Holds encrypted passwords';
 
@@ -218,13 +219,40 @@ CREATE TABLE receiver.statement_log (
 );
 COMMENT ON TABLE receiver.statement_log IS 'Internal: the rows of receiver.ddl_log';
 
+CREATE TABLE receiver.objects_due (id bigserial PRIMARY KEY, subscription integer NOT NULL, is_everything boolean NOT NULL);
+COMMENT ON TABLE receiver.objects_due IS 'Internal: reasons to compare the two schemas, and to bring what the stream does not';
+
+CREATE TABLE receiver.brought (
+    subscription integer,
+    class oid,
+    object oid,
+    withheld text[] NOT NULL DEFAULT '{}',  -- statements that wait until the stream ends
+    version text,  -- of the rows of an unlogged table or a materialized view, on both sides
+    PRIMARY KEY (subscription, class, object)
+);
+COMMENT ON TABLE receiver.brought IS 'Internal: the local objects that stand for the publisher''s. Not dumped, as OIDs are not';
+
+CREATE TABLE receiver.left_out (
+    subscription integer,
+    position bigint,
+    kind text NOT NULL,
+    object text NOT NULL,
+    difference text NOT NULL,
+    is_excused boolean NOT NULL,  -- it does not keep a switchover from going ahead
+    PRIMARY KEY (subscription, position)
+);
+COMMENT ON TABLE receiver.left_out IS 'Internal: what the latest attempt could not bring, and why';
+
+CREATE TABLE receiver.fence (subscription integer PRIMARY KEY, lsn pg_lsn NOT NULL, is_raised boolean NOT NULL, has_way_back boolean NOT NULL);
+COMMENT ON TABLE receiver.fence IS 'Internal: the switchovers that have committed';
+
 DO $$
 DECLARE
     relation regclass;
 BEGIN
     FOR relation IN
         SELECT oid FROM pg_class
-        WHERE relnamespace = 'receiver'::regnamespace AND relkind IN ('r', 'S') AND relname NOT IN ('started', 'own_slot', 'parked_retry')
+        WHERE relnamespace = 'receiver'::regnamespace AND relkind IN ('r', 'S') AND relname NOT IN ('started', 'own_slot', 'parked_retry', 'brought')
     LOOP
         PERFORM pg_extension_config_dump(relation, '');
     END LOOP;

@@ -18,7 +18,8 @@ CREATE FUNCTION receiver.subscribe(
     apply_workers integer DEFAULT 1,
     copy_workers integer DEFAULT 2,
     apply_delay interval DEFAULT '0',
-    failover boolean DEFAULT false
+    failover boolean DEFAULT false,
+    objects text DEFAULT 'needed'
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.subscribe IS 'Makes this database a live copy of what the publications hold';
@@ -43,7 +44,8 @@ CREATE FUNCTION receiver.alter(
     apply_workers integer DEFAULT NULL,
     copy_workers integer DEFAULT NULL,
     apply_delay interval DEFAULT NULL,
-    failover boolean DEFAULT NULL
+    failover boolean DEFAULT NULL,
+    objects text DEFAULT NULL
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.alter IS 'Changes the conninfo, the publications or an option; NULL leaves one as it is';
@@ -65,7 +67,7 @@ RETURNS boolean
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.wait IS 'Waits until copies are done and lsn, or all that the publisher has now, is applied';
 
-CREATE FUNCTION receiver.check(conninfo text, publications text[] DEFAULT NULL)
+CREATE FUNCTION receiver.check(conninfo text, publications text[] DEFAULT NULL, objects text DEFAULT 'needed')
 RETURNS TABLE (severity text, object text, problem text, fix text)
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.check IS 'Lists what would go wrong with a subscription, and the fixes';
@@ -123,6 +125,47 @@ COMMENT ON FUNCTION receiver.repair IS 'Rewrites the rows that differ; returns h
 CREATE FUNCTION receiver.cutover(name text, timeout interval DEFAULT '1 min') RETURNS pg_lsn
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.cutover IS 'Once writes have ended on the publisher: drains, sets sequences and stops';
+
+CREATE FUNCTION receiver.clone(
+    name text,
+    conninfo text,
+    slot_name text DEFAULT NULL,
+    start boolean DEFAULT true,
+    plugin text DEFAULT NULL,
+    plugin_options jsonb DEFAULT NULL,
+    follow_ddl boolean DEFAULT true,
+    on_conflict text DEFAULT 'stop',
+    on_error text DEFAULT 'stop',
+    origin text DEFAULT 'any',
+    apply_workers integer DEFAULT 1,
+    copy_workers integer DEFAULT 2,
+    apply_delay interval DEFAULT '0',
+    failover boolean DEFAULT false
+) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.clone IS 'Makes this database a live copy of all of another, with a publication of its own';
+
+CREATE FUNCTION receiver.verify_schema(name text) RETURNS TABLE (kind text, object text, difference text)
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.verify_schema IS 'Lists each object that is missing, extra or unlike, and each table that is not published';
+
+CREATE FUNCTION receiver.sync_schema(name text, timeout interval DEFAULT '1 hour') RETURNS TABLE (kind text, object text, difference text)
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.sync_schema IS 'Brings the schema into line with the publisher''s; returns what still differs';
+
+CREATE FUNCTION receiver.switchover(
+    name text, timeout interval DEFAULT '1 min', way_back text DEFAULT NULL, allow_differences boolean DEFAULT false
+) RETURNS pg_lsn
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.switchover IS 'Fences the publisher against writes, drains, brings what the stream cannot, and stops';
+
+CREATE FUNCTION receiver.unfence(name text) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.unfence IS 'Lets the publisher be written to again';
+
+CREATE FUNCTION receiver.switch_back(name text, timeout interval DEFAULT '1 min') RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.switch_back IS 'Fences this database, drains the way back, and lets the old server be written to';
 
 CREATE FUNCTION receiver.take_over(subscription text) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';

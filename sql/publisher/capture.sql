@@ -29,6 +29,13 @@ DECLARE
     keys text[];
     found jsonb;
 BEGIN
+    IF @brings_all@ AND tg_event = 'sql_drop' THEN
+        PERFORM @schema@.send('{"any_change": true}') FROM pg_event_trigger_dropped_objects()
+        WHERE NOT is_temporary AND strpos(object_identity, '_pg_receiver_fence') = 0 LIMIT 1;
+    ELSIF @brings_all@ AND tg_event = 'ddl_command_end' THEN
+        PERFORM @schema@.send('{"any_change": true}') FROM pg_event_trigger_ddl_commands()
+        WHERE schema_name IS DISTINCT FROM 'pg_temp' AND coalesce(strpos(object_identity, '_pg_receiver_fence'), 0) = 0 LIMIT 1;
+    END IF;
     IF tg_event = 'table_rewrite' THEN
         -- 1: a spell of being unlogged; 2: a default that has to be computed; 4: a change of type.
         IF pg_event_trigger_table_rewrite_reason() & 7 <> 0 THEN
@@ -55,7 +62,7 @@ BEGIN
                    format('%s:%s', classid::regclass, objid))) INTO keys
         FROM pg_event_trigger_ddl_commands()
         WHERE NOT in_extension AND schema_name IS DISTINCT FROM 'pg_temp'
-          AND classid = ANY ('{pg_class,pg_type,pg_constraint,pg_proc,pg_namespace}'::regclass[]);
+          AND classid = ANY ('{pg_class,pg_type,pg_constraint,pg_proc,pg_namespace,pg_opclass,pg_opfamily,pg_operator,pg_ts_config,pg_ts_dict}'::regclass[]);
         IF keys IS NOT NULL THEN
             found := @schema@.describe(@publications@, keys::text);
             PERFORM @schema@.send(jsonb_build_object('tag', tg_tag, 'objects', found,

@@ -13,8 +13,6 @@
     SELECT *, quote_ident(rolname) AS name FROM pg_roles WHERE rolname = current_user
 ), sends_keys AS (
     SELECT oid FROM pg_publication WHERE (pubupdate OR pubdelete) AND pubname = ANY ($1::text[])
-), takes_all AS (
-    SELECT FROM pg_publication WHERE puballtables AND pubname = ANY ($1::text[])
 )
 SELECT 'error', 'wal_level', format('wal_level is %s on the publisher', current_setting('wal_level')),
        'ALTER SYSTEM SET wal_level = logical;  -- on the publisher, then restart it'
@@ -81,21 +79,3 @@ UNION ALL
 SELECT 'warning', pubname, 'the publication leaves out some kinds of change, so the copy will drift',
 format('/* its subscribers then lose what is deleted on the publisher */ ALTER PUBLICATION %I SET (publish =  ''insert, update, delete, truncate'');', pubname)
 FROM pg_publication WHERE pubname = ANY ($1::text[]) AND NOT (pubinsert AND pubupdate AND pubdelete AND pubtruncate)
-UNION ALL
-SELECT 'warning', oid::regclass::text, 'an unlogged table is not replicated', format('ALTER TABLE %s SET LOGGED;', oid::regclass)
-FROM pg_class WHERE relkind = 'r' AND relpersistence = 'u' AND (EXISTS (TABLE takes_all) OR relnamespace IN (SELECT relnamespace FROM tab))
-UNION ALL
-SELECT 'warning', 'large objects', 'large objects are not replicated', '-- once writes have ended: pg_dump --data-only --blobs --exclude-table=''*.*'' | psql'
-WHERE EXISTS (SELECT FROM pg_largeobject_metadata)
-UNION ALL
-SELECT 'warning', oid::regclass::text, 'the role may not read the sequence, so cutover cannot set it',
-       format('GRANT SELECT ON SEQUENCE %s TO %s;', oid::regclass, (SELECT name FROM me))
-FROM pg_class WHERE relkind = 'S' AND relnamespace IN (SELECT relnamespace FROM tab) AND NOT has_table_privilege(oid, 'SELECT')
-UNION ALL
-SELECT 'warning', kind, format('%s %s are not created on the subscriber', total, kind), '-- before cutover, take them from pg_dump --schema-only'
-FROM (VALUES ('triggers', (SELECT count(*) FROM pg_trigger WHERE NOT tgisinternal AND tgrelid IN (SELECT oid FROM tab))),
-             ('policies', (SELECT count(*) FROM pg_policy WHERE polrelid IN (SELECT oid FROM tab))),
-             ('table grants', (SELECT count(*) FROM tab, aclexplode(relacl) WHERE grantee NOT IN (relowner, (SELECT oid FROM me)))),
-             ('views', (SELECT count(*) FROM pg_class c WHERE relkind IN ('v', 'm') AND relnamespace IN (SELECT relnamespace FROM tab)
-                        AND NOT EXISTS (SELECT FROM pg_depend WHERE objid = c.oid AND deptype = 'e')))) s (kind, total)
-WHERE total > 0

@@ -15,23 +15,30 @@
 ), asked AS (
     SELECT split_part(key, ':', 1)::regclass::oid AS class, split_part(key, ':', 2)::oid AS oid FROM unnest($2::text[]) key
     UNION
-    SELECT 'pg_class'::regclass, i.inhrelid FROM asked JOIN pg_inherits i ON i.inhparent = asked.oid AND asked.class = 'pg_class'::regclass
+    SELECT 'pg_class'::regclass, heir.oid FROM asked, LATERAL (
+        SELECT inhrelid FROM pg_inherits WHERE inhparent = asked.oid AND asked.class = 'pg_class'::regclass
+        UNION ALL SELECT objid FROM pg_depend  -- the tables that are of a type
+        WHERE (refclassid, refobjid, classid, objsubid) = (asked.class, asked.oid, 'pg_class'::regclass, 0) AND asked.class = 'pg_type'::regclass
+          AND (SELECT reloftype FROM pg_class WHERE oid = objid) = asked.oid) heir (oid)
 ), needed (class, oid) AS (
     SELECT class, oid FROM asked
     WHERE class <> 'pg_class'::regclass OR oid IN (SELECT oid FROM family) OR (SELECT relkind FROM pg_class c WHERE c.oid = asked.oid) IN ('S', 'c')
+       OR EXISTS (SELECT FROM pg_class c JOIN pg_type t ON t.oid = reltype JOIN pg_depend d ON refclassid = t.tableoid AND refobjid IN (t.oid, typarray)
+                  WHERE c.oid = asked.oid AND deptype = 'n')
     UNION
     SELECT next.class, next.oid
     FROM needed x
     CROSS JOIN LATERAL (SELECT max(refobjid::bigint)::oid AS extension FROM pg_depend WHERE classid = x.class AND objid = x.oid AND deptype = 'e') member
     CROSS JOIN LATERAL (
         SELECT 'pg_extension'::regclass::oid, member.extension
-        UNION ALL  -- what it refers to; a table only as the parent of another
+        UNION ALL  -- what it refers to; a table not for the sake of a foreign key or an owned sequence
         SELECT d.refclassid, d.refobjid
         FROM pg_depend d
         LEFT JOIN pg_class target ON d.refclassid = 'pg_class'::regclass AND target.oid = d.refobjid
         WHERE d.classid = x.class AND d.objid = x.oid AND d.deptype IN ('n', 'a', 'i') AND member.extension IS NULL
           AND d.refclassid <> 'pg_constraint'::regclass
           AND (target.oid IS NULL OR target.relkind = 'S'
+               OR x.class = ANY ('{pg_type,pg_rewrite,pg_proc,pg_attrdef}'::regclass[]) AND target.relkind IN ('r', 'p', 'v', 'm', 'f')
                OR x.class = 'pg_class'::regclass AND target.relkind IN ('r', 'p') AND target.oid IN (SELECT oid FROM family)
                   AND EXISTS (SELECT FROM pg_inherits WHERE inhrelid = x.oid AND inhparent = target.oid))
         UNION ALL  -- its parts: defaults, constraints, indexes and owned sequences
@@ -42,6 +49,13 @@
           AND (member.extension IS NULL) AND x.class IN ('pg_class'::regclass, 'pg_type'::regclass, 'pg_constraint'::regclass)
           AND (d.classid IN ('pg_attrdef'::regclass, 'pg_constraint'::regclass) AND x.class <> 'pg_constraint'::regclass
                OR part.relkind IN ('i', 'I', 'S', 'c'))
+          AND (x.class <> 'pg_class'::regclass OR x.oid IN (SELECT oid FROM family) OR (SELECT relkind FROM pg_class WHERE oid = x.oid) IN ('i', 'I', 'c'))
+        UNION ALL  -- a view's query, the members of an operator class or family, and casts, whose use the server does not track
+        SELECT d.classid, d.objid FROM pg_depend d
+        WHERE d.refclassid = x.class AND d.refobjid = x.oid AND member.extension IS NULL AND CASE d.classid
+            WHEN 'pg_rewrite'::regclass THEN d.deptype = 'i'
+            WHEN 'pg_cast'::regclass THEN d.deptype = 'n'
+            ELSE d.classid IN ('pg_amop'::regclass, 'pg_amproc'::regclass) AND x.class IN ('pg_opclass'::regclass, 'pg_opfamily'::regclass) END
         UNION ALL  -- the server does not track what a function's text calls, so look for the names
         SELECT 'pg_proc'::regclass, callee.oid
         FROM pg_proc caller JOIN pg_proc callee ON callee.oid >= 16384 AND strpos(translate(lower(caller.prosrc), E'" \n', ''), translate(lower(callee.proname), '" ', '') || '(') > 0
@@ -90,12 +104,17 @@
     JOIN pg_type t ON t.oid = a.atttypid
     LEFT JOIN pg_attrdef d ON d.adrelid = a.attrelid AND d.adnum = a.attnum
     WHERE a.attnum > 0 AND NOT a.attisdropped
-), described (class, oid, kind, namespace, name, owner, parent, details) AS (
+)@others@, described (class, oid, kind, namespace, name, owner, parent, details) AS (
+    SELECT class, oid, 'other', namespace, name::text, owner, NULL::oid, jsonb_build_object(
+        'word', upper(translate(i.type, '-', ' ')), 'identity', identity, 'address', to_jsonb(a), 'statements', array_remove(statements, NULL),
+        'columns', (SELECT coalesce(jsonb_agg(description ORDER BY attnum), '[]') FROM attribute WHERE attrelid = oid AND class = 'pg_class'::regclass))
+    FROM other, pg_identify_object(class, oid, 0) i (type, schema, short_name, identity), pg_identify_object_as_address(class, oid, 0) a
+    UNION ALL
     SELECT class, oid, 'schema', oid, nspname::text, nspowner, NULL::oid, jsonb_build_object('users', ARRAY(
         SELECT rolname FROM pg_roles r WHERE NOT rolsuper AND r.oid >= 16384 AND has_schema_privilege(r.oid, own.oid, 'USAGE') ORDER BY 1))
     FROM own JOIN pg_namespace USING (oid) WHERE class = 'pg_namespace'::regclass
     UNION ALL
-    SELECT class, oid, 'extension', extnamespace, extname, NULL, NULL, '{}'
+    SELECT class, oid, 'extension', extnamespace, extname, NULL, NULL, jsonb_build_object('version', extversion)
     FROM own JOIN pg_extension USING (oid) WHERE class = 'pg_extension'::regclass
     UNION ALL
     SELECT class, oid, 'collation', collnamespace, collname, collowner, NULL, jsonb_build_object('definition', format('(%s, DETERMINISTIC = %s)',
@@ -115,7 +134,9 @@
             WHEN 'd' THEN format_type(typbasetype, typtypmod) || CASE WHEN typcollation <> (SELECT b.typcollation FROM pg_type b WHERE b.oid = t.typbasetype)
                                                                       THEN ' COLLATE ' || typcollation::regcollation ELSE '' END
             WHEN 'r' THEN (SELECT concat_ws(', ', 'SUBTYPE = ' || format_type(rngsubtype, NULL), 'MULTIRANGE_TYPE_NAME = ' || format_type(rngmultitypid, NULL),
-                                            'COLLATION = ' || nullif(rngcollation, 0)::regcollation, 'SUBTYPE_DIFF = ' || nullif(rngsubdiff::oid, 0)::regproc)
+                                            'COLLATION = ' || nullif(rngcollation, 0)::regcollation, 'SUBTYPE_DIFF = ' || nullif(rngsubdiff::oid, 0)::regproc,
+                                            (SELECT format('SUBTYPE_OPCLASS = %s.%I', opcnamespace::regnamespace, opcname) FROM pg_opclass o
+                                             WHERE o.oid = rngsubopc AND NOT opcdefault))
                            FROM pg_range WHERE rngtypid = t.oid)
             ELSE '' END)
     FROM own JOIN pg_type t USING (oid)
@@ -145,7 +166,7 @@
         'definition', (SELECT coalesce(string_agg(format('%I = %L', option_name, option_value), ', '), '') FROM pg_options_to_table(reloptions)),
         'identity', CASE relreplident WHEN 'd' THEN 'DEFAULT' WHEN 'f' THEN 'FULL' WHEN 'n' THEN 'NOTHING' ELSE (
             SELECT format('USING INDEX %I', i.relname) FROM pg_index JOIN pg_class i ON i.oid = indexrelid WHERE indrelid = c.oid AND indisreplident) END)
-    FROM own JOIN pg_class c USING (oid) WHERE class = 'pg_class'::regclass AND relkind IN ('r', 'p')
+    FROM own JOIN pg_class c USING (oid) WHERE class = 'pg_class'::regclass AND relkind IN ('r', 'p') AND c.oid IN (SELECT oid FROM family)
     UNION ALL
     SELECT class, c.oid, 'index', c.relnamespace, c.relname, c.relowner, indrelid, jsonb_build_object(
 'unique', indisunique, 'is_identity', indisreplident, 'not_valid', NOT indisvalid,
@@ -159,6 +180,7 @@
     SELECT class, c.oid, CASE WHEN contypid <> 0 THEN 'domain_check' WHEN contype = 'c' THEN 'check' WHEN contype = 'f' THEN 'foreign_key' ELSE 'key' END,
            connamespace, conname, (SELECT typowner FROM pg_type WHERE oid = contypid), nullif(conrelid, 0), jsonb_build_object(
         'definition', pg_get_constraintdef(c.oid), 'unique', contype IN ('p', 'u', 'x'), 'not_valid', NOT convalidated,
+        'is_inherited', contype = 'c' AND NOT conislocal,
         'may_read_tables', contype = 'c' AND EXISTS (SELECT FROM pg_depend JOIN pg_proc p ON refclassid = 'pg_proc'::regclass AND p.oid = refobjid
                                                      WHERE classid = class AND objid = c.oid AND provolatile <> 'i'),
         'is_identity', contype <> 'f' AND EXISTS (SELECT FROM pg_index JOIN pg_class t ON t.oid = indrelid WHERE indexrelid = conindid
@@ -179,16 +201,19 @@
         'table_oid', coalesce(t.oid::bigint, 0),
         'under', coalesce((SELECT jsonb_object_agg(oid, under) FROM family)->d.parent::text, '0'),
         'depth', CASE WHEN t.relispartition THEN (SELECT count(*) - 1 FROM pg_partition_ancestors(t.oid)) ELSE 0 END,
-        'needs', CASE WHEN kind IN ('range', 'domain', 'composite', 'function', 'domain_check', 'table') THEN ARRAY(
+        'needs', CASE WHEN kind IN ('range', 'domain', 'composite', 'function', 'domain_check', 'table', 'other') THEN ARRAY(
             -- What it refers to, with its defaults, checks and attributes. An array or row type stands for its element or table.
             SELECT DISTINCT format('%s:%s', coalesce(root.refclassid, maker.refclassid, r.refclassid)::regclass,
                                    coalesce(root.refobjid, maker.refobjid, r.refobjid))
             FROM (SELECT class, d.oid
                   UNION ALL SELECT classid, objid FROM pg_depend WHERE refclassid = class AND refobjid = d.oid AND deptype IN ('a', 'i')
-                      AND (classid = 'pg_attrdef'::regclass OR classid = 'pg_class'::regclass AND kind = 'composite'
+                      AND (classid = ANY ('{pg_attrdef,pg_amop,pg_amproc}'::regclass[]) OR classid = 'pg_class'::regclass AND kind = 'composite'
+                           OR classid = 'pg_rewrite'::regclass AND deptype = 'i'
                            OR classid = 'pg_constraint'::regclass AND kind = 'table' AND (SELECT contype FROM pg_constraint WHERE oid = objid) = 'c')
                  ) member (class, oid)
-            CROSS JOIN LATERAL (SELECT * FROM pg_depend WHERE classid = member.class AND objid = member.oid AND deptype IN ('n', 'a') OFFSET 0) r
+            CROSS JOIN LATERAL (SELECT * FROM pg_depend WHERE classid = member.class AND objid = member.oid AND deptype IN ('n', 'a')
+                                -- A base type makes its own functions.
+                                AND (kind, class, refclassid) <> ('other', 'pg_type'::regclass, 'pg_proc'::regclass) OFFSET 0) r
             LEFT JOIN LATERAL (SELECT * FROM pg_depend WHERE (classid, objid, deptype) = (r.refclassid, r.refobjid, 'i')
                                AND classid = 'pg_type'::regclass LIMIT 1) maker ON true
             LEFT JOIN LATERAL (SELECT * FROM pg_depend WHERE (classid, objid, deptype) = (maker.refclassid, maker.refobjid, 'i')
@@ -199,5 +224,5 @@
     FROM described d
     JOIN pg_namespace n ON n.oid = d.namespace
     LEFT JOIN relation t ON t.oid = d.parent
-    WHERE n.nspname NOT IN ('receiver', 'information_schema') AND (kind = 'extension' OR n.nspname NOT LIKE 'pg\_%')
+    WHERE n.nspname NOT IN ('receiver', 'information_schema') AND (kind = 'extension' OR kind = 'other' AND n.nspname = 'pg_catalog' OR n.nspname NOT LIKE 'pg\_%')
 )

@@ -46,4 +46,5 @@ SELECT coalesce(jsonb_agg(s), '[]') FROM (
                        ELSE lower(c.relname::text) IN (TABLE word) END
     ) facts (readable, standalone, needed)
     WHERE c.relkind = 'S' AND c.relpersistence <> 't' AND c.relnamespace IS DISTINCT FROM to_regnamespace('receiver')
+      AND c.relnamespace IS DISTINCT FROM to_regnamespace('_pg_receiver_fence')
     ORDER BY c.oid, used.col DESC) s

@@ -1,47 +1,90 @@
 //! `receiver.check`: what would go wrong, before subscribing.
 use crate::apply::locate;
+use crate::catalog::subscription::Objects;
+use crate::database;
 use crate::error::{Error, Kind, Result};
 use crate::pg::call::Call;
-use crate::pg::{role, spi};
+use crate::pg::libpq::Connection;
+use crate::pg::{program, role, spi};
 use crate::publisher::Publisher;
-use crate::publisher::catalog::{self, PUBLISHED};
-use crate::row::{Row, record};
+use crate::publisher::catalog::{PUBLISHED, Published};
+use crate::row::Row;
+
+/// Stands in the catalogs' place for the publication that `clone` would make.
+const IMAGINED: &str = "WITH RECURSIVE pg_publication AS (
+        SELECT p.*, '0'::xid AS xmin FROM jsonb_populate_record(NULL::pg_catalog.pg_publication, '{\"oid\": 1, \"pubname\": \"clone\", \"puballtables\": false,
+            \"pubinsert\": true, \"pubupdate\": true, \"pubdelete\": true, \"pubtruncate\": true, \"pubviaroot\": false}') p
+    ), pg_publication_rel AS NOT MATERIALIZED (
+        SELECT c.oid, 1::oid AS prpubid, c.oid AS prrelid FROM pg_class c WHERE c.oid >= 16384 AND relkind IN ('r', 'p') AND (pg_has_role(relowner, 'USAGE')
+            OR NOT EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e'))
+    ),";
 
 pub fn run(call: &Call) -> Result<Vec<Row>> {
-    let publisher =
-        Publisher::new(&call.required::<String>("conninfo")?, "pg_receiver check", role::is_superuser(role::caller()))?;
+    super::options::require_choices(call)?;
+    let objects = if call.text("objects") == Some("all") { Objects::All } else { Objects::Needed };
+    findings(&call.required::<String>("conninfo")?, call.text("publications"), objects)
+}
+
+/// With no `publications`, it is about all that there are, or for all objects about a clone.
+pub(super) fn findings(conninfo: &str, publications: Option<&str>, objects: Objects) -> Result<Vec<Row>> {
+    let publisher = Publisher::new(conninfo, "pg_receiver check", role::is_superuser(role::caller()))?;
     let mut connection = match publisher.sql() {
         Err(error) if error.kind != Kind::Local => return Ok(vec![finding("connection", &error)]),
         connection => connection?,
     };
-    let every = "SELECT coalesce(array_agg(pubname), '{}') FROM pg_publication";
-    let publications = call
-        .text("publications")
-        .map_or_else(|| Ok::<_, Error>(connection.one(every, &[])?.text().to_owned()), |given| Ok(given.to_owned()))?;
-    let mut findings =
-        connection.query(&format!("{PUBLISHED}{}", include_str!("../../sql/publisher/check.sql")), &[&publications])?;
+    let every = "SELECT array_agg(pubname) FROM pg_publication";
+    let named = match publications {
+        None if objects == Objects::Needed => connection.one(every, &[])?.value()?,
+        given => given.map(str::to_owned),
+    };
+    let mut findings = Vec::new();
+    if named.is_none() && objects == Objects::Needed {
+        let fix = "CREATE PUBLICATION shop FOR ALL TABLES;  -- or use receiver.clone, which makes its own";
+        findings.push(Row::of(&[&"error", &"shop", &"the publication does not exist", &fix]));
+    }
+    let is_whole = objects == Objects::All || named.is_none();
+    let prelude = if named.is_none() { PUBLISHED.replacen("WITH RECURSIVE", IMAGINED, 1) } else { PUBLISHED.into() };
+    let publications = named.as_deref().unwrap_or("{clone}");
+    let mut ask = |sql: &str| connection.query(&format!("{prelude}{sql}"), &[&publications]);
+    findings.extend(ask(include_str!("../../sql/publisher/check.sql"))?);
+    findings.extend(ask(match is_whole {
+        true => include_str!("../../sql/publisher/check_all.sql"),
+        false => include_str!("../../sql/publisher/check_needed.sql"),
+    })?);
+    let tables: Vec<Published> =
+        ask(" SELECT description FROM announced ORDER BY oid")?.iter().map(Row::json).collect::<Result<_>>()?;
+    let bounds = crate::row::first(ask(include_str!("../../sql/publisher/bounds.sql"))?);
     if findings.iter().all(|row| row.text() != "error") {
         findings.extend(publisher.replication().err().map(|error| finding("replication connection", &error)));
     }
-    let names: Vec<String> = spi::one("SELECT to_jsonb(array_remove($1::text[], NULL))", &[&publications])?.json()?;
-    let tables = catalog::published(&mut connection, &names)?;
     for table in &tables {
         findings
             .extend(locate::require_own_heap(&table.name).err().map(|error| finding(&table.name.to_string(), &error)));
     }
-    let tables = serde_json::to_value(tables)?;
-    let sql = "SELECT (SELECT array_agg(extname) FROM pg_extension), jsonb_object_agg(attrelid, names)
-        FROM (SELECT attrelid, jsonb_agg(attname) FROM pg_attribute WHERE attnotnull AND attnum > 0 GROUP BY 1) required (attrelid, names)";
-    record! { struct Facts { extensions: Option<String>, required_columns: Option<String> } }
-    let facts: Facts = connection.one(sql, &[])?.read()?;
-    let bounds =
-        connection.one(&format!("{PUBLISHED}{}", include_str!("../../sql/publisher/bounds.sql")), &[&publications])?;
+    let facts = connection.one(include_str!("../../sql/publisher/facts.sql"), &[])?;
     findings.extend(spi::dynamic(
         include_str!("../../sql/check.sql"),
-        &[&tables, &facts.extensions, &facts.required_columns, &bounds.get()],
+        &[&serde_json::to_value(tables)?, &facts.get(), &is_whole, &bounds.get()],
     )?);
+    if objects == Objects::All {
+        findings.extend(dump_findings(&connection)?);
+    }
     findings.sort_by_key(|row| row.text() != "error");
     Ok(findings)
+}
+
+fn dump_findings(publisher: &Connection) -> Result<Vec<Row>> {
+    let path = program::path("pg_dump");
+    let absent = Error::setup(
+        format!("{} is missing here", path.display()),
+        "-- here, install this PostgreSQL version's client programs",
+    );
+    let failures = [
+        database::require_readable(publisher).err(),
+        (!path.exists()).then_some(absent),
+        Publisher::loopback()?.sql().err(),
+    ];
+    Ok(failures.iter().flatten().map(|error| finding("pg_dump", error)).collect())
 }
 
 fn finding(object: &str, error: &Error) -> Row {

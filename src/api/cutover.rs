@@ -1,7 +1,8 @@
 //! `receiver.cutover`.
-use super::wait::wait;
+use super::wait::await_stream;
 use crate::catalog::history;
 use crate::catalog::subscription::Subscription;
+use crate::database;
 use crate::error::{Error, Kind, Result};
 use crate::pg::{process, report, spi, xact};
 use crate::publisher::Publisher;
@@ -25,13 +26,13 @@ pub fn run(subscription: &Subscription, deadline: Option<Instant>) -> Result<Lsn
     );
     let applied = || subscription.key().with(|entry| entry.status.counts.transactions);
     let mut obstacle = String::from("the subscription has not caught up");
-    while deadline.is_none_or(|deadline| Instant::now() < deadline) && wait(subscription, None, deadline)? {
+    while deadline.is_none_or(|deadline| Instant::now() < deadline) && await_stream(subscription, None, deadline)? {
         let before = applied();
         process::poll(Some(Instant::now() + QUIET), || Ok((applied() != before).then_some(())))?;
         let open = publisher.one(&writers, &[&subscription.publications])?;
         let end = crate::background::to_end(catalog::current_position(&mut publisher))?;
         // This also follows the schema changes that send no rows.
-        if !wait(subscription, None, deadline)? {
+        if !await_stream(subscription, None, deadline)? {
             break;
         }
         require_nothing_parked(subscription)?;
@@ -43,6 +44,12 @@ pub fn run(subscription: &Subscription, deadline: Option<Instant>) -> Result<Lsn
                 archive::complaint(&kept).map_or(Ok(()), Err)?;
                 let synced = sequences::sync(subscription, &mut publisher)?;
                 name_left_sequences(subscription, &synced.left, end)?;
+                database::release_withheld(subscription)?;
+                if subscription.brings_all() {
+                    report::notice(
+                        "unlike receiver.switchover, cutover brings no later objects, large objects or unlogged rows",
+                    );
+                }
                 subscription.set_started(false)?;
                 return Ok(end);
             }
@@ -52,7 +59,7 @@ pub fn run(subscription: &Subscription, deadline: Option<Instant>) -> Result<Lsn
         .hint("Nothing has been changed. Stop the writers on the publisher, and try again."))
 }
 
-fn require_nothing_parked(subscription: &Subscription) -> Result {
+pub(super) fn require_nothing_parked(subscription: &Subscription) -> Result {
     let sql = "SELECT FROM receiver.parked_transaction WHERE subscription = $1::integer LIMIT 1";
     // The caller's own snapshot may be from before the drain.
     if xact::with_fresh_snapshot(|| spi::read(sql, &[&subscription.id]))?.is_empty() {
@@ -64,7 +71,7 @@ fn require_nothing_parked(subscription: &Subscription) -> Result {
     ))
 }
 
-fn name_left_sequences(subscription: &Subscription, left: &[String], lsn: Lsn) -> Result {
+pub(super) fn name_left_sequences(subscription: &Subscription, left: &[String], lsn: Lsn) -> Result {
     const NAMED: usize = 20;
     if left.is_empty() {
         return Ok(());

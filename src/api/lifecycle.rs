@@ -3,7 +3,9 @@ use super::options;
 use crate::catalog::progress::{self, Progress, Stage};
 use crate::catalog::registry::{self, Key};
 use crate::catalog::subscription::{self, Format, Subscription};
-use crate::catalog::{control, origins};
+use crate::catalog::{brought, control, origins};
+use crate::database::fence::{self, Fence};
+use crate::database::{self, publication};
 use crate::error::{Error, Kind, Result};
 use crate::pg::call::Call;
 use crate::pg::text::literal;
@@ -11,6 +13,7 @@ use crate::pg::{hooks, process, report, role, shared, spi, xact};
 use crate::publisher::{Publisher, raw, replication};
 use crate::schema::capture;
 use serde_json::{Map, Value};
+use std::time::Instant;
 use stream::Lsn;
 
 const KEEP_SLOT: &str =
@@ -76,27 +79,53 @@ pub fn alter(call: &Call) -> Result {
         given.insert("owner".into(), role::caller().to_u32().to_string().into());
     }
     let columns = "owner, conninfo, publications, slot_name, create_slot, create_tables, copy_data, start_lsn, format, plugin, plugin_options, follow_ddl,
-        on_conflict, on_error, origin, apply_workers, copy_workers, apply_delay, failover";
+        on_conflict, on_error, origin, apply_workers, copy_workers, apply_delay, failover, objects";
     let sql = format!(
         "UPDATE receiver.subscription s SET ({columns}) = (SELECT {columns} FROM jsonb_populate_record(s, $2::jsonb)) WHERE id = $1::integer"
     );
     spi::dynamic(&sql, &[&old.id, &subscription::sealed(given)?])?;
     let new = Subscription::named(&old.name)?;
     options::check_here(&new)?;
-    if changes(&["conninfo", "publications", "slot_name", "failover", "plugin", "start_lsn"]).is_some() {
+    if changes(&["conninfo", "publications", "slot_name", "failover", "plugin", "start_lsn", "objects"]).is_some() {
         options::check_there(&new, !is_begun && !new.declared)?;
     }
-    if new.capturing && new.publications != old.publications {
+    if new.capturing && (&new.publications, new.objects) != (&old.publications, old.objects) {
         super::steer::set_capture(&new, true)?;
     }
-    new.set_started(call.optional("start")?.unwrap_or(new.started))
+    if new.brings_all() && !old.brings_all() {
+        if !role::is_superuser(role::caller()) {
+            return Err(Error::coded(Kind::Setup, "42501", "only a superuser may set objects => 'all'")
+                .hint("It creates roles, and objects of any owner."));
+        }
+        brought::fall_due(new.id, brought::Due::Everything)?;
+    }
+    let is_started = call.optional("start")?.unwrap_or(new.started);
+    if is_started && !new.started { resume(&new) } else { new.set_started(is_started) }
+}
+
+fn resume(subscription: &Subscription) -> Result {
+    if fence::has_had_way_back(subscription)? {
+        return Err(Error::setup(
+            format!(
+                "subscription \"{}\" has been switched over with a way back, so it would apply this side's own changes again",
+                subscription.name
+            ),
+            "Remove it with receiver.unsubscribe. To go back to the publisher, call receiver.switch_back first.",
+        ));
+    }
+    database::withhold(subscription)?;
+    subscription.set_started(true)
 }
 
 pub fn set_started(name: Option<&str>, started: bool) -> Result {
     let chosen = name.map_or_else(Subscription::all, |name| Ok(vec![Subscription::named(name)?]))?;
     for subscription in chosen.iter().filter(|subscription| subscription.started != started) {
-        if !(started && subscription.declared && subscription.conninfo.is_empty()) {
-            subscription.set_started(started)?;
+        if !started {
+            subscription.set_started(false)?;
+        } else if name.is_none() && fence::has_had_way_back(subscription)? {
+            continue;
+        } else if !(subscription.declared && subscription.conninfo.is_empty()) {
+            resume(subscription)?;
         } else if name.is_some() {
             return Err(Error::setup(
                 "subscription \"default\" is no longer declared",
@@ -129,6 +158,13 @@ pub fn unsubscribe(subscription: &Subscription, drop_slot: bool) -> Result {
             KEEP_SLOT,
         ));
     }
+    let is_switched_over = fence::is_recorded(subscription)?;
+    if is_switched_over {
+        report::notice(
+            "the publisher stays fenced; DROP SCHEMA _pg_receiver_fence CASCADE there lets it be written to",
+        );
+    }
+    database::release_withheld(subscription)?;
     subscription.set_started(false)?;
     spi::execute("DELETE FROM receiver.subscription WHERE id = $1::integer", &[&subscription.id])?;
     let (subscription, definer) = (subscription.clone(), role::current());
@@ -137,7 +173,8 @@ pub fn unsubscribe(subscription: &Subscription, drop_slot: bool) -> Result {
         control::suspend(subscription.key());
 
         if drop_slot {
-            role::run_as(definer, || clean_publisher(&subscription)).map_err(|error| error.hint(KEEP_SLOT))
+            role::run_as(definer, || clean_publisher(&subscription, is_switched_over))
+                .map_err(|error| error.hint(KEEP_SLOT))
         } else {
             Ok(())
         }
@@ -145,7 +182,7 @@ pub fn unsubscribe(subscription: &Subscription, drop_slot: bool) -> Result {
     Ok(())
 }
 
-fn clean_publisher(subscription: &Subscription) -> Result {
+fn clean_publisher(subscription: &Subscription, is_switched_over: bool) -> Result {
     process::poll(None, || Ok(subscription.key().with(|entry| entry.worker.pid == 0).then_some(())))?;
     // One that has made no slot leaves that name's slot to whoever has.
     if subscription.create_slot && xact::with_fresh_snapshot(|| progress::load(subscription.id))?.is_none() {
@@ -160,6 +197,10 @@ fn clean_publisher(subscription: &Subscription) -> Result {
         connection.query(sql, &[&subscription.slot_name])?;
         if subscription.capturing {
             capture::remove(&mut connection, subscription)?;
+        }
+        publication::remove(subscription, &mut connection)?;
+        if !is_switched_over {
+            Fence::claim(&publisher, subscription, Some(Instant::now()))?.iter_mut().try_for_each(Fence::lift)?;
         }
     }
     replication::drop_slot(&mut walsender, &subscription.slot_name)

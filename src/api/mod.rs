@@ -5,8 +5,10 @@ mod cutover;
 mod lifecycle;
 mod options;
 mod steer;
+mod switchover;
 mod take_over;
 mod wait;
+mod whole;
 
 pub use lifecycle::{dropping_database, dropping_extension};
 
@@ -68,6 +70,7 @@ fn caller_sees_rows() -> Result<bool> {
 fn act(function: &str, call: &Call) -> Result<Reply> {
     match function {
         "subscribe" => lifecycle::subscribe(call).map(void),
+        "clone" => whole::clone(call).map(void),
         "alter" => lifecycle::alter(call).map(void),
         "take_over" => take_over::run(&call.required::<String>("subscription")?).map(void),
         "start" | "stop" => lifecycle::set_started(call.text("name"), function == "start").map(void),
@@ -82,6 +85,21 @@ fn on_subscription(function: &str, subscription: &Rc<Subscription>, call: &Call)
         "unsubscribe" => lifecycle::unsubscribe(subscription, call.required("drop_slot")?).map(void),
         "wait" => wait::wait(subscription, call.optional("lsn")?, deadline(call)?).map(Reply::value),
         "cutover" => cutover::run(subscription, deadline(call)?).map(Reply::value),
+        "switchover" => {
+            let (way_back, allows_differences) =
+                (call.text("way_back"), call.optional("allow_differences")?.unwrap_or(false));
+            switchover::run(switchover::Request {
+                subscription,
+                deadline: deadline(call)?,
+                way_back,
+                allows_differences,
+            })
+            .map(Reply::value)
+        }
+        "unfence" => switchover::unfence(subscription).map(void),
+        "switch_back" => switchover::switch_back(subscription, deadline(call)?).map(void),
+        "verify_schema" => whole::verify_schema(subscription).map(Reply::Rows),
+        "sync_schema" => whole::sync_schema(subscription, deadline(call)?).map(Reply::Rows),
         "refresh" => steer::refresh(subscription).map(void),
         "resync" => steer::resync(subscription, table(call, "tbl")?).map(void),
         "map_table" => steer::map_table(subscription, &named("remote")?, &named("local")?).map(void),

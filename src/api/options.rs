@@ -1,6 +1,7 @@
 //! Checks and stores the arguments of `subscribe` and `alter`.
 use crate::catalog::registry::MAX_WORKERS;
 use crate::catalog::subscription::{self, Format, OnConflict, Origin, Subscription};
+use crate::database::{self, publication};
 use crate::error::{Error, Result};
 use crate::pg::call::Call;
 use crate::pg::{origin, spi};
@@ -8,15 +9,15 @@ use crate::publisher::{Publisher, catalog, replication};
 use crate::row::record;
 use serde_json::{Map, Value};
 
-const CHOICES: [(&str, &[&str]); 4] = [
+const CHOICES: [(&str, &[&str]); 5] = [
+    ("objects", &["needed", "all"]),
     ("format", &["pgoutput", "raw"]),
     ("on_conflict", &["stop", "remote_wins", "local_wins", "latest_wins"]),
     ("on_error", &["stop", "park"]),
     ("origin", &["any", "none"]),
 ];
 
-/// The arguments that are not NULL, as `jsonb_populate_record` takes them.
-pub fn given(call: &Call) -> Result<Map<String, Value>> {
+pub fn require_choices(call: &Call) -> Result {
     for (option, choices) in CHOICES {
         if let Some(value) = call.text(option).filter(|value| !choices.contains(value)) {
             return Err(Error::argument(
@@ -25,6 +26,12 @@ pub fn given(call: &Call) -> Result<Map<String, Value>> {
             ));
         }
     }
+    Ok(())
+}
+
+/// The arguments that are not NULL, as `jsonb_populate_record` takes them.
+pub fn given(call: &Call) -> Result<Map<String, Value>> {
+    require_choices(call)?;
     for option in ["apply_workers", "copy_workers"] {
         if call.optional::<i64>(option)?.is_some_and(|count| !(1..=MAX_WORKERS as i64).contains(&count)) {
             return Err(Error::argument(
@@ -71,6 +78,12 @@ pub fn check_here(subscription: &Subscription) -> Result {
     if let Some(twin) = Subscription::all()?.into_iter().find(is_twin) {
         return Err(subscription::slot_exists(slot).detail(format!("It belongs to subscription \"{}\".", twin.name)));
     }
+    if subscription.brings_all() {
+        subscription.require_superuser("bring all objects")?;
+        if !subscription.create_tables {
+            return Err(Error::argument("objects => 'all' creates tables too", "Leave create_tables on."));
+        }
+    }
     match (subscription.format, subscription.publications.is_empty()) {
         (Format::Pgoutput, true) => Err(Error::argument(
             "no publication is named",
@@ -114,6 +127,10 @@ pub fn check_there(subscription: &Subscription, is_new: bool) -> Result {
             "pg_receiver needs 14 or later there.",
         ));
     }
+    if subscription.brings_all() {
+        database::require_readable(&walsender)?;
+        Publisher::loopback()?.sql()?;
+    }
     if subscription.failover && major < 17 {
         return Err(Error::argument(
             format!("failover needs a publisher of version 17 or later, not {major}"),
@@ -133,7 +150,10 @@ pub fn check_there(subscription: &Subscription, is_new: bool) -> Result {
         return Ok(());
     }
     if subscription.format == Format::Pgoutput {
-        catalog::require_publications(&mut Publisher::of(subscription)?.sql()?, &subscription.publications)?;
+        // The worker makes that of a clone.
+        let mut named = subscription.publications.clone();
+        named.retain(|name| Some(name) != publication::own(subscription));
+        catalog::require_publications(&mut Publisher::of(subscription)?.sql()?, &named)?;
     }
     let (name, plugin) = (&subscription.slot_name, &subscription.plugin);
     match (catalog::slot(&mut walsender, name)?, subscription.create_slot) {

@@ -4,13 +4,21 @@ use crate::catalog::registry::{Entry, State};
 use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Kind, Result};
 use crate::pg::{process, report, spi, xact};
-use crate::{publisher, retry};
+use crate::{database, publisher, retry};
 use std::time::{Duration, Instant};
 use stream::Lsn;
 
 const NOTICE_EVERY: Duration = Duration::from_secs(2);
 
 pub fn wait(subscription: &Subscription, lsn: Option<Lsn>, deadline: Option<Instant>) -> Result<bool> {
+    let has_arrived = await_stream(subscription, lsn, deadline)?;
+    if has_arrived {
+        database::warn_of(&database::left_out(subscription.id)?);
+    }
+    Ok(has_arrived)
+}
+
+pub(super) fn await_stream(subscription: &Subscription, lsn: Option<Lsn>, deadline: Option<Instant>) -> Result<bool> {
     let key = subscription.key();
     let is_uncommitted = spi::one("SELECT xmin FROM receiver.started WHERE subscription = $1::integer", &[&key.id])?
         .value()
@@ -25,6 +33,11 @@ pub fn wait(subscription: &Subscription, lsn: Option<Lsn>, deadline: Option<Inst
     let (mut asked_at, mut noticed_at) = (None::<Instant>, Instant::now());
     let sees_rows = super::caller_sees_rows()?;
     let last_error = |entry: &Entry| entry.status.failure.shown(sees_rows);
+    let is_due = || {
+        let sql = "SELECT FROM receiver.objects_due WHERE subscription = $1::integer LIMIT 1";
+        let is_asked = key.with(|entry| entry.requests.syncs > entry.status.synced_for);
+        Ok::<_, Error>(is_asked || !xact::with_fresh_snapshot(|| spi::read(sql, &[&key.id]))?.is_empty())
+    };
     let outcome = process::poll(deadline, || {
         let entry = key.with(|entry| *entry);
         // The check that is requested has to be later than the target, so that it finds every table before it.
@@ -38,9 +51,10 @@ pub fn wait(subscription: &Subscription, lsn: Option<Lsn>, deadline: Option<Inst
             })?;
             request = None;
         }
-        let request = match request {
+        let asked = &mut request;
+        let request = match *asked {
             Some(number) if entry.requests.checks >= number => number,
-            _ => *request.insert(control::request_check(key)),
+            _ => *asked.insert(control::request_check(key)),
         };
         let has_checked = lsn.is_some() || entry.status.checked_for >= request;
         if entry.worker.running
@@ -48,7 +62,11 @@ pub fn wait(subscription: &Subscription, lsn: Option<Lsn>, deadline: Option<Inst
             && has_checked
             && target.is_some_and(|target| entry.status.applied_lsn >= target)
         {
-            return Ok(Some(()));
+            if !is_due()? {
+                return Ok(Some(()));
+            }
+            // The worker has yet to notice, and does at its next check.
+            asked.take_if(|_| entry.status.checked_for >= request);
         }
         if !entry.worker.running && !Subscription::named(&subscription.name)?.started {
             let stopped = Error::setup(

@@ -1,4 +1,5 @@
 //! What the extension keeps: its tables, which last, and shared memory, which says what is happening now.
+pub mod brought;
 pub mod columns;
 pub mod control;
 pub mod extension;

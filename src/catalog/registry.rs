@@ -131,6 +131,8 @@ pub struct Requests {
     pub suspended_by: i32,
     /// Counts the requests for a fresh attempt and a fresh check of the publications.
     pub checks: u64,
+    /// Counts the calls of `sync_schema`.
+    pub syncs: u64,
     pub hold: Option<Hold>,
 }
 
@@ -173,7 +175,9 @@ pub struct Status {
     /// The latest of [`Requests::checks`] that has been answered: by a check, or by an attempt that failed.
     pub checked_for: u64,
     pub failed_for: u64,
-    /// Every table is ready, with its indexes and constraints.
+    /// The latest of [`Requests::syncs`] that has been carried out.
+    pub synced_for: u64,
+    /// Every table is ready, with its indexes and constraints, and no other objects are due.
     pub settled: bool,
 }
 

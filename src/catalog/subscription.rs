@@ -39,6 +39,13 @@ pub enum Origin {
     None,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Objects {
+    Needed,
+    All,
+}
+
 /// Deliberately not `Debug`: it holds a password.
 #[derive(Clone, Deserialize)]
 pub struct Subscription {
@@ -72,6 +79,7 @@ pub struct Subscription {
     pub skip_lsn: Lsn,
     pub capturing: bool,
     pub capture_secret: Option<String>,
+    pub objects: Objects,
     pub started: bool,
 }
 
@@ -165,6 +173,19 @@ impl Subscription {
         self.follows_schema() && self.capture_secret.is_none()
     }
 
+    pub fn brings_all(&self) -> bool {
+        self.objects == Objects::All
+    }
+
+    /// Refuses what would run `pg_dump` with the server's credentials, and the publisher's statements as their owners.
+    pub fn require_superuser(&self, for_what: &str) -> Result {
+        if self.owner_is_superuser {
+            return self.require_catalog(for_what);
+        }
+        let message = format!("subscription \"{}\" cannot {for_what}, since its owner is no superuser", self.name);
+        Err(Error::coded(Kind::Setup, "42501", message).hint("Have a superuser make the subscription."))
+    }
+
     /// Refuses what needs the publisher's catalog, if that is out of reach.
     pub fn require_catalog(&self, for_what: &str) -> Result {
         let hint = match self.format {
@@ -195,6 +216,12 @@ impl Subscription {
         let (key, name, slot) = (self.key(), self.name.clone(), self.slot_name.clone());
         crate::pg::hooks::after_commit(move || super::control::restart(key, &name, &slot));
     }
+}
+
+/// A name for something that a subscription makes on a server, where its slot's name is its own. It needs no quoting.
+pub fn derived_name(prefix: &str, slot: &str) -> String {
+    let start: String = slot.chars().take(32).collect();
+    format!("{prefix}_{start}_{:08x}", super::origins::slot_number(slot))
 }
 
 pub fn default_plugin(is_raw: bool) -> &'static str {

@@ -29,6 +29,10 @@ pub fn subscription(key: Key) -> Result {
         "session_log",
         "conflict_log",
         "statement_log",
+        "objects_due",
+        "brought",
+        "left_out",
+        "fence",
     ];
     delete(&direct, "subscription = $1::integer")?;
     // What its tables are still owed is left for the next subscription that takes them on.

@@ -7,6 +7,7 @@ use crate::apply::truncate::truncate;
 use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::catalog::tables::{self, Phase, TableState};
 use crate::catalog::{shapes, sources};
+use crate::database;
 use crate::error::{Error, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::{spi, xact};
@@ -53,11 +54,15 @@ pub fn prepare(
     if let Some(job) = jobs.iter().find(|job| !job.exists && !subscription.create_tables) {
         return Err(follow::missing_table(&job.state.local));
     }
+    if subscription.brings_all() {
+        xact::transaction(|| database::sync::before_tables(ddl, reader, is_first))?;
+    }
     let keys = |exists: bool| {
         Vec::from_iter(jobs.iter().filter(|job| job.exists == exists).map(|job| object::table_key(job.table.oid)))
     };
     let missing = object::describe(reader, subscription, &keys(false))?;
-    let unfinished = xact::transaction(|| ddl.store().abandoned_tables())?;
+    let unfinished =
+        xact::transaction(|| ddl.store().unfinished_tables(jobs.iter().map(|job| job.table.oid).collect()))?;
     let mut wanted = keys(true);
     if subscription.capture_secret.is_none() && unfinished.is_empty() {
         let replaced = jobs.iter().filter(|job| job.exists && job.may_be_ours && subscription.polls_schema());
@@ -86,6 +91,10 @@ pub fn prepare(
         store_present(ddl, &jobs, present, is_first)
     })?;
     create::tables_and_types(ddl, Within::OwnTransactions)?;
+
+    if subscription.brings_all() && !missing.is_empty() {
+        database::sync::before_rows(ddl, reader, &missing)?;
+    }
 
     let sizes = split::sizes(reader, jobs.iter().map(|job| job.table.oid).collect())?;
     let (mut parts, mut groups) = (0, split::Groups::default());

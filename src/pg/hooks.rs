@@ -26,6 +26,9 @@ struct Installed {
 
 static INSTALLED: OnceLock<Installed> = OnceLock::new();
 
+/// The OIDs of `internal` and `c`.
+const COMPILED_LANGUAGES: [u32; 2] = [12, 13];
+
 pub fn is_preloading() -> bool {
     // SAFETY: reads a process variable.
     unsafe { sys::process_shared_preload_libraries_in_progress }
@@ -81,6 +84,9 @@ unsafe extern "C-unwind" fn on_access(
         if let Some(earlier) = installed.access {
             earlier(access, class, object, part, argument);
         }
+        if access == sys::ObjectAccessType::OAT_FUNCTION_EXECUTE && IS_GUARDED.get() {
+            report::for_server(|| require_harmless(object))
+        }
         if access == sys::ObjectAccessType::OAT_DROP {
             report::for_server(|| {
                 if class == sys::DatabaseRelationId {
@@ -94,6 +100,39 @@ unsafe extern "C-unwind" fn on_access(
             })
         }
     }
+}
+
+/// Runs a superuser's statement that holds another role's expressions. Even reading a constant can run a domain's check,
+/// so the statement fails rather than call anything but immutable functions written in C.
+pub fn guarding_superuser<T>(work: impl FnOnce() -> T) -> T {
+    /// Puts the flag back, also when an error unwinds.
+    struct Guarded(bool);
+
+    impl Drop for Guarded {
+        fn drop(&mut self) {
+            IS_GUARDED.set(self.0)
+        }
+    }
+
+    let _guarded = Guarded(IS_GUARDED.replace(true));
+    work()
+}
+
+fn require_harmless(function: sys::Oid) -> Result {
+    // SAFETY: catalog look-ups inside a transaction. The row is read before it is released.
+    let is_harmless = unsafe {
+        let row = sys::SearchSysCache1(sys::SysCacheIdentifier::PROCOID as i32, function.into());
+        let is_harmless = row.as_mut().is_some_and(|row| {
+            let described = &*sys::GETSTRUCT(row).cast::<sys::FormData_pg_proc>();
+            described.provolatile as u8 == b'i' && COMPILED_LANGUAGES.contains(&described.prolang.to_u32())
+        });
+        if !row.is_null() {
+            sys::ReleaseSysCache(row);
+        }
+        is_harmless || !sys::superuser()
+    };
+    let message = "its owner lacks a right that it needs, and a superuser would run that owner's code in making it";
+    if is_harmless { Ok(()) } else { Err(Error::coded(Kind::Local, "42501", message)) }
 }
 
 /// The server logs statements, their parameters, and settings that a reload changes, word for word.
@@ -135,6 +174,7 @@ thread_local! {
     static ACTIONS: RefCell<Vec<(sys::SubTransactionId, Action)>> = RefCell::default();
     static WATCHING_TRANSACTIONS: Cell<bool> = const { Cell::new(false) };
     static CATALOG_CHANGES: Cell<Option<u64>> = const { Cell::new(None) };
+    static IS_GUARDED: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Runs as the last step of this transaction, which fails if it does.

@@ -1,4 +1,4 @@
-//! Reads one statement of a raw stream with the server's parser, and admits only changes made of constants.
+//! The server's parser: cuts scripts into statements, and admits from a raw stream only changes made of constants.
 use super::text::{self, Name};
 use super::version::{self, returns_rows};
 use super::{cells, memory};
@@ -31,6 +31,21 @@ pub fn is_one_statement(sql: &str) -> bool {
     // SAFETY: only the length of the parser's list is read.
     memory::scratch(|| unsafe {
         cells(sys::raw_parser(text::to_c(sql).as_ptr(), sys::RawParseMode::RAW_PARSE_DEFAULT)).len() == 1
+    })
+}
+
+/// The statements of a script, without their semicolons. A syntax error is raised.
+pub fn split(script: &str) -> Vec<String> {
+    let script = text::to_c(script);
+    let cut = |statement: &sys::RawStmt| {
+        let rest = script.to_bytes().get(usize::try_from(statement.stmt_location).ok()?..)?;
+        let length = usize::try_from(statement.stmt_len).ok().filter(|&length| length > 0).unwrap_or(rest.len());
+        Some(text::decode(rest.get(..length)?.trim_ascii()))
+    };
+    // SAFETY: the tree is the parser's, and only positions are read from it.
+    memory::scratch(|| unsafe {
+        let statements = nodes(sys::raw_parser(script.as_ptr(), sys::RawParseMode::RAW_PARSE_DEFAULT));
+        statements.into_iter().filter_map(|node| cut(cast(node, Tag::T_RawStmt)?)).collect()
     })
 }
 

@@ -5,7 +5,7 @@ use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Waiting;
 use crate::pg::libpq::{self, Connection, Options};
-use crate::pg::text;
+use crate::pg::{spi, text};
 use crate::settings;
 use std::time::{Duration, Instant};
 
@@ -16,6 +16,7 @@ pub struct Publisher {
     /// The role behind it is no superuser, and so may not use the server's own credentials.
     needs_password: bool,
     speaks_sql: bool,
+    is_loopback: bool,
     deadline: Option<Instant>,
 }
 
@@ -23,6 +24,8 @@ pub struct Publisher {
 const NO_STANDBY_WAIT: [(&str, &str); 1] = [("synchronous_commit", "local")];
 /// It would have the planner read the functions of every partition's checks, with no search path.
 const NO_EXCLUSION: [(&str, &str); 1] = [("constraint_exclusion", "off")];
+const LOOPBACK_HINT: &str = "pg_dump has to read this database too. Put \"local all postgres peer\" first in pg_hba.conf \
+    here and reload, or put that role's password in the ~/.pgpass of the user that the server runs as.";
 const PER_HOST: [&str; 3] = ["host", "hostaddr", "port"];
 
 impl Publisher {
@@ -40,6 +43,7 @@ impl Publisher {
             options: libpq::parse_conninfo(conninfo)?,
             needs_password: !for_superuser,
             speaks_sql: true,
+            is_loopback: false,
             deadline: None,
         };
         if publisher.needs_password && publisher.get("password").is_none_or(str::is_empty) {
@@ -56,6 +60,31 @@ impl Publisher {
             publisher.set("target_session_attrs", "primary");
         }
         Ok(publisher)
+    }
+
+    /// This database, for what cannot be done from within a transaction of it. The role is the one that `initdb` made,
+    /// which a default `pg_hba.conf` lets the server's own user be.
+    pub fn loopback() -> Result<Publisher> {
+        let sql = r"SELECT string_agg(format('%s=''%s''', name, regexp_replace(value, '[''\\]', '\\\&', 'g')), ' ')
+            FROM btrim(split_part(current_setting('listen_addresses'), ',', 1)) address, LATERAL (VALUES
+                ('host', coalesce(nullif(btrim(split_part(current_setting('unix_socket_directories'), ',', 1), concat(' ', chr(34))), ''),
+                                  CASE WHEN address IN ('*', '0.0.0.0', '::') THEN 'localhost' ELSE address END)),
+                ('port', current_setting('port')), ('dbname', current_database()), ('user', pg_get_userbyid(10))) option (name, value)";
+        let mut here = Publisher::new(spi::one(sql, &[])?.text(), "pg_receiver", true)?;
+        here.is_loopback = true;
+        Ok(here)
+    }
+
+    /// A conninfo that is fit for another program's command line, and the password that goes with it.
+    pub fn for_program(&self, settings: &str) -> (String, Option<&str>) {
+        let is_shown = |name: &str| {
+            name != "replication" && !["password", "secret", "scram_"].iter().any(|word| name.contains(word))
+        };
+        let option = |(name, value): &(String, String)| {
+            let value = if name == "options" { format!("{value} {settings}") } else { value.clone() };
+            format!("{name}='{}' ", value.replace('\\', "\\\\").replace('\'', "\\'"))
+        };
+        (self.options.iter().filter(|(name, _)| is_shown(name)).map(option).collect(), self.get("password"))
     }
 
     /// Gives up on a silent publisher at about this time, if that is before `pg_receiver.timeout` would.
@@ -109,6 +138,10 @@ impl Publisher {
             left -= 1;
             match Connection::open(&attempt.options, timeout, waiting).await {
                 Err(error) if error.kind == Kind::Timeout && left > 0 => attempt.rotate_hosts(),
+                Err(mut error) if self.is_loopback => {
+                    error.message = error.message.replacen("the publisher", "this server itself", 1);
+                    return Err(error.hint(LOOPBACK_HINT));
+                }
                 Err(error) => {
                     return Err(error.hint("Check the conninfo, that the publisher is running, and its pg_hba.conf."));
                 }

@@ -26,6 +26,8 @@ pub struct Catalog {
     /// Moves whenever a type, a sequence or a function is altered.
     pub others: Option<String>,
     pub has_all_publications: bool,
+    /// A switchover of this subscription has put up its triggers.
+    pub has_fence: bool,
     /// Its server is itself a subscriber.
     pub subscribes: bool,
     /// Where the slot's retained log begins.
@@ -58,6 +60,7 @@ const CATALOG: &str = "SELECT json_build_object(
                                                                       (SELECT sum(xmin::text::bigint) FROM pg_attribute WHERE attrelid = c.oid))
         FROM pg_class c WHERE relkind IN ('S', 'c') AND relpersistence <> 't') entry (version)),
     'has_all_publications', $1::text[] <@ ARRAY(SELECT pubname::text FROM chosen),
+    'has_fence', coalesce(obj_description(to_regnamespace('_pg_receiver_fence'), 'pg_namespace') = $2, false),
     'subscribes', EXISTS (SELECT FROM pg_replication_origin),
     'restart', (SELECT restart_lsn FROM pg_replication_slots WHERE slot_name = $2::name),
     'flushed', CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END)";

@@ -14,7 +14,8 @@ use description::diff::{self, Step, TableStep};
 /// For anything but a table. Does nothing if the object is not here.
 pub fn object(ddl: Ddl<'_>, old: &Object, new: &Object) -> Result {
     // All that it is found by but its own name, such as its table, has been renamed already.
-    let unrenamed = Object { name: old.name.clone(), ..new.clone() };
+    let unrenamed =
+        if new.kind() == Kind::Other { old.clone() } else { Object { name: old.name.clone(), ..new.clone() } };
     if old.name != new.name
         && ddl.local_owner(new)?.is_none()
         && let Some(owner) = ddl.local_owner(&unrenamed)?
@@ -31,6 +32,7 @@ fn take(ddl: Ddl<'_>, owner: Oid, object: &Object, step: Step<'_>) -> Result {
     if let Step::RenameLabel { .. } | Step::DropAttribute(_) | Step::AddAttribute(_) = step {
         outdate_parked_values(ddl)?;
     }
+    let member = if object.kind() == Kind::Other { "COLUMN" } else { "ATTRIBUTE" };
     let action = match step {
         Step::RenameLabel { from, .. } if !local_labels(name)?.iter().any(|label| label == from) => return Ok(()),
         Step::RenameLabel { from, to } => format!("RENAME VALUE {} TO {}", literal(from), literal(to)),
@@ -39,14 +41,14 @@ fn take(ddl: Ddl<'_>, owner: Oid, object: &Object, step: Step<'_>) -> Result {
         Step::SetDefault(None) => "DROP DEFAULT".into(),
         Step::SetNotNull(true) => "SET NOT NULL".into(),
         Step::SetNotNull(false) => "DROP NOT NULL".into(),
-        Step::DropAttribute(attribute) => format!("DROP ATTRIBUTE IF EXISTS {}", ident(attribute)),
+        Step::DropAttribute(attribute) => format!("DROP {member} IF EXISTS {}", ident(attribute)),
         Step::AddAttribute(column) if has_attribute(&column.name)? => return Ok(()),
-        Step::AddAttribute(column) => format!("ADD ATTRIBUTE {} {}", ident(&column.name), column.type_name),
+        Step::AddAttribute(column) => format!("ADD {member} {} {}", ident(&column.name), column.type_name),
         Step::RenameAttribute { to, .. } if has_attribute(to)? => return Ok(()),
-        Step::RenameAttribute { from, to } => format!("RENAME ATTRIBUTE {} TO {}", ident(from), ident(to)),
-        Step::RetypeAttribute(column) => format!("ALTER ATTRIBUTE {} TYPE {}", ident(&column.name), column.type_name),
+        Step::RenameAttribute { from, to } => format!("RENAME {member} {} TO {}", ident(from), ident(to)),
+        Step::RetypeAttribute(column) => format!("ALTER {member} {} TYPE {}", ident(&column.name), column.type_name),
         Step::SetSequenceOptions(options) => options.into(),
-        Step::ReplaceFunction(statement) => return ddl.run_in(owner, &name.schema, statement),
+        Step::Replace(statement) => return ddl.run_in(owner, &name.schema, statement),
         // Made anew, it adopts the partitions' indexes.
         Step::Validate if object.kind() == Kind::Index => {
             ddl.attempt(|| ddl.run_in(owner, "", &format!("DROP INDEX {name}")))?;
@@ -57,7 +59,7 @@ fn take(ddl: Ddl<'_>, owner: Oid, object: &Object, step: Step<'_>) -> Result {
             return ddl.best_effort("validated", object, || create::validating(owner, object, || ddl.run(owner, &sql)));
         }
     };
-    ddl.run_in(owner, &name.schema, &format!("ALTER {} {} {action}", object.kind().word(), reference(object)))
+    ddl.run_in(owner, &name.schema, &format!("ALTER {} {} {action}", object.word(), reference(object)))
 }
 
 /// The text of a type's values has changed. Any type that is not built in may hold that one.
@@ -92,7 +94,7 @@ fn rename(ddl: Ddl<'_>, owner: Oid, old: &Object, new: &Name) -> Result {
 
 pub fn move_and_rename(ddl: Ddl<'_>, owner: Oid, mut object: Object, new: &Name) -> Result {
     let alter = |object: &Object, action: String| {
-        ddl.run_in(owner, &new.schema, &format!("ALTER {} {} {action}", object.kind().word(), reference(object)))
+        ddl.run_in(owner, &new.schema, &format!("ALTER {} {} {action}", object.word(), reference(object)))
     };
     if object.name.schema != new.schema {
         ddl.ensure_schema(&new.schema)?;

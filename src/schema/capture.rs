@@ -6,9 +6,9 @@ use super::store::Awaits;
 use super::{alter, drop, follow};
 use crate::catalog::life;
 use crate::catalog::registry::Entry;
-use crate::catalog::subscription::Subscription;
+use crate::catalog::subscription::{self, Subscription};
 use crate::catalog::tables::{self, Phase, TableState};
-use crate::catalog::{control, origins, shapes, sources};
+use crate::catalog::{brought, control, shapes, sources};
 use crate::error::{Error, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::spi;
@@ -25,8 +25,7 @@ const SIGNATURE: usize = 64;
 
 /// The triggers' schema on the publisher, and the prefix of their messages. A slot's name needs no quoting.
 fn schema(subscription: &Subscription) -> String {
-    let slot = &subscription.slot_name;
-    format!("receiver_ddl_{}_{:08x}", &slot[..slot.len().min(32)], origins::slot_number(slot))
+    subscription::derived_name("receiver_ddl", &subscription.slot_name)
 }
 
 pub fn install(publisher: &mut Connection, subscription: &Subscription, secret: &str) -> Result {
@@ -37,7 +36,9 @@ pub fn install(publisher: &mut Connection, subscription: &Subscription, secret: 
         &bytea(&text::encode(&publications))[2..],
         text::encoding_name()
     );
-    let script = include_str!("../../sql/publisher/capture.sql").replace("@describe@", &object::describing_query());
+    let script = include_str!("../../sql/publisher/capture.sql")
+        .replace("@brings_all@", &subscription.brings_all().to_string())
+        .replace("@describe@", &object::describing_query());
     let baseline = format!(
         "{PUBLISHED} SELECT {schema}.send(jsonb_build_object('baseline', true, 'objects',
             {schema}.describe($1, ARRAY(SELECT 'pg_class:' || oid FROM published)::text)))"
@@ -84,6 +85,8 @@ struct Report {
     /// The objects as they were when capture began.
     baseline: bool,
     released: bool,
+    /// Some command has run, about an object of any kind.
+    any_change: bool,
     /// All the published tables, after a change to a publication.
     published: Option<std::collections::HashSet<u32>>,
 }
@@ -107,6 +110,10 @@ pub fn apply(subscription: &Subscription, lsn: Lsn, xid: u32, message: &[u8], re
             "UPDATE receiver.subscription SET capture_secret = NULL WHERE id = $1::integer AND NOT capturing",
             &[&subscription.id],
         );
+    }
+    if report.any_change {
+        let is_followed = subscription.follow_ddl && subscription.brings_all();
+        return if is_followed { brought::fall_due(subscription.id, brought::Due::Schema) } else { Ok(()) };
     }
     if report.baseline || !subscription.follow_ddl {
         return report.objects.iter().try_for_each(|object| ddl.store().put(object, lsn, None));
@@ -146,7 +153,7 @@ fn changed(ddl: Ddl<'_>, mut report: Report, rewritten: &[u32]) -> Result {
         }
     }
     let concerns_us = |object: &&Object| match object.kind() {
-        Kind::Table => true,
+        Kind::Table => object.asked,
         Kind::Enum | Kind::Range | Kind::Domain | Kind::Composite if report.all_tables => true,
         _ => object.asked && known.contains_key(&object.key),
     };
@@ -159,6 +166,10 @@ fn changed(ddl: Ddl<'_>, mut report: Report, rewritten: &[u32]) -> Result {
         match known.get(&new.key) {
             // The command took no lock on a type that it only uses, so another's change to that may have come between.
             Some(old) if !new.asked && matches!(new.kind(), Kind::Enum | Kind::Domain) => alter::object(ddl, old, old)?,
+            Some(old) if new.kind() == Kind::Other => {
+                ddl.best_effort("altered", new, || alter::object(ddl, old, new))?;
+                store.put(new, ddl.lsn, None)?
+            }
             Some(old) => alter::object(ddl, old, new).and_then(|()| store.put(new, ddl.lsn, None))?,
             None => store.put(new, ddl.lsn, Some(Awaits::Nothing))?,
         }

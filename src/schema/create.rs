@@ -94,6 +94,15 @@ pub enum Within {
     OwnTransactions,
 }
 
+impl Within {
+    pub fn run<T>(self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        match self {
+            Within::ThisTransaction => work(),
+            Within::OwnTransactions => xact::transaction(work),
+        }
+    }
+}
+
 /// Creates what waits for nothing. A table that cannot be made is an error; anything else is named and left out.
 pub fn tables_and_types(ddl: Ddl<'_>, within: Within) -> Result {
     let step = |work: &mut dyn FnMut() -> Result| match within {
@@ -136,7 +145,7 @@ pub fn tables_and_types(ddl: Ddl<'_>, within: Within) -> Result {
         let causes = failed.iter().filter(|(object, _)| object.kind() != Kind::Table).take(5);
         let causes: String = causes
             .map(|(object, error)| {
-                format!("; nor {} {}: {}", object.kind().word().to_lowercase(), object.name.name, error.message)
+                format!("; nor {} {}: {}", object.word().to_lowercase(), object.name.name, error.message)
             })
             .collect();
         let message =

@@ -1,14 +1,15 @@
 //! Runs schema statements: one at a time, with the right role, and on the record.
 use super::object::{Details, Object};
-use super::rights;
 use super::store::Store;
+use super::{dependents, rights};
 use crate::catalog::subscription::Subscription;
-use crate::catalog::{history, tables};
+use crate::catalog::{brought, history, tables};
 use crate::error::{self, Error, Result};
 use crate::pg::text::{Name, ident};
-use crate::pg::{Oid, parser, report, role, spi, table, xact};
+use crate::pg::{Oid, hooks, parser, report, role, spi, table, xact};
 use crate::retry;
-use crate::row::Params;
+use crate::row::{Params, Row};
+use description::Address;
 use stream::Lsn;
 
 /// Every reader of a table queues behind a statement that waits for it. Autovacuum gives way after `deadlock_timeout`.
@@ -31,7 +32,22 @@ impl Ddl<'_> {
         self.run_at(role, "", sql)
     }
 
+    /// As `run`, as the subscription's owner, for a statement that holds the expressions of another role.
+    pub fn run_guarded(&self, sql: &str) -> Result {
+        self.run_with(self.subscription.owner(), "", sql, &|| hooks::guarding_superuser(|| spi::dynamic(sql, &[])))
+    }
+
+    /// As `run`, as the subscription's owner, for a statement that may hold a password. `shown` stands in for it.
+    pub fn run_secret(&self, sql: &str, shown: &str) -> Result {
+        self.run_with(self.subscription.owner(), "", shown, &|| spi::dynamic(sql, &[]))
+    }
+
     fn run_at(&self, role: Oid, home: &str, sql: &str) -> Result {
+        self.run_with(role, home, sql, &|| spi::dynamic(sql, &[]))
+    }
+
+    fn run_with(&self, role: Oid, home: &str, sql: &str, execute: &dyn Fn() -> Result<Vec<Row>>) -> Result {
+        let owner = role::Ownership { role, schema: table::schema(home) };
         let run = || {
             if !parser::is_one_statement(sql) {
                 return Err(Error::protocol("a description that is more than one statement"));
@@ -45,13 +61,16 @@ impl Ddl<'_> {
                     hint,
                 ));
             }
-            let owner = role::Ownership { role, schema: table::schema(home) };
-            role::with_settings(&BRIEF_WAIT, || role::run_as_owner(owner, || spi::dynamic(sql, &[])))
+            
+            role::with_settings(&BRIEF_WAIT, || role::run_as_owner(owner, execute))
         };
-        match xact::subtransaction(run) {
-            Ok(_) => self.note(sql, "applied"),
-            Err(error) if error.code == "55P03" => Err(lock_not_got(sql)?.during(format!("running {sql}"))),
-            Err(error) => Err(error.during(format!("running {sql}"))),
+        loop {
+            match xact::subtransaction(run) {
+                Ok(_) => return self.note(sql, "applied"),
+                Err(error) if error.code == "55P03" => return Err(lock_not_got(sql)?.during(format!("running {sql}"))),
+                Err(error) if dependents::clear(*self, owner, sql, &error)? => {}
+                Err(error) => return Err(error.during(format!("running {sql}"))),
+            }
         }
     }
 
@@ -100,7 +119,7 @@ impl Ddl<'_> {
     }
 
     pub fn give_up(&self, verb: &str, object: &Object, error: &Error) -> Result {
-        let what = format!("{} {}", object.kind().word().to_lowercase(), object.name);
+        let what = format!("{} {}", object.word().to_lowercase(), object.name);
         let statement = error.context.as_deref().and_then(|context| context.strip_prefix("running "));
         let warning = Error::setup(
             format!("subscription \"{}\": {what} was not {verb}: {}", self.subscription.name, error.message),
@@ -133,6 +152,7 @@ impl Ddl<'_> {
                 "SELECT proowner FROM pg_proc WHERE proname = $2::name AND pronamespace = to_regnamespace(quote_ident($1)) AND oidvectortypes(proargtypes) = $3",
                 &[schema, name, arguments],
             ),
+            Details::Other(other) => return owner_at(&other.address),
             Details::Sequence { .. } => return relation_owner(&object.name),
             Details::Table(_) => return relation_owner(&self.table_of(object)?),
             Details::DomainCheck { domain, .. } => (
@@ -158,6 +178,7 @@ impl Ddl<'_> {
         let Some(name) = &object.owner else { return Ok(ours) };
         if role::by_name(name).is_none() && self.subscription.owner_is_superuser {
             self.run(ours, &format!("CREATE ROLE {} NOLOGIN", ident(name)))?;
+            brought::claim_role(self.subscription.id, name)?;
         }
         Ok(role::by_name(name).filter(|&role| role::can_become(ours, role)).unwrap_or(ours))
     }
@@ -173,6 +194,18 @@ fn lock_not_got(statement: &str) -> Result<Error> {
         .hint("The change is tried again and again, and holds up other queries only briefly each time."))
 }
 
+/// An operator that has only been named as another's commutator or negator does not count.
+fn owner_at(address: &Address) -> Result<Option<Oid>> {
+    let sql = "SELECT coalesce((SELECT refobjid FROM pg_shdepend d WHERE (d.classid, d.objid, deptype) = (a.classid, a.objid, 'o')
+                                AND dbid = (SELECT oid FROM pg_database WHERE datname = current_database())), 10)
+        FROM pg_get_object_address($1, $2::text[], $3::text[]) a
+        WHERE NOT EXISTS (SELECT FROM pg_operator WHERE (tableoid, oid) = (a.classid, a.objid) AND oprcode = 0)";
+    match xact::subtransaction(|| spi::one(sql, &[&address.kind, &address.names, &address.arguments])) {
+        Err(error) if error.code.starts_with("42") || error.code == "3F000" => Ok(None),
+        found => found?.value(),
+    }
+}
+
 pub fn relation_owner(name: &Name) -> Result<Option<Oid>> {
     spi::one("SELECT relowner FROM pg_class WHERE oid = to_regclass($1)", &[&name.quoted()])?.value()
 }
@@ -182,6 +215,7 @@ pub fn reference(object: &Object) -> String {
     match &object.details {
         Details::Schema | Details::Extension => ident(&object.name.name),
         Details::Function { arguments, .. } => format!("{}({arguments})", object.name),
+        Details::Other(other) => other.identity.clone(),
         _ => object.name.to_string(),
     }
 }

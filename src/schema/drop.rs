@@ -122,7 +122,7 @@ fn remove(ddl: Ddl<'_>, object: &Object, on_failure: &dyn Fn(Error) -> Result) -
             format!("ALTER TABLE {} DROP CONSTRAINT {name}", ddl.table_of(object)?)
         }
         Details::Index(_) => format!("DROP INDEX {}.{name}", ident(&ddl.table_of(object)?.schema)),
-        _ => format!("DROP {} {}", object.kind().word(), reference(object)),
+        _ => format!("DROP {} {}", object.word(), reference(object)),
     };
     match ddl.attempt(|| ddl.run_in(owner, "", &sql))? {
         // A partition's share of an index or constraint goes with its table, or with its parent's.

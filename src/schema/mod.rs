@@ -1,12 +1,13 @@
 //! The schema here, kept in line with the publisher's.
 //!
-//! No statement of the publisher's is run. It describes its objects from its catalog, and the statements are made
+//! No command of the publisher's is replayed. It describes its objects from its catalog, and the statements are made
 //! here: from the description alone to create an object, from the last two descriptions to alter one.
 mod alter;
 pub mod capture;
 mod columns;
 pub mod create;
 mod ddl;
+mod dependents;
 mod drop;
 pub mod follow;
 pub mod object;
@@ -14,7 +15,7 @@ pub mod poll;
 pub mod reconcile;
 mod rights;
 pub mod sequences;
-mod statements;
+pub mod statements;
 pub mod store;
 
 pub use alter::realign;

@@ -24,6 +24,9 @@ pub struct Object {
     pub comment: Option<String>,
     /// The keys of the objects that have to be created before it. Version 0.1.0 and its triggers do not say.
     pub needs: Option<Vec<String>>,
+    /// For an extension.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
     /// For a schema, the roles that may use it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub users: Vec<String>,
@@ -50,6 +53,7 @@ impl Object {
             asked: false,
             comment: None,
             needs: None,
+            version: None,
             users: Vec::new(),
             table: None,
             table_oid: 0,
@@ -61,6 +65,11 @@ impl Object {
 
     pub fn kind(&self) -> Kind {
         self.details.kind()
+    }
+
+    /// As ALTER and DROP name its kind.
+    pub fn word(&self) -> &str {
+        self.details.word()
     }
 
     pub fn as_table(&self) -> Option<&Table> {
@@ -115,7 +124,9 @@ pub fn table_key(oid: u32) -> String {
 
 /// A query of `$1`, the publications, and `$2`, the keys of objects.
 pub fn describing_query() -> String {
-    format!("{PUBLISHED}{} SELECT list FROM objects", include_str!("../../sql/publisher/objects.sql"))
+    let objects = include_str!("../../sql/publisher/objects.sql")
+        .replace("@others@", include_str!("../../sql/publisher/others.sql"));
+    format!("{PUBLISHED}{objects} SELECT list FROM objects")
 }
 
 /// These objects and all that they need.

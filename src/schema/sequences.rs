@@ -13,6 +13,8 @@ use serde::{Deserialize, Serialize};
 use std::collections::HashSet;
 
 pub const OUT_OF_RANGE: &str = "22003";
+/// Planning a union takes more than linear time.
+const READ_TOGETHER: usize = 25;
 
 /// What a sequence has to do with the publications.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,13 +85,19 @@ pub fn keep_up(subscription: &Subscription, listed: &Row) -> Result {
 pub fn sync(subscription: &Subscription, publisher: &mut Connection) -> Result<Synced> {
     let mut all: Vec<Sequence> =
         publisher.one(&format!("{PUBLISHED}{SEQUENCES}"), &[&subscription.publications])?.json()?;
+    all.iter_mut().filter(|_| subscription.brings_all()).for_each(Sequence::widen_reach);
     // One that has been set or restarted and not called since shows its value only when it is read as a table.
-    for sequence in all.iter_mut().filter(|sequence| sequence.is_wanted(Effort::Thorough) && sequence.value.is_none()) {
+    let is_unread = |sequence: &&mut Sequence| sequence.is_wanted(Effort::Thorough) && sequence.value.is_none();
+    for some in all.iter_mut().filter(is_unread).collect::<Vec<_>>().chunks_mut(READ_TOGETHER) {
+        let read = |(at, sequence): (usize, &&mut Sequence)| {
+            format!("SELECT last_value, is_called, {at} FROM {}", sequence.name)
+        };
+        let sql = some.iter().enumerate().map(read).collect::<Vec<_>>().join(" UNION ALL ") + " ORDER BY 3";
         record! { struct State { last_value: i64, is_called: bool } }
-        let state: State =
-            publisher.one(&format!("SELECT last_value, is_called FROM {}", sequence.name), &[])?.read()?;
-        sequence.value = Some(state.last_value);
-        sequence.called = Some(state.is_called);
+        for (sequence, state) in some.iter_mut().zip(records::<State>(publisher.query(&sql, &[])?)?) {
+            sequence.value = Some(state.last_value);
+            sequence.called = Some(state.is_called);
+        }
     }
     if subscription.create_tables {
         create_standalone(subscription, publisher, &all)?;
@@ -98,6 +106,12 @@ pub fn sync(subscription: &Subscription, publisher: &mut Connection) -> Result<S
 }
 
 impl Sequence {
+    /// In a whole database, only an extension's sequence may be out of the role's reach.
+    fn widen_reach(&mut self) {
+        if self.readable || self.standalone {
+            self.reach = Reach::Needed;
+        }
+    }
     fn is_wanted(&self, effort: Effort) -> bool {
         self.readable && (self.reach == Reach::Needed || self.reach == Reach::Nearby && effort == Effort::Thorough)
     }

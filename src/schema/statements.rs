@@ -4,7 +4,7 @@ use super::ddl::{Ddl, reference};
 use super::object::{Attribute, Details, Kind, Object, Table, has_column_list, replicated_columns};
 use crate::error::Result;
 use crate::pg::text::{Name, ident, literal};
-use crate::pg::{Oid, role};
+use crate::pg::{Oid, role, spi, version};
 use crate::row::list;
 
 /// `attached` holds a table's checks and sequences.
@@ -15,7 +15,11 @@ pub fn create(ddl: Ddl<'_>, object: &Object, owner: Oid, attached: &[&Object]) -
             return Ok(table(ddl, object, details, attached)?.into_iter().chain(comment(ddl, object)?).collect());
         }
         Details::Schema => format!("CREATE SCHEMA {} AUTHORIZATION {}", ident(&name.name), ident(&role::name(owner))),
-        Details::Extension => format!("CREATE EXTENSION {} SCHEMA {} CASCADE", ident(&name.name), ident(&name.schema)),
+        Details::Extension => {
+            let version = extension_version(&name.name, object.version.as_deref())?;
+            format!("CREATE EXTENSION {} SCHEMA {}{version} CASCADE", ident(&name.name), ident(&name.schema))
+        }
+        Details::Other(other) => return Ok(other.statements.iter().cloned().chain(comment(ddl, object)?).collect()),
         Details::Collation { definition } => format!("CREATE COLLATION {name} {definition}"),
         Details::Enum { labels } => {
             format!("CREATE TYPE {name} AS ENUM ({})", list(labels, |(_, label)| literal(label)))
@@ -39,6 +43,12 @@ pub fn create(ddl: Ddl<'_>, object: &Object, owner: Oid, attached: &[&Object]) -
     Ok([sql].into_iter().chain(comment(ddl, object)?).collect())
 }
 
+/// The clause that asks for the publisher's version of an extension, if this server has that.
+pub fn extension_version(name: &str, version: Option<&str>) -> Result<String> {
+    let sql = "SELECT ' VERSION ' || quote_literal(version) FROM pg_available_extension_versions WHERE name = $1::name AND version = $2";
+    spi::one(sql, &[&name, &version])?.value()
+}
+
 pub fn partition_by(table: &Table) -> String {
     table.partition_key.as_ref().map(|key| format!(" PARTITION BY {key}")).unwrap_or_default()
 }
@@ -49,26 +59,34 @@ fn comment(ddl: Ddl<'_>, object: &Object) -> Result<Option<String>> {
         Kind::Table => ddl.table_of(object)?.to_string(),
         _ => reference(object),
     };
-    Ok(object.comment.as_ref().map(|text| format!("COMMENT ON {} {target} IS {}", object.kind().word(), literal(text))))
+    Ok(object.comment.as_ref().map(|text| format!("COMMENT ON {} {target} IS {}", object.word(), literal(text))))
 }
 
 /// A table under another name is made plain: its partitions and parents would not be mapped with it.
 fn table(ddl: Ddl<'_>, object: &Object, table: &Table, attached: &[&Object]) -> Result<Vec<String>> {
     let name = ddl.table_of(object)?;
     let is_mapped = name != object.name;
-    let above =
-        table.parents.first().filter(|_| !is_mapped).map(columns::local_columns).transpose()?.unwrap_or_default();
+    let mut above = Vec::new();
+    for parent in table.parents.iter().filter(|_| !is_mapped) {
+        above.extend(columns::local_columns(parent)?);
+    }
 
     let inherits = !is_mapped && table.bound.is_none() && !table.parents.is_empty();
     let columns = replicated_columns(table).filter(|column| !(inherits && column.inherited));
     let checks = attached.iter().filter(|_| !has_column_list(table)).filter_map(|part| match &part.details {
-        Details::Check(check) => Some(format!("CONSTRAINT {} {}", ident(&part.name.name), check.definition)),
+        Details::Check(check) if !(inherits && check.is_inherited) => {
+            Some(format!("CONSTRAINT {} {}", ident(&part.name.name), check.definition))
+        }
         _ => None,
     });
-    let mut create = format!(
-        "CREATE TABLE {name} ({})",
-        list(columns.map(|column| columns::definition(table, column, is_mapped)).chain(checks), |part| part)
-    );
+    let definition = |column: &Attribute| {
+        // Before version 16 a child takes its parent's expression, and may not repeat it.
+        let is_repeated =
+            inherits && version::MAJOR < 16 && above.iter().any(|here| here.name == column.name && here.is_generated);
+        let generated = column.generated.clone().filter(|_| !is_repeated);
+        columns::definition(table, &Attribute { generated, ..column.clone() }, is_mapped)
+    };
+    let mut create = format!("CREATE TABLE {name} ({})", list(columns.map(definition).chain(checks), |part| part));
     if inherits {
         create += &format!(" INHERITS ({})", list(&table.parents, |parent| parent.to_string()));
     }

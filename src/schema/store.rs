@@ -58,7 +58,7 @@ impl Store {
     /// Types, their checks, sequences and functions.
     pub fn ours_beside_tables(&self) -> Result<Vec<Object>> {
         let sql = ours!(
-            "definition->>'kind' IN ('enum', 'range', 'domain', 'composite', 'domain_check', 'sequence', 'function')"
+            "definition->>'kind' IN ('enum', 'range', 'domain', 'composite', 'domain_check', 'sequence', 'function', 'other')"
         );
         spi::documents(sql, &[&self.0])
     }
@@ -100,9 +100,10 @@ impl Store {
         Ok(spi::one(sql, &[&self.0, &key])?.found()?.map(|Stored { lsn, object }| (lsn, object.0)))
     }
 
-    /// An object that is pending stays so. A newer description is kept.
+    /// An object that is pending stays so. A newer description is kept. In a whole database, every object is ours.
     pub fn put(&self, object: &Object, lsn: Lsn, awaits: Option<Awaits>) -> Result {
-        let sql = "INSERT INTO receiver.remote_object AS o VALUES ($1::integer, $2, $3::pg_lsn, $4::jsonb, $5::bigint)
+        let sql = "INSERT INTO receiver.remote_object AS o VALUES ($1::integer, $2, $3::pg_lsn, $4::jsonb, $5::bigint,
+                EXISTS (SELECT FROM receiver.subscription WHERE id = $1::integer AND objects = 'all'))
             ON CONFLICT (subscription, key) DO UPDATE
             SET lsn = excluded.lsn, definition = excluded.definition, pending_for = coalesce(excluded.pending_for, o.pending_for) WHERE o.lsn <= excluded.lsn";
         spi::execute(sql, &[&self.0, &object.key, &lsn, &serde_json::to_value(object)?, &awaits.map(Awaits::number)])
@@ -138,9 +139,14 @@ impl Store {
     }
 
     /// The tables that had not got their indexes when their subscription was removed, or the publisher's table replaced.
-    pub fn abandoned_tables(&self) -> Result<HashSet<Name>> {
-        let sql = format!("SELECT DISTINCT definition->'table' FROM receiver.remote_object o WHERE {ABANDONED}");
-        spi::dynamic(&sql, &[&self.0])?.iter().map(|row| row.json()).collect()
+    /// And those of the `published` that were made with none, for their row types alone.
+    pub fn unfinished_tables(&self, published: Vec<u32>) -> Result<HashSet<Name>> {
+        let sql = format!(
+            "SELECT definition->'table' FROM receiver.remote_object o WHERE {ABANDONED}
+             UNION SELECT definition->'name' FROM receiver.remote_object
+             WHERE subscription = $1::integer AND is_ours AND definition->>'word' = 'TABLE' AND (definition->>'oid')::oid = ANY ($2::oid[])"
+        );
+        spi::dynamic(&sql, &[&self.0, &published])?.iter().map(|row| row.json()).collect()
     }
 
     pub fn forget_abandoned(&self, table: &Name) -> Result {

@@ -6,7 +6,9 @@ use crate::background::Background;
 use crate::catalog::origins;
 use crate::catalog::registry::{Failure, State};
 use crate::catalog::subscription::{Format, Subscription};
+use crate::database::fence;
 use crate::error::{Error, Result};
+use crate::orders::{self, Task};
 use crate::pg::{process, report, xact};
 use crate::publisher::Publisher;
 use crate::publisher::catalog::{self, Published};
@@ -53,6 +55,7 @@ pub struct Check {
     /// The version of the types, sequences and functions then.
     others: Option<Option<String>>,
     warnings: Backoff,
+    unfencer: Option<process::Child>,
 }
 
 /// `tables` and `others` are as the last check that was acted on found them.
@@ -84,6 +87,7 @@ impl Check {
             known: None,
             others: None,
             warnings: Backoff::default(),
+            unfencer: None,
         }
     }
 
@@ -192,6 +196,14 @@ impl Check {
             let ddl = Ddl { subscription: &subscription, lsn: catalog.flushed };
             if subscription.polls_schema() { reconcile::add_labels_of(ddl, &catalog.enums) } else { Ok(()) }
         })?;
+        if catalog.has_fence && !xact::transaction(|| fence::is_recorded(&subscription))? {
+            // One at a time, since each may wait for a while.
+            self.unfencer.take_if(|child| child.has_ended());
+            if self.unfencer.is_none() {
+                let spawned = orders::spawn(subscription.key(), &subscription.name, Task::Unfence);
+                self.unfencer = spawned.map_err(|error| self.warn(error.during("removing a fence"))).ok();
+            }
+        }
         let synced = xact::transaction(|| {
             // In a loop of subscriptions every node is written to, and its sequences are its own.
             if catalog.subscribes && origins::has_subscribers()? {

@@ -9,7 +9,7 @@ use crate::pg::mailbox::Mailbox;
 use crate::pg::{process, report, xact};
 use crate::publisher::Publisher;
 use crate::publisher::replication::{self, Snapshot};
-use crate::{copy, retry};
+use crate::{copy, database, retry};
 use std::rc::Rc;
 
 /// Takes a place in the entry, where the worker can find and end this process. `None` if that worker has gone.
@@ -60,6 +60,24 @@ pub fn copy_late(key: Key, leader: i32) -> Result {
     match outcome {
         Ok(()) => key.with(|entry| entry.status.copy_failed = false),
         Err(error) => show_copy_failure(&subscription, retry::advise(error), request),
+    }
+    Ok(())
+}
+
+pub fn bring_objects(key: Key, leader: i32) -> Result {
+    let Some(subscription) = enlist(key, leader, |entry| &mut entry.copiers[0].pid)? else { return Ok(()) };
+    let request = key.with(|entry| entry.requests.checks);
+    match xact::attempt(|| database::sync::run(&subscription)) {
+        Ok(()) => key.with(|entry| entry.status.copy_failed = false),
+        Err(error) => show_copy_failure(&subscription, error, request),
+    }
+    Ok(())
+}
+
+pub fn remove_stray_fence(key: Key) -> Result {
+    let Some(subscription) = xact::transaction(|| Subscription::by_id(key.id))? else { return Ok(()) };
+    if let Err(error) = xact::transaction(|| database::fence::remove_stray(&subscription)) {
+        report::warning(&error.during(format!("removing the fence of subscription \"{}\"", subscription.name)));
     }
     Ok(())
 }

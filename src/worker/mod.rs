@@ -32,6 +32,8 @@ pub fn main(orders: &str) -> Result {
         Task::Discover => serve(key, discovery::run),
         Task::Receive => serve(key, receiver::run),
         Task::Copy => helpers::copy_late(key, leader),
+        Task::Objects => helpers::bring_objects(key, leader),
+        Task::Unfence => helpers::remove_stray_fence(key),
         Task::Parts(number, of, name, lsn) => helpers::copy_parts(key, leader, Lane { number, of }, name, lsn),
         Task::Apply(lane, mailbox) => helpers::apply(key, leader, lane, mailbox),
     }

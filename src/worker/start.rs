@@ -6,6 +6,7 @@ use crate::catalog::subscription::{Format, OnConflict, Subscription};
 use crate::catalog::tables::{self, Phase};
 use crate::catalog::{control, life, origins, secrets};
 use crate::copy;
+use crate::database::publication;
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::text::{self, literal};
@@ -47,6 +48,7 @@ pub fn start(subscription: &Rc<Subscription>, binary: bool) -> Result<Started> {
     if stage == Stage::CreatingSlot {
         process::show_activity("creating the slot, once the publisher's open transactions have ended", true);
         replication::drop_slot(&mut walsender, &subscription.slot_name)?;
+        xact::transaction(|| publication::ensure(subscription))?;
         if let Some(secret) = subscription.capture_secret.as_ref().filter(|_| subscription.capturing) {
             xact::transaction(|| capture::reinstall(&mut Publisher::of(subscription)?.sql()?, subscription, secret))?;
         }

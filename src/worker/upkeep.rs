@@ -5,6 +5,7 @@ use crate::apply::{Applier, stash};
 use crate::catalog::life;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Phase, TableState};
+use crate::database::sync;
 use crate::error::Result;
 use crate::orders::{self, Task};
 use crate::pg::process::Child;
@@ -24,6 +25,13 @@ const CHECK_LOCALLY_EVERY: Duration = Duration::from_secs(2);
 /// A copy is of now, and finds the schema here in line once a check has been acted on. Under a backlog it does not wait.
 const WAIT_FOR_CHECK: Duration = Duration::from_secs(5);
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Job {
+    Tables,
+    /// All else of the database, once every table is ready.
+    Objects,
+}
+
 /// The process that copies beside the stream. It outlasts a session, since the stash does.
 #[derive(Default)]
 pub struct Copier {
@@ -31,7 +39,7 @@ pub struct Copier {
     not_before: Option<Instant>,
     request: u64,
     backoff: Backoff,
-    is_wanted: bool,
+    wanted: Option<Job>,
     /// Since when it has been due, and has waited for a check.
     due_since: Option<Instant>,
 }
@@ -75,7 +83,8 @@ impl<'a> Upkeep<'a> {
             self.request = request;
             self.checked_locally_at = Instant::now();
             xact::transaction(|| self.subscription.require_same_trust())?;
-            self.reviewed.take_if(|reviewed| reviewed.catalog_changes != hooks::catalog_changes());
+            let has_news = self.copier.wanted.is_none() && xact::transaction(|| sync::is_due(&self.subscription))?;
+            self.reviewed.take_if(|reviewed| has_news || reviewed.catalog_changes != hooks::catalog_changes());
         }
         if self.copier.child.take_if(|child| child.has_ended()).is_some() {
             self.reviewed = None;
@@ -103,14 +112,15 @@ impl<'a> Upkeep<'a> {
 impl Copier {
     fn is_due(&self, request: u64) -> bool {
         let is_backing_off = || self.request == request && self.not_before.is_some_and(|time| Instant::now() < time);
-        self.is_wanted && self.child.is_none() && !is_backing_off()
+        self.wanted.is_some() && self.child.is_none() && !is_backing_off()
     }
 
     fn start(&mut self, subscription: &Subscription, request: u64) {
         self.due_since = None;
         self.request = request;
         self.not_before = Some(Instant::now() + self.backoff.next_pause());
-        match orders::spawn(subscription.key(), &subscription.name, Task::Copy) {
+        let task = if self.wanted == Some(Job::Objects) { Task::Objects } else { Task::Copy };
+        match orders::spawn(subscription.key(), &subscription.name, task) {
             Ok(child) => self.child = Some(child),
             Err(error) => helpers::show_copy_failure(subscription, error, request),
         }
@@ -168,14 +178,20 @@ fn review(applier: &mut Applier, position: Lsn, copier: &mut Copier, reviewed: &
         for part in xact::transaction(|| create::pending_parts(ddl, Awaits::AllTables))? {
             xact::transaction(|| create::part(ddl, &part))?;
         }
+    }
+    let are_objects_due = left.is_empty() && xact::transaction(|| sync::is_due(&subscription))?;
+    if left.is_empty() && !(are_objects_due && copier.wanted == Some(Job::Objects)) {
         copier.backoff.reset();
     }
-    copier.is_wanted = left.iter().any(|table| !table.is_live());
+    copier.wanted = match left.iter().any(|table| !table.is_live()) {
+        true => Some(Job::Tables),
+        false => are_objects_due.then_some(Job::Objects),
+    };
     let awaited = left.iter().filter(|table| table.is_live()).map(|table| table.mixed_until).min();
     *reviewed = Some(Reviewed { table_changes: applier.table_changes(), catalog_changes, awaited });
     subscription.key().with(|entry| {
-        entry.status.settled = left.is_empty();
-        entry.status.copy_failed &= copier.is_wanted;
+        entry.status.settled = left.is_empty() && !are_objects_due;
+        entry.status.copy_failed &= copier.wanted.is_some();
     });
     Ok(())
 }

@@ -23,7 +23,8 @@ pub enum Step<'a> {
     },
     RetypeAttribute(&'a Attribute),
     SetSequenceOptions(&'a str),
-    ReplaceFunction(&'a str),
+    /// By a statement that starts with CREATE OR REPLACE.
+    Replace(&'a str),
     Validate,
 }
 
@@ -52,18 +53,13 @@ pub fn object<'a, N, P>(old: &'a Details<N, P>, new: &'a Details<N, P>, is_asked
             }
         }
         (Details::Composite { columns: before }, Details::Composite { columns }) => {
-            steps.extend(dropped(before, columns).map(|gone| Step::DropAttribute(&gone.name)));
-            for column in columns {
-                let Some(was) = earlier(before, column) else {
-                    steps.push(Step::AddAttribute(column));
-                    continue;
-                };
-                if was.name != column.name {
-                    steps.push(Step::RenameAttribute { from: &was.name, to: &column.name });
-                }
-                if was.type_name != column.type_name && is_asked {
-                    steps.push(Step::RetypeAttribute(column));
-                }
+            steps = attributes(before, columns, is_asked)
+        }
+        (Details::Other(was), Details::Other(now)) => {
+            steps = attributes(&was.columns, &now.columns, is_asked);
+            if now.word == "VIEW" && was.statements != now.statements {
+                steps.retain(|step| matches!(step, Step::RenameAttribute { .. }));
+                steps.extend(now.statements.iter().map(|statement| Step::Replace(statement)));
             }
         }
         (Details::Sequence { definition: before, .. }, Details::Sequence { definition, .. })
@@ -74,7 +70,7 @@ pub fn object<'a, N, P>(old: &'a Details<N, P>, new: &'a Details<N, P>, is_asked
         (Details::Function { definition: before, .. }, Details::Function { definition, .. })
             if before != definition && is_asked =>
         {
-            steps.push(Step::ReplaceFunction(definition))
+            steps.push(Step::Replace(definition))
         }
         (Details::Check(was), Details::Check(now))
         | (Details::ForeignKey(was), Details::ForeignKey(now))
@@ -84,6 +80,23 @@ pub fn object<'a, N, P>(old: &'a Details<N, P>, new: &'a Details<N, P>, is_asked
             steps.push(Step::Validate)
         }
         _ => {}
+    }
+    steps
+}
+
+fn attributes<'a>(before: &'a [Attribute], columns: &'a [Attribute], is_asked: bool) -> Vec<Step<'a>> {
+    let mut steps: Vec<Step<'a>> = dropped(before, columns).map(|gone| Step::DropAttribute(&gone.name)).collect();
+    for column in columns {
+        let Some(was) = earlier(before, column) else {
+            steps.push(Step::AddAttribute(column));
+            continue;
+        };
+        if was.name != column.name {
+            steps.push(Step::RenameAttribute { from: &was.name, to: &column.name });
+        }
+        if was.type_name != column.type_name && is_asked {
+            steps.push(Step::RetypeAttribute(column));
+        }
     }
     steps
 }

@@ -43,6 +43,7 @@ pub enum Details<N, P> {
         definition: String,
         arguments: String,
     },
+    Other(Box<Other>),
     DomainCheck {
         definition: String,
         domain: String,
@@ -67,6 +68,7 @@ pub enum Kind {
     Composite,
     Sequence,
     Function,
+    Other,
     DomainCheck,
     Table,
     Check,
@@ -105,6 +107,31 @@ impl<N, P> Default for Table<N, P> {
     }
 }
 
+/// What tables seldom need, such as an operator class, a base type, or a view for its row type.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Other {
+    /// Its kind and itself, as ALTER and DROP name them.
+    pub word: String,
+    pub identity: String,
+    pub address: Address,
+    /// Those that make it.
+    pub statements: Vec<String>,
+    /// For a relation.
+    pub columns: Vec<Attribute>,
+}
+
+/// As `pg_get_object_address` takes it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Address {
+    #[serde(rename = "type")]
+    pub kind: String,
+    #[serde(rename = "object_names")]
+    pub names: Vec<String>,
+    #[serde(rename = "object_args")]
+    pub arguments: Vec<String>,
+}
+
 /// An index or constraint of a table.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -116,6 +143,8 @@ pub struct Part {
     pub not_valid: bool,
     /// A check calls a user's function that is not immutable, and so may read other tables.
     pub may_read_tables: bool,
+    /// A check that its table has only from a parent.
+    pub is_inherited: bool,
     /// The partitioned index that it is a partition of.
     pub inherits: Option<String>,
 }
@@ -162,6 +191,7 @@ impl<N, P> Details<N, P> {
             Details::Composite { .. } => Kind::Composite,
             Details::Sequence { .. } => Kind::Sequence,
             Details::Function { .. } => Kind::Function,
+            Details::Other(_) => Kind::Other,
             Details::DomainCheck { .. } => Kind::DomainCheck,
             Details::Table(_) => Kind::Table,
             Details::Check(_) => Kind::Check,
@@ -170,26 +200,27 @@ impl<N, P> Details<N, P> {
             Details::ForeignKey(_) => Kind::ForeignKey,
         }
     }
+
+    /// As ALTER and DROP name its kind.
+    pub fn word(&self) -> &str {
+        match self {
+            Details::Schema => "SCHEMA",
+            Details::Extension => "EXTENSION",
+            Details::Collation { .. } => "COLLATION",
+            Details::Enum { .. } | Details::Range { .. } | Details::Composite { .. } => "TYPE",
+            Details::Domain { .. } => "DOMAIN",
+            Details::Sequence { .. } => "SEQUENCE",
+            Details::Function { .. } => "FUNCTION",
+            Details::Other(other) => &other.word,
+            Details::Table(_) => "TABLE",
+            Details::Index(_) => "INDEX",
+            Details::DomainCheck { .. } | Details::Check(_) | Details::Key(_) | Details::ForeignKey(_) => "CONSTRAINT",
+        }
+    }
 }
 
 impl Kind {
     pub fn is_part_of_table(self) -> bool {
         self > Kind::Table
-    }
-
-    /// As ALTER and DROP name it.
-    pub fn word(self) -> &'static str {
-        match self {
-            Kind::Schema => "SCHEMA",
-            Kind::Extension => "EXTENSION",
-            Kind::Collation => "COLLATION",
-            Kind::Enum | Kind::Range | Kind::Composite => "TYPE",
-            Kind::Domain => "DOMAIN",
-            Kind::Sequence => "SEQUENCE",
-            Kind::Function => "FUNCTION",
-            Kind::Table => "TABLE",
-            Kind::Index => "INDEX",
-            Kind::DomainCheck | Kind::Check | Kind::Key | Kind::ForeignKey => "CONSTRAINT",
-        }
     }
 }

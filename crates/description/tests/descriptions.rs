@@ -65,7 +65,7 @@ fn domains_sequences_functions_and_constraints_change_only_where_they_differ() {
         (
             json!({"kind": "function", "definition": "one", "arguments": ""}),
             json!({"definition": "two"}),
-            vec![Step::ReplaceFunction("two")],
+            vec![Step::Replace("two")],
         ),
         (json!({"kind": "foreign_key", "not_valid": true}), json!({"not_valid": false}), vec![Step::Validate]),
         (json!({"kind": "check", "not_valid": false}), json!({"not_valid": true}), vec![]),

@@ -5,7 +5,7 @@ mod link;
 
 pub use cluster::{Cluster, Install};
 pub use db::Db;
-pub use link::Link;
+pub use link::{Link, Traffic};
 
 use std::time::{Duration, Instant};
 

@@ -1,5 +1,5 @@
 use crate::{Cluster, Db, Install, until};
-use std::process::{Child, Stdio};
+use std::process::{Child, Command, Stdio};
 
 /// A publisher with publication `p`, and a subscriber with subscription `s` to it.
 pub struct Link {
@@ -124,15 +124,7 @@ impl Link {
 
     /// Runs pgbench on the publisher until the result is dropped.
     pub fn traffic(&self, rate: u32) -> Traffic {
-        let mut command = self.publisher.command("pgbench");
-        Traffic(
-            command
-                .args(["-n", "-c", "2", "-T", "600", "-R", &rate.to_string()])
-                .stdout(Stdio::null())
-                .stderr(Stdio::null())
-                .spawn()
-                .expect("pgbench starts"),
-        )
+        Traffic::of(self.publisher.command("pgbench").args(["-n", "-c", "2", "-T", "600", "-R", &rate.to_string()]))
     }
 
     /// Waits until the sessions of a pgbench that has ended are gone.
@@ -141,7 +133,18 @@ impl Link {
     }
 }
 
+/// A program that runs until this is dropped.
 pub struct Traffic(Child);
+
+impl Traffic {
+    pub fn of(command: &mut Command) -> Traffic {
+        Traffic(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().expect("the program starts"))
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        self.0.try_wait().expect("it is our child").is_none()
+    }
+}
 
 impl Drop for Traffic {
     fn drop(&mut self) {

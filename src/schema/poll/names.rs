@@ -133,7 +133,9 @@ pub fn archive(ddl: Ddl<'_>, table: &Object) -> Result {
             state.is_mapped() || !state.is_mirror(ddl.subscription) || sources::is_shared(state)?,
         )
     };
-    if table.key.is_empty() || is_built_on(&table.name)? || state.as_ref().map_or(Ok(false), is_bound)? {
+    // In a whole database that is the publisher's work, and is made again on the table that takes the name.
+    let is_needed = !ddl.subscription.brings_all() && is_built_on(&table.name)?;
+    if table.key.is_empty() || is_needed || state.as_ref().map_or(Ok(false), is_bound)? {
         return Ok(());
     }
     if let Some(owner) = relation_owner(&table.name)? {

@@ -41,7 +41,7 @@ fn take_name(ddl: Ddl<'_>, new: &Object) -> Result<Option<Object>> {
             let taken = Object { key: new.key.clone(), oid: new.oid, ..old.clone() };
             ddl.store().amend(&old.key, &taken).map(|()| Some(taken))
         }
-        Kind::DomainCheck => Ok(None),
+        Kind::Other | Kind::DomainCheck => Ok(None),
         _ => names::free(ddl, new).map(|()| None),
     }
 }
@@ -55,8 +55,10 @@ fn change(ddl: Ddl<'_>, old: Object, new: &Object, when: When<'_>) -> Result {
         (Details::Domain { not_null: was, .. }, Details::Domain { definition, default, not_null }, _) => {
             Details::Domain { definition: definition.clone(), default: default.clone(), not_null: *was && *not_null }
         }
-        (Details::Composite { .. }, _, When::Refused(error)) if error.routine != "record_in" => old.details.clone(),
-        (Details::Composite { .. }, _, When::Early) => old.details.clone(),
+        (Details::Composite { .. } | Details::Other(_), _, When::Refused(error)) if error.routine != "record_in" => {
+            old.details.clone()
+        }
+        (Details::Composite { .. } | Details::Other(_), _, When::Early) => old.details.clone(),
         _ => new.details.clone(),
     };
     let next = Object { details, asked: true, ..new.clone() };
@@ -195,6 +197,6 @@ pub fn drop_replaced(ddl: Ddl<'_>) -> Result {
 fn drop_if_unused(ddl: Ddl<'_>, old: &Object) -> Result {
     let is_type = (Kind::Enum..=Kind::Composite).contains(&old.kind());
     let Some(owner) = ddl.local_owner(old)?.filter(|_| is_type) else { return Ok(()) };
-    let sql = format!("DROP {} {}.{}", old.kind().word(), ident(&old.name.schema), ident(&old.name.name));
+    let sql = format!("DROP {} {}.{}", old.word(), ident(&old.name.schema), ident(&old.name.name));
     ddl.attempt(|| ddl.run_in(owner, "", &sql).and_then(|()| ddl.store().forget(&old.key))).map(std::mem::drop)
 }

@@ -1,0 +1,114 @@
+//! Pairs the entries of two databases.
+use crate::Entry;
+use std::collections::{HashMap, HashSet};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Difference<'a> {
+    Missing(&'a Entry),
+    Extra(&'a Entry),
+    /// Only in its owner.
+    OtherOwner {
+        source: &'a Entry,
+        copy: &'a Entry,
+    },
+    /// The first statement is alike, and those that tune its object are not.
+    OtherTuning {
+        source: &'a Entry,
+        copy: &'a Entry,
+    },
+    Unlike {
+        source: &'a Entry,
+        copy: &'a Entry,
+    },
+}
+
+impl<'a> Difference<'a> {
+    /// The source's, if it has one.
+    pub fn entry(self) -> &'a Entry {
+        match self {
+            Difference::Missing(entry) | Difference::Extra(entry) => entry,
+            Difference::OtherOwner { source, .. }
+            | Difference::OtherTuning { source, .. }
+            | Difference::Unlike { source, .. } => source,
+        }
+    }
+}
+
+pub struct Comparison<'a> {
+    /// In the order in which to deal with them: what is extra, dependents first, and then the rest as it can be made.
+    pub differences: Vec<Difference<'a>>,
+    /// What both have: the source's entry and the copy's.
+    pub pairs: Vec<(&'a Entry, &'a Entry)>,
+}
+
+/// Says whether two statements that differ as text make the same thing. It gets the copy's entry first.
+pub type Equivalence<'a> = &'a mut dyn FnMut(&Entry, &str, &str) -> bool;
+
+pub fn compare<'a>(source: &'a [Entry], copy: &'a [Entry], is_equivalent: Equivalence<'_>) -> Comparison<'a> {
+    // One with nothing but withheld statements is the state of a partition's trigger.
+    let is_compared = |entry: &&Entry| !entry.statements.is_empty() || entry.withheld.is_empty();
+    let mut unpaired = HashMap::<[&str; 4], Vec<usize>>::new();
+    for (at, entry) in copy.iter().enumerate().rev().filter(|(_, entry)| is_compared(entry)) {
+        unpaired.entry(entry.key()).or_default().push(at);
+    }
+    let (mut others, mut pairs) = (Vec::new(), Vec::new());
+    for entry in source.iter().filter(is_compared) {
+        // Comments on overloaded objects, and names with spaces, can share a key.
+        let namesake = unpaired.get_mut(&entry.key()).and_then(|places| {
+            let same = places.iter().rposition(|&at| copy[at].statements == entry.statements);
+            Some(&copy[places.remove(same.or(places.len().checked_sub(1))?)])
+        });
+        pairs.extend(namesake.map(|namesake| (entry, namesake)));
+        others.extend(namesake.map_or(Some(Difference::Missing(entry)), |copy| differ(entry, copy, is_equivalent)));
+    }
+    let mut extra: Vec<usize> = unpaired.into_values().flatten().collect();
+    extra.sort_unstable_by(|one, other| other.cmp(one));
+    // As in a restore: nobody gets a right before the policies are there, and no event trigger sees the rest being made.
+    others.sort_by_key(|difference| (difference.entry().kind == "EVENT TRIGGER", difference.entry().is_grant()));
+    let differences = extra.into_iter().map(|at| Difference::Extra(&copy[at])).chain(others).collect();
+    Comparison { differences: without_properties_of_the_absent(differences), pairs }
+}
+
+fn differ<'a>(source: &'a Entry, copy: &'a Entry, is_equivalent: Equivalence<'_>) -> Option<Difference<'a>> {
+    let as_set = |entry: &'a Entry| entry.statements.iter().collect::<HashSet<&String>>();
+    match (source.kind.as_str(), source.statements.split_first(), copy.statements.split_first()) {
+        // Their properties are entries of their own.
+        ("TABLE" | "SEQUENCE" | "SCHEMA", ..) => {}
+        _ if source.is_grant() => {
+            return (as_set(source) != as_set(copy)).then_some(Difference::Unlike { source, copy });
+        }
+        (_, Some((wanted, wanted_tuning)), Some((present, tuning))) => {
+            if wanted != present && !is_equivalent(copy, wanted, present) {
+                return Some(Difference::Unlike { source, copy });
+            }
+            if wanted_tuning != tuning {
+                return Some(Difference::OtherTuning { source, copy });
+            }
+        }
+        _ => {}
+    }
+    (source.has_own_owner() && source.owner != copy.owner).then_some(Difference::OtherOwner { source, copy })
+}
+
+/// Columns, defaults and the like come with their relation, and all its parts go or stay with it.
+fn without_properties_of_the_absent(mut differences: Vec<Difference<'_>>) -> Vec<Difference<'_>> {
+    let side = |difference: &Difference<'_>| match difference {
+        Difference::Missing(_) => Some(true),
+        Difference::Extra(_) => Some(false),
+        _ => None,
+    };
+    let is_relation =
+        |entry: &Entry| entry.kind == "SEQUENCE" || entry.kind.ends_with("TABLE") || entry.kind.ends_with("VIEW");
+    let absent: HashSet<(Option<bool>, u32)> = differences
+        .iter()
+        .filter(|difference| side(difference).is_some() && is_relation(difference.entry()))
+        .map(|difference| (side(difference), difference.entry().id.oid))
+        .collect();
+    differences.retain(|difference| {
+        let entry = difference.entry();
+        let whole = entry.relation.as_ref().map_or(entry.id.oid, |(_, oid)| *oid);
+        let goes_along = entry.is_property || matches!(difference, Difference::Extra(_)) && !is_relation(entry);
+        !(goes_along && absent.contains(&(side(difference), whole)))
+    });
+    differences
+}

@@ -1,0 +1,59 @@
+//! The statements that take an entry away. An archive has them only for whole objects.
+use crate::{Entry, scan};
+
+/// `None` if there is no way.
+pub fn entry(entry: &Entry) -> Option<Vec<String>> {
+    let first = entry.statements.first().map_or("", String::as_str);
+    let statement = match entry.kind.as_str() {
+        "ACL" | "DEFAULT ACL" => return Some(grants(&entry.statements, &[])),
+        "COMMENT" | "SECURITY LABEL" => format!("{} IS NULL", scan::split(first, " IS ")?.0),
+        "SEQUENCE OWNED BY" => format!("{} OWNED BY NONE", scan::split(first, " OWNED BY ")?.0),
+        // It is in a dump only if it has another owner than it came with.
+        "SCHEMA" if entry.name == "public" => "ALTER SCHEMA public OWNER TO pg_database_owner".into(),
+        _ => entry.drop.clone()?,
+    };
+    Some(vec![statement])
+}
+
+/// Whom the statements after this one are run as, if it changes that: a role as SQL writes it, or nobody special.
+pub fn grantor(statement: &str) -> Option<Option<&str>> {
+    match statement {
+        "RESET SESSION AUTHORIZATION" => Some(None),
+        _ => statement.strip_prefix("SET SESSION AUTHORIZATION ").map(Some),
+    }
+}
+
+/// Takes back those of the grants and revocations in `statements` that are not `kept`.
+pub fn grants(statements: &[String], kept: &[String]) -> Vec<String> {
+    let (mut groups, mut role) = (Vec::new(), None);
+    for statement in statements {
+        if let Some(next) = grantor(statement) {
+            role = next;
+        } else if let Some(opposite) = opposite(statement).filter(|_| !kept.contains(statement)) {
+            groups.push(match role {
+                Some(role) => {
+                    vec![format!("SET SESSION AUTHORIZATION {role}"), opposite, "RESET SESSION AUTHORIZATION".into()]
+                }
+                None => vec![opposite],
+            });
+        }
+    }
+    groups.into_iter().rev().flatten().collect()
+}
+
+fn opposite(statement: &str) -> Option<String> {
+    if let Some((scope, rest)) = scan::split(statement, "REVOKE ") {
+        let (what, grantee) = scan::split(rest, " FROM ")?;
+        return Some(format!("{scope}GRANT {what} TO {grantee}"));
+    }
+    let (scope, rest) = scan::split(statement, "GRANT ")?;
+    let (what, grantee) = scan::split(rest, " TO ")?;
+    let grantee = grantee.strip_suffix(" WITH GRANT OPTION").unwrap_or(grantee);
+    Some(format!("{scope}REVOKE {what} FROM {grantee} CASCADE"))
+}
+
+/// Has a trigger or rule fire for this server's own writes alone, after one of [`Entry::withheld`].
+pub fn withheld(statement: &str) -> Option<String> {
+    let (before, after) = scan::split(statement, " ENABLE ALWAYS").or(scan::split(statement, " ENABLE REPLICA"))?;
+    Some(format!("{before} ENABLE{after}"))
+}

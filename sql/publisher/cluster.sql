@@ -1,0 +1,68 @@
+-- Runs on both servers. The roles, and what belongs to the database itself, as src/database/cluster.rs reads them.
+-- $1 is the database's name on the subscriber. Between @ signs is where the passwords are read.
+WITH RECURSIVE db AS (
+    SELECT *, format('DATABASE %I', $1) AS target FROM pg_database WHERE datname = current_database()
+), used (oid) AS (
+    SELECT refobjid FROM pg_shdepend, db
+    WHERE refclassid = 'pg_authid'::regclass AND (dbid = db.oid OR (classid, objid) = ('pg_database'::regclass, db.oid))
+    UNION SELECT setrole FROM pg_db_role_setting, db WHERE setdatabase = db.oid
+    UNION SELECT CASE used.oid WHEN roleid THEN member ELSE roleid END FROM used JOIN pg_auth_members ON used.oid IN (roleid, member) WHERE used.oid >= 16384
+), setting AS (
+    SELECT setrole, setdatabase, name, format('SET %I TO %s', name, CASE
+        WHEN name IN ('search_path', 'temp_tablespaces') OR name LIKE '%\_preload\_libraries' THEN (
+            SELECT coalesce(string_agg(quote_literal(coalesce(replace(item[1], '""', '"'), item[2])), ', '), '''''')
+            FROM regexp_matches(value, '"((?:[^"]|"")*)"|([^", ]+)', 'g') item)
+        ELSE quote_literal(value) END) AS action
+    FROM pg_db_role_setting, unnest(setconfig) pair, split_part(pair, '=', 1) name, substr(pair, length(name) + 2) value
+    WHERE setdatabase IN (0, (SELECT oid FROM db))
+), role AS (
+    SELECT r.*, quote_ident(rolname) AS name, oid IN (TABLE used) AS is_used,
+           rolname ~ '^(rds_|rdsadmin$|rdsrepladmin$|rdstopmgr$|cloudsql|alloydb|azure_|azuresu$|neon_superuser$|cloud_admin$)' AS is_providers
+    FROM pg_roles r WHERE rolname !~ '^pg_'
+), fact (place, kind, name, roles, is_used, make, change, remove) AS (
+    SELECT 1, 'role', rolname::text, ARRAY[rolname], is_used, format('CREATE ROLE %s %s', name, options), format('ALTER ROLE %s %s', name, options), NULL
+    FROM role, LATERAL (SELECT CASE WHEN is_providers THEN 'NOLOGIN' ELSE concat_ws(' ',
+        (SELECT string_agg(CASE WHEN has THEN word ELSE 'NO' || word END, ' ')
+         FROM unnest('{SUPERUSER,INHERIT,CREATEROLE,CREATEDB,LOGIN,REPLICATION,BYPASSRLS}'::text[],
+                     ARRAY[rolsuper, rolinherit, rolcreaterole, rolcreatedb, rolcanlogin, rolreplication, rolbypassrls]) a (word, has)),
+        'CONNECTION LIMIT ' || rolconnlimit, 'VALID UNTIL ' || quote_literal(rolvaliduntil)) END) o (options)
+    UNION ALL
+    SELECT 2, 'password', role.rolname, ARRAY[role.rolname], is_used, format('ALTER ROLE %s PASSWORD %L', name, secret), NULL, NULL
+    FROM role JOIN (@passwords@) p (oid, secret) USING (oid) WHERE secret IS NOT NULL AND NOT is_providers
+    UNION ALL
+    SELECT DISTINCT ON (roleid, member) 3, 'membership', format('%s in %s', m.rolname, g.rolname), ARRAY[m.rolname, g.rolname], m.is_used,
+           format('GRANT %I TO %s', g.rolname, m.name) || coalesce(' WITH ' || nullif(concat_ws(', ', CASE WHEN admin_option THEN 'ADMIN OPTION' END,
+               CASE WHEN (to_jsonb(a)->'inherit_option')::boolean <> m.rolinherit THEN 'INHERIT ' || (NOT m.rolinherit)::text END,
+               CASE WHEN NOT (to_jsonb(a)->'set_option')::boolean THEN 'SET false' END), ''), ''),
+           NULL, format('REVOKE %I FROM %s', g.rolname, m.name)
+    -- From version 16 a role can be granted more than once, and the grant that gives the most stands for all.
+    FROM (SELECT * FROM pg_auth_members a ORDER BY to_jsonb(a)->'set_option' DESC, admin_option DESC) a
+    JOIN role m ON m.oid = member JOIN pg_roles g ON g.oid = roleid WHERE NOT m.is_providers
+    UNION ALL
+    SELECT 4, 'comment', 'ROLE ' || rolname, ARRAY[rolname], false, format('COMMENT ON ROLE %s IS %L', name, text), NULL, format('COMMENT ON ROLE %s IS NULL', name)
+    FROM role, shobj_description(oid, 'pg_authid') text WHERE text IS NOT NULL
+    UNION ALL
+    SELECT 5, 'setting', s.name || coalesce(' of ' || rolname, '') || CASE setdatabase WHEN 0 THEN ' everywhere' ELSE '' END,
+           CASE setdatabase WHEN 0 THEN ARRAY[rolname] ELSE '{}' END, coalesce(is_used, true), scope || action, NULL, format('%sRESET %I', scope, s.name)
+    FROM setting s LEFT JOIN role ON oid = setrole AND NOT is_providers, db,
+         LATERAL (SELECT CASE WHEN setrole = 0 THEN format('ALTER %s ', target) WHEN setdatabase = 0 THEN format('ALTER ROLE %s ', role.name)
+                              ELSE format('ALTER ROLE %s IN %s ', role.name, target) END) x (scope)
+    WHERE rolname IS NOT NULL OR setrole = 0 AND setdatabase <> 0
+    UNION ALL
+    SELECT 6, 'database', 'owner', '{}', true, format('ALTER %s OWNER TO %s', target, datdba::regrole), NULL, NULL FROM db
+    UNION ALL
+    SELECT 6, 'database', 'connection limit', '{}', true, format('ALTER %s CONNECTION LIMIT %s', target, datconnlimit), NULL, NULL FROM db
+    UNION ALL
+    SELECT 6, 'comment', 'DATABASE', '{}', true, format('COMMENT ON %s IS %L', target, text), NULL, NULL
+    FROM db, shobj_description(oid, 'pg_database') text WHERE text IS NOT NULL AND datname <> 'postgres'
+    UNION ALL
+    SELECT 7, 'acl', format('%s on the database for %s', privilege_type, who), '{}', true,
+           format('GRANT %s ON %s TO %s%s', privilege_type, target, who, CASE WHEN bool_or(is_grantable) THEN ' WITH GRANT OPTION' END), NULL,
+           format('REVOKE %s ON %s FROM %s CASCADE', privilege_type, target, who)
+    FROM db, aclexplode(coalesce(datacl, acldefault('d', datdba))), LATERAL (SELECT CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END) g (who)
+    WHERE grantee <> datdba GROUP BY privilege_type, target, who
+)
+SELECT json_build_object(
+    'facts', ARRAY(SELECT to_json(f) FROM fact f ORDER BY place, name),
+    'providers_roles', ARRAY(SELECT rolname FROM role WHERE is_providers),
+    'login_roles', ARRAY(SELECT rolname FROM role WHERE rolcanlogin AND NOT is_providers))

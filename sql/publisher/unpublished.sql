@@ -1,0 +1,14 @@
+-- Follows published.sql. The logged tables that no publication has: name, whether it holds rows itself, whether it is
+-- an extension's that the role cannot publish, and what has to be done before it can be published.
+SELECT c.oid::regclass::text, relkind = 'r', NOT is_owned AND is_extensions, CASE
+    WHEN NOT is_owned THEN format('GRANT %s TO %I;  -- only its owner can publish it', relowner::regrole, current_user)
+    ELSE (SELECT string_agg(format('ALTER TABLE %s REPLICA IDENTITY FULL;', leaf.oid::regclass), ' ') || '  -- or, better, add a primary key'
+          FROM pg_class leaf WHERE leaf.oid = ANY (c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)))
+            AND leaf.relkind = 'r' AND leaf.relpersistence = 'p' AND leaf.relreplident <> 'f' AND NOT EXISTS (
+                SELECT FROM pg_index WHERE indrelid = leaf.oid AND indimmediate
+                  AND CASE leaf.relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)) END
+FROM pg_class c, pg_has_role(relowner, 'USAGE') is_owned,
+     LATERAL (SELECT EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e')) e (is_extensions)
+WHERE c.oid >= 16384 AND relkind IN ('r', 'p') AND relpersistence = 'p' AND relnamespace IS DISTINCT FROM to_regnamespace('receiver')
+  AND c.oid NOT IN (SELECT oid FROM reached)
+ORDER BY 1

@@ -1,0 +1,286 @@
+//! `receiver.switchover`, `unfence` and `switch_back`.
+//!
+//! All that takes time is done before writers are held back. In the pause come only the last rows and what has changed.
+use super::cutover::{name_left_sequences, require_nothing_parked};
+use super::wait::await_stream;
+use crate::background::to_end;
+use crate::catalog::subscription::Subscription;
+use crate::catalog::{control, tables};
+use crate::database::fence::{self, Fence};
+use crate::database::way_back::{self, WayBack};
+use crate::database::{self, Finding, LargeObjects, contents, verify};
+use crate::error::{Error, Kind, Result};
+use crate::pg::libpq::Connection;
+use crate::pg::text::literal;
+use crate::pg::{hooks, process, report, role, xact};
+use crate::publisher::{Publisher, catalog};
+use crate::schema::create::Within;
+use crate::schema::poll::archive;
+use crate::schema::{Ddl, sequences};
+use crate::{failpoint, retry};
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::time::Instant;
+use stream::Lsn;
+
+const SCHEMA_VERSION: &str = include_str!("../../sql/publisher/schema_version.sql");
+const UNCHANGED: &str = "The publisher takes writes, and the stream goes on.";
+
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub subscription: &'a Subscription,
+    pub deadline: Option<Instant>,
+    pub way_back: Option<&'a str>,
+    pub allows_differences: bool,
+}
+
+fn timed_out(obstacle: &str) -> Error {
+    Error::coded(Kind::Setup, "55000", format!("switchover timed out: {obstacle}"))
+        .hint(format!("{UNCHANGED} Try again, with a longer timeout if need be."))
+}
+
+fn claim(server: &Publisher, subscription: &Subscription, deadline: Option<Instant>) -> Result<Fence> {
+    let busy = || Error::setup("another switchover of that database is under way", "Wait for it to end.");
+    Fence::claim(server, subscription, deadline)?.ok_or_else(busy)
+}
+
+pub fn run(request: Request<'_>) -> Result<Lsn> {
+    let subscription = request.subscription;
+    subscription.require_superuser("switch over")?;
+    if xact::keeps_one_snapshot() {
+        return Err(Error::setup(
+            "a switchover takes snapshots of its own",
+            "Call it in a READ COMMITTED transaction.",
+        ));
+    }
+    if fence::is_recorded(subscription)? {
+        let hint = format!("To write to the publisher again, call receiver.unfence({}).", literal(&subscription.name));
+        return Err(Error::setup(format!("subscription \"{}\" has been switched over", subscription.name), hint));
+    }
+    request.way_back.map_or(Ok(()), way_back::require_possible)?;
+    request.catch_up()?;
+    let server = Publisher::of(subscription)?.until(request.deadline);
+    let mut fence = claim(&server, subscription, request.deadline)?;
+    fence.require_free()?;
+    let key = subscription.key();
+    // Whatever is left if this transaction does not commit is for the worker's check to find.
+    hooks::at_end(move || {
+        control::request_check(key);
+    });
+    let patience = request.deadline.map_or(0, |deadline| {
+        deadline.saturating_duration_since(Instant::now()).as_millis().clamp(1, i32::MAX as u128)
+    });
+    let attempt =
+        || role::with_settings(&[("lock_timeout", &patience.to_string())], || request.attempt(&server, &mut fence));
+    match xact::subtransaction(attempt) {
+        Ok((end, start_way_back)) => {
+            let fence = Rc::new(RefCell::new(fence));
+            let kept = Rc::clone(&fence);
+            hooks::before_commit(move || {
+                fence.borrow_mut().raise(&start_way_back).and_then(|()| failpoint::reach("after_fence_raised"))
+            });
+            hooks::at_end_or_undo(move || drop(kept));
+            Ok(end)
+        }
+        Err(error) => {
+            // Its session may be in the middle of a query, and its end lets the writers go on.
+            drop(fence);
+            if let Err(second) = xact::subtransaction(|| undo(subscription)) {
+                report::warning(
+                    &second.during("removing the fence, which lets writes pass; the worker goes on trying"),
+                );
+            }
+            Err(if error.code == "55P03" || error.kind == Kind::Timeout { timed_out(&error.message) } else { error })
+        }
+    }
+}
+
+fn undo(subscription: &Subscription) -> Result {
+    let soon = Some(Instant::now() + std::time::Duration::from_secs(5));
+    let mut fence = claim(&Publisher::of(subscription)?.until(soon), subscription, soon)?;
+    way_back::remove(subscription, &mut fence.connection)?;
+    fence.lift()
+}
+
+impl Request<'_> {
+    /// Returns the last position, and the statement that starts the way back.
+    fn attempt(&self, server: &Publisher, fence: &mut Fence) -> Result<(Lsn, String)> {
+        let subscription = self.subscription;
+        let mut publisher = server.sql()?;
+        publisher.expects_long_commands = true;
+        publisher.query("SET TimeZone = 'UTC'", &[])?;
+        fence.begin()?;
+        let mut way_back = self
+            .way_back
+            .map(|conninfo| WayBack::begin(subscription, &mut publisher, conninfo, self.deadline))
+            .transpose()?;
+        let version = publisher.one(SCHEMA_VERSION, &[])?;
+        self.catch_up()?;
+        self.require_same_schema(&mut publisher)?;
+        way_back.iter_mut().try_for_each(|way_back| way_back.subscribe(subscription, &mut publisher))?;
+        if !fence.put_up(&subscription.publications, subscription.brings_all(), self.deadline)? {
+            return Err(timed_out("a transaction on the publisher keeps a table locked"));
+        }
+        let mut large_objects = LargeObjects::default();
+        self.bring_unstreamed(&mut publisher, &mut large_objects)?;
+        sequences::sync(subscription, &mut publisher)?;
+        self.drain(&mut publisher)?;
+        way_back.iter_mut().try_for_each(WayBack::advance)?;
+
+        if let Some(writers) = fence.hold(self.deadline)? {
+            return Err(timed_out(&format!("transactions on the publisher have not ended: {writers}")));
+        }
+        failpoint::reach("while_fenced")?;
+        let end = to_end(catalog::current_position(&mut publisher))?;
+        if publisher.one(SCHEMA_VERSION, &[])?.text() != version.text() {
+            return Err(Error::setup(
+                "the publisher's schema has changed during the switchover",
+                format!("{UNCHANGED} Call receiver.sync_schema, and try again."),
+            ));
+        }
+        let left = self.bring_unstreamed(&mut publisher, &mut large_objects)?;
+        let synced = sequences::sync(subscription, &mut publisher)?;
+        self.await_position(end)?;
+        require_nothing_parked(subscription)?;
+        if let Some(table) = tables::unready(subscription.id)?.first() {
+            return Err(Error::setup(
+                format!("table {} has to be copied again", table.remote),
+                format!("{UNCHANGED} Try again."),
+            ));
+        }
+        way_back.iter_mut().try_for_each(WayBack::advance)?;
+        database::warn_of(&left);
+        name_left_sequences(subscription, &synced.left, end)?;
+        database::release_withheld(subscription)?;
+        fence::record(subscription, end, way_back.is_some())?;
+        subscription.set_started(false)?;
+        Ok((end, way_back.as_ref().map(WayBack::start_statement).unwrap_or_default()))
+    }
+
+    fn catch_up(&self) -> Result {
+        if !await_stream(self.subscription, None, self.deadline)? {
+            return Err(timed_out("the subscription has not caught up"));
+        }
+        require_nothing_parked(self.subscription)
+    }
+
+    fn drain(&self, publisher: &mut Connection) -> Result {
+        self.await_position(to_end(catalog::current_position(publisher))?)
+    }
+
+    fn await_position(&self, lsn: Lsn) -> Result {
+        let has_arrived = || Ok((self.subscription.key().with(|entry| entry.status.applied_lsn) >= lsn).then_some(()));
+        process::poll(self.deadline, has_arrived)?.ok_or_else(|| timed_out("the subscription has not caught up"))
+    }
+
+    fn require_same_schema(&self, publisher: &mut Connection) -> Result {
+        let subscription = self.subscription;
+        archive::complaint(&archive::kept(subscription, publisher)?).map_or(Ok(()), Err)?;
+        let mut findings = Vec::new();
+        if subscription.brings_all() {
+            let ddl = Ddl { subscription, lsn: subscription.key().with(|entry| entry.status.applied_lsn) };
+            findings.extend(database::bring_roles(ddl, publisher)?.into_iter().filter(|finding| finding.is_excused));
+        }
+        match database::require_readable(publisher) {
+            Err(error) if self.allows_differences => report::warning(&error),
+            readable => {
+                readable.map_err(|error| {
+                    error.hint("To switch over with the schemas not compared, add allow_differences => true.")
+                })?;
+                findings.extend(verify::findings_before_switchover(subscription, self.deadline)?);
+            }
+        }
+        self.tolerate(&findings)?;
+        database::warn_of(&findings);
+        Ok(())
+    }
+
+    fn tolerate(&self, findings: &[Finding]) -> Result {
+        let blocking: Vec<Finding> = findings.iter().filter(|finding| !finding.is_excused).cloned().collect();
+        if blocking.is_empty() || self.allows_differences {
+            return Ok(());
+        }
+        Err(Error::setup(
+            format!("this database differs from the publisher:\n{}", database::listing(&blocking)),
+            format!(
+                "{UNCHANGED} Call receiver.sync_schema, and try again. Or, to do without these, add allow_differences => true."
+            ),
+        ))
+    }
+
+    /// Returns what it was allowed to leave.
+    fn bring_unstreamed(&self, publisher: &mut Connection, large_objects: &mut LargeObjects) -> Result<Vec<Finding>> {
+        let mut left = loop {
+            match contents::bring(self.subscription, publisher, Within::ThisTransaction) {
+                Err(error)
+                    if retry::was_rewritten(&error)
+                        && self.deadline.is_none_or(|deadline| Instant::now() < deadline) =>
+                {
+                    publisher.query("ROLLBACK", &[])?
+                }
+                left => break left?,
+            };
+        };
+        left.extend(large_objects.bring(self.subscription, publisher, Within::ThisTransaction)?);
+        self.tolerate(&left).map(|()| left)
+    }
+}
+
+pub fn unfence(subscription: &Subscription) -> Result {
+    subscription.require_catalog("lift a fence")?;
+    fence::record_lifted(subscription)?;
+    let (subscription, definer) = (subscription.clone(), role::current());
+    // What is done on the publisher cannot be rolled back.
+    hooks::before_commit(move || {
+        let soon = Some(Instant::now() + crate::settings::timeout());
+        role::run_as(definer, || claim(&Publisher::of(&subscription)?, &subscription, soon)?.lift())
+    });
+    Ok(())
+}
+
+/// Nothing of it is in this transaction but the record.
+pub fn switch_back(subscription: &Subscription, deadline: Option<Instant>) -> Result {
+    subscription.require_superuser("switch back")?;
+    if !fence::has_had_way_back(subscription)? {
+        let message = format!("subscription \"{}\" has no way back", subscription.name);
+        return Err(Error::setup(
+            message,
+            "To give up what has been written here, and go on with the publisher, call receiver.unfence.",
+        ));
+    }
+    let mut old = claim(&Publisher::of(subscription)?.until(deadline), subscription, deadline)?;
+    let server = Publisher::loopback()?;
+    let mut here = claim(&server, subscription, deadline)?;
+    here.require_free()?;
+    let late = |obstacle: &str| {
+        Error::coded(Kind::Setup, "55000", format!("switch_back timed out: {obstacle}"))
+            .hint("Nothing has been changed. Try again.")
+    };
+    let mut fence_here = || {
+        let mut watcher = server.sql()?;
+        here.begin()?;
+        if !here.put_up(&Vec::new(), true, deadline)? || !way_back::drain(subscription, &mut watcher, deadline)? {
+            return Err(late("a table is locked here, or the old server has not caught up"));
+        }
+        here.hold(deadline)?
+            .map_or(Ok(()), |writers| Err(late(&format!("transactions here have not ended: {writers}"))))?;
+        if !way_back::drain(subscription, &mut watcher, deadline)? {
+            return Err(late("the old server has not caught up"));
+        }
+        way_back::return_sequences(&mut old.connection)?;
+        here.raise("")
+    };
+    if let Err(error) = xact::subtransaction(&mut fence_here) {
+        drop(here);
+        claim(&server, subscription, Some(Instant::now() + crate::settings::timeout()))?.lift()?;
+        return Err(error);
+    }
+    let finish = format!(
+        "This database is fenced, and the old server has all its rows. Call receiver.unfence({}).",
+        literal(&subscription.name)
+    );
+    old.lower().map_err(|error| error.hint(finish))?;
+    way_back::remove(subscription, &mut old.connection)?;
+    old.remove()?;
+    fence::record_lifted(subscription)
+}

@@ -1,0 +1,74 @@
+//! `receiver.clone`, `verify_schema` and `sync_schema`.
+use super::wait::await_stream;
+use super::{check, lifecycle, options};
+use crate::catalog::control;
+use crate::catalog::subscription::{Objects, Subscription};
+use crate::database::{self, Finding, publication, verify};
+use crate::error::{Error, Kind, Result};
+use crate::pg::call::Call;
+use crate::pg::{report, role};
+use crate::publisher::Publisher;
+use crate::row::Row;
+use serde_json::json;
+use std::time::Instant;
+
+pub fn clone(call: &Call) -> Result {
+    let (name, conninfo) = (call.required::<String>("name")?, call.required::<String>("conninfo")?);
+    if !role::is_superuser(role::caller()) {
+        return Err(Error::coded(Kind::Setup, "42501", "only a superuser may clone a database")
+            .hint("It creates roles, and objects of any owner. receiver.subscribe copies tables."));
+    }
+    let mut given = options::given(call)?;
+    given.insert("publications".into(), json!([publication::name_for(call.text("slot_name").unwrap_or(&name))]));
+    given.insert("objects".into(), "all".into());
+    let subscription = lifecycle::insert(&name, given)?;
+    options::check_there(&subscription, true)?;
+    let (errors, warnings): (Vec<Row>, Vec<Row>) =
+        check::findings(&conninfo, None, Objects::All)?.into_iter().partition(|row| row.text() == "error");
+    let column = |row: &Row, at: usize| row.0.get(at).cloned().flatten().unwrap_or_default();
+    if !errors.is_empty() {
+        let lines = |show: &dyn Fn(&Row) -> String| errors.iter().take(100).map(show).collect::<Vec<_>>().join("\n");
+        return Err(Error::setup(
+            format!(
+                "the database cannot be cloned as it is:\n{}",
+                lines(&|row| format!("{}: {}", column(row, 1), column(row, 2)))
+            ),
+            format!(
+                "Nothing has been changed. The fixes, for the publisher unless they say here:\n{}",
+                lines(&|row| column(row, 3))
+            ),
+        ));
+    }
+    if !warnings.is_empty() {
+        report::notice(format!(
+            "receiver.check(conninfo, objects => 'all') has {} warnings for this database",
+            warnings.len()
+        ));
+    }
+    subscription.set_started(call.optional("start")?.unwrap_or(true))
+}
+
+pub fn verify_schema(subscription: &Subscription) -> Result<Vec<Row>> {
+    Ok(verify::findings(subscription, None)?.iter().map(Finding::row).collect())
+}
+
+/// The work is done beside the stream, each object in a transaction of its own. Returns what still differs.
+pub fn sync_schema(subscription: &Subscription, deadline: Option<Instant>) -> Result<Vec<Row>> {
+    subscription.require_superuser("bring schemas into line")?;
+    let mut publisher = Publisher::of(subscription)?.until(deadline).sql()?;
+    database::require_readable(&publisher)?;
+    let late = || {
+        Error::coded(Kind::Setup, "55000", "sync_schema timed out")
+            .hint("Its work goes on, and receiver.wait waits for that.")
+    };
+    // Nothing is published for a subscription that is stopped or has failed.
+    await_stream(subscription, None, deadline)?.then_some(()).ok_or_else(late)?;
+    publication::extend(subscription, &mut publisher)?;
+    subscription.key().with(|entry| entry.requests.syncs += 1);
+    control::request_check(subscription.key());
+    await_stream(subscription, None, deadline)?.then_some(()).ok_or_else(late)?;
+    let left = database::left_out(subscription.id)?;
+    let blocking: Vec<Finding> = left.iter().filter(|finding| !finding.is_excused).cloned().collect();
+    database::warn_of(&left);
+    Ok(blocking.iter().map(Finding::row).collect())
+}

@@ -1,0 +1,138 @@
+//! The rows of unlogged tables and materialized views, which no stream carries.
+//!
+//! A view's rows are copied, not computed: they are then those that its readers saw, however old or random.
+use super::Finding;
+use crate::catalog::brought;
+use crate::catalog::subscription::Subscription;
+use crate::compare::SAME_TEXT;
+use crate::error::{Error, Kind, Result};
+use crate::pg::libpq::Connection;
+use crate::pg::role::{self, Ownership};
+use crate::pg::{Oid, matview, spi, xact};
+use crate::retry;
+use crate::row::{Row, record, records};
+use crate::schema::create::Within;
+use std::collections::HashSet;
+
+/// Rows are compared, and an unlogged table's are replaced, in so many groups by their hash.
+const BUCKETS: u32 = 1 << 14;
+const FETCH: usize = 500;
+
+const LISTED: &str = "SELECT c.oid::regclass, relkind = 'm', relispopulated FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE (relkind = 'm' OR relkind = 'r' AND relpersistence = 'u') AND nspname !~ '^receiver_ddl_'
+      AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e') ORDER BY c.oid";
+
+const LOCAL: &str = "SELECT c.oid, relowner, relnamespace, relispopulated,
+        string_agg(format('\"%s\"', replace(attname, '\"', '\"\"')), ', ' ORDER BY attnum),
+        string_agg(quote_ident(attname), ', ' ORDER BY attnum) FILTER (WHERE attgenerated = '')
+    FROM pg_class c LEFT JOIN pg_attribute ON attrelid = c.oid AND attnum > 0 AND NOT attisdropped
+    WHERE c.oid = to_regclass($1) AND CASE WHEN $2::boolean THEN relkind = 'm' ELSE relkind = 'r' AND relpersistence = 'u' END
+    GROUP BY c.oid HAVING count(attnum) > 0";
+
+record! { struct Remote { name: String, is_view: bool, is_populated: bool } }
+record! { struct Local { oid: Oid, owner: Oid, schema: Oid, is_populated: bool, columns: String, stored_columns: String } }
+
+/// Returns those that it could not bring. The connection's time zone is UTC.
+pub fn bring(subscription: &Subscription, publisher: &mut Connection, within: Within) -> Result<Vec<Finding>> {
+    let mut left = Vec::new();
+    for remote in records::<Remote>(publisher.query(LISTED, &[])?)? {
+        publisher.query("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", &[])?;
+        let settings = [SAME_TEXT[0], SAME_TEXT[1], ("session_replication_role", "replica")];
+        match within.run(|| {
+            xact::subtransaction(|| role::with_settings(&settings, || relation(subscription, publisher, &remote)))
+        }) {
+            Err(error) if retry::passes_by_itself(&error) => return Err(error),
+            Err(error) => left.push(Finding::new("rows of", &remote.name, "not copied").because(&error)),
+            Ok(()) => {}
+        }
+        publisher.query("ROLLBACK", &[])?;
+    }
+    Ok(left)
+}
+
+fn relation(subscription: &Subscription, publisher: &mut Connection, remote: &Remote) -> Result {
+    let name = &remote.name;
+    // One that is not here is a difference between the schemas.
+    let Some(local) = spi::one(LOCAL, &[name, &remote.is_view])?.found::<Local>()? else { return Ok(()) };
+    let owner = Ownership { role: local.owner, schema: local.schema };
+    let here = |sql: &str| role::run_as_owner(owner, || role::with_settings(&SAME_TEXT, || spi::dynamic(sql, &[])));
+    // An owner need not have the use of its own table's schema.
+    let read = |sql: &str| spi::planned_as(owner, || spi::dynamic(sql, &[]));
+    let empty = || spi::dynamic(&format!("REFRESH MATERIALIZED VIEW {name} WITH NO DATA"), &[]).map(drop);
+    if !remote.is_populated {
+        return if local.is_populated { empty() } else { Ok(()) };
+    }
+    // Any write changes one of these.
+    let version = format!(
+        "SELECT concat_ws(' ', pg_relation_filenode({}), count(*), sum(hashtext(concat(xmin, ctid)))) FROM ONLY {name}",
+        crate::pg::text::literal(name)
+    );
+    let there = version_there(publisher, name, &version)?;
+    let both = || Ok::<_, Error>(format!("{there} {}", read(&version)?.remove(0).text()));
+    if local.is_populated && both()? == brought::version(subscription.id, local.oid.to_u32())? {
+        return Ok(());
+    }
+    let text = format!("ROW({})::text", local.columns);
+    let hash = format!("hashtextextended({text} COLLATE \"C\", 0)");
+    let digests = format!(
+        "SELECT hash & {}, count(*), sum(hash) FROM (SELECT {hash} FROM ONLY {name} OFFSET 0) r (hash) GROUP BY 1",
+        BUCKETS - 1
+    );
+    let as_set = |rows: Vec<Row>| rows.into_iter().map(|row| row.0).collect::<HashSet<_>>();
+    let present = if local.is_populated { as_set(read(&digests)?) } else { HashSet::new() };
+    let differing: HashSet<String> = as_set(publisher.query(&digests, &[])?)
+        .symmetric_difference(&present)
+        .filter_map(|row| row.first()?.clone())
+        .collect();
+    let chosen = format!(
+        "{hash} & {} IN (SELECT unnest('{{{}}}'::bigint[]))",
+        BUCKETS - 1,
+        Vec::from_iter(differing.iter().map(String::as_str)).join(",")
+    );
+    if remote.is_view && (!differing.is_empty() || !local.is_populated) {
+        empty()?;
+        fetch(publisher, &format!("SELECT {text} FROM {name}"), |rows| {
+            role::run_as_owner(owner, || matview::append(local.oid, rows));
+            Ok(())
+        })?;
+        role::with_settings(&[("client_min_messages", "warning")], || {
+            spi::dynamic(&format!("REINDEX TABLE {name}"), &[])
+        })?;
+    } else if !differing.is_empty() {
+        here(&format!("DELETE FROM ONLY {name} WHERE {chosen}"))?;
+        let insert = format!(
+            "INSERT INTO {name} ({0}) OVERRIDING SYSTEM VALUE SELECT {0} FROM unnest($1::text[]::{name}[])",
+            local.stored_columns
+        );
+        fetch(publisher, &format!("SELECT {text} FROM ONLY {name} WHERE {chosen}"), |rows| {
+            role::run_as_owner(owner, || spi::dynamic(&insert, &[&rows.to_vec()]).map(drop))
+        })?;
+    }
+    brought::set_version(subscription.id, local.oid.to_u32(), &both()?)
+}
+
+/// TRUNCATE and REFRESH leave nothing for an older snapshot to see.
+fn version_there(publisher: &mut Connection, name: &str, version: &str) -> Result<String> {
+    let found = publisher.one(version, &[])?.value()?;
+    let is_current = "SELECT relfilenode = pg_relation_filenode(oid) FROM pg_class WHERE oid = $1::regclass";
+    if publisher.one(is_current, &[&name])?.flag() {
+        return Ok(found);
+    }
+    Err(Error::coded(
+        Kind::Publisher,
+        "40001",
+        format!("{name} was rewritten on the publisher while it was being read"),
+    ))
+}
+
+/// `take` is called at least once.
+fn fetch(publisher: &mut Connection, query: &str, mut take: impl FnMut(&[&str]) -> Result) -> Result {
+    publisher.query(&format!("DECLARE contents NO SCROLL CURSOR FOR {query}"), &[])?;
+    loop {
+        let rows = publisher.query(&format!("FETCH {FETCH} FROM contents"), &[])?;
+        take(&rows.iter().map(Row::text).collect::<Vec<_>>())?;
+        if rows.len() < FETCH {
+            return Ok(());
+        }
+    }
+}

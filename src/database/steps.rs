@@ -1,0 +1,229 @@
+//! Removes one difference. Nothing that holds rows is dropped, and the columns of a published table are the stream's.
+use crate::catalog::subscription::Subscription;
+use crate::catalog::{brought, tables};
+use crate::error::{Error, Kind, Result};
+use crate::pg::text::{self, Name};
+use crate::pg::{Oid, role, spi, table};
+use crate::schema::object::{Details, Object, Part};
+use crate::schema::{Ddl, create, statements};
+use dump::compare::Difference;
+use dump::{Entry, undo};
+use std::collections::HashMap;
+
+/// The server runs nobody's code for these, and some are not for an ordinary owner to make.
+const FOR_SUPERUSER: [&str; 13] = [
+    "ACL",
+    "COMMENT",
+    "DEFAULT ACL",
+    "EVENT TRIGGER",
+    "EXTENSION",
+    "PUBLICATION",
+    "PUBLICATION TABLE",
+    "PUBLICATION TABLES IN SCHEMA",
+    "SCHEMA",
+    "SECURITY LABEL",
+    "SEQUENCE OWNED BY",
+    "TABLESPACE",
+    "TYPE OF TABLE",
+];
+
+/// What the publisher's catalog says beside its entries.
+#[derive(serde::Deserialize)]
+pub struct Source {
+    /// Published tables and their partitions.
+    pub streamed: Vec<u32>,
+    pub extension_versions: HashMap<String, String>,
+}
+
+pub struct Steps<'a> {
+    pub ddl: Ddl<'a>,
+    pub source: &'a Source,
+}
+
+fn refusal(message: &str) -> Error {
+    Error::new(Kind::Setup, message)
+}
+
+impl Steps<'_> {
+    pub fn take(&self, difference: Difference<'_>) -> Result {
+        match difference {
+            Difference::Missing(entry) => self.require_ours_to_make(entry).and_then(|()| self.make(entry)),
+            Difference::Extra(entry) => self.remove(entry),
+            Difference::OtherOwner { source, .. } => self.hand_over(source),
+            Difference::OtherTuning { source, copy } => {
+                let lacking: Vec<String> =
+                    source.statements[1..].iter().filter(|sql| !copy.statements.contains(sql)).cloned().collect();
+                match lacking.is_empty() || self.ddl.attempt(|| self.run(source, &lacking))?.is_some() {
+                    true => self.make_again(source, copy),
+                    false => Ok(()),
+                }
+            }
+            Difference::Unlike { source, copy } if source.is_grant() => {
+                self.run(copy, &undo::grants(&copy.statements, &source.statements))?;
+                self.run(source, &source.statements)
+            }
+            Difference::Unlike { source, copy } => self.replace(source, copy),
+        }
+    }
+
+    fn is_streamed(&self, entry: &Entry) -> bool {
+        self.source.streamed.contains(&entry.relation.as_ref().map_or(entry.id.oid, |(_, oid)| *oid))
+    }
+
+    fn require_ours_to_make(&self, entry: &Entry) -> Result {
+        let is_unlogged = entry.statements.first().is_some_and(|sql| sql.starts_with("CREATE UNLOGGED"));
+        match entry.kind.as_str() {
+            "TABLE" | "COLUMN" if self.is_streamed(entry) => {
+                Err(refusal("it is published under another name, or not with all its columns"))
+            }
+            "TABLE" if !self.ddl.subscription.brings_all() && !is_unlogged => Err(refusal("it is not published")),
+            _ => Ok(()),
+        }
+    }
+
+    fn make(&self, entry: &Entry) -> Result {
+        if entry.kind == "EXTENSION" {
+            let version = self.source.extension_versions.get(&entry.name).map(String::as_str);
+            let version = statements::extension_version(&entry.name, version)?;
+            return self.run(entry, &entry.statements.iter().map(|sql| format!("{sql}{version}")).collect::<Vec<_>>());
+        }
+        self.run(entry, &entry.statements)
+    }
+
+    fn replace(&self, source: &Entry, copy: &Entry) -> Result {
+        if source.kind == "EXTENSION" {
+            let schema =
+                source.statements.first().and_then(|sql| sql.rsplit_once(" WITH SCHEMA ")).unwrap_or_default().1;
+            return self.run(source, &[format!("ALTER EXTENSION {} SET SCHEMA {schema}", text::quoted(&source.name))]);
+        }
+        if source.kind == "PARTITION KEY" {
+            return Err(refusal("a table's partition key cannot be changed"));
+        }
+        if let Some(replace) = &source.replace {
+            let statements: Vec<String> =
+                [replace].into_iter().chain(source.statements.iter().skip(1)).cloned().collect();
+            // It is replaced by whoever may own it then.
+            let attempt = self.ddl.attempt(|| self.hand_over(source).and_then(|()| self.run(source, &statements)))?;
+            if attempt.is_none() || copy.drop.is_none() {
+                return attempt.map_or(Ok(()), Err);
+            }
+        }
+        if source.kind == "COLUMN" && self.is_streamed(source) {
+            return Err(refusal("a published column is changed only by the stream").hint("Alter it by hand."));
+        }
+        self.make_again(source, copy)
+    }
+
+    fn make_again(&self, source: &Entry, copy: &Entry) -> Result {
+        self.remove(copy).and_then(|()| self.make(source))
+    }
+
+    fn remove(&self, entry: &Entry) -> Result {
+        let statements = undo::entry(entry).ok_or_else(|| refusal("it cannot be removed by itself"))?;
+        self.require_no_rows(entry)?;
+        match entry.is_grant() {
+            true => self.run(entry, &statements),
+            false => statements.iter().try_for_each(|sql| self.ddl.run(self.ddl.subscription.owner(), sql)),
+        }
+    }
+
+    /// The rows of an unlogged table that the publisher has had too are only a copy.
+    fn require_no_rows(&self, entry: &Entry) -> Result {
+        let (name, column) = match entry.kind.as_str() {
+            "TABLE" => (Name::new(&entry.schema, &entry.name), None),
+            "COLUMN" => {
+                let sql =
+                    "SELECT relname, quote_ident(substr($2, length(relname) + 2)) FROM pg_class WHERE oid = $1::oid";
+                crate::row::record! { struct Column { table: String, name: String } }
+                let column: Column = spi::one(sql, &[&entry.id.oid, &entry.name])?.read()?;
+                (Name::new(&entry.schema, &column.table), Some(column.name))
+            }
+            _ => return Ok(()),
+        };
+        let id = self.ddl.subscription.id;
+        if column.is_none()
+            && tables::by_name(id, &name)?.is_some_and(|state| state.state != tables::Phase::Unpublished)
+        {
+            return Err(refusal("the stream still writes to it"));
+        }
+        let is_copy =
+            "SELECT relpersistence = 'u' FROM pg_class c JOIN receiver.brought ON (class, object) = (c.tableoid, c.oid)
+            WHERE subscription = $1::integer AND c.oid = $2::oid AND version IS NOT NULL";
+        if spi::one(is_copy, &[&id, &entry.id.oid])?.flag() {
+            return Ok(());
+        }
+        let owner = self.owner(entry)?;
+        self.ddl.run(self.ddl.subscription.owner(), &format!("LOCK {name}"))?;
+        let test = column.map_or("true".into(), |column| format!("num_nonnulls({column}) > 0"));
+        let look = || spi::dynamic(&format!("SELECT FROM {name} WHERE {test} LIMIT 1"), &[]);
+        if spi::planned_as(role::Ownership { role: owner, schema: table::schema(&entry.schema) }, look)?.is_empty() {
+            return Ok(());
+        }
+        Err(refusal("it holds data").hint(format!("To lose that, run {}.", entry.drop.as_deref().unwrap_or_default())))
+    }
+
+    fn owner(&self, entry: &Entry) -> Result<Oid> {
+        if entry.owner.is_empty() {
+            return Ok(self.ddl.subscription.owner());
+        }
+        role::by_name(&entry.owner).ok_or_else(|| refusal("its owner is missing"))
+    }
+
+    fn hand_over(&self, entry: &Entry) -> Result {
+        entry.hand_over().map_or(Ok(()), |sql| self.ddl.run(self.ddl.subscription.owner(), &sql))
+    }
+
+    /// As the entry's owner. Where that lacks a right, a superuser has made it there, and does so here.
+    fn run(&self, entry: &Entry, statements: &[String]) -> Result {
+        let (ddl, superuser) = (self.ddl, self.ddl.subscription.owner());
+        if entry.is_secret() {
+            let shown =
+                format!("SELECT /* {} {}, with its options */", entry.kind, entry.name.replace(['*', '/'], "?"));
+            statements.iter().try_for_each(|sql| ddl.run_secret(sql, &shown))?;
+            return self.hand_over(entry);
+        }
+        if entry.owner.is_empty() || FOR_SUPERUSER.contains(&entry.kind.as_str()) {
+            let mut grantor = superuser;
+            for sql in statements {
+                match undo::grantor(sql) {
+                    Some(Some(name)) => grantor = spi::one("SELECT $1::regrole::oid", &[&name])?.value()?,
+                    Some(None) => grantor = superuser,
+                    None => ddl.run(grantor, sql)?,
+                }
+            }
+            return self.hand_over(entry);
+        }
+        let owner = self.owner(entry)?;
+        let part = Part { definition: statements.concat(), ..Part::default() };
+        let details = if entry.kind == "FK CONSTRAINT" { Details::ForeignKey(part) } else { Details::Check(part) };
+        let as_owner = || statements.iter().try_for_each(|sql| ddl.run_in(owner, &entry.schema, sql));
+        match ddl.attempt(|| create::validating(owner, &Object::named(Name::default(), details), as_owner))? {
+            Some(error) if error.code == "42501" => {
+                statements.iter().try_for_each(|sql| ddl.run_guarded(sql))?;
+                self.hand_over(entry)
+            }
+            error => error.map_or(Ok(()), Err),
+        }
+    }
+}
+
+/// Lets the triggers and rules that are enabled ALWAYS or REPLICA on the publisher be so here, now that the stream ends.
+pub fn release_withheld(subscription: &Subscription) -> Result {
+    run_each(subscription, brought::withheld(subscription.id)?)
+}
+
+/// Takes that back, before the stream goes on.
+pub fn withhold(subscription: &Subscription) -> Result {
+    run_each(subscription, brought::withheld(subscription.id)?.iter().filter_map(|sql| undo::withheld(sql)).collect())
+}
+
+fn run_each(subscription: &Subscription, statements: Vec<String>) -> Result {
+    let ddl = Ddl { subscription, lsn: subscription.key().with(|entry| entry.status.applied_lsn) };
+    for sql in statements {
+        // With no limit on the wait for its lock. Its object may have been dropped since.
+        let run = || role::run_as(subscription.owner(), || spi::dynamic(&sql, &[]).map(drop));
+        let failure = ddl.attempt(run)?;
+        ddl.note(&sql, &failure.map_or("applied".into(), |error| format!("not done: {}", error.message)))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,246 @@
+//! Brings this database into line with the publisher's, in a process beside the stream.
+//!
+//! A dump is of now, and the stream may be behind it or ahead. So nothing is done until the stream has reached the dump,
+//! and all starts over if a published table has been altered since: the stream's work would look like a difference.
+use super::reading::{self, Reading, Schema};
+use super::steps::{Source, Steps};
+use super::verify::{self, Excuses};
+use super::{Finding, LargeObjects, cluster, contents, publication};
+use crate::background::to_end;
+use crate::catalog::brought::{self, Due};
+use crate::catalog::subscription::Subscription;
+use crate::catalog::{control, tables};
+use crate::compare::SAME_TEXT;
+use crate::error::{Error, Kind, Result};
+use crate::pg::libpq::Connection;
+use crate::pg::{process, role, spi, xact};
+use crate::publisher::Publisher;
+use crate::publisher::catalog::{self, PUBLISHED};
+use crate::schema::create::Within;
+use crate::schema::object::{self, Object};
+use crate::schema::{Ddl, sequences};
+use dump::compare::Difference;
+use dump::{CatalogId, Entry};
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+use stream::Lsn;
+
+/// Each brings what the one before has had to drop, or could not make yet.
+const ROUNDS: usize = 8;
+/// For a step whose table is busy, before all starts over.
+const TRIES: u32 = 20;
+
+pub fn is_due(subscription: &Subscription) -> Result<bool> {
+    let is_asked = subscription.key().with(|entry| entry.requests.syncs > entry.status.synced_for);
+    Ok(is_asked || brought::is_due(subscription.id)?)
+}
+
+/// Before tables are created: their owners have to be whole roles, and the rest falls due.
+pub fn before_tables(ddl: Ddl<'_>, publisher: &mut Connection, is_first: bool) -> Result {
+    ddl.subscription.require_superuser("bring all objects")?;
+    in_one_time_zone(publisher, |publisher| cluster::bring(ddl, publisher))?;
+    brought::fall_due(ddl.subscription.id, if is_first { Due::Everything } else { Due::Schema })
+}
+
+fn in_one_time_zone<T>(publisher: &mut Connection, work: impl FnOnce(&mut Connection) -> Result<T>) -> Result<T> {
+    publisher.query("SET TimeZone = 'UTC'", &[])?;
+    let value = work(publisher)?;
+    publisher.query("RESET TimeZone", &[]).map(|_| value)
+}
+
+/// Sets what would later take a rewrite, on the tables that have just been `created`.
+pub fn before_rows(ddl: Ddl<'_>, publisher: &mut Connection, created: &[Object]) -> Result {
+    let created: HashSet<u32> = created.iter().map(|object| object.oid).collect();
+    let is_wanted = |entry: &&Entry| {
+        ["TABLESPACE", "COMPRESSION", "ACCESS METHOD OF TABLE"].contains(&entry.kind.as_str())
+            && created.contains(&entry.id.oid)
+    };
+    for sql in xact::transaction(|| reading::properties(publisher))?
+        .iter()
+        .filter(is_wanted)
+        .flat_map(|entry| &entry.statements)
+    {
+        xact::transaction(|| ddl.attempt(|| ddl.run_guarded(sql)))?;
+    }
+    Ok(())
+}
+
+/// No transaction is open. It leaves everything due if a table has to be copied first.
+pub fn run(subscription: &Subscription) -> Result {
+    let key = subscription.key();
+    let (syncs, is_asked) = key.with(|entry| (entry.requests.syncs, entry.requests.syncs > entry.status.synced_for));
+    process::show_activity("comparing the schemas", true);
+    let requests = xact::transaction(|| {
+        subscription.require_superuser("bring all objects").and_then(|()| brought::requests(key.id))
+    })?;
+    let server = Publisher::of(subscription)?;
+    let mut publisher = server.sql()?;
+    publisher.query("SET TimeZone = 'UTC'", &[])?;
+    let mut source = xact::transaction(|| Reading::start(&server)?.finish(&subscription.publications, None))?;
+    let lsn = to_end(catalog::current_position(&mut publisher))?;
+    if !await_stream(subscription, lsn)? {
+        return Ok(());
+    }
+    let ddl = Ddl { subscription, lsn };
+    let mut left = xact::transaction(|| publication::unpublished(subscription, &mut source.connection))?;
+    left.extend(xact::transaction(|| cluster::bring(ddl, &mut publisher))?);
+    left.extend(align(ddl, &mut source, &mut publisher, is_asked)?);
+    drop(source);
+
+    process::show_activity("copying what the stream does not carry", true);
+    publisher.expects_long_commands = true;
+    left.extend(contents::bring(subscription, &mut publisher, Within::OwnTransactions)?);
+    if is_asked || requests.iter().any(|request| request.is_everything) {
+        left.extend(LargeObjects::default().bring(subscription, &mut publisher, Within::OwnTransactions)?);
+        let unset = xact::transaction(|| ddl.attempt(|| sequences::sync(subscription, &mut publisher).map(drop)))?;
+        left.extend(unset.map(|error| Finding::new("sequence", "values", "not set").because(&error)));
+    } else {
+        left.extend(
+            xact::transaction(|| super::left_out(key.id))?.into_iter().filter(|old| old.kind == "large object"),
+        );
+    }
+    analyze(ddl)?;
+    xact::transaction(|| super::set_left_out(key.id, &left).and_then(|()| brought::answer(&requests)))?;
+    key.with(|entry| entry.status.synced_for = syncs);
+    Ok(())
+}
+
+/// Waits until the worker has applied all before `lsn`, and followed the catalog. False if that has left a table to copy.
+fn await_stream(subscription: &Subscription, lsn: Lsn) -> Result<bool> {
+    let request = control::request_check(subscription.key());
+    let outcome = process::poll(None, || {
+        let status = subscription.key().with(|entry| entry.status);
+        let is_ready = xact::transaction(|| tables::unready(subscription.id))?.is_empty();
+        Ok((!is_ready || status.applied_lsn >= lsn && status.checked_for >= request).then_some(is_ready))
+    })?;
+    Ok(outcome == Some(true))
+}
+
+/// Returns what still differs. Only a person's call removes what the publisher has never had.
+fn align(ddl: Ddl<'_>, source: &mut Schema, publisher: &mut Connection, is_asked: bool) -> Result<Vec<Finding>> {
+    let subscription = ddl.subscription;
+    let publications = &subscription.publications;
+    let version = format!(
+        "{PUBLISHED} SELECT sum(hashtext(concat(description->'name', description #> '{{membership,definition}}'))) FROM announced"
+    );
+    let version_dumped = source.connection.one(&version, &[publications])?;
+    let facts = format!(
+        "{PUBLISHED} SELECT json_build_object('streamed', ARRAY(SELECT DISTINCT oid::bigint FROM reached WHERE oid IN (
+             SELECT oid FROM pg_class WHERE relkind = 'r' AND relpersistence = 'p' OR relkind = 'p' AND relhassubclass)),
+             'extension_versions', (SELECT json_object_agg(extname, extversion) FROM pg_extension))"
+    );
+    let facts: Source = source.connection.one(&facts, &[publications])?.json()?;
+    let steps = Steps { ddl, source: &facts };
+    let (mut taken, mut failures) = (HashSet::new(), HashMap::<[String; 4], Error>::new());
+    let mut round = 0;
+    loop {
+        round += 1;
+        let copy = xact::transaction(|| Reading::start(&Publisher::loopback()?)?.finish(&[], None))?.entries;
+        if publisher.one(&version, &[publications])?.text() != version_dumped.text() {
+            return Err(Error::coded(
+                Kind::Publisher,
+                "40001",
+                "a table was altered on the publisher while the schemas were compared",
+            ));
+        }
+        let (differences, excuses) = xact::transaction(|| {
+            let mut comparison = verify::compare(subscription, &source.entries, &copy)?;
+            brought::keep_only(subscription.id, &copy)?;
+            brought::claim(subscription.id, &comparison.pairs)?;
+            let (claimed, excuses) =
+                (brought::claimed(subscription.id)?, Excuses::of(subscription, &comparison.differences)?);
+            let removes_any = is_asked && subscription.brings_all();
+            comparison.differences.retain(|difference| match difference {
+                Difference::Extra(entry) => claimed.contains(&entry.id) && entry.kind != "COLUMN" || removes_any,
+                _ => true,
+            });
+            Ok((comparison.differences, excuses))
+        })?;
+        let mut has_changed = false;
+        for &difference in differences.iter().filter(|_| round < ROUNDS) {
+            let entry = difference.entry();
+            let is_hopeless = excuses.finding(difference).is_none_or(|finding| finding.is_excused);
+            // A step that has gone through and changed nothing would do so for ever.
+            let mark = (entry.key().map(str::to_owned), local_state(difference));
+            if is_hopeless || taken.contains(&mark) && !matches!(difference, Difference::Missing(_)) {
+                continue;
+            }
+            process::show_activity(&format!("bringing {} {}", entry.kind.to_lowercase(), entry.label()), true);
+            let failure = patiently(|| {
+                ddl.attempt(|| {
+                    steps.take(difference).and_then(|()| adopt(ddl, &mut source.connection, &facts, difference))
+                })
+            })?;
+            crate::failpoint::reach("after_object")?;
+            match failure {
+                Some(error) => drop(failures.insert(mark.0, error)),
+                None => has_changed |= taken.insert(mark) || matches!(difference, Difference::Missing(_)),
+            }
+        }
+        if !has_changed {
+            let explained = |&difference: &Difference<'_>| {
+                let (finding, failure) =
+                    (excuses.finding(difference)?, failures.get(&difference.entry().key().map(str::to_owned)));
+                Some(failure.into_iter().fold(finding, Finding::because))
+            };
+            return Ok(differences.iter().filter_map(explained).collect());
+        }
+    }
+}
+
+fn local_state(difference: Difference<'_>) -> Option<(String, Vec<String>)> {
+    match difference {
+        Difference::Missing(_) => None,
+        Difference::Extra(copy)
+        | Difference::OtherOwner { copy, .. }
+        | Difference::OtherTuning { copy, .. }
+        | Difference::Unlike { copy, .. } => Some((copy.owner.clone(), copy.statements.clone())),
+    }
+}
+
+/// Runs `work` in a transaction, and again if it has not got a lock.
+fn patiently<T>(mut work: impl FnMut() -> Result<T>) -> Result<T> {
+    for pause in 1..TRIES {
+        match xact::transaction(|| role::with_settings(&SAME_TEXT, &mut work)) {
+            Err(error) if ["55P03", "40P01"].contains(&error.code.as_str()) => {
+                process::nap(Duration::from_millis(25) * pause)
+            }
+            outcome => return outcome,
+        }
+    }
+    xact::transaction(|| role::with_settings(&SAME_TEXT, work))
+}
+
+/// An index or constraint can refuse rows, so the stream has to know it, to drop it when the publisher has.
+fn adopt(ddl: Ddl<'_>, publisher: &mut Connection, source: &Source, difference: Difference<'_>) -> Result {
+    let Entry { kind, id: CatalogId { oid, .. }, relation: Some((_, table)), .. } = difference.entry() else {
+        return Ok(());
+    };
+    let is_part = kind == "INDEX" || kind.ends_with("CONSTRAINT");
+    if !is_part || matches!(difference, Difference::Extra(_)) || !source.streamed.contains(table) {
+        return Ok(());
+    }
+    let described = object::describe(publisher, ddl.subscription, &vec![object::table_key(*table)])?;
+    for part in described.iter().filter(|part| part.oid == *oid && part.kind().is_part_of_table()) {
+        ddl.store().put(part, ddl.lsn, None)?;
+        ddl.store().claim(part)?;
+    }
+    Ok(())
+}
+
+/// Gives the planner statistics where it has none.
+fn analyze(ddl: Ddl<'_>) -> Result {
+    let sql = "SELECT DISTINCT coalesce(pg_partition_root(c.oid), c.oid)::regclass FROM pg_class c JOIN receiver.brought ON (class, object) = (c.tableoid, c.oid)
+        WHERE subscription = $1::integer AND relkind IN ('r', 'm') AND relnatts > 0 AND pg_relation_size(c.oid) > 0
+          AND (NOT EXISTS (SELECT FROM pg_statistic WHERE starelid = c.oid)
+               OR EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indexprs IS NOT NULL AND NOT EXISTS (SELECT FROM pg_statistic WHERE starelid = indexrelid))
+               OR EXISTS (SELECT FROM pg_statistic_ext s WHERE stxrelid = c.oid AND NOT EXISTS (
+                   SELECT FROM pg_statistic_ext_data WHERE stxoid = s.oid AND num_nonnulls(stxdndistinct, stxddependencies, stxdmcv, stxdexpr) > 0)))";
+    for table in xact::transaction(|| spi::column::<String>(sql, &[&ddl.subscription.id]))? {
+        process::show_activity(&format!("analyzing table {table}"), true);
+        // The server runs a table's expressions as its owner.
+        xact::transaction(|| ddl.attempt(|| spi::dynamic(&format!("ANALYZE (SKIP_LOCKED) {table}"), &[]).map(drop)))?;
+    }
+    process::report_statistics(true);
+    Ok(())
+}
