@@ -3,11 +3,12 @@ mod chart;
 mod contender;
 mod drain;
 mod hosts;
+mod moving;
 mod others;
 mod sink;
 mod workloads;
 
-const SECTIONS: [(&str, fn()); 7] = [
+const SECTIONS: [(&str, fn()); 9] = [
     ("latency", others::latency),
     ("scale", others::scale),
     ("unix-socket", others::unix_socket),
@@ -15,6 +16,8 @@ const SECTIONS: [(&str, fn()); 7] = [
     ("raw", others::raw),
     ("copy", others::copy),
     ("verify", others::verify),
+    ("clone", moving::clone),
+    ("switchover", moving::switchover),
 ];
 
 /// A whole number from the environment.

@@ -13,7 +13,7 @@ fn pair() -> (Cluster, Cluster) {
     )
 }
 
-fn timed(work: impl FnOnce()) -> f64 {
+pub fn timed(work: impl FnOnce()) -> f64 {
     let began = Instant::now();
     work();
     began.elapsed().as_secs_f64()

@@ -228,3 +228,23 @@ fn a_root_that_is_a_plain_table_here_is_copied_again_without_its_partitions() {
     t.same(&["x"]);
     assert_eq!(t.copy.rows("SELECT *, to_regclass('two') FROM one"), ["mine|"]);
 }
+
+#[test]
+fn tables_that_take_a_name_in_turn_before_any_is_copied_leave_nothing_behind() {
+    let t = link();
+    t.subscribe("");
+    t.call("capture_ddl", "");
+    let (open, later) = (t.source.another(), t.source.another());
+    // No copy can begin while this lasts.
+    open.run("BEGIN; SELECT pg_current_xact_id()");
+    t.source.run("SELECT 1 AS n INTO x");
+    t.copy.awaits("SELECT state FROM receiver.tables", "waiting");
+    later.run("DROP TABLE x");
+    t.copy.awaits("SELECT count(*) FROM receiver.tables", "0");
+    later.run("SELECT 2 AS n INTO x");
+    open.run("COMMIT");
+    t.sync();
+    t.same(&["x"]);
+    t.backlog(&["DROP TABLE x"]);
+    assert_eq!(t.copy.one("SELECT to_regclass('x')"), "");
+}

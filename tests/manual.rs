@@ -7,7 +7,7 @@ fn run(page: &str) {
     if !page.contains("CREATE PUBLICATION shop") {
         t.source.run("CREATE PUBLICATION shop FOR ALL TABLES");
     }
-    if !page.contains("subscribe('shop'") {
+    if !["subscribe('shop'", "subscribe('sales'", "clone('shop'"].iter().any(|call| page.contains(call)) {
         t.copy.run(&format!("SELECT receiver.subscribe('shop', '{}', '{{shop}}')", t.source.conninfo));
         t.copy.run("SELECT receiver.wait('shop')");
     } else if page.contains("-- subscriber\nCREATE EXTENSION") {
@@ -36,9 +36,14 @@ fn run(page: &str) {
 
 #[test]
 fn the_examples_run() {
+    // Each of its two starts is for an empty database.
+    let readme = std::fs::read_to_string("../README.md").unwrap();
+    let (whole, some_tables) = readme.split_once("### Some tables").unwrap();
+    run(whole);
+    run(some_tables);
     for page in [
-        "README.md",
         "docs/migration.md",
+        "docs/whole-database.md",
         "docs/schema-changes.md",
         "docs/conflicts.md",
         "docs/topologies.md",

@@ -31,16 +31,20 @@ fn while_writing(db: &Db, work: impl FnOnce()) -> Vec<String> {
     let has_ended = AtomicBool::new(false);
     let write = |db: Db, begin: &str| {
         let mut promised = Vec::new();
-        while let (Ok(ids), false) = (db.try_rows(&format!("{begin}; INSERT INTO log VALUES (1); {WRITE}; COMMIT")), has_ended.load(Ordering::Relaxed)) {
+        while let (Ok(ids), false) = (
+            db.try_rows(&format!("{begin}; INSERT INTO log VALUES (1); {WRITE}; COMMIT")),
+            has_ended.load(Ordering::Relaxed),
+        ) {
             promised.extend(ids);
         }
         promised
     };
     std::thread::scope(|scope| {
-        let writers = ["BEGIN", "BEGIN ISOLATION LEVEL REPEATABLE READ", "BEGIN; SET LOCAL synchronous_commit = off"].map(|begin| {
-            let db = db.another();
-            scope.spawn(move || write(db, begin))
-        });
+        let writers = ["BEGIN", "BEGIN ISOLATION LEVEL REPEATABLE READ", "BEGIN; SET LOCAL synchronous_commit = off"]
+            .map(|begin| {
+                let db = db.another();
+                scope.spawn(move || write(db, begin))
+            });
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
             db.awaits("SELECT count(*) > 50 FROM x", "t");
             work()
@@ -62,7 +66,9 @@ fn every_confirmed_write_arrives_and_no_later_one_is_taken() {
     t.same(&["x", "log"]);
     old_snapshot.refuses(WRITE, "switched over");
     old_snapshot.run("ROLLBACK");
-    for write in ["INSERT INTO part VALUES (0)", "TRUNCATE log", "INSERT INTO cache VALUES (1)", "CREATE TABLE late AS SELECT 1"] {
+    for write in
+        ["INSERT INTO part VALUES (0)", "TRUNCATE log", "INSERT INTO cache VALUES (1)", "CREATE TABLE late AS SELECT 1"]
+    {
         t.source.refuses(write, "switched over");
     }
     t.source.run("CREATE TEMP TABLE report AS TABLE x; DELETE FROM report");
@@ -85,7 +91,8 @@ fn what_no_stream_carries_arrives_and_withheld_triggers_wait_for_the_end_of_the_
          INSERT INTO shop.customer (email) VALUES ('b@b.c'); REFRESH MATERIALIZED VIEW CONCURRENTLY shop.lottery;
          REFRESH MATERIALIZED VIEW shop.unfilled; INSERT INTO shop.note (body) VALUES ('second')",
     );
-    let unchanged = "SELECT (SELECT xmin FROM shop.cart WHERE id = 2), xmin FROM pg_largeobject_metadata WHERE oid = 9001";
+    let unchanged =
+        "SELECT (SELECT xmin FROM shop.cart WHERE id = 2), xmin FROM pg_largeobject_metadata WHERE oid = 9001";
     let before = t.copy.one(unchanged);
     // It goes on writing until the switchover has had to wait for it.
     let writer = t.source.another();
@@ -114,7 +121,8 @@ fn what_no_stream_carries_arrives_and_withheld_triggers_wait_for_the_end_of_the_
 #[test]
 fn a_switchover_that_fails_in_any_way_leaves_no_fence() {
     let t = cloned();
-    let switchover = |timeout: &str| format!("SELECT receiver.switchover('s', '{timeout}', way_back => '{}')", t.copy.conninfo);
+    let switchover =
+        |timeout: &str| format!("SELECT receiver.switchover('s', '{timeout}', way_back => '{}')", t.copy.conninfo);
 
     let writer = t.source.another();
     writer.run(&format!("BEGIN; {WRITE}"));
@@ -122,13 +130,17 @@ fn a_switchover_that_fails_in_any_way_leaves_no_fence() {
     writer.run("COMMIT");
     has_no_fence(&t);
 
-    t.copy.refuses("SELECT receiver.switchover('s', way_back => 'host=127.0.0.1 port=1')", "as the old server reaches it");
+    t.copy.refuses(
+        "SELECT receiver.switchover('s', way_back => 'host=127.0.0.1 port=1')",
+        "as the old server reaches it",
+    );
     has_no_fence(&t);
 
     t.copy.run(&format!("BEGIN; {}; ROLLBACK", switchover("1 min")));
     has_no_fence(&t);
 
-    for (place, action) in [("while_fenced", "57014"), ("after_fence_raised", "XX000"), ("after_fence_raised", "crash")] {
+    for (place, action) in [("while_fenced", "57014"), ("after_fence_raised", "XX000"), ("after_fence_raised", "crash")]
+    {
         trip(&t, place, action, || assert!(t.copy.try_rows(&switchover("1 min")).is_err()));
         has_no_fence(&t);
     }
@@ -139,7 +151,8 @@ fn a_schema_change_in_the_meantime_ends_it() {
     let t = cloned();
     t.source.run("SELECT pg_advisory_lock_shared(1885827698, 1)");
     let caller = t.copy.another();
-    let switchover = std::thread::spawn(move || caller.refuses("SELECT receiver.switchover('s')", "schema has changed"));
+    let switchover =
+        std::thread::spawn(move || caller.refuses("SELECT receiver.switchover('s')", "schema has changed"));
     t.source.awaits("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND NOT granted", "1");
     t.source.run("CREATE VIEW late AS SELECT 1; SELECT pg_advisory_unlock_all()");
     switchover.join().unwrap();
@@ -157,7 +170,8 @@ fn the_old_server_follows_and_takes_over_again() {
             t.publisher.restart(libc::SIGINT);
             t.source.run("CREATE EXTENSION pg_receiver");
         }
-        let mut promised = while_writing(&t.source, || drop(t.call("switchover", &format!("way_back => '{}'", t.copy.conninfo))));
+        let mut promised =
+            while_writing(&t.source, || drop(t.call("switchover", &format!("way_back => '{}'", t.copy.conninfo))));
         assert_eq!(t.source.one("SELECT count(*) = 0 FROM pg_subscription") == "t", has_extension);
         t.copy.refuses("SELECT receiver.start('s')", "own changes again");
         t.copy.run("INSERT INTO log VALUES (2); TRUNCATE cache");
@@ -183,27 +197,40 @@ fn clients_of_pgbouncer_see_no_error() {
     t.sync();
     let directory = t.subscriber.path("").display().to_string();
     let configure = |conninfo: &str| {
-        let settings = format!("unix_socket_dir = {directory}\npool_mode = transaction\nauth_type = any\nadmin_users = postgres\nlogfile = bouncer.log");
-        std::fs::write(t.subscriber.path("pgbouncer.ini"), format!("[databases]\nshop = {conninfo}\n[pgbouncer]\n{settings}\n")).unwrap();
+        let settings = format!(
+            "unix_socket_dir = {directory}\npool_mode = transaction\nauth_type = any\nadmin_users = postgres\nlogfile = bouncer.log"
+        );
+        std::fs::write(
+            t.subscriber.path("pgbouncer.ini"),
+            format!("[databases]\nshop = {conninfo}\n[pgbouncer]\n{settings}\n"),
+        )
+        .unwrap();
     };
     configure(&t.source.conninfo);
     let _bouncer = rig::Traffic::of(t.subscriber.command("/usr/sbin/pgbouncer").args(["-q", "pgbouncer.ini"]));
     let pooled = format!("host={directory} port=6432 user=postgres dbname=shop");
     Db::new(pooled.clone()).awaits("SELECT 1", "1");
-    let mut clients = rig::Traffic::of(t.subscriber.command("pgbench").args(["-n", "-c", "3", "-T", "600", "-R", "200", &pooled]));
+    let mut clients =
+        rig::Traffic::of(t.subscriber.command("pgbench").args(["-n", "-c", "3", "-T", "600", "-R", "200", &pooled]));
     t.source.awaits("SELECT count(*) > 20 FROM pgbench_history", "t");
 
     configure(&t.copy.conninfo);
     let page = std::fs::read_to_string("../docs/migration.md").unwrap();
     let recipe = page.split("```sh\n").find(|block| block.contains("PAUSE")).unwrap().split("```").next().unwrap();
-    let recipe = recipe.replace("host=bouncer", &format!("host={directory}")).replace("host=db2 dbname=shop", &t.copy.conninfo).replace("'shop'", "'s'");
-    std::fs::write(t.subscriber.path("recipe.sh"), format!("PATH={}:$PATH\n{recipe}", Install::ours().0.display())).unwrap();
+    let recipe = recipe
+        .replace("host=bouncer", &format!("host={directory}"))
+        .replace("host=db2 dbname=shop", &t.copy.conninfo)
+        .replace("'shop'", "'s'");
+    std::fs::write(t.subscriber.path("recipe.sh"), format!("PATH={}:$PATH\n{recipe}", Install::ours().0.display()))
+        .unwrap();
     t.subscriber.run("/bin/sh", &["recipe.sh"]);
 
     let written_there = t.source.one("SELECT count(*) FROM pgbench_history");
     t.copy.awaits(&format!("SELECT count(*) > {written_there} + 20 FROM pgbench_history"), "t");
-    t.copy.awaits("SELECT (SELECT sum(delta) FROM pgbench_history) = (SELECT sum(abalance) FROM pgbench_accounts)", "t");
+    t.copy
+        .awaits("SELECT (SELECT sum(delta) FROM pgbench_history) = (SELECT sum(abalance) FROM pgbench_accounts)", "t");
     // One that has met an error has gone.
-    let console = t.subscriber.run("psql", &["-XAt", "-c", "SHOW CLIENTS", &pooled.replace("dbname=shop", "dbname=pgbouncer")]);
+    let console =
+        t.subscriber.run("psql", &["-XAt", "-c", "SHOW CLIENTS", &pooled.replace("dbname=shop", "dbname=pgbouncer")]);
     assert!(clients.is_running() && console.matches("pgbench").count() == 3, "{console}");
 }

@@ -36,9 +36,10 @@ WITH relation AS (
         UNION ALL SELECT 4, 'STATISTICS TARGET', '', one || 'SET STATISTICS ' || attstattarget, one || 'SET STATISTICS -1', NULL
         WHERE is_table AND attstattarget >= 0
         UNION ALL SELECT 4, 'OPTION', ' ' || option_name, format('%sSET (%I = %L)', one, option_name, option_value), format('%sRESET (%I)', one, option_name), NULL
-        FROM pg_options_to_table(attoptions) WHERE is_table
+        -- Some releases keep notes of their own among these.
+        FROM pg_options_to_table(attoptions) WHERE starts_with(option_name, 'n_distinct')
     ) p (place, kind, option, make, remove, replace)
-    WHERE relkind IN ('r', 'p', 'v', 'f')
+    WHERE relkind IN ('r', 'p', 'v', 'm', 'f')
     UNION ALL
     SELECT r.oid, 6000, 'CHECK CONSTRAINT', conname, c.tableoid, c.oid,
            format('%sADD CONSTRAINT %I %s', alter_all, conname, pg_get_constraintdef(c.oid)), format('%sDROP CONSTRAINT %I', alter_all, conname), NULL

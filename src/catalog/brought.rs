@@ -44,7 +44,7 @@ pub fn claim(subscription: i32, pairs: &[(&Entry, &Entry)]) -> Result {
         pairs.iter().map(|(source, copy)| json!([copy.id.class, copy.id.oid, source.withheld])).collect();
     let sql = "INSERT INTO receiver.brought AS b (subscription, class, object, withheld)
         SELECT DISTINCT ON (2, 3) $1::integer, (o->>0)::oid, (o->>1)::oid, ARRAY(SELECT jsonb_array_elements_text(o->2))
-        FROM jsonb_array_elements($2::jsonb) o ORDER BY 2, 3, 4 DESC
+        FROM jsonb_array_elements($2::jsonb) o WHERE o->>0 <> '0' ORDER BY 2, 3, 4 DESC
         ON CONFLICT (subscription, class, object) DO UPDATE SET withheld = excluded.withheld WHERE b.withheld <> excluded.withheld";
     spi::execute(sql, &[&subscription, &serde_json::Value::from(objects)])
 }

@@ -42,7 +42,7 @@ pub fn bring(subscription: &Subscription, publisher: &mut Connection, within: Wi
             xact::subtransaction(|| role::with_settings(&settings, || relation(subscription, publisher, &remote)))
         }) {
             Err(error) if retry::passes_by_itself(&error) => return Err(error),
-            Err(error) => left.push(Finding::new("rows of", &remote.name, "not copied").because(&error)),
+            Err(error) => left.push(Finding::new("rows of", &remote.name, "not copied").because(&error.without_rows())),
             Ok(()) => {}
         }
         publisher.query("ROLLBACK", &[])?;
@@ -64,7 +64,8 @@ fn relation(subscription: &Subscription, publisher: &mut Connection, remote: &Re
     }
     // Any write changes one of these.
     let version = format!(
-        "SELECT concat_ws(' ', pg_relation_filenode({}), count(*), sum(hashtext(concat(xmin, ctid)))) FROM ONLY {name}",
+        "SELECT concat_ws(' ', pg_relation_filenode({0}), (SELECT sum(hashtext(xmin::text)) FROM pg_attribute WHERE attrelid = {0}::regclass),
+                          count(*), sum(hashtext(concat(xmin, ctid)))) FROM ONLY {name}",
         crate::pg::text::literal(name)
     );
     let there = version_there(publisher, name, &version)?;

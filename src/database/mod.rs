@@ -46,7 +46,7 @@ impl Finding {
 
     fn because(self, error: &Error) -> Finding {
         let fix = error.hint.as_ref().map(|hint| format!(". {hint}")).unwrap_or_default();
-        Finding { difference: format!("{}: {}{fix}", self.difference, error.without_rows().message), ..self }
+        Finding { difference: format!("{}: {}{fix}", self.difference, error.message), ..self }
     }
 
     pub fn row(&self) -> Row {

@@ -77,10 +77,7 @@ impl Reading {
         })?;
         let mut entries = dump::entries(&items, publications, &split);
         // After the tables, and before what needs their columns or keys.
-        let at = entries
-            .iter()
-            .rposition(|entry| entry.kind.ends_with("TABLE") && entry.kind != "PUBLICATION TABLE")
-            .map_or(entries.len(), |at| at + 1);
+        let at = entries.iter().rposition(|entry| entry.kind == "TABLE").map_or(entries.len(), |at| at + 1);
         entries.splice(at..at, properties);
         Ok(Schema { connection: self.connection, entries })
     }

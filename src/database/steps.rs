@@ -51,12 +51,16 @@ impl Steps<'_> {
             Difference::Extra(entry) => self.remove(entry),
             Difference::OtherOwner { source, .. } => self.hand_over(source),
             Difference::OtherTuning { source, copy } => {
-                let lacking: Vec<String> =
-                    source.statements[1..].iter().filter(|sql| !copy.statements.contains(sql)).cloned().collect();
-                match lacking.is_empty() || self.ddl.attempt(|| self.run(source, &lacking))?.is_some() {
-                    true => self.make_again(source, copy),
-                    false => Ok(()),
-                }
+                let tuning = |entry: &Entry, other: &Entry| {
+                    Vec::from_iter(entry.beyond(other).into_iter().filter(|sql| Some(sql) != entry.statements.first()))
+                };
+                let retune = || {
+                    let undone: Option<Vec<String>> =
+                        tuning(copy, source).iter().map(|sql| undo::tuning(sql)).collect();
+                    self.run(source, &undone.ok_or_else(|| refusal("it cannot be altered"))?)?;
+                    self.run(source, &tuning(source, copy))
+                };
+                self.ddl.attempt(retune)?.map_or(Ok(()), |_| self.make_again(source, copy))
             }
             Difference::Unlike { source, copy } if source.is_grant() => {
                 self.run(copy, &undo::grants(&copy.statements, &source.statements))?;
@@ -188,7 +192,7 @@ impl Steps<'_> {
                 match undo::grantor(sql) {
                     Some(Some(name)) => grantor = spi::one("SELECT $1::regrole::oid", &[&name])?.value()?,
                     Some(None) => grantor = superuser,
-                    None => ddl.run(grantor, sql)?,
+                    None => ddl.run_in(grantor, &entry.schema, sql)?,
                 }
             }
             return self.hand_over(entry);

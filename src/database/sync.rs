@@ -125,8 +125,9 @@ fn align(ddl: Ddl<'_>, source: &mut Schema, publisher: &mut Connection, is_asked
     );
     let version_dumped = source.connection.one(&version, &[publications])?;
     let facts = format!(
-        "{PUBLISHED} SELECT json_build_object('streamed', ARRAY(SELECT DISTINCT oid::bigint FROM reached WHERE oid IN (
-             SELECT oid FROM pg_class WHERE relkind = 'r' AND relpersistence = 'p' OR relkind = 'p' AND relhassubclass)),
+        "{PUBLISHED} SELECT json_build_object('streamed', ARRAY(
+                 SELECT oid::bigint FROM reached JOIN pg_class USING (oid) WHERE relkind = 'r' AND relpersistence = 'p'
+                 UNION SELECT a.relid::oid::bigint FROM published, pg_partition_ancestors(oid) a),
              'extension_versions', (SELECT json_object_agg(extname, extversion) FROM pg_extension))"
     );
     let facts: Source = source.connection.one(&facts, &[publications])?.json()?;
@@ -150,8 +151,13 @@ fn align(ddl: Ddl<'_>, source: &mut Schema, publisher: &mut Connection, is_asked
             let (claimed, excuses) =
                 (brought::claimed(subscription.id)?, Excuses::of(subscription, &comparison.differences)?);
             let removes_any = is_asked && subscription.brings_all();
+            // Nothing says whether the publisher has had a column.
+            let is_unlogged =
+                |column: &Entry| copy.iter().any(|entry| entry.kind == "UNLOGGED" && entry.id == column.id);
             comparison.differences.retain(|difference| match difference {
-                Difference::Extra(entry) => claimed.contains(&entry.id) && entry.kind != "COLUMN" || removes_any,
+                Difference::Extra(entry) => {
+                    removes_any || claimed.contains(&entry.id) && (entry.kind != "COLUMN" || is_unlogged(entry))
+                }
                 _ => true,
             });
             Ok((comparison.differences, excuses))

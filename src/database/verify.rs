@@ -17,9 +17,9 @@ pub(super) fn compare<'a>(
     copy: &'a [Entry],
 ) -> Result<Comparison<'a>> {
     let mut failure = None;
-    let mut is_equivalent = |entry: &Entry, one: &str, other: &str| {
+    let mut is_equivalent = |source: &Entry, copy: &Entry| {
         failure.is_none()
-            && rehearsal::is_equivalent(subscription, entry, one, other)
+            && rehearsal::is_equivalent(subscription, source, copy)
                 .map_err(|error| failure = Some(error))
                 .unwrap_or(false)
     };
@@ -60,6 +60,7 @@ impl Excuses {
         let entry = difference.entry();
         let found = |how: String| Finding::new(&entry.kind, entry.label(), how);
         let shown = |statements: &[String]| match entry.is_secret() {
+            _ if statements.is_empty() => "nothing more".to_owned(),
             true => "other options".to_owned(),
             false => statements.join("; ").split_whitespace().collect::<Vec<_>>().join(" ").chars().take(300).collect(),
         };
@@ -80,8 +81,8 @@ impl Excuses {
             }
             Difference::OtherTuning { source, copy } | Difference::Unlike { source, copy } => found(format!(
                 "unlike: the publisher has {}, and this side {}",
-                shown(&source.statements),
-                shown(&copy.statements)
+                shown(&source.beyond(copy)),
+                shown(&copy.beyond(source))
             )),
         })
     }

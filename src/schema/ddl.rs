@@ -61,7 +61,7 @@ impl Ddl<'_> {
                     hint,
                 ));
             }
-            
+
             role::with_settings(&BRIEF_WAIT, || role::run_as_owner(owner, execute))
         };
         loop {
@@ -152,6 +152,11 @@ impl Ddl<'_> {
                 "SELECT proowner FROM pg_proc WHERE proname = $2::name AND pronamespace = to_regnamespace(quote_ident($1)) AND oidvectortypes(proargtypes) = $3",
                 &[schema, name, arguments],
             ),
+            // The address of a prefix operator is not one that the server takes back.
+            Details::Other(other) if other.word == "OPERATOR" => {
+                let sql = "SELECT oprowner FROM pg_operator WHERE oid >= 16384 AND oprcode <> 0 AND (pg_identify_object(tableoid, oid, 0)).identity = $1";
+                return spi::one(sql, &[&other.identity])?.value();
+            }
             Details::Other(other) => return owner_at(&other.address),
             Details::Sequence { .. } => return relation_owner(&object.name),
             Details::Table(_) => return relation_owner(&self.table_of(object)?),
@@ -194,12 +199,10 @@ fn lock_not_got(statement: &str) -> Result<Error> {
         .hint("The change is tried again and again, and holds up other queries only briefly each time."))
 }
 
-/// An operator that has only been named as another's commutator or negator does not count.
 fn owner_at(address: &Address) -> Result<Option<Oid>> {
     let sql = "SELECT coalesce((SELECT refobjid FROM pg_shdepend d WHERE (d.classid, d.objid, deptype) = (a.classid, a.objid, 'o')
                                 AND dbid = (SELECT oid FROM pg_database WHERE datname = current_database())), 10)
-        FROM pg_get_object_address($1, $2::text[], $3::text[]) a
-        WHERE NOT EXISTS (SELECT FROM pg_operator WHERE (tableoid, oid) = (a.classid, a.objid) AND oprcode = 0)";
+        FROM pg_get_object_address($1, $2::text[], $3::text[]) a";
     match xact::subtransaction(|| spi::one(sql, &[&address.kind, &address.names, &address.arguments])) {
         Err(error) if error.code.starts_with("42") || error.code == "3F000" => Ok(None),
         found => found?.value(),

@@ -47,8 +47,14 @@ fn named_in(subscription: i32, owner: Ownership, detail: &str) -> Result<Option<
     record! { struct Candidate { class: u32, object: u32, statement: String } }
     let candidates: Vec<Candidate> = records(spi::query(CANDIDATES, &[&subscription])?)?;
     let (classes, objects): (Vec<u32>, Vec<u32>) = candidates.iter().map(|one| (one.class, one.object)).unzip();
-    let describe = "SELECT pg_catalog.pg_describe_object(class, object, 0) FROM unnest($1::oid[], $2::oid[]) o (class, object)";
+    let describe =
+        "SELECT pg_catalog.pg_describe_object(class, object, 0) FROM unnest($1::oid[], $2::oid[]) o (class, object)";
     let names = role::run_as_owner(owner, || spi::dynamic(describe, &[&classes, &objects]))?;
-    let is_named = |name: &str| detail.lines().any(|line| line.strip_prefix(name).is_some_and(|rest| rest.starts_with(' ')));
-    Ok(candidates.into_iter().zip(names).find(|(_, name)| name.get().is_some_and(is_named)).map(|(one, _)| one.statement))
+    let is_named =
+        |name: &str| detail.lines().any(|line| line.strip_prefix(name).is_some_and(|rest| rest.starts_with(' ')));
+    Ok(candidates
+        .into_iter()
+        .zip(names)
+        .find(|(_, name)| name.get().is_some_and(is_named))
+        .map(|(one, _)| one.statement))
 }

@@ -23,7 +23,13 @@ pub fn all(ddl: Ddl<'_>, dropped: &[(String, i32)]) -> Result {
         // A later description is from a copy, which had the change already.
         let Some((_, object)) = ddl.store().get(key)?.filter(|(lsn, _)| *lsn <= ddl.lsn) else {
             // A table that came and went before it could be copied still ends in the history.
-            state_of()?.iter().try_for_each(|state| shapes::record(state, ddl.lsn, &[]))?;
+            if let Some(mut state) = state_of()? {
+                shapes::record(&state, ddl.lsn, &[])?;
+                // Or the next copier would take a later table of its name, whose end would not be known for its own.
+                if state.state == tables::Phase::Waiting {
+                    state.leave(ddl.lsn)?;
+                }
+            }
             continue;
         };
         // What has left the publications is this side's own.

@@ -6,8 +6,9 @@ use crate::pg::{Oid, role, spi, table};
 use crate::row::{record, records};
 
 /// The use of a schema that was created here is granted for good to those who have it on the publisher, since their
-/// functions need it whenever a row is written.
+/// functions need it whenever a row is written. That ends once the schema's own grants have been brought.
 const LACKING: &str = "SELECT format('%s ON SCHEMA %I', privilege, nspname), privilege = 'USAGE' AND coalesce(is_ours AND definition->'users' ? rolname, false)
+        AND NOT EXISTS (SELECT FROM receiver.brought WHERE (class, object) = (n.tableoid, n.oid))
     FROM pg_namespace n CROSS JOIN unnest('{USAGE,CREATE}'::text[]) privilege JOIN pg_roles r ON r.oid = $1::oid
     LEFT JOIN receiver.remote_object ON subscription = $3::integer AND starts_with(key, 'pg_namespace:')
         AND definition->'name' = jsonb_build_object('schema', nspname, 'name', nspname)

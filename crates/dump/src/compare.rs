@@ -41,8 +41,8 @@ pub struct Comparison<'a> {
     pub pairs: Vec<(&'a Entry, &'a Entry)>,
 }
 
-/// Says whether two statements that differ as text make the same thing. It gets the copy's entry first.
-pub type Equivalence<'a> = &'a mut dyn FnMut(&Entry, &str, &str) -> bool;
+/// Says whether the first statements of the source's entry and the copy's, which differ as text, make the same thing.
+pub type Equivalence<'a> = &'a mut dyn FnMut(&Entry, &Entry) -> bool;
 
 pub fn compare<'a>(source: &'a [Entry], copy: &'a [Entry], is_equivalent: Equivalence<'_>) -> Comparison<'a> {
     // One with nothing but withheld statements is the state of a partition's trigger.
@@ -78,7 +78,7 @@ fn differ<'a>(source: &'a Entry, copy: &'a Entry, is_equivalent: Equivalence<'_>
             return (as_set(source) != as_set(copy)).then_some(Difference::Unlike { source, copy });
         }
         (_, Some((wanted, wanted_tuning)), Some((present, tuning))) => {
-            if wanted != present && !is_equivalent(copy, wanted, present) {
+            if wanted != present && !is_equivalent(source, copy) {
                 return Some(Difference::Unlike { source, copy });
             }
             if wanted_tuning != tuning {
@@ -97,8 +97,7 @@ fn without_properties_of_the_absent(mut differences: Vec<Difference<'_>>) -> Vec
         Difference::Extra(_) => Some(false),
         _ => None,
     };
-    let is_relation =
-        |entry: &Entry| entry.kind == "SEQUENCE" || entry.kind.ends_with("TABLE") || entry.kind.ends_with("VIEW");
+    let is_relation = |entry: &Entry| entry.kind == "SEQUENCE" || entry.is_relation();
     let absent: HashSet<(Option<bool>, u32)> = differences
         .iter()
         .filter(|difference| side(difference).is_some() && is_relation(difference.entry()))

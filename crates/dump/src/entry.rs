@@ -103,6 +103,15 @@ impl Entry {
         }
     }
 
+    /// Those of its statements that `other` lacks.
+    pub fn beyond(&self, other: &Entry) -> Vec<String> {
+        self.statements.iter().filter(|statement| !other.statements.contains(statement)).cloned().collect()
+    }
+
+    pub fn is_relation(&self) -> bool {
+        RELATIONS.contains(&self.kind.as_str())
+    }
+
     pub fn is_grant(&self) -> bool {
         matches!(self.kind.as_str(), "ACL" | "DEFAULT ACL")
     }
@@ -168,7 +177,11 @@ fn from_item(item: &Item, needs: &[&Item], split: &dyn Fn(&str) -> Vec<String>) 
             && statement.starts_with("ALTER ")
             && scan::split(statement, " ENABLE").is_some()
     };
-    let (withheld, statements): (Vec<String>, Vec<String>) = split(&item.definition).into_iter().partition(is_withheld);
+    let (withheld, mut statements): (Vec<String>, Vec<String>) =
+        split(&item.definition).into_iter().partition(is_withheld);
+    // A column's options come from the catalog. A dump may have a server's own notes among them, which no other takes.
+    let sets_options = |statement: &str| statement.starts_with("ALTER ") && scan::split(statement, " SET (").is_some();
+    statements.retain(|statement| !(RELATIONS.contains(&kind) && sets_options(statement)));
     let replace = statements.first().filter(|_| REPLACEABLE.contains(&kind)).map(|first| match first {
         first if first.starts_with("CREATE OR REPLACE ") => first.clone(),
         first => first.replacen("CREATE ", "CREATE OR REPLACE ", 1),

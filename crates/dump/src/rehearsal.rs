@@ -1,4 +1,4 @@
-//! Turns a statement into ones that make the same thing among the temporary objects.
+//! Turns a statement into ones that make the same thing in a scratch schema.
 //!
 //! A server prints an expression in its own way. That differs between versions, and even one server does not print
 //! `varchar_column IN (…)` as it was given it. So two texts are the same only if one server prints both alike.
@@ -11,27 +11,35 @@ pub struct Rehearsal {
     pub statements: Vec<String>,
 }
 
-/// `None` if it has no expression that can be tried out. `entry` is the local one, whose relation is imitated.
-pub fn of(entry: &Entry, statement: &str) -> Option<Rehearsal> {
+fn may_have_expression(part: &Entry, statement: &str) -> bool {
+    match part.kind.as_str() {
+        "COLUMN" => statement.contains(" GENERATED "),
+        kind => ["DEFAULT", "CHECK CONSTRAINT", "CONSTRAINT", "INDEX", "TRIGGER", "RULE", "POLICY"].contains(&kind),
+    }
+}
+
+/// Of the entry's first statement. `None` if that has no expression that can be tried out.
+pub fn of(entry: &Entry, schema: &str) -> Option<Rehearsal> {
+    let statement = entry.statements.first()?.as_str();
     let starts_with = |words: &[&str]| words.iter().any(|words| statement.starts_with(words));
     if starts_with(&["CREATE VIEW ", "CREATE OR REPLACE VIEW ", "CREATE MATERIALIZED VIEW "]) {
         let (head, query) = scan::split(statement, " AS\n")?;
         let query = query.strip_suffix("WITH NO DATA").unwrap_or(query);
         return Some(Rehearsal {
             unrehearsed: head.into(),
-            statements: vec![format!("CREATE TEMP VIEW rehearsal AS {query}")],
+            statements: vec![format!("CREATE VIEW {schema}.rehearsal AS {query}")],
         });
     }
     let mut statement = statement.to_owned();
     if matches!(entry.kind.as_str(), "FUNCTION" | "PROCEDURE" | "DOMAIN" | "STATISTICS") {
-        statement = format!("CREATE {} pg_temp.{}", entry.kind, scan::split(&statement, ".")?.1);
-    } else if entry.relation.is_none() || entry.kind == "FK CONSTRAINT" {
+        statement = format!("CREATE {} {schema}.{}", entry.kind, scan::split(&statement, ".")?.1);
+    } else if entry.relation.is_none() || !may_have_expression(entry, &statement) {
         return None;
     }
     let Some((relation, _)) = &entry.relation else {
         return Some(Rehearsal { unrehearsed: String::new(), statements: vec![statement] });
     };
-    let stand_in = format!("pg_temp.{}", scan::split(relation, ".")?.1);
+    let stand_in = format!("{schema}.{}", scan::split(relation, ".")?.1);
     let redirect = |statement: &str| {
         let at = scan::mention(statement, relation)?;
         Some(format!("{}{stand_in}{}", &statement[..at], &statement[at + relation.len()..]))

@@ -15,6 +15,22 @@ pub fn entry(entry: &Entry) -> Option<Vec<String>> {
     Some(vec![statement])
 }
 
+/// For a statement of an entry that is not its first.
+pub fn tuning(statement: &str) -> Option<String> {
+    const OPPOSITES: [(&str, &str); 3] = [
+        (" CLUSTER ON ", " SET WITHOUT CLUSTER"),
+        (" SET STATISTICS ", " SET STATISTICS -1"),
+        (" REPLICA IDENTITY USING ", " REPLICA IDENTITY DEFAULT"),
+    ];
+    if let Some((target, rest)) = scan::split(statement, " ADD MAPPING FOR ") {
+        return Some(format!("{target} DROP MAPPING FOR {}", scan::split(rest, " WITH ")?.0));
+    }
+    if let Some((target, rest)) = scan::split(statement, " DISABLE") {
+        return Some(format!("{target} ENABLE{rest}"));
+    }
+    OPPOSITES.iter().find_map(|(action, opposite)| Some(format!("{}{opposite}", scan::split(statement, action)?.0)))
+}
+
 /// Whom the statements after this one are run as, if it changes that: a role as SQL writes it, or nobody special.
 pub fn grantor(statement: &str) -> Option<Option<&str>> {
     match statement {

@@ -1,0 +1,97 @@
+//! Moving a whole database.
+use crate::others::timed;
+use crate::workloads::each;
+use crate::{contender, median, setting};
+use rig::{Cluster, Db, Install};
+use std::time::{Duration, Instant};
+
+fn subscriber() -> Cluster {
+    contender::server(Install::ours(), &[("shared_preload_libraries", "pg_receiver")])
+}
+
+fn clone_into(copy: &Db, source: &Db) {
+    copy.run(&format!("CREATE EXTENSION pg_receiver; SELECT receiver.clone('s', '{}')", source.conninfo));
+    assert_eq!(copy.one("SELECT receiver.wait('s')"), "t");
+}
+
+/// From an empty database to one with its indexes. Only the clone has statistics by then.
+pub fn clone() {
+    let publisher = contender::server(Install::ours(), &[]);
+    let source = publisher.db("postgres");
+    publisher.run("pgbench", &["-i", "-q", "-s", "50"]);
+    source.run("ALTER TABLE pgbench_history REPLICA IDENTITY FULL");
+    source.run("CHECKPOINT");
+    let once = |is_ours: bool| {
+        let subscriber = subscriber();
+        let copy = subscriber.db("postgres");
+        let seconds = timed(|| match is_ours {
+            true => clone_into(&copy, &source),
+            false => {
+                subscriber.run("pg_dump", &["-j2", "-Fd", "-Z0", "--no-sync", "-f", "dump", "-d", &source.conninfo]);
+                subscriber.run("pg_restore", &["-j2", "-d", "postgres", "dump"]);
+            }
+        });
+        assert_eq!(copy.one("SELECT count(*) FROM pgbench_accounts"), "5000000");
+        if is_ours {
+            copy.run("SELECT receiver.unsubscribe('s')");
+        }
+        seconds
+    };
+    let (theirs, ours): (Vec<f64>, Vec<f64>) = (0..setting("ROUNDS", 3)).map(|_| (once(false), once(true))).unzip();
+    let (theirs, ours) = (median(theirs), median(ours));
+    println!(
+        "pgbench scale 50: pg_dump -j2 and pg_restore -j2 {theirs:.1} s, clone {ours:.1} s, {:.1}x",
+        theirs / ours
+    );
+}
+
+/// Writes to every table in turn on `old`, and on `new` once `old` has refused and `new` is known to be ready.
+/// Returns the longest time between two writes.
+fn longest_gap(old: Db, new: Db, tables: usize, switched: std::sync::mpsc::Receiver<()>) -> Duration {
+    let (mut last, mut longest) = (Instant::now(), Duration::ZERO);
+    new.run("SELECT");
+    for table in (1..=tables).cycle() {
+        let insert = format!("INSERT INTO t{table} DEFAULT VALUES");
+        let is_refused = old.try_rows(&insert).is_err();
+        if is_refused {
+            switched.recv().expect("the switchover has ended");
+            new.run(&insert);
+        }
+        longest = longest.max(std::mem::replace(&mut last, Instant::now()).elapsed());
+        if is_refused {
+            break;
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    longest
+}
+
+pub fn switchover() {
+    const TABLES: usize = 1000;
+    for has_way_back in [false, true] {
+        let once = |_| {
+            let (publisher, subscriber) = (contender::server(Install::ours(), &[]), subscriber());
+            let (source, copy) = (publisher.db("postgres"), subscriber.db("postgres"));
+            source.run(&each(
+                TABLES,
+                "EXECUTE format('CREATE TABLE t%s(id bigserial PRIMARY KEY); INSERT INTO t%1$s DEFAULT VALUES', g)",
+            ));
+            clone_into(&copy, &source);
+            let (tell, switched) = std::sync::mpsc::channel();
+            let (old, new) = (source.another(), copy.another());
+            let writer = std::thread::spawn(move || longest_gap(old, new, TABLES, switched));
+            let way_back = if has_way_back { format!("'{}'", copy.conninfo) } else { "NULL".into() };
+            let call = timed(|| copy.run(&format!("SELECT receiver.switchover('s', way_back => {way_back})")));
+            tell.send(()).expect("the writer is there");
+            (writer.join().expect("every write has gone through").as_secs_f64(), call)
+        };
+        let (pauses, calls): (Vec<f64>, Vec<f64>) = (0..setting("ROUNDS", 3)).map(once).unzip();
+        let worst = pauses.iter().copied().fold(0.0, f64::max);
+        println!(
+            "switchover of 1,000 tables and sequences, with{} way back: writes pause {:.2} s, at worst {worst:.2} s; the call takes {:.1} s",
+            if has_way_back { " a" } else { " no" },
+            median(pauses),
+            median(calls)
+        );
+    }
+}
