@@ -58,8 +58,11 @@ fn strings(texts: &[&str]) -> Vec<String> {
 }
 
 fn schemas() -> impl Strategy<Value = Vec<Entry>> {
-    let one = ("VIEW|INDEX|ACL", "[ab]", "[xy]").prop_map(|(kind, name, statement)| entry(&kind, &name, &[&statement]));
-    prop::collection::vec(one, 0..6)
+    let make = |(kind, name, statement): (String, String, String)| Entry {
+        id: CatalogId { class: 1, oid: kind.len() as u32 },
+        ..entry(&kind, &name, &[&statement])
+    };
+    prop::collection::vec(("VIEW|INDEX|ACL", "[ab]", "[xy]").prop_map(make), 0..6)
 }
 
 proptest! {
