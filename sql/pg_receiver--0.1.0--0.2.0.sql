@@ -68,7 +68,10 @@ COMMENT ON TABLE receiver.left_out IS 'Internal: what the latest attempt could n
 CREATE TABLE receiver.fence (subscription integer PRIMARY KEY, lsn pg_lsn NOT NULL, is_raised boolean NOT NULL, has_way_back boolean NOT NULL);
 COMMENT ON TABLE receiver.fence IS 'Internal: the switchovers that have committed';
 
-SELECT pg_extension_config_dump('receiver.' || name, '') FROM unnest('{objects_due,objects_due_id_seq,left_out,fence}'::text[]) name;
+SELECT pg_extension_config_dump('receiver.objects_due', '');
+SELECT pg_extension_config_dump('receiver.objects_due_id_seq', '');
+SELECT pg_extension_config_dump('receiver.left_out', '');
+SELECT pg_extension_config_dump('receiver.fence', '');
 
 CREATE FUNCTION receiver.clone(
     name text,

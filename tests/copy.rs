@@ -22,14 +22,15 @@ fn an_empty_database_gets_the_whole_schema() {
 #[test]
 fn what_cannot_be_created_is_named() {
     let t = link();
-    t.source.run("CREATE TABLE y(id int PRIMARY KEY); CREATE TABLE x(id int REFERENCES y); CREATE TABLE z(whole y); CREATE PUBLICATION p FOR TABLE x");
+    t.source.run("CREATE TABLE y(id int PRIMARY KEY); CREATE TABLE x(id int REFERENCES y); CREATE TABLE z(id int); CREATE PUBLICATION p FOR TABLE x");
     t.subscribe("");
     assert_eq!(
         t.copy.one("SELECT outcome FROM receiver.ddl_log WHERE statement LIKE '%FOREIGN%'"),
         "not created: relation \"public.y\" does not exist"
     );
+    t.copy.run("CREATE TYPE z AS ENUM ()");
     t.source.run("ALTER PUBLICATION p ADD TABLE z");
-    t.copy.refuses("SELECT receiver.wait('s')", "could not create table public.z: type \"public.y\" does not exist");
+    t.copy.refuses("SELECT receiver.wait('s')", "could not create table public.z: type \"z\" already exists");
 }
 
 #[test]

@@ -187,6 +187,47 @@ fn the_old_server_follows_and_takes_over_again() {
     }
 }
 
+#[test]
+fn the_way_back_doubles_nothing_that_triggers_write_and_logs_no_password() {
+    let t = link();
+    t.source.run(
+        "CREATE TABLE x(id bigserial PRIMARY KEY); CREATE TABLE audit(id uuid PRIMARY KEY DEFAULT gen_random_uuid());
+         CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO public.audit DEFAULT VALUES; RETURN NULL; END';
+         CREATE FUNCTION note_ddl() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO public.audit DEFAULT VALUES; END';
+         CREATE TRIGGER a AFTER INSERT ON x FOR EACH ROW EXECUTE FUNCTION note(); ALTER TABLE x ENABLE ALWAYS TRIGGER a;
+         CREATE TRIGGER r AFTER INSERT ON x FOR EACH ROW EXECUTE FUNCTION note(); ALTER TABLE x ENABLE REPLICA TRIGGER r;
+         CREATE EVENT TRIGGER ddl ON ddl_command_end EXECUTE FUNCTION note_ddl()",
+    );
+    start_clone(&t, "", "");
+    t.sync();
+    let wrong = format!("SELECT receiver.switchover('s', way_back => '{} dbname=no password=hush')", t.copy.conninfo);
+    t.copy.refuses(&wrong, "does not exist");
+    assert!(!t.publisher.log().contains("hush"));
+    t.call("switchover", &format!("way_back => '{}'", t.copy.conninfo));
+    t.copy.run(WRITE);
+    t.call("switch_back", "");
+    t.same(&["x", "audit", "(SELECT tgname, tgenabled FROM pg_trigger WHERE tgname IN ('a', 'r'))"]);
+}
+
+#[test]
+fn a_statement_that_is_held_back_with_its_lock_is_let_through_first() {
+    let t = cloned();
+    t.source.run("INSERT INTO cache VALUES (1); SELECT pg_advisory_lock_shared(1885827698, 1)");
+    let (caller, truncater, has_queued) = (t.copy.another(), t.source.another(), &AtomicBool::new(false));
+    let waiting = "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND NOT granted";
+    std::thread::scope(|scope| {
+        scope.spawn(move || caller.run("SELECT receiver.switchover('s')"));
+        t.source.awaits(waiting, "1");
+        scope.spawn(
+            move || while !has_queued.load(Ordering::Relaxed) && truncater.try_rows("TRUNCATE cache").is_ok() {},
+        );
+        t.source.awaits(waiting, "2");
+        has_queued.store(true, Ordering::Relaxed);
+        t.source.run("SELECT pg_advisory_unlock_all()");
+    });
+    t.same(&["cache"]);
+}
+
 /// Runs the manual's commands for PgBouncer.
 #[test]
 fn clients_of_pgbouncer_see_no_error() {

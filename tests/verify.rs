@@ -15,7 +15,7 @@ fn the_fixes_that_check_gives_make_its_errors_go_away() {
     };
     assert_eq!(
         check("object", "severity = 'warning' ORDER BY 1"),
-        ["large objects", "max_slot_wal_keep_size", "public.scratch", "public.x"]
+        ["large objects", "max_slot_wal_keep_size", "public.scratch", "public.x", "public.x"]
     );
     assert_eq!(check("count(*)", "severity = 'error'"), ["7"]);
     check("fix", "severity = 'error' AND problem !~ 'here'").iter().for_each(|fix| t.source.run(fix));
@@ -73,7 +73,7 @@ fn check_finds_what_breaks_updates_there_or_the_copy_here() {
     t.copy.run("CREATE TABLE a(id int PRIMARY KEY, v int NOT NULL); CREATE VIEW c AS SELECT 1 AS id");
     let check = |publication: &str| {
         t.copy.rows(&format!(
-            "SELECT object, left(problem, 19) FROM receiver.check('{} user=reader', '{{{publication}}}') WHERE object ~ '^public' ORDER BY 1, 2",
+            "SELECT object, left(problem, 19) FROM receiver.check('{} user=reader', '{{{publication}}}') WHERE object ~ '^public' AND problem !~ 'left behind' ORDER BY 1, 2",
             t.source.conninfo
         ))
     };

@@ -14,7 +14,8 @@ pub const ROWS: [&str; 8] = [
 ];
 
 /// What `pg_dump` leaves out.
-const BESIDE_THE_DUMP: [&str; 4] = [
+const BESIDE_THE_DUMP: [&str; 5] = [
+    "(SELECT attname, option FROM pg_attribute, unnest(attoptions) option WHERE option ~ '^n_distinct')",
     "(SELECT rolname, rolcanlogin, rolbypassrls, rolconnlimit, rolvaliduntil, rolpassword, shobj_description(oid, 'pg_authid') FROM pg_authid WHERE oid >= 16384)",
     "(SELECT roleid::regrole, member::regrole FROM pg_auth_members WHERE member >= 16384)",
     "(SELECT setrole::regrole, setdatabase = 0, setconfig FROM pg_db_role_setting)",
@@ -48,6 +49,8 @@ fn dump(cluster: &Cluster, db: &Db) -> Vec<String> {
         .filter(|entry| !entry.contains("pg_receiver") && !entry.contains("receiver_ddl"));
     let is_definition =
         |line: &&str| !line.is_empty() && !["--", "\\", "SET default_"].iter().any(|start| line.starts_with(start));
+    // Some releases of 15 dump a column's options with notes of their own, which 18 does not restore.
+    let is_definition = |line: &&str| is_definition(line) && !line.contains("n_distinct=");
     let mut entries: Vec<String> =
         entries.map(|entry| entry.lines().filter(is_definition).collect::<Vec<_>>().join("\n")).collect();
     entries.sort();
@@ -218,6 +221,40 @@ fn a_migration_gets_past_the_publishers_views_with_no_capture_but_not_past_the_u
     t.copy.run("DROP VIEW mine");
     t.sync();
     t.same(&["above"]);
+}
+
+#[test]
+fn swaps_renames_and_changes_of_persistence_end_with_no_difference() {
+    for captures in [false, true] {
+        let t = link();
+        t.source.run(
+            "CREATE EXTENSION hstore VERSION '1.6'; CREATE SCHEMA a; CREATE TYPE a.e AS ENUM ('x'); CREATE TABLE a.t(id int PRIMARY KEY, c a.e);
+             CREATE TABLE x(id serial PRIMARY KEY); CREATE DOMAIN d AS int; CREATE TABLE y(id int PRIMARY KEY, v d);
+             CREATE UNLOGGED TABLE u(id int PRIMARY KEY); CREATE UNLOGGED TABLE cache(v int);
+             INSERT INTO y VALUES (1, -1); INSERT INTO u VALUES (1); INSERT INTO cache VALUES (-1);
+             ALTER DOMAIN d ADD CHECK (VALUE > 0) NOT VALID; ALTER TABLE cache ADD CHECK (v > 0) NOT VALID;
+             ALTER DATABASE postgres SET quote_all_identifiers = on",
+        );
+        start_clone(&t, "", "");
+        t.sync();
+        if captures {
+            t.call("capture_ddl", "");
+        }
+        t.source.run("CREATE TABLE n(id int PRIMARY KEY DEFAULT nextval('x_id_seq'))");
+        for sql in [
+            "ALTER SEQUENCE x_id_seq OWNED BY n.id",
+            "DROP TABLE x",
+            "ALTER TABLE u SET LOGGED",
+            "ALTER SCHEMA a RENAME TO b",
+        ] {
+            t.source.run(sql);
+        }
+        t.source.run("INSERT INTO u VALUES (2); ALTER EXTENSION hstore UPDATE");
+        t.sync();
+        t.call("sync_schema", "");
+        assert_eq!(t.copy.another().rows("SELECT * FROM receiver.verify_schema('s')"), [""; 0]);
+        t.same(&["y", "u", "cache", "(SELECT extversion FROM pg_extension WHERE extname = 'hstore')"]);
+    }
 }
 
 #[test]

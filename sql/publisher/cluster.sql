@@ -56,6 +56,9 @@ WITH RECURSIVE db AS (
     SELECT 6, 'comment', 'DATABASE', '{}', true, format('COMMENT ON %s IS %L', target, text), NULL, NULL
     FROM db, shobj_description(oid, 'pg_database') text WHERE text IS NOT NULL AND datname <> 'postgres'
     UNION ALL
+    SELECT 6, 'extension version', extname, '{}', true, format('ALTER EXTENSION %I UPDATE TO %L', extname, extversion), NULL, NULL
+    FROM pg_extension WHERE extname <> 'pg_receiver'
+    UNION ALL
     SELECT 7, 'acl', format('%s on the database for %s', privilege_type, who), '{}', true,
            format('GRANT %s ON %s TO %s%s', privilege_type, target, who, CASE WHEN bool_or(is_grantable) THEN ' WITH GRANT OPTION' END), NULL,
            format('REVOKE %s ON %s FROM %s CASCADE', privilege_type, target, who)

@@ -38,8 +38,8 @@ pub fn dispatch(function: &str, call: &Call) -> Result<Reply> {
         report::warning(&error);
         return Ok(Reply::VOID);
     }
-    let formats: Vec<(&str, &str)> =
-        settings::VALUE_FORMATS.into_iter().filter(|(name, _)| *name != "search_path").collect();
+    let formats = settings::VALUE_FORMATS.into_iter().filter(|(name, _)| *name != "search_path");
+    let formats: Vec<(&str, &str)> = formats.chain([("quote_all_identifiers", "off")]).collect();
     role::with_settings(&formats, || match function {
         "announce" => {
             control::discover_at_commit();

@@ -20,11 +20,28 @@ use crate::schema::{Ddl, sequences};
 use crate::{failpoint, retry};
 use std::cell::RefCell;
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use stream::Lsn;
 
 const SCHEMA_VERSION: &str = include_str!("../../sql/publisher/schema_version.sql");
 const UNCHANGED: &str = "The publisher takes writes, and the stream goes on.";
+
+/// A statement that the fence holds back may have locked what the pause has to read, and no server sees that cycle.
+const LOCK_WAIT: Duration = Duration::from_millis(200);
+
+/// What is left to do on the publisher at the commit.
+#[derive(Default)]
+struct AtCommit {
+    start_way_back: String,
+    silence_triggers: Vec<String>,
+}
+
+/// What has been done while writers were held back.
+struct Pause {
+    end: Lsn,
+    left: Vec<Finding>,
+    synced: sequences::Synced,
+}
 
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
@@ -73,11 +90,14 @@ pub fn run(request: Request<'_>) -> Result<Lsn> {
     let attempt =
         || role::with_settings(&[("lock_timeout", &patience.to_string())], || request.attempt(&server, &mut fence));
     match xact::subtransaction(attempt) {
-        Ok((end, start_way_back)) => {
+        Ok((end, at_commit)) => {
             let fence = Rc::new(RefCell::new(fence));
             let kept = Rc::clone(&fence);
             hooks::before_commit(move || {
-                fence.borrow_mut().raise(&start_way_back).and_then(|()| failpoint::reach("after_fence_raised"))
+                let mut fence = fence.borrow_mut();
+                fence.raise(&at_commit.start_way_back)?;
+                at_commit.silence_triggers.iter().try_for_each(|sql| fence.connection.query(sql, &[]).map(drop))?;
+                failpoint::reach("after_fence_raised")
             });
             hooks::at_end_or_undo(move || drop(kept));
             Ok(end)
@@ -96,15 +116,15 @@ pub fn run(request: Request<'_>) -> Result<Lsn> {
 }
 
 fn undo(subscription: &Subscription) -> Result {
-    let soon = Some(Instant::now() + std::time::Duration::from_secs(5));
+    let soon = Some(Instant::now() + Duration::from_secs(5));
     let mut fence = claim(&Publisher::of(subscription)?.until(soon), subscription, soon)?;
     way_back::remove(subscription, &mut fence.connection)?;
     fence.lift()
 }
 
 impl Request<'_> {
-    /// Returns the last position, and the statement that starts the way back.
-    fn attempt(&self, server: &Publisher, fence: &mut Fence) -> Result<(Lsn, String)> {
+    /// Returns the last position.
+    fn attempt(&self, server: &Publisher, fence: &mut Fence) -> Result<(Lsn, AtCommit)> {
         let subscription = self.subscription;
         let mut publisher = server.sql()?;
         publisher.expects_long_commands = true;
@@ -127,19 +147,19 @@ impl Request<'_> {
         self.drain(&mut publisher)?;
         way_back.iter_mut().try_for_each(WayBack::advance)?;
 
-        if let Some(writers) = fence.hold(self.deadline)? {
-            return Err(timed_out(&format!("transactions on the publisher have not ended: {writers}")));
-        }
-        failpoint::reach("while_fenced")?;
-        let end = to_end(catalog::current_position(&mut publisher))?;
-        if publisher.one(SCHEMA_VERSION, &[])?.text() != version.text() {
-            return Err(Error::setup(
-                "the publisher's schema has changed during the switchover",
-                format!("{UNCHANGED} Call receiver.sync_schema, and try again."),
-            ));
-        }
-        let left = self.bring_unstreamed(&mut publisher, &mut large_objects)?;
-        let synced = sequences::sync(subscription, &mut publisher)?;
+        publisher.query(&format!("SET lock_timeout = {}", LOCK_WAIT.as_millis()), &[])?;
+        let Pause { end, left, synced } = loop {
+            match self.pause(fence, &mut publisher, version.text(), &mut large_objects) {
+                Err(error) if error.kind == Kind::Publisher && error.code == "55P03" => {
+                    publisher.query("ROLLBACK", &[]).and_then(|_| fence.release())?;
+                    if self.deadline.is_some_and(|deadline| Instant::now() + 4 * LOCK_WAIT >= deadline) {
+                        return Err(timed_out("REFRESH, TRUNCATE or ALTER keeps locking a relation on the publisher"));
+                    }
+                    process::nap(3 * LOCK_WAIT);
+                }
+                pause => break pause?,
+            }
+        };
         self.await_position(end)?;
         require_nothing_parked(subscription)?;
         if let Some(table) = tables::unready(subscription.id)?.first() {
@@ -154,7 +174,31 @@ impl Request<'_> {
         database::release_withheld(subscription)?;
         fence::record(subscription, end, way_back.is_some())?;
         subscription.set_started(false)?;
-        Ok((end, way_back.as_ref().map(WayBack::start_statement).unwrap_or_default()))
+        let Some(way_back) = way_back else { return Ok((end, AtCommit::default())) };
+        let silence_triggers = way_back::silencing_statements(subscription)?;
+        Ok((end, AtCommit { start_way_back: way_back.start_statement(), silence_triggers }))
+    }
+
+    fn pause(
+        &self,
+        fence: &mut Fence,
+        publisher: &mut Connection,
+        version: &str,
+        large_objects: &mut LargeObjects,
+    ) -> Result<Pause> {
+        if let Some(writers) = fence.hold(self.deadline)? {
+            return Err(timed_out(&format!("transactions on the publisher have not ended: {writers}")));
+        }
+        failpoint::reach("while_fenced")?;
+        let end = to_end(catalog::current_position(publisher))?;
+        if publisher.one(SCHEMA_VERSION, &[])?.text() != version {
+            return Err(Error::setup(
+                "the publisher's schema has changed during the switchover",
+                format!("{UNCHANGED} Call receiver.sync_schema, and try again."),
+            ));
+        }
+        let left = self.bring_unstreamed(publisher, large_objects)?;
+        Ok(Pause { end, left, synced: sequences::sync(self.subscription, publisher)? })
     }
 
     fn catch_up(&self) -> Result {

@@ -1,6 +1,7 @@
 //! What is known of the objects that come beside the stream: which are the publisher's, and when to look again.
 use crate::error::Result;
-use crate::pg::spi;
+use crate::pg::text::Name;
+use crate::pg::{Oid, spi};
 use crate::row::{record, records};
 use dump::{CatalogId, Entry};
 use serde_json::json;
@@ -87,6 +88,13 @@ pub fn withheld(subscription: i32) -> Result<Vec<String>> {
 pub fn version(subscription: i32, relation: u32) -> Result<String> {
     let sql = "SELECT version FROM receiver.brought WHERE (subscription, class, object) = ($1::integer, 'pg_class'::regclass, $2::oid)";
     spi::one(sql, &[&subscription, &relation])?.value()
+}
+
+/// `None` unless the table is unlogged, and has had its rows from the publisher.
+pub fn owner_of_unlogged_copy(subscription: i32, table: &Name) -> Result<Option<Oid>> {
+    let sql = "SELECT relowner FROM pg_class c JOIN receiver.brought ON (class, object) = (c.tableoid, c.oid)
+        WHERE subscription = $1::integer AND c.oid = to_regclass($2) AND relpersistence = 'u' AND version IS NOT NULL";
+    spi::one(sql, &[&subscription, &table.quoted()])?.value()
 }
 
 pub fn set_version(subscription: i32, relation: u32, version: &str) -> Result {

@@ -6,7 +6,7 @@ use crate::apply::target::Target;
 use crate::apply::truncate::truncate;
 use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::catalog::tables::{self, Phase, TableState};
-use crate::catalog::{shapes, sources};
+use crate::catalog::{brought, shapes, sources};
 use crate::database;
 use crate::error::{Error, Result};
 use crate::pg::libpq::Connection;
@@ -238,6 +238,11 @@ fn plan_table(
     state.forget_parts()?;
     let is_preset = size.is_some() && sources::belongs_to_extension(&state)?;
     state.replace_rows |= is_preset && !state.is_guest;
+    // The publisher has made it logged. A crash would empty it here, where its rows are an earlier copy.
+    if let Some(owner) = brought::owner_of_unlogged_copy(subscription.id, &state.local)? {
+        ddl.run_in(owner, &state.local.schema, &format!("ALTER TABLE {} SET LOGGED", state.local))?;
+        state.replace_rows |= sources::has_own_rows(&state)?;
+    }
     if state.replace_rows {
         state.membership = state.membership.with_columns_of(&before);
     }

@@ -66,6 +66,13 @@ fn loads_library(fact: &Fact) -> bool {
     fact.kind == "setting" && fact.name.contains("_preload_libraries")
 }
 
+/// A newer server may have only a later version of an extension, and none goes back.
+fn can_update(extension: &Fact) -> Result<bool> {
+    let sql = "SELECT true FROM pg_extension JOIN pg_available_extensions ON name = extname, pg_extension_update_paths(name)
+        WHERE extname = $1::name AND source = extversion AND path IS NOT NULL AND format('ALTER EXTENSION %I UPDATE TO %L', extname, target) = $2";
+    Ok(spi::one(sql, &[&extension.name, &extension.make])?.flag())
+}
+
 fn steps<'a>(subscription: &Subscription, source: &'a Cluster, copy: &'a Cluster) -> Result<Vec<Step<'a>>> {
     let by_name = |cluster: &'a Cluster| -> HashMap<(&str, &str), &Fact> {
         cluster.facts.iter().map(|fact| ((fact.kind.as_str(), fact.name.as_str()), fact)).collect()
@@ -80,6 +87,7 @@ fn steps<'a>(subscription: &Subscription, source: &'a Cluster, copy: &'a Cluster
         let may_change = if fact.roles.is_empty() { subscription.brings_all() } else { fact.roles.iter().any(is_ours) };
         let (difference, statement) = match present.get(&(&fact.kind, &fact.name)) {
             Some(here) if here.make == fact.make => continue,
+            _ if fact.kind == "extension version" && !can_update(fact)? => continue,
             Some(_) => ("unlike", fact.change.as_ref().unwrap_or(&fact.make)),
             None => ("missing", &fact.make),
         };

@@ -29,6 +29,13 @@ const LOCAL: &str = "SELECT c.oid, relowner, relnamespace, relispopulated,
     WHERE c.oid = to_regclass($1) AND CASE WHEN $2::boolean THEN relkind = 'm' ELSE relkind = 'r' AND relpersistence = 'u' END
     GROUP BY c.oid HAVING count(attnum) > 0";
 
+/// The checks that a table's older rows need not pass.
+const UNVALIDATED: &str = "SELECT format('ALTER TABLE %s DROP CONSTRAINT %I', $1::regclass, conname),
+        format('ALTER TABLE %s ADD CONSTRAINT %I %s', $1::regclass, conname, pg_get_constraintdef(oid)),
+        format('COMMENT ON CONSTRAINT %I ON %s IS %L', conname, $1::regclass, obj_description(oid, 'pg_constraint'))
+    FROM pg_constraint WHERE conrelid = $1::regclass AND contype = 'c' AND NOT convalidated AND coninhcount = 0";
+
+record! { struct Check { drop: String, add: String, comment: String } }
 record! { struct Remote { name: String, is_view: bool, is_populated: bool } }
 record! { struct Local { oid: Oid, owner: Oid, schema: Oid, is_populated: bool, columns: String, stored_columns: String } }
 
@@ -105,9 +112,12 @@ fn relation(subscription: &Subscription, publisher: &mut Connection, remote: &Re
             "INSERT INTO {name} ({0}) OVERRIDING SYSTEM VALUE SELECT {0} FROM unnest($1::text[]::{name}[])",
             local.stored_columns
         );
+        let checks: Vec<Check> = records(spi::query(UNVALIDATED, &[name])?)?;
+        checks.iter().try_for_each(|check| here(&check.drop).map(drop))?;
         fetch(publisher, &format!("SELECT {text} FROM ONLY {name} WHERE {chosen}"), |rows| {
             role::run_as_owner(owner, || spi::dynamic(&insert, &[&rows.to_vec()]).map(drop))
         })?;
+        checks.iter().try_for_each(|check| here(&check.add).and_then(|_| here(&check.comment)).map(drop))?;
     }
     brought::set_version(subscription.id, local.oid.to_u32(), &both()?)
 }

@@ -75,11 +75,22 @@ pub fn remove_stray(subscription: &Subscription) -> Result {
     Ok(())
 }
 
+/// Keeps our statements from the user's event triggers, which may write rows, and from the log, since one holds a
+/// conninfo. Each as far as the role may.
+pub fn act_unseen(connection: &mut Connection) -> Result {
+    let sql = "DO $$ DECLARE setting text[]; BEGIN FOREACH setting SLICE 1 IN ARRAY '{{session_replication_role,replica},
+            {log_statement,none},{log_min_error_statement,panic},{log_min_duration_statement,-1},{pg_stat_statements.track_utility,off}}'::text[] LOOP
+        BEGIN PERFORM set_config(setting[1], setting[2], false); EXCEPTION WHEN insufficient_privilege THEN END;
+    END LOOP; END $$";
+    connection.query(sql, &[]).map(drop)
+}
+
 impl Fence {
     /// `None` if another session has it until `deadline`.
     pub fn claim(server: &Publisher, subscription: &Subscription, deadline: Option<Instant>) -> Result<Option<Fence>> {
         let mut connection = server.sql()?;
         connection.expects_long_commands = true;
+        act_unseen(&mut connection)?;
         let claim = format!("SELECT pg_try_advisory_lock({CHANGING})");
         let is_claimed = process::poll(deadline, || Ok(connection.one(&claim, &[])?.flag().then_some(())))?;
         Ok(is_claimed.map(|()| Fence { connection, label: subscription.slot_name.clone() }))
@@ -182,6 +193,11 @@ impl Fence {
              WHERE locktype = 'advisory' AND granted AND (classid, objid) = ({WRITING}) AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
         );
         self.connection.one(&writers, &[])?.value()
+    }
+
+    /// Lets the writers that are held back go on.
+    pub fn release(&mut self) -> Result {
+        self.connection.query(&format!("SELECT pg_advisory_unlock({WRITING})"), &[]).map(drop)
     }
 
     /// Sets the flag, together with `also`, and lets the writers that wait meet it.

@@ -2,12 +2,13 @@
 //!
 //! A slot cannot be made in a transaction that has written, so this side is set up over a connection to itself. The slot
 //! is made first, and moved past the stream's last rows while the publisher is fenced, so that none of them goes back.
+use super::fence::act_unseen;
 use crate::catalog::subscription::{self, Subscription};
-use crate::catalog::tables;
+use crate::catalog::{brought, tables};
 use crate::error::{Error, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::text::literal;
-use crate::pg::{process, spi};
+use crate::pg::{process, report, spi};
 use crate::publisher::{Publisher, catalog};
 use crate::row::list;
 use std::time::{Duration, Instant};
@@ -59,6 +60,7 @@ impl WayBack {
         remove(subscription, old)?;
         let (name, mut here) = (name(subscription), Publisher::loopback()?.sql()?);
         here.expects_long_commands = true;
+        act_unseen(&mut here).and_then(|()| act_unseen(old))?;
         let patience = deadline.map_or(0, |deadline| {
             deadline.saturating_duration_since(Instant::now()).as_millis().clamp(1, i32::MAX as u128)
         });
@@ -116,6 +118,16 @@ impl WayBack {
     }
 }
 
+/// The statements that have enabled the tables' triggers and rules ALWAYS or REPLICA.
+fn firing_for_replicas(subscription: &Subscription) -> Result<Vec<String>> {
+    Ok(brought::withheld(subscription.id)?.into_iter().filter(|sql| sql.starts_with("ALTER TABLE ")).collect())
+}
+
+/// For the old server, once its writers have let go of their tables. What these triggers write here comes back as rows.
+pub fn silencing_statements(subscription: &Subscription) -> Result<Vec<String>> {
+    Ok(firing_for_replicas(subscription)?.iter().filter_map(|sql| dump::undo::silenced(sql)).collect())
+}
+
 /// Removes whatever there is of it, on both servers.
 pub fn remove(subscription: &Subscription, old: &mut Connection) -> Result {
     let name = name(subscription);
@@ -133,7 +145,13 @@ pub fn remove(subscription: &Subscription, old: &mut Connection) -> Result {
             _ => {}
         }
     }
+    for sql in firing_for_replicas(subscription)? {
+        if let Err(error) = old.query(&sql, &[]) {
+            report::warning(&error.during(format!("running {sql} on the old server")));
+        }
+    }
     let mut here = Publisher::loopback()?.sql()?;
+    act_unseen(&mut here)?;
     let drop_slot = "SELECT CASE WHEN active THEN pg_terminate_backend(active_pid) ELSE pg_drop_replication_slot(slot_name) IS NOT NULL END
         FROM pg_replication_slots WHERE slot_name = $1::name";
     process::poll(Some(Instant::now() + Duration::from_secs(10)), || match here.query(drop_slot, &[&name]) {

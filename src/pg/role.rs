@@ -96,10 +96,11 @@ pub fn with_settings<T>(settings: &[(&str, &str)], work: impl FnOnce() -> T) -> 
 }
 
 /// Sets a setting for the life of a background worker.
+///
+/// `search_path` keeps the database's as its reset value, which the scripts of PostGIS add to and store.
 pub fn pin_setting(name: &str, value: &str) {
+    let source = if name == "search_path" { sys::GucSource::PGC_S_SESSION } else { sys::GucSource::PGC_S_OVERRIDE };
     let (name, value) = (text::to_c(name), text::to_c(value));
     // SAFETY: the server copies both strings.
-    unsafe {
-        sys::SetConfigOption(name.as_ptr(), value.as_ptr(), sys::GucContext::PGC_SUSET, sys::GucSource::PGC_S_OVERRIDE)
-    }
+    unsafe { sys::SetConfigOption(name.as_ptr(), value.as_ptr(), sys::GucContext::PGC_SUSET, source) }
 }

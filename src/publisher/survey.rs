@@ -53,6 +53,7 @@ const CATALOG: &str = "SELECT json_build_object(
                    FROM pg_enum JOIN pg_type t ON t.oid = enumtypid JOIN pg_namespace n ON n.oid = typnamespace GROUP BY nspname, typname),
     'others', (SELECT sum(version)::text FROM (
         SELECT xmin::text::bigint FROM pg_type WHERE oid >= 16384 AND typtype IN ('e', 'd', 'r')
+        UNION ALL SELECT hashtext(oid || nspname) FROM pg_namespace WHERE nspname !~ '^(pg_|_pg_receiver_fence)'
         UNION ALL SELECT xmin::text::bigint FROM pg_enum
         UNION ALL SELECT oid::bigint FROM pg_constraint WHERE contypid <> 0
         UNION ALL SELECT xmin::text::bigint FROM pg_proc WHERE oid >= 16384

@@ -136,6 +136,12 @@ pub fn own(ddl: Ddl<'_>, sequence: &Object) -> Result {
     Ok(())
 }
 
+/// So that it does not go with the table that has had it.
+pub fn disown(ddl: Ddl<'_>, sequence: &Object) -> Result {
+    let Some(owner) = ddl.local_owner(sequence)? else { return Ok(()) };
+    ddl.attempt(|| ddl.run_in(owner, "", &format!("ALTER SEQUENCE {} OWNED BY NONE", sequence.name))).map(drop)
+}
+
 fn is_attached(table: &Name) -> Result<bool> {
     Ok(spi::one("SELECT relispartition FROM pg_class WHERE oid = to_regclass($1)", &[&table.quoted()])?.flag())
 }

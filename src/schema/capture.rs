@@ -170,6 +170,10 @@ fn changed(ddl: Ddl<'_>, mut report: Report, rewritten: &[u32]) -> Result {
                 ddl.best_effort("altered", new, || alter::object(ddl, old, new))?;
                 store.put(new, ddl.lsn, None)?
             }
+            Some(old) if new.kind() == Kind::Sequence && old.table_oid != new.table_oid => {
+                alter::object(ddl, old, new).and_then(|()| alter::disown(ddl, new))?;
+                store.put(new, ddl.lsn, None).and_then(|()| alter::own(ddl, new))?
+            }
             Some(old) => alter::object(ddl, old, new).and_then(|()| store.put(new, ddl.lsn, None))?,
             None => store.put(new, ddl.lsn, Some(Awaits::Nothing))?,
         }

@@ -1,5 +1,5 @@
 //! The columns of a local table or composite type, and the statements that change them.
-use super::ddl::Ddl;
+use super::ddl::{Ddl, relation_owner};
 use super::object::{Attribute, Details, Kind, Object, Part, Table, is_sent, replicated_columns};
 use super::poll::names;
 use super::store::Awaits;
@@ -149,14 +149,18 @@ impl Editor<'_> {
         }
         // The server would check its foreign keys against a table whose rows are yet to come.
         lift(self.ddl, &self.table, Kind::ForeignKey, Awaits::AllTables)?;
-        if self.ddl.attempt(|| self.alter(&change))?.is_none() {
-            return Ok(());
-        }
-        // Rows that are still there are about to be rewritten, but only capture says so of a child's or a partition's.
         let has_heirs = spi::one(
             "SELECT EXISTS (SELECT FROM pg_inherits WHERE inhparent = to_regclass($1))",
             &[&self.table.quoted()],
         )?;
+        // A failed attempt gives up its lock. A child's copier could then make the change and bring its rows.
+        if has_heirs.flag() {
+            self.ddl.run_in(self.owner, &self.table.schema, &format!("LOCK {}", self.table))?;
+        }
+        if self.ddl.attempt(|| self.alter(&change))?.is_none() {
+            return Ok(());
+        }
+        // Rows that are still there are about to be rewritten, but only capture says so of a child's or a partition's.
         let plain = type_name.split(" COLLATE ").next().unwrap_or_default();
         let value = if has_heirs.flag() && self.ddl.subscription.polls_schema() {
             format!("{name}::text::{plain}")
@@ -219,12 +223,22 @@ impl Editor<'_> {
                 ColumnStep::DropExpression if here.is_generated && !here.inherited => set("DROP EXPRESSION")?,
                 ColumnStep::DropIdentity if here.is_identity => set("DROP IDENTITY")?,
                 // A renamed type has its new name already.
-                ColumnStep::Retype if here.type_name != column.type_name && !here.inherited => {
-                    self.retype(&column.name, &column.type_name, is_empty)?;
-                    // That may have dropped the default.
+                ColumnStep::Retype if !here.inherited => {
+                    if here.type_name != column.type_name {
+                        self.retype(&column.name, &column.type_name, is_empty)?;
+                    }
+                    // That may have dropped the default, here or in a child's copy.
                     if column.default.is_some() && column.default == was.default {
                         self.set_default(column)?;
                     }
+                }
+                // Left to the parent's copy, the change would take the values of the rows that are here by then.
+                ColumnStep::Retype if here.type_name != column.type_name && is_empty => {
+                    let table = home_of(&self.table, &column.name)?;
+                    let owner = relation_owner(&table)?.unwrap_or(self.owner);
+                    let home = Editor { ddl: self.ddl, table, owner };
+                    home.retype(&column.name, &column.type_name, true)?;
+                    self.set_default(column)?;
                 }
                 ColumnStep::SetDefault => self.set_default(column)?,
                 ColumnStep::SetNotNull(true) if !here.not_null => set("SET NOT NULL")?,

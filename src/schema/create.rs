@@ -43,6 +43,7 @@ pub fn plan(ddl: Ddl<'_>, objects: &[Object]) -> Result {
         let awaits = match object.kind() {
             Kind::Table => missing.contains(&object.oid).then_some(Awaits::Nothing),
             kind if kind.is_part_of_table() => missing.contains(&object.table_oid).then(|| awaited_by(object)),
+            _ if is_unvalidated_domain_check(object) => ddl.local_owner(object)?.is_none().then_some(Awaits::AllTables),
             _ => ddl.local_owner(object)?.is_none().then_some(Awaits::Nothing),
         };
         // With no capture, what is stored is what has been followed so far, and the next check goes on from there.
@@ -53,6 +54,10 @@ pub fn plan(ddl: Ddl<'_>, objects: &[Object]) -> Result {
         }
     }
     Ok(())
+}
+
+fn is_unvalidated_domain_check(object: &Object) -> bool {
+    matches!(&object.details, Details::DomainCheck { definition, .. } if definition.ends_with(" NOT VALID"))
 }
 
 fn has_domain(check: &Object) -> Result<bool> {
@@ -263,6 +268,9 @@ pub fn sort_parts(parts: &mut [Object]) {
 /// One that cannot be made is named and left out. A table is owed its place as a partition.
 pub fn part(ddl: Ddl<'_>, part: &Object) -> Result {
     ddl.store().set_pending(&part.key, None)?;
+    if part.kind() == Kind::DomainCheck {
+        return ddl.best_effort("created", part, || create(ddl, part, &[]));
+    }
     let Some(details) = part.as_part() else { return ddl.best_effort("attached", part, || attach(ddl, part)) };
     let table = ddl.table_of(part)?;
     let is_mapped = part.table.as_ref() != Some(&table);

@@ -68,6 +68,12 @@ fn opposite(statement: &str) -> Option<String> {
     Some(format!("{scope}REVOKE {what} FROM {grantee} CASCADE"))
 }
 
+/// Has a trigger or rule ignore replicated rows, and do for other writes what one of [`Entry::withheld`] had it do.
+pub fn silenced(statement: &str) -> Option<String> {
+    let disabled = scan::split(statement, " ENABLE REPLICA").map(|(before, after)| format!("{before} DISABLE{after}"));
+    disabled.or_else(|| withheld(statement))
+}
+
 /// Has a trigger or rule fire for this server's own writes alone, after one of [`Entry::withheld`].
 pub fn withheld(statement: &str) -> Option<String> {
     let (before, after) = scan::split(statement, " ENABLE ALWAYS").or(scan::split(statement, " ENABLE REPLICA"))?;
