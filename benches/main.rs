@@ -5,10 +5,11 @@ mod drain;
 mod hosts;
 mod moving;
 mod others;
+mod reporting;
 mod sink;
 mod workloads;
 
-const SECTIONS: [(&str, fn()); 9] = [
+const SECTIONS: [(&str, fn()); 12] = [
     ("latency", others::latency),
     ("scale", others::scale),
     ("unix-socket", others::unix_socket),
@@ -18,6 +19,9 @@ const SECTIONS: [(&str, fn()); 9] = [
     ("verify", others::verify),
     ("clone", moving::clone),
     ("switchover", moving::switchover),
+    ("mappings", reporting::mappings),
+    ("shards", reporting::shards),
+    ("idle", reporting::idle),
 ];
 
 /// A whole number from the environment.

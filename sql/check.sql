@@ -71,7 +71,7 @@ SELECT 'warning', tab, format('column %I takes NULL on the publisher, but not he
 FROM col WHERE attnotnull AND NOT coalesce(required ? name, false)
 UNION ALL
 SELECT 'error', name, 'what has this name here is not a table', format('ALTER TABLE %s RENAME TO %I;  -- or use receiver.map_table', name, relname || '_old')
-FROM tab JOIN pg_class USING (oid) WHERE relkind NOT IN ('r', 'p')
+FROM tab JOIN pg_class USING (oid) WHERE relkind NOT IN ('r', 'p') AND pg_relation_is_updatable(oid, true) & 28 <> 28
 UNION ALL
 SELECT 'error', name, format('column %I is only here, and takes no NULL', attname), format('ALTER TABLE %s ALTER COLUMN %I DROP NOT NULL;', name, attname)
 FROM tab JOIN pg_attribute ON attrelid = tab.oid

@@ -114,10 +114,71 @@ CREATE FUNCTION receiver.switch_back(name text, timeout interval DEFAULT '1 min'
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.switch_back IS 'Fences this database, drains the way back, and lets the old server be written to';
 
+ALTER TABLE receiver.table_map ADD columns jsonb NOT NULL DEFAULT '{}', ADD constants jsonb NOT NULL DEFAULT '{}',
+    ADD mode text NOT NULL DEFAULT 'mirror', ADD is_for_schema boolean NOT NULL DEFAULT false;
+
+CREATE TABLE receiver.schema_map (
+    subscription integer,
+    remote_schema text,
+    local_schema text NOT NULL,
+    columns jsonb NOT NULL,
+    constants jsonb NOT NULL,
+    mode text NOT NULL,
+    PRIMARY KEY (subscription, remote_schema)
+);
+COMMENT ON TABLE receiver.schema_map IS 'Internal: schemas whose tables are applied in another, or in another form';
+
+CREATE TABLE receiver.former_column (local_schema text, local_name text, former text, present text NOT NULL, PRIMARY KEY (local_schema, local_name, former));
+COMMENT ON TABLE receiver.former_column IS 'Internal: columns that some of a table''s tenants have yet to rename';
+SELECT pg_extension_config_dump('receiver.schema_map', '');
+SELECT pg_extension_config_dump('receiver.former_column', '');
+
+CREATE VIEW receiver.mappings AS
+SELECT s.name AS subscription, m.kind, m.remote, m.local,
+       CASE WHEN (SELECT receiver.sees_rows())
+            THEN m.columns || (SELECT coalesce(jsonb_object_agg(key, quote_literal(value->>'value') || '::' || (value->>'type')), '{}') FROM jsonb_each(m.constants))
+       END AS columns,
+       m.mode
+FROM (SELECT subscription, 'table', format('%I.%I', remote_schema, remote_name), format('%I.%I', local_schema, local_name), columns, constants, mode
+      FROM receiver.table_map
+      UNION ALL SELECT subscription, 'schema', quote_ident(remote_schema), quote_ident(local_schema), columns, constants, mode FROM receiver.schema_map
+     ) m (subscription, kind, remote, local, columns, constants, mode)
+JOIN receiver.subscription s ON s.id = m.subscription
+ORDER BY 1, 2, 3;
+COMMENT ON VIEW receiver.mappings IS 'What map_table and map_schema have been given';
+COMMENT ON COLUMN receiver.mappings.subscription IS 'The subscription';
+COMMENT ON COLUMN receiver.mappings.kind IS 'table or schema';
+COMMENT ON COLUMN receiver.mappings.remote IS 'Its name on the publisher';
+COMMENT ON COLUMN receiver.mappings.local IS 'Its name here';
+COMMENT ON COLUMN receiver.mappings.columns IS 'By local column, its expression; NULL for a role that may not see rows';
+COMMENT ON COLUMN receiver.mappings.mode IS 'mirror, soft_delete or history';
+GRANT SELECT ON receiver.mappings TO pg_monitor;
+
 -- These gain an argument, and so are made anew. The end of this script hands their grants on.
 ALTER FUNCTION receiver.subscribe RENAME TO subscribe_before;
 ALTER FUNCTION receiver.alter RENAME TO alter_before;
 ALTER FUNCTION receiver.check RENAME TO check_before;
+ALTER FUNCTION receiver.map_table RENAME TO map_table_before;
+
+CREATE FUNCTION receiver.map_table(name text, remote text, local text, columns jsonb DEFAULT NULL, mode text DEFAULT 'mirror') RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.map_table IS 'Applies a published table under another name, with computed columns, or keeping its old rows';
+
+CREATE FUNCTION receiver.map_schema(name text, remote text, local text, columns jsonb DEFAULT NULL, mode text DEFAULT 'mirror') RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.map_schema IS 'As map_table, for every table of a schema, with their types and sequences';
+
+CREATE FUNCTION receiver.mapping(of_subscription integer, schema_name text, table_name text) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN coalesce((
+        SELECT jsonb_build_object('columns', coalesce(t.columns, s.columns), 'mode', coalesce(t.mode, s.mode), 'is_for_schema', coalesce(t.is_for_schema, true),
+            'constants', CASE WHEN t.local_schema = s.local_schema THEN s.constants || t.constants ELSE coalesce(t.constants, s.constants) END)
+        FROM (SELECT * FROM receiver.table_map WHERE (subscription, remote_schema, remote_name) = ($1, $2, $3)) t
+        FULL JOIN (SELECT * FROM receiver.schema_map WHERE (subscription, remote_schema) = ($1, $2)) s ON true), '{}');
+END
+$$;
+COMMENT ON FUNCTION receiver.mapping IS 'Internal: the mapping that holds for a published table';
 
 CREATE FUNCTION receiver.subscribe(
     name text,
@@ -177,7 +238,7 @@ LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PAT
 COMMENT ON FUNCTION receiver.check IS 'Lists what would go wrong with a subscription, and the fixes';
 
 REVOKE ALL ON FUNCTION receiver.subscribe, receiver.alter, receiver.check, receiver.clone, receiver.verify_schema, receiver.sync_schema,
-    receiver.switchover, receiver.unfence, receiver.switch_back FROM PUBLIC;
+    receiver.switchover, receiver.unfence, receiver.switch_back, receiver.map_table, receiver.map_schema, receiver.mapping FROM PUBLIC;
 
 CREATE FUNCTION receiver.conflict_activity() RETURNS TABLE (id integer, kind text, conflicts bigint)
 LANGUAGE c ROWS 50 SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
@@ -271,7 +332,7 @@ BEGIN
               FROM pg_class WHERE relnamespace = 'receiver'::regnamespace
               UNION ALL SELECT tableoid, oid, 'FUNCTION', oid::regprocedure::text, proowner, proacl,
                                proname NOT IN ('sees_rows', 'activity', 'copy_activity', 'conflict_activity', 'subscribe', 'alter', 'check', 'clone',
-                                               'verify_schema', 'sync_schema', 'switchover', 'unfence', 'switch_back')
+                                               'verify_schema', 'sync_schema', 'switchover', 'unfence', 'switch_back', 'map_table', 'map_schema', 'mapping')
               FROM pg_proc WHERE pronamespace = 'receiver'::regnamespace
               UNION ALL SELECT tableoid, oid, 'SCHEMA', 'receiver', nspowner, nspacl, false
               FROM pg_namespace WHERE nspname = 'receiver') o (class, oid, kind, name, owner, acl, is_interface),
@@ -291,10 +352,10 @@ $$;
 DO $$
 DECLARE
     statement text;
-    names regproc[] := '{receiver.subscribe,receiver.alter,receiver.check}';
+    names regproc[] := '{receiver.subscribe,receiver.alter,receiver.check,receiver.map_table}';
 BEGIN
     FOR statement IN
-        SELECT format('GRANT EXECUTE ON FUNCTION receiver.%I TO %s%s', split_part(proname, '_', 1),
+        SELECT format('GRANT EXECUTE ON FUNCTION receiver.%I TO %s%s', replace(proname, '_before', ''),
                       CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END, CASE WHEN is_grantable THEN ' WITH GRANT OPTION' END)
         FROM pg_proc, aclexplode(proacl) WHERE pronamespace = 'receiver'::regnamespace AND proname LIKE '%\_before' AND grantee <> proowner
     LOOP
@@ -304,7 +365,7 @@ BEGIN
     FROM pg_proc p WHERE (classoid, objoid) = (p.tableoid, p.oid) AND p.oid = ANY (names);
 END
 $$;
-DROP FUNCTION receiver.subscribe_before, receiver.alter_before, receiver.check_before;
+DROP FUNCTION receiver.subscribe_before, receiver.alter_before, receiver.check_before, receiver.map_table_before;
 
 -- This also encrypts the conninfos, and starts the subscriptions again.
 SELECT receiver.announce();

@@ -248,16 +248,15 @@ fn truncate_fires_the_truncate_triggers_of_its_own_tables_and_no_others() {
 }
 
 #[test]
-fn a_table_that_citus_distributes_is_refused() {
+fn a_table_that_citus_distributes_is_written_by_sql() {
     let t = link_with(&[("allow_system_table_mods", "on")]);
     t.both(TABLE);
     t.subscribe("");
     t.copy.run("CREATE TABLE pg_catalog.pg_dist_partition AS SELECT 'x'::regclass AS logicalrelid");
-    t.source.run("INSERT INTO x VALUES (1)");
-    t.fails("failed", "distributed by Citus");
-    let errors =
-        format!("SELECT object FROM receiver.check('{}', '{{p}}') WHERE problem LIKE '%Citus%'", t.source.conninfo);
-    assert_eq!(t.copy.rows(&errors), ["public.x"]);
+    // Only a statement obeys a rule, as only a statement reaches the shards.
+    t.copy.run("CREATE TABLE shard(id int); CREATE RULE r AS ON INSERT TO x DO INSTEAD INSERT INTO shard VALUES (NEW.id); ALTER TABLE x ENABLE ALWAYS RULE r");
+    t.backlog(&["INSERT INTO x VALUES (1)"]);
+    assert_eq!(t.copy.one("SELECT (SELECT count(*) FROM x), (TABLE shard)"), "0|1");
 }
 
 #[test]

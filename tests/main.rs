@@ -21,6 +21,7 @@ mod parking;
 mod patterns;
 mod raw;
 mod replacing;
+mod reporting;
 mod rows;
 mod scripted;
 mod security;

@@ -66,9 +66,27 @@ CREATE TABLE receiver.table_map (
     remote_name text,
     local_schema text NOT NULL,
     local_name text NOT NULL,
+    columns jsonb NOT NULL DEFAULT '{}',
+    constants jsonb NOT NULL DEFAULT '{}',
+    mode text NOT NULL DEFAULT 'mirror',
+    is_for_schema boolean NOT NULL DEFAULT false,  -- it is its schema's mapping, kept across a rename
     PRIMARY KEY (subscription, remote_schema, remote_name)
 );
 COMMENT ON TABLE receiver.table_map IS 'Internal: tables that are applied under another name';
+
+CREATE TABLE receiver.schema_map (
+    subscription integer,
+    remote_schema text,
+    local_schema text NOT NULL,
+    columns jsonb NOT NULL,
+    constants jsonb NOT NULL,
+    mode text NOT NULL,
+    PRIMARY KEY (subscription, remote_schema)
+);
+COMMENT ON TABLE receiver.schema_map IS 'Internal: schemas whose tables are applied in another, or in another form';
+
+CREATE TABLE receiver.former_column (local_schema text, local_name text, former text, present text NOT NULL, PRIMARY KEY (local_schema, local_name, former));
+COMMENT ON TABLE receiver.former_column IS 'Internal: columns that some of a table''s tenants have yet to rename';
 
 CREATE TABLE receiver.table_state (
     id serial PRIMARY KEY,

@@ -80,9 +80,25 @@ CREATE FUNCTION receiver.resync(name text, tbl text DEFAULT NULL) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.resync IS 'Copies one table again, replacing its rows; NULL is all, from a new slot';
 
-CREATE FUNCTION receiver.map_table(name text, remote text, local text) RETURNS void
+CREATE FUNCTION receiver.map_table(name text, remote text, local text, columns jsonb DEFAULT NULL, mode text DEFAULT 'mirror') RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
-COMMENT ON FUNCTION receiver.map_table IS 'Applies a published table under another name';
+COMMENT ON FUNCTION receiver.map_table IS 'Applies a published table under another name, with computed columns, or keeping its old rows';
+
+CREATE FUNCTION receiver.map_schema(name text, remote text, local text, columns jsonb DEFAULT NULL, mode text DEFAULT 'mirror') RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.map_schema IS 'As map_table, for every table of a schema, with their types and sequences';
+
+CREATE FUNCTION receiver.mapping(of_subscription integer, schema_name text, table_name text) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN coalesce((
+        SELECT jsonb_build_object('columns', coalesce(t.columns, s.columns), 'mode', coalesce(t.mode, s.mode), 'is_for_schema', coalesce(t.is_for_schema, true),
+            'constants', CASE WHEN t.local_schema = s.local_schema THEN s.constants || t.constants ELSE coalesce(t.constants, s.constants) END)
+        FROM (SELECT * FROM receiver.table_map WHERE (subscription, remote_schema, remote_name) = ($1, $2, $3)) t
+        FULL JOIN (SELECT * FROM receiver.schema_map WHERE (subscription, remote_schema) = ($1, $2)) s ON true), '{}');
+END
+$$;
+COMMENT ON FUNCTION receiver.mapping IS 'Internal: the mapping that holds for a published table';
 
 CREATE FUNCTION receiver.skip(name text, lsn pg_lsn) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';

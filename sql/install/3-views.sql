@@ -93,3 +93,16 @@ SELECT s.name AS subscription, l.lsn, l.at, l.statement, l.outcome
 FROM receiver.statement_log l
 JOIN receiver.subscription s ON s.id = l.subscription
 ORDER BY l.id;
+
+CREATE VIEW receiver.mappings AS
+SELECT s.name AS subscription, m.kind, m.remote, m.local,
+       CASE WHEN (SELECT receiver.sees_rows())
+            THEN m.columns || (SELECT coalesce(jsonb_object_agg(key, quote_literal(value->>'value') || '::' || (value->>'type')), '{}') FROM jsonb_each(m.constants))
+       END AS columns,
+       m.mode
+FROM (SELECT subscription, 'table', format('%I.%I', remote_schema, remote_name), format('%I.%I', local_schema, local_name), columns, constants, mode
+      FROM receiver.table_map
+      UNION ALL SELECT subscription, 'schema', quote_ident(remote_schema), quote_ident(local_schema), columns, constants, mode FROM receiver.schema_map
+     ) m (subscription, kind, remote, local, columns, constants, mode)
+JOIN receiver.subscription s ON s.id = m.subscription
+ORDER BY 1, 2, 3;

@@ -62,3 +62,11 @@ COMMENT ON COLUMN receiver.ddl_log.lsn IS 'Its place in the stream';
 COMMENT ON COLUMN receiver.ddl_log.at IS 'When it was run';
 COMMENT ON COLUMN receiver.ddl_log.statement IS 'The statement';
 COMMENT ON COLUMN receiver.ddl_log.outcome IS 'applied, or why it was not';
+
+COMMENT ON VIEW receiver.mappings IS 'What map_table and map_schema have been given';
+COMMENT ON COLUMN receiver.mappings.subscription IS 'The subscription';
+COMMENT ON COLUMN receiver.mappings.kind IS 'table or schema';
+COMMENT ON COLUMN receiver.mappings.remote IS 'Its name on the publisher';
+COMMENT ON COLUMN receiver.mappings.local IS 'Its name here';
+COMMENT ON COLUMN receiver.mappings.columns IS 'By local column, its expression; NULL for a role that may not see rows';
+COMMENT ON COLUMN receiver.mappings.mode IS 'mirror, soft_delete or history';

@@ -1,5 +1,4 @@
 //! `receiver.check`: what would go wrong, before subscribing.
-use crate::apply::locate;
 use crate::catalog::subscription::Objects;
 use crate::database;
 use crate::error::{Error, Kind, Result};
@@ -57,10 +56,7 @@ pub(super) fn findings(conninfo: &str, publications: Option<&str>, objects: Obje
     if findings.iter().all(|row| row.text() != "error") {
         findings.extend(publisher.replication().err().map(|error| finding("replication connection", &error)));
     }
-    for table in &tables {
-        findings
-            .extend(locate::require_own_heap(&table.name).err().map(|error| finding(&table.name.to_string(), &error)));
-    }
+
     let facts = connection.one(include_str!("../../sql/publisher/facts.sql"), &[])?;
     findings.extend(spi::dynamic(
         include_str!("../../sql/check.sql"),

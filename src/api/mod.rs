@@ -3,6 +3,7 @@ mod activity;
 mod check;
 mod cutover;
 mod lifecycle;
+mod map;
 mod options;
 mod steer;
 mod switchover;
@@ -102,7 +103,8 @@ fn on_subscription(function: &str, subscription: &Rc<Subscription>, call: &Call)
         "sync_schema" => whole::sync_schema(subscription, deadline(call)?).map(Reply::Rows),
         "refresh" => steer::refresh(subscription).map(void),
         "resync" => steer::resync(subscription, table(call, "tbl")?).map(void),
-        "map_table" => steer::map_table(subscription, &named("remote")?, &named("local")?).map(void),
+        "map_table" => map::table(subscription, call, &named("remote")?, &named("local")?).map(void),
+        "map_schema" => map::schema(subscription, call).map(void),
         "skip" => steer::skip(subscription, call.required("lsn")?).map(void),
         "retry_parked" => steer::retry_parked(subscription, call.optional("id")?).map(Reply::value),
         "discard_parked" => steer::discard_parked(subscription, call.optional("id")?).map(Reply::value),

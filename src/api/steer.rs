@@ -1,15 +1,14 @@
 //! The functions that act on a subscription's tables and transactions.
-use crate::apply::{locate, park};
+use crate::apply::park;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::{control, origins, progress, secrets, shapes, tables};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Result};
 use crate::pg::text::Name;
 use crate::pg::{hooks, report, role, spi};
-use crate::publisher::{Publisher, catalog};
+use crate::publisher::Publisher;
 use crate::row::Row;
 use crate::schema::{capture, sequences};
 use std::rc::Rc;
-use std::time::Instant;
 use stream::Lsn;
 
 pub fn refresh(subscription: &Subscription) -> Result {
@@ -38,36 +37,6 @@ pub fn resync(subscription: &Subscription, table: Option<Name>) -> Result {
     spi::execute(sql, &[&subscription.id, &id])?;
     subscription.restart_at_commit();
     Ok(())
-}
-
-pub fn map_table(subscription: &Subscription, remote: &Name, local: &Name) -> Result {
-    let caller = role::caller();
-    let may_write = |oid| locate::require_rights(caller, oid, local).is_ok();
-    if !role::can_become(caller, subscription.owner()) && !crate::pg::table::find(local).is_some_and(may_write) {
-        return Err(Error::setup(
-            format!("you may not write to table {local}"),
-            "Create it and get the right to write to it, or ask the subscription's owner.",
-        ));
-    }
-    if subscription.reads_catalog()
-        && is_unpublished(subscription, remote)
-            .or_else(|error| if error.kind == Kind::Local { Err(error) } else { Ok(false) })?
-    {
-        report::warning(&Error::setup(
-            format!("no table {remote} is published at present"),
-            "Check its name. A partitioned table goes by its partitions' names, unless the publication has publish_via_partition_root.",
-        ));
-    }
-    let sql = "INSERT INTO receiver.table_map VALUES ($1::integer, $2, $3, $4, $5)
-        ON CONFLICT (subscription, remote_schema, remote_name) DO UPDATE SET local_schema = $4, local_name = $5";
-    spi::execute(sql, &[&subscription.id, &remote.schema, &remote.name, &local.schema, &local.name])?;
-    subscription.restart_at_commit();
-    Ok(())
-}
-
-fn is_unpublished(subscription: &Subscription, table: &Name) -> Result<bool> {
-    let mut publisher = Publisher::of(subscription)?.until(Some(Instant::now())).sql()?;
-    Ok(catalog::published(&mut publisher, &subscription.publications)?.iter().all(|published| published.name != *table))
 }
 
 pub fn skip(subscription: &Subscription, lsn: Lsn) -> Result {

@@ -4,12 +4,17 @@
 //! replica. The exception is a table with [observers](super::observers), which could read or alter any other: before a
 //! change to one, all that is held is written, and the other tables are closed.
 use super::Triggers;
-use super::binding::Binding;
+use super::binding::{Announced, Binding, Form};
 use super::conflict::Conflicts;
 use super::park::{self, Parking};
+use super::sets::SetWriter;
+use super::shaping::Shaping;
 use super::target::{Target, require_readable};
+use super::versions;
+use crate::catalog::mapping::Mode;
+use crate::catalog::sources;
 use crate::catalog::subscription::Subscription;
-use crate::catalog::tables;
+use crate::catalog::tables::{self, TableState};
 use crate::error::{Error, Result};
 use crate::pg::erase::Place;
 use crate::pg::{Oid, own_writes, role, xact};
@@ -17,7 +22,7 @@ use crate::settings;
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use stream::queue::Queue;
-use stream::tuple::Change;
+use stream::tuple::{Change, Tuple};
 use stream::{CommitAt, Lsn};
 
 /// What the queue, its plan and a conflict's record take for one change, beyond its bytes.
@@ -28,8 +33,17 @@ struct Open {
     queue: Queue,
 }
 
+/// What takes a table's changes, by its place in the batch.
+#[derive(Clone, Copy)]
+enum Sink {
+    Heap(usize),
+    Sql(usize),
+}
+
 pub struct Batch {
-    subscription: Rc<Subscription>,
+    pub(super) subscription: Rc<Subscription>,
+    pub(super) shapings: HashMap<u32, Shaping>,
+    sets: Vec<SetWriter>,
     pub conflicts: Conflicts,
     /// While this is set, changes go there rather than to their tables.
     pub parking: Option<Parking>,
@@ -53,6 +67,8 @@ impl Batch {
         Batch {
             subscription: Rc::clone(subscription),
             conflicts: Conflicts::new(Rc::clone(subscription), careful),
+            shapings: HashMap::new(),
+            sets: Vec::new(),
             parking: None,
             open: Vec::new(),
             by_id: HashMap::new(),
@@ -66,9 +82,54 @@ impl Batch {
         }
     }
 
-    /// Opens the table if need be.
-    pub fn target(&mut self, binding: &Rc<Binding>) -> Result<&Target> {
-        self.position(binding).map(|at| &self.open[at].target)
+    /// Opens the table if need be. `None` for one that is written by SQL.
+    pub(super) fn target(&mut self, binding: &Rc<Binding>) -> Result<Option<&Target>> {
+        Ok(match self.sink(binding)? {
+            Sink::Heap(at) => Some(&self.open[at].target),
+            Sink::Sql(_) => None,
+        })
+    }
+
+    #[inline]
+    fn sink(&mut self, binding: &Rc<Binding>) -> Result<Sink> {
+        let is_open = |at: &usize| self.open.get(*at).is_some_and(|open| Rc::ptr_eq(&open.target.binding, binding));
+        if is_open(&self.last) || self.by_id.get(&binding.announced.id).is_some_and(is_open) {
+            return self.position(binding).map(Sink::Heap);
+        }
+        if let Some(at) = self.sets.iter().position(|set| Rc::ptr_eq(&set.binding, binding)) {
+            return Ok(Sink::Sql(at));
+        }
+        if !sources::takes_sql(&binding.table.local)? {
+            return self.position(binding).map(Sink::Heap);
+        }
+        if self.sets.iter().any(|set| set.binding.table.id == binding.table.id) {
+            self.flush()?;
+            self.sets.retain(|set| set.binding.table.id != binding.table.id);
+        }
+        self.sets.push(SetWriter::open(&self.subscription, Rc::clone(binding), &self.conflicts)?);
+        Ok(Sink::Sql(self.sets.len() - 1))
+    }
+
+    /// Whether the table's changes need not be written in their turn.
+    pub(super) fn may_hold(&mut self, binding: &Rc<Binding>) -> Result<bool> {
+        Ok(!self.conflicts.careful && self.target(binding)?.is_none_or(|target| !target.in_turn))
+    }
+
+    #[inline]
+    pub(super) fn count_held(&mut self, size: usize) -> Result {
+        self.held += size;
+        if self.held > self.limit { self.flush() } else { Ok(()) }
+    }
+
+    /// The row that has this identity. Nothing is held.
+    pub(super) fn peek(&mut self, binding: &Rc<Binding>, identity: Tuple<'_>) -> Result<Option<serde_json::Value>> {
+        match self.sink(binding)? {
+            Sink::Sql(at) => self.sets[at].peek(identity),
+            Sink::Heap(at) => {
+                let target = &mut self.open[at].target;
+                xact::with_fresh_snapshot(|| role::run_as_owner(target.table().ownership(), || target.peek(identity)))
+            }
+        }
     }
 
     #[inline]
@@ -87,7 +148,8 @@ impl Batch {
     #[cold]
     fn admit(&mut self, binding: &Rc<Binding>) -> Result<usize> {
         if self.by_id.contains_key(&binding.announced.id) {
-            self.close()?;
+            self.flush()?;
+            self.set_all_aside();
         }
         let mut target = Target::open(&self.subscription, Rc::clone(binding))?;
         // Two published tables that go to one: a row that moves between them must leave before it arrives.
@@ -111,12 +173,24 @@ impl Batch {
             }
             size += row.size();
         }
+        if binding.table.mapping.mode != Mode::Mirror {
+            self.conflicts.times.entry(super::require_commit(commit)?).or_insert(self.conflicts.remote.time);
+        }
+        if binding.needs_transform() {
+            return self.push_published(binding, commit, change, size);
+        }
         if let Some(parking) = &mut self.parking {
             require_readable(&binding.announced, change)?;
             return parking.change(binding, change);
         }
         self.require_turn(binding, commit, Some(change))?;
-        let at = self.position(binding)?;
+        let at = match self.sink(binding)? {
+            Sink::Heap(at) => at,
+            Sink::Sql(at) => {
+                self.sets[at].push(commit, change)?;
+                return if self.conflicts.careful { self.flush() } else { self.count_held(size) };
+            }
+        };
         if self.conflicts.careful || self.open[at].target.in_turn || size > self.limit {
             let target = &self.open[at].target;
             let is_shaped = match change {
@@ -138,8 +212,7 @@ impl Batch {
             self.waiting.push(at);
         }
         queue.push(commit, change);
-        self.held += size;
-        if self.held > self.limit { self.flush() } else { Ok(()) }
+        self.count_held(size)
     }
 
     /// Refuses a change, or with `None` a truncate, that has to come after a parked one. A retry has seen to its turn.
@@ -184,7 +257,24 @@ impl Batch {
         }
         bindings.iter().try_for_each(|binding| self.require_turn(binding, lsn.into(), None))?;
         let tables: Vec<_> = bindings.iter().map(|binding| &binding.table).collect();
-        super::truncate::truncate(&self.subscription, &tables, restart_identity)
+        self.empty(&tables, lsn, restart_identity)
+    }
+
+    /// As `truncate`, with the batch closed and the tables' turn come.
+    pub(super) fn empty(&mut self, tables: &[&TableState], lsn: Lsn, restart_identity: bool) -> Result {
+        let mut mirrors = Vec::new();
+        for &table in tables {
+            if sources::takes_sql(&table.local)? {
+                let announced = Announced::untyped(0, table.remote.clone(), false, std::iter::empty());
+                let binding = Binding::new(announced, table.clone(), Form::Transformed);
+                SetWriter::open(&self.subscription, binding, &self.conflicts)?.truncate(lsn)?;
+            } else if table.mapping.mode == Mode::Mirror {
+                mirrors.push(table);
+            } else {
+                versions::end_all(&self.subscription, table, self.conflicts.time_of(lsn.into())?)?;
+            }
+        }
+        super::truncate::truncate(&self.subscription, &mirrors, restart_identity)
     }
 
     /// Sends back the tables that the changes alone could not keep right. True if there were any.
@@ -238,6 +328,10 @@ impl Batch {
 
     pub fn flush(&mut self) -> Result {
         self.held = 0;
+        if !self.shapings.is_empty() {
+            self.release_shaped()?;
+            self.held = 0;
+        }
         self.written = true;
         for at in self.waiting.drain(..) {
             let Open { target, queue } = &mut self.open[at];
@@ -247,6 +341,9 @@ impl Batch {
                 target.write_queue(&queue, folding.as_ref(), conflicts)
             };
             write_as_owner(target, &mut self.conflicts, write)?;
+        }
+        for set in &mut self.sets {
+            set.flush(&mut self.conflicts).and_then(|()| self.conflicts.store())?;
         }
         Ok(())
     }
@@ -274,6 +371,9 @@ impl Batch {
         self.flush()?;
         self.set_all_aside();
         self.set_aside.clear();
+        self.shapings.clear();
+        self.sets.clear();
+        self.conflicts.times.clear();
         Ok(())
     }
 }

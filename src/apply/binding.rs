@@ -76,15 +76,35 @@ pub fn remote_type(column: &Column) -> RemoteType {
     RemoteType::new(column.type_oid, column.base.as_ref())
 }
 
+/// What the changes under a binding are like.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Form {
+    Published,
+    /// They have been through the table's mapping.
+    Transformed,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Binding {
     pub announced: Announced,
     pub table: TableState,
+    pub form: Form,
+    /// Its rows are from a snapshot.
+    pub is_rewrite: bool,
 }
 
 impl Binding {
+    pub fn new(announced: Announced, table: TableState, form: Form) -> Rc<Binding> {
+        Rc::new(Binding { announced, table, form, is_rewrite: false })
+    }
+
+    #[inline]
+    pub fn needs_transform(&self) -> bool {
+        self.form == Form::Published && self.table.mapping.computes()
+    }
     /// For rows from a snapshot, which come before whatever is parked or overlaid.
     pub fn for_rewrite(announced: Announced, state: &TableState) -> Rc<Binding> {
-        Rc::new(Binding { announced, table: TableState { mixed_until: Lsn::NONE, has_parked: false, ..state.clone() } })
+        let table = TableState { mixed_until: Lsn::NONE, has_parked: false, ..state.clone() };
+        Rc::new(Binding { announced, table, form: Form::Published, is_rewrite: true })
     }
 }

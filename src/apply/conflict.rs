@@ -17,6 +17,7 @@ use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use stream::route::Route;
 use stream::tuple::Change;
+use stream::{CommitAt, Lsn};
 
 /// A local row in the way.
 pub struct Found {
@@ -62,6 +63,8 @@ pub struct Conflicts {
     confirmed: Confirmed,
     /// The source transaction being applied.
     pub remote: Stamp,
+    /// By commit, the times of the source transactions whose changes to tables that keep old rows may still be held.
+    pub(super) times: HashMap<Lsn, i64>,
     pub since: Option<Since>,
     /// Not yet stored: they are found while acting as a table's owner.
     pub records: Vec<Conflict>,
@@ -85,12 +88,22 @@ impl Conflicts {
             unsent_means_default: subscription.format == Format::Raw,
             subscription,
             remote: Stamp::default(),
+            times: HashMap::new(),
             since: None,
             records: Vec::new(),
             collisions: 0,
             copies_wanted: HashMap::new(),
             writers: HashMap::new(),
         }
+    }
+
+    /// When a change was committed. A first copy's rows have always been there.
+    pub(super) fn time_of(&self, commit: CommitAt) -> Result<i64> {
+        Ok(match self.times.get(&super::require_commit(commit)?).copied().unwrap_or(self.remote.time) {
+            0 => i64::MIN,
+            i64::MAX => xact::now(),
+            time => time,
+        })
     }
 
     pub fn store(&mut self) -> Result {

@@ -17,10 +17,14 @@ mod relations;
 mod render;
 mod routes;
 mod run;
+mod sets;
+pub mod shaping;
 pub mod stash;
 mod storage;
 pub mod target;
+pub mod transform;
 pub mod truncate;
+pub mod versions;
 mod write;
 
 pub use applier::{Applier, commit_at};

@@ -177,8 +177,10 @@ impl Round {
                             return Ok(round);
                         };
                         applier.open();
-                        let target = applier.batch.target(&binding)?;
-                        let is_independent = target.has_independent_keys()? && !binding.table.is_guest;
+                        let (written, keeps_keys) = applier.batch.transformed(&binding)?;
+                        // A shard's position has one writer.
+                        let Some(target) = applier.batch.target(&written)? else { return Ok(round) };
+                        let is_independent = keeps_keys && target.has_independent_keys()? && !binding.table.is_guest;
                         let key = binding.announced.columns.iter().map(|column| column.key).collect();
                         round.bindings.insert(relation, Rc::clone(&binding));
                         place.insert((target.table().oid.to_u32(), is_independent.then_some(key)))
@@ -251,7 +253,10 @@ fn apply(
     xact::begin();
     for message in frame::unpack(messages) {
         match Message::parse(message?)? {
-            Message::Begin(begin) => last.commit_lsn = begin.commit_lsn,
+            Message::Begin(begin) => {
+                last.commit_lsn = begin.commit_lsn;
+                batch.conflicts.remote.time = begin.commit_time;
+            }
             Message::Change { relation, change } => {
                 counts.count(change);
                 batch.push(bindings.get(&relation).ok_or_else(give_up)?, last.commit_lsn.into(), change)?

@@ -1,6 +1,6 @@
 //! The tables that the stream has announced, and what has been worked out about each.
 use super::batch::Batch;
-use super::binding::{Announced, Binding, remote_type};
+use super::binding::{Announced, Binding, Form, remote_type};
 use crate::catalog::subscription::{Format, Subscription};
 use crate::catalog::tables::Phase;
 use crate::error::{Error, Result};
@@ -157,7 +157,7 @@ impl Relations {
         }
         let is_being_copied = !table.is_live() && table.state != Phase::Unpublished;
         let followed = is_being_copied || !at.is_before(table.from_lsn);
-        let binding = Some(Rc::new(Binding { announced: known.announced.clone(), table }));
+        let binding = Some(Binding::new(known.announced.clone(), table, Form::Published));
         if changed {
             // Other tables may share its columns, or have had its name.
             self.reload();

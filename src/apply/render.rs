@@ -37,6 +37,12 @@ fn sent<'a>(
     )
 }
 
+/// Each column's text; `None` for one that was not sent.
+pub fn texts<'a>(table: &'a Announced, tuple: Tuple<'a>) -> impl Iterator<Item = Option<Option<String>>> {
+    let mut sent = sent(table, tuple, false).map(|(_, value)| value.as_deref().map(text::decode));
+    tuple.values().map(move |value| if value == Value::Unchanged { None } else { sent.next() })
+}
+
 fn object(table: &Announced, tuple: Tuple<'_>, only_key: bool) -> Json {
     sent(table, tuple, only_key)
         .map(|(column, value)| (column.name.clone(), json(column.type_oid.into(), value)))

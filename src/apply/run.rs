@@ -35,7 +35,8 @@ impl Target {
         let overlaps_copy = !queue.is_empty() && queue.get(0).0.is_before(self.binding.table.mixed_until);
         let mut plan = queue.plan(folding.filter(|_| !overlaps_copy && !conflicts.compares_writers()));
         let colliding = folding.and_then(|folding| folding.colliding.as_deref()).unwrap_or_default();
-        let takes_census = queue.searches() >= FEWEST_FOR_CENSUS && self.storage.may_need_census();
+        let takes_census =
+            queue.searches() >= FEWEST_FOR_CENSUS && self.versions.is_none() && self.storage.may_need_census();
         if takes_census {
             self.take_census(queue)?;
         }

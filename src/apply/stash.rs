@@ -5,6 +5,7 @@ use super::binding::{Announced, Binding};
 use super::feed::Feed;
 use super::park;
 use super::relations::{Destination, Relations};
+use crate::catalog::secrets;
 use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::catalog::tables::TableState;
 use crate::error::{Error, Result};
@@ -16,6 +17,8 @@ use stream::message::{Begin, Message};
 use stream::{Lsn, frame};
 
 const CHUNK: usize = 1 << 20;
+/// Starts an encrypted chunk, which may hold values that a mapping hides. No message has that length.
+const SEALED: [u8; 4] = [0xff; 4];
 
 /// Messages that can be read on their own: an announcement, then changes, each run behind the Begin of its commit.
 struct Chunk {
@@ -31,7 +34,7 @@ pub struct Stash {
 }
 
 impl Stash {
-    pub fn push(&mut self, binding: &Rc<Binding>, lsn: Lsn, message: &[u8]) -> Result {
+    pub fn push(&mut self, binding: &Rc<Binding>, lsn: Lsn, commit_time: i64, message: &[u8]) -> Result {
         let empty = || Chunk { binding: Rc::clone(binding), lsn: Lsn::NONE, messages: Vec::new() };
         let chunk = self.chunks.entry(binding.table.id).or_insert_with(empty);
         if chunk.messages.is_empty() || !Rc::ptr_eq(&chunk.binding, binding) {
@@ -41,7 +44,10 @@ impl Stash {
             }
         }
         if std::mem::replace(&mut chunk.lsn, lsn) != lsn {
-            frame::pack(&mut chunk.messages, &Message::Begin(Begin { commit_lsn: lsn, ..Begin::default() }).to_bytes());
+            frame::pack(
+                &mut chunk.messages,
+                &Message::Begin(Begin { commit_lsn: lsn, commit_time, ..Begin::default() }).to_bytes(),
+            );
         }
         frame::pack(&mut chunk.messages, message);
         self.held += message.len();
@@ -51,9 +57,13 @@ impl Stash {
     pub fn store(&mut self) -> Result {
         self.held = 0;
         let sql = "INSERT INTO receiver.stash (table_id, messages) VALUES ($1::integer, $2::bytea)";
-        self.chunks
-            .drain()
-            .try_for_each(|(table, chunk)| spi::execute(sql, &[&table, &crate::row::bytea(&chunk.messages)]))
+        for (table, Chunk { binding, mut messages, .. }) in self.chunks.drain() {
+            if binding.table.mapping.may_hide() {
+                messages = [&SEALED[..], &secrets::seal_until_restart(&messages)?].concat();
+            }
+            spi::execute(sql, &[&table, &crate::row::bytea(&messages)])?;
+        }
+        Ok(())
     }
 }
 
@@ -61,6 +71,8 @@ impl Stash {
 struct Unit<'a> {
     announced: Rc<Announced>,
     lsn: Lsn,
+    /// 0 from version 0.1.0.
+    time: i64,
     messages: Vec<Message<'a>>,
 }
 
@@ -75,6 +87,13 @@ pub fn replay(subscription: &Rc<Subscription>, table: &TableState, is_final: &dy
         "SELECT id, messages FROM receiver.stash WHERE table_id = $1::integer AND id > $2::bigint ORDER BY id LIMIT 1";
     while let Some((id, chunk)) = spi::blob(next, &[&table.id, &after])? {
         after = id;
+        let opened = chunk.strip_prefix(&SEALED).map(secrets::open_before_restart).transpose()?;
+        let Some(chunk) = opened.unwrap_or(Some(chunk)) else {
+            feed.finish(last)?;
+            let reason = "the server has restarted, and with that lost the changes that waited for its copy";
+            table.clone().copy_again(subscription, reason, last)?;
+            return table.forget_stash();
+        };
         let mut units = units(&chunk)?;
         units.retain(|unit| unit.lsn >= table.from_lsn);
         last = units.last().map_or(last, |unit| unit.lsn);
@@ -89,19 +108,19 @@ fn units(chunk: &[u8]) -> Result<Vec<Unit<'_>>> {
     let mut units = Vec::<Unit>::new();
     let mut types = HashMap::new();
     let mut announced = None;
-    let mut lsn = Lsn::NONE;
+    let (mut lsn, mut time) = (Lsn::NONE, 0);
     for message in frame::unpack(chunk) {
         match Message::parse(message?)? {
             Message::Type { oid, schema, name } => {
                 types.insert(oid, Name { schema: text::decode(schema), name: text::decode(name) });
             }
             Message::Relation(relation) => announced = Some(Rc::new(Announced::from_message(&relation, &types))),
-            Message::Begin(begin) => lsn = begin.commit_lsn,
+            Message::Begin(begin) => (lsn, time) = (begin.commit_lsn, begin.commit_time),
             message => {
                 let announced = announced.as_ref().ok_or_else(|| Error::protocol("a stashed change to no table"))?;
                 match units.last_mut().filter(|unit| unit.lsn == lsn && Rc::ptr_eq(&unit.announced, announced)) {
                     Some(unit) => unit.messages.push(message),
-                    None => units.push(Unit { announced: Rc::clone(announced), lsn, messages: vec![message] }),
+                    None => units.push(Unit { announced: Rc::clone(announced), lsn, time, messages: vec![message] }),
                 }
             }
         }
@@ -111,7 +130,7 @@ fn units(chunk: &[u8]) -> Result<Vec<Unit<'_>>> {
 
 fn push(subscription: &Subscription, units: &[Unit<'_>], batch: &mut Batch) -> Result {
     let mut relations = Relations::default();
-    for Unit { announced, lsn, messages } in units {
+    for Unit { announced, lsn, time, messages } in units {
         if relations.announced(announced.id) != Some(announced) {
             relations.announce((**announced).clone());
         }
@@ -121,6 +140,10 @@ fn push(subscription: &Subscription, units: &[Unit<'_>], batch: &mut Batch) -> R
             else {
                 continue;
             };
+            // Under a mode nothing is compared by it.
+            if binding.table.mapping.mode.end_column().is_some() && *time != 0 {
+                batch.conflicts.remote.time = *time;
+            }
             match *message {
                 Message::Change { change, .. } => batch.push(binding, (*lsn).into(), change)?,
                 _ => batch.truncate(&[Rc::clone(binding)], *lsn, false)?,

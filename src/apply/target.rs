@@ -1,8 +1,10 @@
 //! A published table matched to the local one, for the length of one local transaction.
-use super::binding::{Announced, Binding, remote_type};
+use super::binding::{Announced, Binding, Form, remote_type};
 use super::locate::locate;
 use super::observers::{self, Observers};
 use super::storage::Storage;
+use super::transform::Transform;
+use super::versions::Versions;
 use crate::catalog::sources::Tracker;
 use crate::catalog::subscription::{Format, Subscription};
 use crate::catalog::tables::TableState;
@@ -53,6 +55,8 @@ pub struct Target {
     /// For what the server allocates during one change.
     pub(super) memory: Option<Arena>,
     pub(super) tracker: Option<Tracker>,
+    /// If it keeps old rows.
+    pub(super) versions: Option<Box<Versions>>,
     /// The unique index by which two keys of the publisher's are the same row here only if they are there.
     pub(super) deciding_index: Option<Oid>,
     /// A version of a row could be refused for what it holds.
@@ -70,6 +74,7 @@ impl Target {
             let message = format!("table {} has been dropped and made again", binding.table.local);
             return Err(Error::new(Kind::Reconnect, message).hint("Start the subscription, and let it catch up."));
         }
+        let binding = if binding.needs_transform() { Transform::new(subscription, &binding)?.binding } else { binding };
         let columns = Columns::match_up(&binding, &table, subscription.format)?;
         let is_stored = |at: usize| !table.attributes[at].name.is_empty() && !table.attributes[at].generated;
         let local: Vec<usize> =
@@ -77,12 +82,19 @@ impl Target {
         let defaulted: Vec<usize> = local.iter().copied().filter(|&at| table.attributes[at].has_default).collect();
 
         let key_columns = || columns.mapped.iter().filter(|column| column.is_key);
-        let key: Vec<usize> = key_columns().map(|column| column.attribute).collect();
+        let mut key: Vec<usize> = key_columns().map(|column| column.attribute).collect();
         let key_index = best_index(&table, |attribute| key.contains(&attribute))
             .filter(|(_, _, unique)| *unique)
             .map(|(index, ..)| index);
         let is_key_intact = !binding.announced.whole_row && key_columns().all(|column| column.decoder.is_lossless());
-        let deciding_index = key_index.filter(|index| is_key_intact && index.plain && index.width == key.len());
+        let identifies = |attribute: usize| key_index.is_some_and(|index| index.searchable.contains(&attribute));
+        let versions = Versions::open(&binding.table, &table, columns.attributes().map(identifies).collect())?;
+        let deciding_index =
+            key_index.filter(|index| versions.is_none() && is_key_intact && index.plain && index.width == key.len());
+        let key_fault = if key_index.is_some() { None } else { key_fault(subscription, &binding, &table, &key) };
+        // The current one of a key's rows is that which has NULL for its end.
+        let end = versions.as_ref().filter(|versions| versions.repeats_keys()).map(|versions| versions.end);
+        key.extend(end);
         let observers = observers::of(&table, &defaulted)?;
         let has_volatile_default = defaulted.iter().any(|&at| table.default_is_volatile(at));
         let may_refuse_versions = table.kind == b'p'
@@ -97,7 +109,8 @@ impl Target {
             deciding_index: deciding_index.map(|index| index.oid),
             may_refuse_versions,
             has_unique_key: key_index.is_some(),
-            key_fault: if key_index.is_some() { None } else { key_fault(subscription, &binding, &table, &key) },
+            key_fault,
+            versions: versions.map(Box::new),
             in_turn: observers.exist() || has_volatile_default,
             observers,
             has_local_columns: !local.is_empty(),
@@ -105,7 +118,7 @@ impl Target {
             key: Values::nulls(&table),
             row: Values::nulls(&table),
             memory: None,
-            storage: Storage::open(table, key, columns.key_kind),
+            storage: Storage::open(table, key, if end.is_some() { KeyKind::WholeRow } else { columns.key_kind }),
             columns,
             binding,
         })
@@ -113,7 +126,7 @@ impl Target {
 
     /// Fails unless the local table fits the published one.
     pub fn for_published(subscription: &Subscription, state: &TableState, table: &Published) -> Result<Target> {
-        Target::open(subscription, Rc::new(Binding { announced: Announced::from_catalog(table), table: state.clone() }))
+        Target::open(subscription, Binding::new(Announced::from_catalog(table), state.clone(), Form::Published))
     }
 
     pub fn table(&self) -> &Table {

@@ -25,6 +25,11 @@ impl Target {
     /// The caller acts as the table's owner.
     pub(super) fn write(&mut self, commit: CommitAt, change: Change<'_>, conflicts: &mut Conflicts) -> Result {
         self.step(|target| {
+            if let Some(mut versions) = target.versions.take() {
+                let outcome = target.write_version(&mut versions, At { commit, change }, conflicts);
+                target.versions = Some(versions);
+                return outcome;
+            }
             if commit.is_before(target.binding.table.mixed_until) {
                 return target.overlay(change, conflicts);
             }
@@ -74,7 +79,7 @@ impl Target {
         })
     }
 
-    fn insert(&mut self, new: Tuple<'_>, at: At<'_>, conflicts: &mut Conflicts) -> Result {
+    pub(super) fn insert(&mut self, new: Tuple<'_>, at: At<'_>, conflicts: &mut Conflicts) -> Result {
         if new.has_unchanged() && !conflicts.unsent_means_default {
             // A row filter has let in an updated row, and the stream lacks its TOAST values.
             return conflicts.ask_for_copy(&self.binding, "a row came into its filter without its large values");
@@ -174,13 +179,19 @@ impl Target {
     /// Builds the new row, and says which heap it belongs in.
     #[inline]
     pub(super) fn prepare_insert(&mut self, new: Tuple<'_>) -> Result<usize> {
+        self.fill_new_row(new)?;
+        self.storage.route(&self.row)
+    }
+
+    #[inline]
+    pub(super) fn fill_new_row(&mut self, new: Tuple<'_>) -> Result {
         self.row.clear();
         self.columns.read(new, &mut self.row)?;
         let unsent = if new.has_unchanged() { self.columns.unsent(new) } else { Vec::new() };
         for &attribute in self.defaulted.iter().chain(&unsent) {
             self.storage.root().set_default(&mut self.row, attribute);
         }
-        self.storage.route(&self.row)
+        Ok(())
     }
 
     /// As `prepare_insert`, over the row that was found in `heap`.

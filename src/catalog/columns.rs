@@ -7,6 +7,7 @@ pub fn renamed(table: &Name, old: &str, new: &str) -> Result {
     let sql = "UPDATE receiver.table_state SET source_key = array_replace(source_key, $3, $4)
         WHERE local_schema = $1 AND local_name = $2 AND $3 = ANY (source_key)";
     spi::execute(sql, &[&table.schema, &table.name, &old, &new])?;
+    super::mapping::note_former_name(table, old, new)?;
     amend_parked(table, Some(old), Some(new), None)
 }
 

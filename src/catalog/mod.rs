@@ -5,6 +5,7 @@ pub mod control;
 pub mod extension;
 pub mod history;
 pub mod life;
+pub mod mapping;
 pub mod origins;
 pub mod progress;
 pub mod registry;

@@ -235,12 +235,14 @@ impl Status {
 #[derive(Clone, Copy)]
 pub struct Registry {
     pub launcher: i32,
+    /// For what must not be readable on disk. It ends with the server.
+    pub passing_key: Option<[u8; 32]>,
     pub entries: [Entry; ENTRIES],
 }
 
 impl Default for Registry {
     fn default() -> Registry {
-        Registry { launcher: 0, entries: [Entry::default(); ENTRIES] }
+        Registry { launcher: 0, passing_key: None, entries: [Entry::default(); ENTRIES] }
     }
 }
 

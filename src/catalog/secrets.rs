@@ -47,6 +47,25 @@ pub fn open(stored: &mut String) -> Result {
     Ok(())
 }
 
+fn passing_cipher() -> Result<ChaCha20Poly1305> {
+    let fresh = shared::random().ok_or_else(cannot_seal)?;
+    Ok(ChaCha20Poly1305::new(&super::registry::with(|registry| *registry.passing_key.get_or_insert(fresh)).into()))
+}
+
+/// With a key that only shared memory has.
+pub fn seal_until_restart(bytes: &[u8]) -> Result<Vec<u8>> {
+    let nonce: [u8; NONCE_BYTES] = shared::random().ok_or_else(cannot_seal)?;
+    Ok([&nonce[..], &passing_cipher()?.encrypt(&nonce.into(), bytes).map_err(|_| cannot_seal())?].concat())
+}
+
+/// `None` if the server has restarted since.
+pub fn open_before_restart(bytes: &[u8]) -> Result<Option<Vec<u8>>> {
+    let cipher = passing_cipher()?;
+    Ok(bytes
+        .split_first_chunk::<NONCE_BYTES>()
+        .and_then(|(nonce, sealed)| cipher.decrypt(&Nonce::from(*nonce), sealed).ok()))
+}
+
 /// Seals what version 0.1.0 stored, in place or in a dump.
 pub fn seal_all() -> Result {
     for column in ["conninfo", "capture_secret"] {

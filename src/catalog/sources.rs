@@ -3,6 +3,7 @@
 //! The first source to claim a table is its host, and the later ones are guests. `receiver.row_source` holds a digest
 //! of the key of every row that a guest wrote; the host's rows are all the others. So a table with one source, the
 //! usual case, pays nothing, and can still become shared at any time.
+use super::mapping::Mode;
 use super::tables::TableState;
 use crate::error::{Error, Result};
 use crate::pg::table::{self, Table};
@@ -74,8 +75,32 @@ fn key_columns(state: &TableState, decide: bool) -> Result<Vec<String>> {
 }
 
 pub fn is_shared(state: &TableState) -> Result<bool> {
+    Ok(!state.mapping.constants.is_empty() || has_guests(&state.local)?)
+}
+
+/// Whether it has sources that no constant column tells apart.
+pub fn has_guests(table: &Name) -> Result<bool> {
     let sql = "SELECT EXISTS (SELECT FROM receiver.table_state WHERE local_schema = $1 AND local_name = $2 AND source_key IS NOT NULL)";
-    Ok(spi::one(sql, &[&state.local.schema, &state.local.name])?.flag())
+    Ok(spi::one(sql, &[&table.schema, &table.name])?.flag())
+}
+
+pub fn is_in_use_by_several(table: &Name) -> Result<bool> {
+    let sql =
+        "SELECT count(*) > 1 FROM receiver.table_state WHERE local_schema = $1 AND local_name = $2 AND state = 'ready'";
+    Ok(spi::one(sql, &[&table.schema, &table.name])?.flag())
+}
+
+/// Whether its rows are in no heap of its own. Citus keeps an empty table here, and the rows in shards.
+pub fn takes_sql(name: &Name) -> Result<bool> {
+    let Some(oid) = table::find(name) else { return Ok(false) };
+    let has_shards = "SELECT CASE WHEN EXISTS (SELECT FROM pg_foreign_table)
+        THEN EXISTS (SELECT FROM pg_partition_tree($1::oid) JOIN pg_foreign_table ON ftrelid = relid) END";
+    let is_distributed = "SELECT FROM pg_dist_partition WHERE logicalrelid = $1::regclass";
+    Ok(match table::kind_and_owner(oid).0 {
+        b'v' | b'f' => true,
+        b'p' if spi::one(has_shards, &[&oid])?.flag() => true,
+        _ => table::is_in_catalog(c"pg_dist_partition") && !spi::dynamic(is_distributed, &[&oid])?.is_empty(),
+    })
 }
 
 /// Such a table comes with rows, on both sides.
@@ -90,10 +115,24 @@ pub struct Share {
     pub owner: role::Ownership,
     /// For a FROM clause. Tables that merely inherit are left out.
     pub rows: String,
+    takes_sql: bool,
+}
+
+impl Share {
+    /// Runs a query of the rows. A view's code, and a foreign table's user mapping, are their owner's.
+    pub fn read<T>(&self, query: impl FnOnce() -> T) -> T {
+        if self.takes_sql { role::run_as_owner(self.owner, query) } else { spi::planned_as(self.owner, query) }
+    }
 }
 
 pub fn shares(state: &TableState) -> Result<Vec<Share>> {
     let name = &state.local;
+    if takes_sql(name)?
+        && let Some(oid) = table::find(name)
+    {
+        let owner = role::Ownership { role: table::kind_and_owner(oid).1, schema: table::schema(&name.schema) };
+        return Ok(vec![Share { owner, rows: name.quoted(), takes_sql: true }]);
+    }
     let sql = "SELECT c.oid::regclass, relowner, relkind, relnamespace
         FROM pg_class c WHERE oid = ANY (ARRAY(SELECT relid::oid FROM pg_partition_tree($1::regclass)) || $1::regclass::oid)
         ORDER BY c.oid <> $1::regclass, relowner";
@@ -105,7 +144,7 @@ pub fn shares(state: &TableState) -> Result<Vec<Share>> {
     let root = tree.first().filter(|root| root.kind == "r" || root.kind == "p").ok_or_else(|| not_a_table(name))?;
     if tree.iter().all(|member| member.owner == root.owner && member.kind != "f") {
         let only = if root.kind == "p" { "" } else { "ONLY " };
-        return Ok(vec![Share { owner: ownership(root), rows: format!("{only}{}", name.quoted()) }]);
+        return Ok(vec![Share { owner: ownership(root), rows: format!("{only}{}", name.quoted()), takes_sql: false }]);
     }
     let stored =
         "SELECT concat_ws(', ', 'tableoid, ctid, xmin', string_agg(quote_ident(attname), ', ')) FROM pg_attribute
@@ -115,7 +154,7 @@ pub fn shares(state: &TableState) -> Result<Vec<Share>> {
     let share = |leaves: &[&Member]| {
         let select = |leaf: &&Member| format!("SELECT {} FROM ONLY {}", columns.text(), leaf.name);
         let union = leaves.iter().map(select).collect::<Vec<_>>().join(" UNION ALL ");
-        Share { owner: ownership(leaves[0]), rows: format!("({union}) share") }
+        Share { owner: ownership(leaves[0]), rows: format!("({union}) share"), takes_sql: false }
     };
     Ok(leaves.chunk_by(|a, b| a.owner == b.owner).map(share).collect())
 }
@@ -123,7 +162,7 @@ pub fn shares(state: &TableState) -> Result<Vec<Share>> {
 pub fn not_a_table(name: &Name) -> Error {
     Error::setup(
         format!("{name} is not a table that can be replicated to"),
-        "Name a plain or partitioned table with receiver.map_table.",
+        "Name a table or a view with receiver.map_table.",
     )
 }
 
@@ -135,8 +174,12 @@ pub fn leaves(table: Oid) -> Result<Vec<Oid>> {
 /// A query for the `tableoid` and `ctid` of this source's rows. It needs [`ONE_TIME_ZONE`].
 fn own_rows(state: &TableState, share: &Share) -> Result<String> {
     let (columns, rows) = (key_columns(state, false)?, &share.rows);
-    if columns.is_empty() {
-        return Ok(format!("SELECT tableoid, ctid FROM {rows} WHERE {}", !state.is_guest));
+    if columns.is_empty() || !state.mapping.constants.is_empty() {
+        return Ok(format!(
+            "SELECT tableoid, ctid FROM {rows} WHERE {} AND {}",
+            !state.is_guest,
+            state.mapping.own_rows()
+        ));
     }
     let (schema, name) = (text::literal(&state.local.schema), text::literal(&state.local.name));
     let (whose, test) = match state.is_guest {
@@ -155,9 +198,14 @@ fn own_rows(state: &TableState, share: &Share) -> Result<String> {
     ))
 }
 
-/// A condition that holds for this source's rows. It needs [`ONE_TIME_ZONE`].
+/// A condition that holds for the rows that this source has now. It needs [`ONE_TIME_ZONE`].
 pub fn is_own_row(state: &TableState, share: &Share) -> Result<String> {
-    Ok(if is_shared(state)? { format!("(tableoid, ctid) IN ({})", own_rows(state, share)?) } else { "true".into() })
+    let current = state.mapping.current_rows();
+    Ok(if has_guests(&state.local)? {
+        format!("{current} AND (tableoid, ctid) IN ({})", own_rows(state, share)?)
+    } else {
+        current
+    })
 }
 
 /// Whether the table has any row, from whatever source.
@@ -179,7 +227,7 @@ fn finds_row(state: &TableState, condition: impl Fn(&Share) -> Result<String>, p
     }
     for share in shares(state)? {
         let sql = format!("SELECT FROM {} WHERE {} LIMIT 1", share.rows, condition(&share)?);
-        let query = || spi::planned_as(share.owner, || spi::dynamic(&sql, params));
+        let query = || share.read(|| spi::dynamic(&sql, params));
         if !role::with_settings(&ONE_TIME_ZONE, query)?.is_empty() {
             return Ok(true);
         }
@@ -190,7 +238,7 @@ fn finds_row(state: &TableState, condition: impl Fn(&Share) -> Result<String>, p
 pub fn count_own_rows(state: &TableState) -> Result<u64> {
     let count = |share: Share| {
         let sql = format!("SELECT count(*) FROM {} WHERE {}", share.rows, is_own_row(state, &share)?);
-        let rows = role::with_settings(&ONE_TIME_ZONE, || spi::planned_as(share.owner, || spi::dynamic(&sql, &[])))?;
+        let rows = role::with_settings(&ONE_TIME_ZONE, || share.read(|| spi::dynamic(&sql, &[])))?;
         crate::row::first(rows).value::<u64>()
     };
     shares(state)?.into_iter().map(count).sum()
@@ -203,8 +251,18 @@ pub fn delete_all_rows(name: &Name) -> Result {
     spi::column(sql, &[&oid])?.into_iter().try_for_each(erase::all_rows)
 }
 
-/// As `delete_all_rows`, for this source's rows and no other's.
+/// Whether a new copy has to be compared with the rows that are here, since those cannot simply be removed.
+pub fn must_merge(state: &TableState) -> Result<bool> {
+    Ok(state.mapping.mode != Mode::Mirror || takes_sql(&state.local)?)
+}
+
+/// As `delete_all_rows`, for this source's rows and no other's. It leaves a table that [`must_merge`] as it is.
 pub fn delete_own_rows(state: &TableState) -> Result {
+    if must_merge(state)? { Ok(()) } else { erase_own_rows(state) }
+}
+
+/// Old versions too.
+pub fn erase_own_rows(state: &TableState) -> Result {
     if !is_shared(state)? || table::find(&state.local).is_none() {
         return delete_all_rows(&state.local);
     }

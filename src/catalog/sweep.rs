@@ -23,6 +23,7 @@ pub fn subscription(key: Key) -> Result {
         "progress",
         "resync_request",
         "table_map",
+        "schema_map",
         "shape",
         "parked_transaction",
         "parked_retry",
@@ -46,7 +47,9 @@ pub fn subscription(key: Key) -> Result {
                          AND (source_key IS NULL OR NOT {shares}) RETURNING id)
          DELETE FROM receiver.row_source WHERE table_id IN (SELECT id FROM gone)"
     );
-    spi::dynamic(&sql, &[&key.id]).map(drop)
+    spi::dynamic(&sql, &[&key.id])?;
+    let unused = "DELETE FROM receiver.former_column WHERE (local_schema, local_name) NOT IN (SELECT local_schema, local_name FROM receiver.table_state)";
+    spi::execute(unused, &[])
 }
 
 /// The subscriptions of this database that have origins. Rows in our tables are no sign of one that is gone: a restore

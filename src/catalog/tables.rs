@@ -1,4 +1,5 @@
 //! Each published table: where it goes, and how far its copy is.
+use super::mapping::{self, Mapping};
 use super::subscription::{Origin, Subscription};
 use crate::error::{Error, Result};
 use crate::pg::spi;
@@ -105,6 +106,9 @@ pub struct TableState {
     pub storage: String,
     pub membership: Membership,
     pub has_parked: bool,
+    pub mapping: Mapping,
+    /// `map_table` has given it another name.
+    pub is_renamed: bool,
 }
 
 macro_rules! select {
@@ -114,6 +118,9 @@ macro_rules! select {
                 'remote', jsonb_build_object('schema', remote_schema, 'name', remote_name),
                 'local', jsonb_build_object('schema', local_schema, 'name', local_name),
                 'is_guest', source_key IS NOT NULL,
+                'mapping', receiver.mapping(subscription, remote_schema, remote_name),
+                'is_renamed', EXISTS (SELECT FROM receiver.table_map m
+                                      WHERE (m.subscription, m.remote_schema, m.remote_name) = (t.subscription, t.remote_schema, t.remote_name)),
                 'has_parked', EXISTS (SELECT FROM receiver.parked_key WHERE table_id = t.id))
             FROM receiver.table_state t WHERE ",
             $filter
@@ -146,8 +153,7 @@ pub fn by_oid(subscription: i32, oid: u32) -> Result<Option<TableState>> {
 
 /// The name under which a published table is applied.
 pub fn local_name(subscription: i32, remote: &Name) -> Result<Name> {
-    let sql = "SELECT local_schema, local_name FROM receiver.table_map WHERE subscription = $1::integer AND remote_schema = $2 AND remote_name = $3";
-    Ok(spi::one(sql, &[&subscription, &remote.schema, &remote.name])?.found()?.unwrap_or_else(|| remote.clone()))
+    mapping::given_name(subscription, remote)?.map_or_else(|| mapping::in_local_schema(subscription, remote), Ok)
 }
 
 /// Keeps other subscriptions from creating or claiming tables until this transaction ends.
@@ -164,6 +170,8 @@ pub fn register(subscription: &Subscription, remote: &Name, oid: u32, phase: Pha
     let divides = subscription.origin == Origin::Any
         || local != *remote
         || !spi::one(is_published, &[&local.schema, &local.name])?.flag();
+    // A constant column tells its rows apart.
+    let divides = divides && Mapping::of(subscription.id, remote)?.constants.is_empty();
     let sql = "INSERT INTO receiver.table_state (subscription, remote_schema, remote_name, remote_oid, local_schema, local_name, state, source_key)
         VALUES ($1::integer, $2, $3, $4::bigint, $5, $6, $7, (
             SELECT '{}'::text[] FROM receiver.table_state o
@@ -180,8 +188,9 @@ impl TableState {
         self.state.is_live()
     }
 
+    /// It has a name of its own here, and so has come without its partitions.
     pub fn is_mapped(&self) -> bool {
-        self.remote != self.local
+        self.is_renamed && self.remote != self.local
     }
 
     /// Whether it has parked rows that a schema change at `lsn` concerns.

@@ -3,6 +3,7 @@
 //! Each side hashes its rows into ranges of a hash of the key, which no collation affects. Only for ranges that differ
 //! are the digests of single rows compared, and only rows that differ are ever fetched.
 pub mod rewrite;
+pub mod shaped;
 
 use crate::catalog::registry::Key;
 use crate::catalog::sources;

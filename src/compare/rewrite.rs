@@ -53,6 +53,9 @@ pub fn table(
     rules: Rules,
 ) -> Result<Tally> {
     require_rows_in_place(state)?;
+    if super::shaped::applies(state)? {
+        return super::shaped::rewrite(subscription, source, state, rules);
+    }
     let mut comparison = Comparison::begin(source.reader, &[(source.table, state)])?.remove(0);
     let table = source.table;
     let published: Vec<String> = table.columns.iter().map(|column| column.name.clone()).collect();

@@ -11,6 +11,7 @@ use crate::catalog::subscription::{OnConflict, OnError, Subscription};
 use crate::catalog::tables::{self, Phase, TableState};
 use crate::error::{Error, Result};
 use crate::failpoint;
+use crate::pg::codec::RemoteType;
 use crate::pg::libpq::Connection;
 use crate::pg::{process, report, spi, xact};
 use crate::publisher::Publisher;
@@ -149,19 +150,24 @@ fn copy_part(
         }
     }
     let binding = Binding::for_rewrite(Announced::from_catalog(published), state);
-    let target = Target::open(subscription, Rc::clone(&binding))?;
+    let (mut takes_binary, mut has_key) = (false, false);
+    if !sources::takes_sql(&state.local)? {
+        let target = Target::open(subscription, Rc::clone(&binding))?;
+        (takes_binary, has_key) = (target.takes_binary(reader.server_major()), target.has_unique_key);
+        target.close();
+    }
     // A parked row is kept as text, which an enum's binary value does not give.
-    let is_parkable = || published.columns.iter().all(|column| remote_type(column).travels_in_binary());
-    let takes_binary =
-        target.takes_binary(reader.server_major()) && (subscription.on_error == OnError::Stop || is_parkable());
+    // Nor could an expression read it.
+    let is_readable = |remote: RemoteType| remote.travels_in_binary() && !remote.differs_in(reader.server_major());
+    takes_binary &= subscription.on_error == OnError::Stop && !state.mapping.may_hide()
+        || published.columns.iter().map(remote_type).all(is_readable);
     let fetched = fetched.filter(|fetched| takes_binary || fetched.format == Format::Text);
     let format = match &fetched {
         Some(fetched) => fetched.format,
         None if takes_binary => Format::Binary,
         None => Format::Text,
     };
-    let has_key = target.has_unique_key;
-    target.close();
+
     // Collisions are possible only with rows that were there before.
     let is_preset = state.is_guest && sources::belongs_to_extension(state)?;
     let careful = (subscription.on_conflict != OnConflict::Stop || is_preset) && has_key && sources::has_rows(state)?;

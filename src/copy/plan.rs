@@ -223,12 +223,20 @@ fn plan_table(
     let (subscription, table) = (ddl.subscription, &source.table);
     state.storage = table.storage.clone();
     let before = std::mem::replace(&mut state.membership, table.membership.clone());
+    let takes_sql = sources::takes_sql(&state.local)?;
+    crate::schema::shaped::ensure_columns(ddl, &state, &table.columns)?;
+    if !state.replace_rows {
+        crate::schema::shaped::join_tenants(ddl, &state, &table.columns)?;
+    }
     let done = "SELECT count(copied_at) > 0, count(*) - count(copied_at),
         bool_and(source->'table' #- '{membership,versions}' #- '{membership,definition}' = $2::jsonb #- '{membership,versions}' #- '{membership,definition}') FROM receiver.copy_part WHERE table_id = $1::integer";
     record! { struct Earlier { has_begun: bool, parts_left: usize, is_same: Option<bool> } }
     let earlier: Earlier = spi::one(done, &[&state.id, &serde_json::to_value(table)?])?.read()?;
     match (earlier.has_begun, earlier.is_same == Some(true)) {
         (true, _) if earlier.parts_left == 0 => return Ok(0),
+        // A shard may have committed the part that this side has not.
+        _ if takes_sql => state.replace_rows |= earlier.is_same.is_some(),
+        (true, _) if state.mapping.mode.end_column().is_some() => sources::erase_own_rows(&state)?,
         (true, true) if can_resume(ddl, &state, table)? => return Ok(earlier.parts_left),
         (true, true) if !has_replica_triggers(&state)? => truncate(subscription, &[&state], false)?,
         (true, _) => state.replace_rows = true,
@@ -247,9 +255,12 @@ fn plan_table(
         state.membership = state.membership.with_columns_of(&before);
     }
     if !state.replace_rows {
-        let target = Target::for_published(subscription, &state, table)?;
-        let merges = target.has_unique_key && subscription.on_conflict != OnConflict::Stop;
-        target.close();
+        let mut merges = false;
+        if !takes_sql {
+            let target = Target::for_published(subscription, &state, table)?;
+            merges = target.has_unique_key && subscription.on_conflict != OnConflict::Stop;
+            target.close();
+        }
         if size.is_some() && !merges && sources::has_own_rows(&state)? {
             return Err(Error::setup(
                 format!(
@@ -269,7 +280,7 @@ fn plan_table(
     let conditions = match size {
         None => Vec::new(),
         // In one transaction, so that readers see the old rows until they see the new, and a crash mixes none up.
-        Some(_) if state.replace_rows || sources::has_own_rows(&state)? => vec![None],
+        Some(_) if takes_sql || state.replace_rows || sources::has_own_rows(&state)? => vec![None],
         Some(size) => split::conditions(reader, table, size, subscription.copy_workers as u64)?,
     };
     let sql = "INSERT INTO receiver.copy_part (table_id, source, condition) SELECT $1::integer, $2::jsonb, unnest($3::text[])";

@@ -5,7 +5,7 @@
 //! compared with the publisher's instead, and only the rows that differ are written.
 use super::part::Source;
 use crate::apply::Triggers;
-use crate::apply::locate::locate;
+use crate::apply::locate::locate_any;
 use crate::apply::target::Target;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::TableState;
@@ -28,8 +28,11 @@ pub fn old_rows(
     source: &Source,
 ) -> Result<Option<u64>> {
     let ddl = Ddl { subscription, lsn: snapshot.lsn };
-    locate(subscription, &state.local)?;
+    locate_any(subscription, &state.local)?;
     rewrite::require_rows_in_place(state)?;
+    if sources::must_merge(state)? {
+        return merge(subscription, snapshot, state, source).map(Some);
+    }
     if has_more_than_rows(state, source)? && sources::has_own_rows(state)? {
         match xact::subtransaction(|| merge(subscription, snapshot, state, source)) {
             Ok(rows) => return Ok(Some(rows)),
@@ -65,6 +68,7 @@ fn align(ddl: Ddl<'_>, state: &TableState, source: &Source) -> Result {
             false => poll::align_columns(ddl, state, &source.table, &[])?,
         }
     }
+    schema::shaped::ensure_columns(ddl, state, &source.table.columns)?;
     let mut state = state.clone();
     state.membership.numbers = source.table.membership.numbers.clone();
     state.save()?;
@@ -84,11 +88,16 @@ pub fn finish(ddl: Ddl<'_>, state: &mut TableState) -> Result {
 
 fn merge(subscription: &Rc<Subscription>, snapshot: &Snapshot, state: &TableState, source: &Source) -> Result<u64> {
     align(Ddl { subscription, lsn: snapshot.lsn }, state, source)?;
-    let target = Target::for_published(subscription, state, &source.table)?;
+    let mut shapes_inserts = false;
+    if !sources::takes_sql(&state.local)? {
+        let target = Target::for_published(subscription, state, &source.table)?;
+        shapes_inserts = target.observers.shapes_inserts;
+        target.close();
+    }
     let rules = Rules {
         adds_missing: true,
         // Values that a trigger has shaped differ from the publisher's, and have to be shaped again.
-        differing: match (target.observers.shapes_inserts, state.is_resync) {
+        differing: match (shapes_inserts, state.is_resync) {
             (false, _) => Differing::Update,
             (true, false) => Differing::ReplaceKeepingLocal,
             (true, true) => Differing::Replace,
@@ -96,7 +105,6 @@ fn merge(subscription: &Rc<Subscription>, snapshot: &Snapshot, state: &TableStat
         // A copy that nobody asked for stands in for the stream, which would have brought these deletes.
         removes_extra: Some(if state.is_resync { Triggers::Skip } else { Triggers::Fire }),
     };
-    target.close();
     // Of its own, since a failure here can leave it in the middle of a query.
     let mut reader = Publisher::of(subscription)?.sql()?;
     crate::compare::begin_at(&mut reader, snapshot)?;

@@ -73,7 +73,7 @@ impl WayBack {
     pub fn subscribe(&mut self, subscription: &Subscription, old: &mut Connection) -> Result {
         let (name, conninfo) = (&self.name, literal(&self.conninfo));
         let mut tables = tables::all(subscription.id)?;
-        tables.retain(|table| table.is_live() && !table.is_mapped());
+        tables.retain(|table| table.is_live() && table.local == table.remote && table.mapping.is_plain());
         if !tables.is_empty() {
             let tables = list(&tables, |table| format!("ONLY {}", table.local));
             self.here.query(&format!("ALTER PUBLICATION {name} ADD TABLE {tables}"), &[])?;

@@ -229,6 +229,17 @@ impl Decoder {
         unsafe { into.set(attribute, self.type_oid, || self.binary(bytes)) }
     }
 
+    /// In the current memory context. `None` if it is no value of the type.
+    pub(super) fn datum(&mut self, type_oid: Oid, value: stream::tuple::Value<'_>) -> Option<Option<Datum>> {
+        use stream::tuple::Value;
+        assert!(type_oid == self.type_oid, "a value of another type");
+        match value {
+            Value::Null | Value::Unchanged => Some(None),
+            Value::Text(bytes) => Some(Some(self.text(bytes))),
+            Value::Binary(bytes) => self.binary(bytes).map(Some),
+        }
+    }
+
     fn text(&mut self, bytes: &[u8]) -> Datum {
         // Later versions write the upper half of `"char"` in octal, of which 14 would keep the backslash.
         if let (14, sys::CHAROID, [b'\\', octal @ ..]) = (version::MAJOR, self.type_oid, bytes)

@@ -20,6 +20,8 @@ pub struct Line {
     pub connection: Connection,
     last: Feedback,
     sent_at: Instant,
+    /// The worker is waiting on the socket, and answers the publisher itself.
+    is_watched: bool,
 }
 
 impl Line {
@@ -38,14 +40,21 @@ impl KeptAlive {
         static EXIT_HOOK: Once = Once::new();
         // The thread must be gone before exit tears the TLS library down.
         EXIT_HOOK.call_once(|| process::at_exit(stop));
-        let line = Arc::new(Mutex::new(Line { connection, last: first, sent_at: Instant::now() }));
+        let line = Arc::new(Mutex::new(Line { connection, last: first, sent_at: Instant::now(), is_watched: false }));
         let (shared, (keep_going, stopped)) = (Arc::clone(&line), channel());
         let beat = move || {
-            while stopped.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
+            let mut pause = INTERVAL;
+            loop {
+                match stopped.recv_timeout(std::mem::replace(&mut pause, INTERVAL)) {
+                    Ok(()) => continue,
+                    Err(RecvTimeoutError::Disconnected) => return,
+                    Err(RecvTimeoutError::Timeout) => {}
+                }
                 // Never waits for the lock: the worker may be exiting with it held.
-                if let Ok(mut line) = shared.try_lock()
-                    && line.sent_at.elapsed() >= INTERVAL
-                {
+                let Ok(mut line) = shared.try_lock() else { continue };
+                if line.is_watched {
+                    pause = Duration::MAX;
+                } else if line.sent_at.elapsed() >= INTERVAL {
                     let last = line.last;
                     line.send(last);
                 }
@@ -56,6 +65,15 @@ impl KeptAlive {
         })?;
         THREAD.set(Some((keep_going, thread)));
         Ok(KeptAlive(line))
+    }
+
+    /// Lets the thread sleep through a long wait on the socket.
+    pub fn while_watching<T>(&self, wait: impl FnOnce() -> T) -> T {
+        self.line().is_watched = true;
+        let outcome = wait();
+        self.line().is_watched = false;
+        THREAD.with_borrow(|thread| thread.as_ref().map(|(wake, _)| wake.send(())));
+        outcome
     }
 
     pub fn line(&self) -> MutexGuard<'_, Line> {

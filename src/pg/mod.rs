@@ -8,6 +8,7 @@
 pub mod call;
 pub mod codec;
 pub mod erase;
+pub mod expression;
 pub mod heap;
 pub mod heartbeat;
 pub mod hooks;

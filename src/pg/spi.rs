@@ -128,6 +128,13 @@ fn once<T: Default>(
     })
 }
 
+thread_local!(static PROCESSED: Cell<usize> = const { Cell::new(0) });
+
+/// How many rows the last statement has changed.
+pub fn processed() -> usize {
+    PROCESSED.get()
+}
+
 fn run<T: Default>(
     params: Params<'_>,
     read: impl FnOnce(&sys::SPITupleTable) -> T,
@@ -145,7 +152,8 @@ fn run<T: Default>(
         };
         let mut values: Vec<sys::Datum> = texts.iter().map(datum).collect();
         let status = execute(vec![sys::TEXTOID; texts.len()].as_mut_ptr(), values.as_mut_ptr(), nulls.as_ptr().cast());
-        let result = sys::SPI_tuptable.as_ref().map(read).unwrap_or_default();
+        let (processed, result) = (sys::SPI_processed, sys::SPI_tuptable.as_ref().map(read).unwrap_or_default());
+        PROCESSED.set(processed as usize);
         sys::SPI_finish();
         let failure = || Error::coded(Kind::Local, "XX000", format!("SPI failed with code {status}"));
         if status < 0 { Err(failure()) } else { Ok(result) }

@@ -33,6 +33,11 @@ impl Values {
         self.datums[attribute] = None
     }
 
+    /// For a type that is passed as eight bytes.
+    pub fn number(&self, attribute: usize) -> Option<i64> {
+        self.datums[attribute].map(|datum| datum.value() as i64)
+    }
+
     pub fn text(&self, attribute: usize) -> Option<Vec<u8>> {
         // SAFETY: a value is of its attribute's type.
         self.datums_of(&self.of)[attribute]

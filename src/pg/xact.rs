@@ -188,3 +188,8 @@ pub fn current_id() -> u64 {
     // SAFETY: inside a transaction.
     unsafe { sys::GetCurrentFullTransactionId() }.value
 }
+
+pub fn is_open() -> bool {
+    // SAFETY: it reads this process's own state.
+    unsafe { sys::IsTransactionState() }
+}

@@ -76,6 +76,8 @@ fn rename(ddl: Ddl<'_>, owner: Oid, old: &Object, new: &Name) -> Result {
     let (from, to) = (ident(&old.name.name), ident(&new.name));
     let sql = match &old.details {
         Details::Extension => return Ok(()),
+        // Other sources may have their tables in it.
+        Details::Schema if old.remote_schema.is_some() => return ddl.ensure_schema(&new.name),
         Details::Schema => {
             ddl.run(ddl.subscription.owner(), &format!("ALTER SCHEMA {from} RENAME TO {to}"))?;
             return ddl.store().rename_schema(&old.name.name, &new.name);
@@ -195,8 +197,8 @@ fn detach(parent: &Editor<'_>, partition: u32) -> Result {
     }
     parent.alter(&format!("DETACH PARTITION {}", child.name))?;
     // It may now be published in its own right, and then the rows that it has are ours to replace.
-    if tables::by_name(ddl.subscription.id, &child.name)?.is_none() {
-        tables::register(ddl.subscription, &child.name, child.oid, tables::Phase::Unpublished)?;
+    if tables::by_name(ddl.subscription.id, &child.remote_name())?.is_none() {
+        tables::register(ddl.subscription, &child.remote_name(), child.oid, tables::Phase::Unpublished)?;
     }
     if let Details::Table(table) = &mut child.details {
         **table = Table { bound: None, parents: Vec::new(), ..std::mem::take(table) };

@@ -3,7 +3,7 @@ use super::create::{self, Within};
 use super::ddl::Ddl;
 use super::object::{self, Kind, Object, Table};
 use super::store::Awaits;
-use super::{alter, drop, follow};
+use super::{alter, drop, follow, shaped};
 use crate::catalog::life;
 use crate::catalog::registry::Entry;
 use crate::catalog::subscription::{self, Subscription};
@@ -115,6 +115,7 @@ pub fn apply(subscription: &Subscription, lsn: Lsn, xid: u32, message: &[u8], re
         let is_followed = subscription.follow_ddl && subscription.brings_all();
         return if is_followed { brought::fall_due(subscription.id, brought::Due::Schema) } else { Ok(()) };
     }
+    super::localize::all(subscription.id, &mut report.objects)?;
     if report.baseline || !subscription.follow_ddl {
         return report.objects.iter().try_for_each(|object| ddl.store().put(object, lsn, None));
     }
@@ -179,9 +180,19 @@ fn changed(ddl: Ddl<'_>, mut report: Report, rewritten: &[u32]) -> Result {
         }
     }
     outdate_parked_rows(ddl, &objects, &known)?;
-    let mut treatments = HashMap::<u32, Treatment>::new();
+    let (mut treatments, mut rewritten) = (HashMap::<u32, Treatment>::new(), rewritten.to_vec());
     for table in of_kind(|kind| kind == Kind::Table) {
-        let treatment = choose(ddl, &report, table, known.contains_key(&table.key), rewritten, &treatments)?;
+        let (old, new) = (known.get(&table.key).and_then(Object::as_table), table.as_table());
+        let (Some(old), Some(new), Some(state)) = (old, new, tables::by_oid(subscription.id, table.oid)?) else {
+            continue;
+        };
+        for column in new.columns.iter().filter(|column| diff::earlier(&old.columns, column).is_none()) {
+            rewritten
+                .extend(shaped::must_be_copied(&state, &column.name, column.missing.is_some())?.then_some(table.oid));
+        }
+    }
+    for table in of_kind(|kind| kind == Kind::Table) {
+        let treatment = choose(ddl, &report, table, known.contains_key(&table.key), &rewritten, &treatments)?;
         if treatment == Treatment::Leave {
             rename_before_copy(ddl, table)?;
         }
@@ -248,24 +259,26 @@ fn outdate_parked_rows(ddl: Ddl<'_>, objects: &[&Object], known: &HashMap<String
 /// A table that waits for its copy has to give up its old name now, since the next command may take it.
 fn rename_before_copy(ddl: Ddl<'_>, table: &Object) -> Result {
     let load = || tables::by_oid(ddl.subscription.id, table.oid);
-    if load()?.is_some_and(|state| state.remote != table.name && !state.is_live() && state.state != Phase::Unpublished)
-    {
+    if load()?.is_some_and(|state| {
+        state.remote != table.remote_name() && !state.is_live() && state.state != Phase::Unpublished
+    }) {
         control::dismiss(ddl.subscription.key(), Entry::copier_pids)?;
-        load()?.iter_mut().try_for_each(|state| follow::rename(ddl, state, &table.name))?;
+        load()?.iter_mut().try_for_each(|state| follow::rename(ddl, state, &table.remote_name()))?;
     }
     Ok(())
 }
 
 fn update_table(ddl: Ddl<'_>, old: Option<&Object>, new: &Object, treatment: Treatment) -> Result {
     let mut state = tables::by_oid(ddl.subscription.id, new.oid)?;
-    state.iter_mut().try_for_each(|state| follow::rename(ddl, state, &new.name))?;
+    state.iter_mut().try_for_each(|state| follow::rename(ddl, state, &new.remote_name()))?;
     if treatment != Treatment::Create {
         let is_shared = state.as_ref().map_or(Ok(false), sources::is_shared)?;
         alter::table(ddl, old.unwrap_or(new), new, treatment == Treatment::AlterEmpty, is_shared)?;
         ddl.store().put(new, ddl.lsn, None)?;
     }
     let Some(published) = new.as_table().and_then(|table| table.published.as_ref()) else { return Ok(()) };
-    let mut state = state.map_or_else(|| follow::adopt(ddl, &new.name, new.oid), Ok)?;
+    let mut state = state.map_or_else(|| follow::adopt(ddl, &new.remote_name(), new.oid), Ok)?;
+    shaped::ensure_columns(ddl, &state, &published.columns)?;
     state.storage = published.storage.clone();
     state.membership = state.membership.with_columns_of(&published.membership);
     state.save()?;
@@ -293,8 +306,8 @@ fn choose(
     let Some(mut state) = tables::by_oid(subscription.id, table.under)? else {
         // A table that has become published may have rows, so it is left to be found and copied. So is one whose name
         // was another's, which has left its rows here.
-        let has_predecessor =
-            tables::by_name(subscription.id, &table.name)?.map_or(Ok(false), |state| sources::has_own_rows(&state))?;
+        let has_predecessor = tables::by_name(subscription.id, &table.remote_name())?
+            .map_or(Ok(false), |state| sources::has_own_rows(&state))?;
         return Ok(if is_new && !has_predecessor { made_or_kept } else { Treatment::Leave });
     };
     if table.under != table.oid {
@@ -328,7 +341,7 @@ fn rewrite_treatment(ddl: Ddl<'_>, state: &mut TableState, table: &Table, is_rew
         state.copy_again(ddl.subscription, "the publisher has computed new values for its rows", ddl.lsn)?;
     }
     // A partition's columns can be changed only through its parent, which cannot wait for each partition's copy.
-    if is_rewritten && table.bound.is_some() {
+    if is_rewritten && table.bound.is_some() && !sources::must_merge(state)? {
         sources::delete_own_rows(state)?;
         return Ok(Treatment::AlterEmpty);
     }

@@ -2,6 +2,7 @@
 use super::ddl::{Ddl, relation_owner};
 use super::object::{Attribute, Details, Kind, Object, Part, Table, is_sent, replicated_columns};
 use super::poll::names;
+use super::shaped::wider;
 use super::store::Awaits;
 use crate::catalog::{self, sources::ONE_TIME_ZONE};
 use crate::error::Result;
@@ -112,11 +113,21 @@ impl Editor<'_> {
 
     /// Rows that are there already read as they do on the publisher, unless it computed a value for each.
     pub fn add(&self, table: &Table, column: &Attribute, constrain: bool) -> Result {
-        let name = ident(&column.name);
+        let (name, company) = (ident(&column.name), self.company()?);
+        let is_only_read =
+            company.mapping.concerns(&column.name) && !company.mapping.columns.contains_key(&column.name);
+        if is_only_read || company.is_shared && catalog::mapping::former_names(&self.table)?.contains_key(&column.name)
+        {
+            return Ok(());
+        }
         if column.generated.is_some() && !is_sent(table, column) {
             return self.alter(&format!("ADD COLUMN {}", definition(table, column, false)));
         }
         let (value, add) = (missing_value(column)?, format!("ADD COLUMN {name} {}", column.type_name));
+        if company.is_shared || company.mapping.concerns(&column.name) {
+            return self.alter(&format!("ADD COLUMN IF NOT EXISTS {name} {}", column.type_name));
+        }
+        let constrain = constrain && !company.has_others();
         // An explicit NULL keeps a domain's own default from filling the column. One that refuses NULL has had the
         // publisher rewrite the table, which is then copied again.
         let default = value.as_deref().map_or("NULL".into(), literal);
@@ -135,6 +146,10 @@ impl Editor<'_> {
     }
 
     fn set_default(&self, column: &Attribute) -> Result {
+        let company = self.company()?;
+        if column.default.is_some() && (company.is_shared || company.mapping.columns.contains_key(&column.name)) {
+            return Ok(());
+        }
         let action = column.default.as_ref().map_or("DROP DEFAULT".into(), |default| format!("SET DEFAULT {default}"));
         self.alter(&format!("ALTER COLUMN {} {action}", ident(&column.name)))
     }
@@ -143,6 +158,13 @@ impl Editor<'_> {
     pub fn retype(&self, column: &str, type_name: &str, is_empty: bool) -> Result {
         let name = ident(column);
         let change = format!("ALTER COLUMN {name} TYPE {type_name}");
+        let company = self.company()?;
+        let present =
+            local_columns(&self.table)?.into_iter().find(|here| here.name == column).map(|here| here.type_name);
+        let is_narrower = company.has_others() && present.is_some_and(|present| wider(&present, type_name).is_none());
+        if is_narrower || company.mapping.columns.contains_key(column) {
+            return Ok(());
+        }
         if !is_empty {
             // The publisher adds or removes a time zone without a rewrite only under UTC.
             return role::with_settings(&ONE_TIME_ZONE, || self.alter(&change));
@@ -162,7 +184,7 @@ impl Editor<'_> {
         }
         // Rows that are still there are about to be rewritten, but only capture says so of a child's or a partition's.
         let plain = type_name.split(" COLLATE ").next().unwrap_or_default();
-        let value = if has_heirs.flag() && self.ddl.subscription.polls_schema() {
+        let value = if company.has_others() || has_heirs.flag() && self.ddl.subscription.polls_schema() {
             format!("{name}::text::{plain}")
         } else {
             "NULL".into()
@@ -218,8 +240,11 @@ impl Editor<'_> {
 
     pub fn change(&self, here: &LocalColumn, was: &Attribute, column: &Attribute, is_empty: bool) -> Result {
         let set = |action: &str| self.alter(&format!("ALTER COLUMN {} {action}", ident(&column.name)));
+        let company = self.company()?;
+        let takes_other_values = company.has_others() || company.mapping.columns.contains_key(&column.name);
         for step in diff::column(was, column) {
             match step {
+                ColumnStep::SetNotNull(true) | ColumnStep::AddIdentity if takes_other_values => {}
                 ColumnStep::DropExpression if here.is_generated && !here.inherited => set("DROP EXPRESSION")?,
                 ColumnStep::DropIdentity if here.is_identity => set("DROP IDENTITY")?,
                 // A renamed type has its new name already.

@@ -6,8 +6,10 @@ use super::columns;
 use super::ddl::{Ddl, relation_owner};
 use super::object::{Attribute, Details, Kind, Object, Table, table_key};
 use super::poll::{layout, names};
+use super::shaped::{self, Adapted};
 use super::statements;
 use super::store::Awaits;
+use crate::catalog::mapping::Mapping;
 use crate::catalog::tables;
 use crate::error::{Error, Result};
 use crate::pg::text::{Name, ident};
@@ -178,6 +180,9 @@ fn create(ddl: Ddl<'_>, object: &Object, attached: &[&Object]) -> Result {
             Kind::Table => (owner, ddl.table_of(object)?.schema),
             _ => (owner, name.schema.clone()),
         };
+        if object.kind() == Kind::Extension || object.kind() != Kind::Schema && object.remote_schema.is_some() {
+            ddl.ensure_schema(&home)?;
+        }
         if let Some(table) = object.as_table() {
             ddl.ensure_schema(&home)?;
             let mut sequences = table.columns.iter().filter_map(|column| column.sequence.as_ref());
@@ -277,19 +282,33 @@ pub fn part(ddl: Ddl<'_>, part: &Object) -> Result {
     let Some(owner) = relation_owner(&table)? else { return Ok(()) };
     // Attaching the partition has made its share of an index that its parent had already.
     let adopted = "SELECT EXISTS (SELECT FROM pg_inherits JOIN pg_index ON indexrelid = inhrelid WHERE inhparent = to_regclass($1) AND indrelid = to_regclass($2))";
+    // A key that a mapping has loosened is an index here.
+    let as_index = Object { details: Details::Index(details.clone()), ..part.clone() };
     if ddl.local_owner(part)?.is_some()
+        || part.kind() == Kind::Key
+            && ddl.local_owner(&as_index)?.is_some()
+            && !Mapping::of_local(ddl.subscription.id, &table)?.is_plain()
         || details.inherits.is_some() && spi::one(adopted, &[&details.inherits, &table.quoted()])?.flag()
     {
         return Ok(());
     }
     // Under another table's name, an index's own could clash with that of a second mapped table.
     let name = if is_mapped { String::new() } else { ident(&part.name.name) + " " };
+    let (definition, is_loosened) = match shaped::adapt(ddl, part, &table)? {
+        Adapted::AsDescribed => (details.definition.clone(), false),
+        Adapted::Redefined(definition) => (definition, false),
+        Adapted::Loosened(definition) => (definition, true),
+        Adapted::LeftOut => {
+            return ddl.note(&format!("-- constraint {} of {table}", ident(&part.name.name)), shaped::LEFT_OUT);
+        }
+    };
     // Before version 18 a temporal key is a plain one, which every row passes too.
     let definition = match part.kind() {
-        Kind::Key if !cfg!(feature = "pg18") => details.definition.replace(" WITHOUT OVERLAPS)", ")"),
-        _ => details.definition.clone(),
+        Kind::Key if !cfg!(feature = "pg18") => definition.replace(" WITHOUT OVERLAPS)", ")"),
+        _ => definition,
     };
     let mut statements = vec![match part.kind() {
+        _ if is_loosened => format!("CREATE INDEX {name}ON {table} USING {definition}"),
         Kind::Index => {
             let (unique, only) =
                 (if details.unique { "UNIQUE " } else { "" }, if details.not_valid { "ONLY " } else { "" });
@@ -300,7 +319,8 @@ pub fn part(ddl: Ddl<'_>, part: &Object) -> Result {
     }];
     let identity =
         ddl.store().get(&table_key(part.table_oid))?.and_then(|(_, table)| table.as_table()?.identity.clone());
-    let identity = identity.filter(|identity| details.is_identity && !is_mapped && identity.starts_with("USING"));
+    let identity =
+        identity.filter(|identity| details.is_identity && !is_mapped && !is_loosened && identity.starts_with("USING"));
     statements.extend(identity.map(|identity| format!("ALTER TABLE ONLY {table} REPLICA IDENTITY {identity}")));
     let run = |statements: &[String]| {
         if ddl.subscription.polls_schema() && !is_mapped {

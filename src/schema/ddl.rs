@@ -3,7 +3,7 @@ use super::object::{Details, Object};
 use super::store::Store;
 use super::{dependents, rights};
 use crate::catalog::subscription::Subscription;
-use crate::catalog::{brought, history, tables};
+use crate::catalog::{brought, history, mapping};
 use crate::error::{self, Error, Result};
 use crate::pg::text::{Name, ident};
 use crate::pg::{Oid, hooks, parser, report, role, spi, table, xact};
@@ -131,7 +131,10 @@ impl Ddl<'_> {
 
     /// The local table of an object that is, or belongs to, a table.
     pub fn table_of(&self, object: &Object) -> Result<Name> {
-        tables::local_name(self.subscription.id, object.table.as_ref().unwrap_or(&object.name))
+        let name = object.table.as_ref().unwrap_or(&object.name);
+        let given =
+            if object.remote_schema.is_some() { None } else { mapping::given_name(self.subscription.id, name)? };
+        Ok(given.unwrap_or_else(|| name.clone()))
     }
 
     /// The owner of the object's namesake here, if there is one.

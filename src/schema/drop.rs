@@ -62,8 +62,10 @@ pub fn all(ddl: Ddl<'_>, dropped: &[(String, i32)]) -> Result {
     )
 }
 
+/// Whether its table holds more than the rows that this source has now.
 fn is_shared(ddl: Ddl<'_>, object: &Object) -> Result<bool> {
-    tables::by_oid(ddl.subscription.id, object.under)?.map_or(Ok(false), |state| sources::is_shared(&state))
+    tables::by_oid(ddl.subscription.id, object.under)?
+        .map_or(Ok(false), |state| Ok(sources::is_shared(&state)? || sources::must_merge(&state)?))
 }
 
 fn one_column(ddl: Ddl<'_>, table: &Object, number: i32) -> Result {
@@ -105,6 +107,9 @@ fn remove(ddl: Ddl<'_>, object: &Object, on_failure: &dyn Fn(Error) -> Result) -
     if let Some(state) = tables::by_oid(ddl.subscription.id, object.oid)?.filter(|_| object.kind() == Kind::Table) {
         if keeps_table {
             sources::delete_own_rows(&state)?;
+            if state.mapping.mode.end_column().is_some() && ddl.local_owner(object)?.is_some() {
+                crate::apply::versions::end_all(ddl.subscription, &state, crate::pg::xact::now())?;
+            }
         }
         shapes::record(&state, ddl.lsn, &[])?;
         state.remove()?;

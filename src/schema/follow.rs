@@ -2,11 +2,12 @@
 use super::ddl::{Ddl, relation_owner};
 use super::object::{Details, Object};
 use super::poll::{announced, names};
+use crate::catalog::mapping;
 use crate::catalog::shapes::{self, Column};
 use crate::catalog::subscription::{Format, Subscription};
 use crate::catalog::tables::{self, Phase, TableState};
 use crate::error::{self, Error, Result};
-use crate::pg::spi;
+
 use crate::pg::text::{Name, ident};
 use stream::Lsn;
 use stream::life::Event;
@@ -96,16 +97,23 @@ pub fn rename(ddl: Ddl<'_>, state: &mut TableState, name: &Name) -> Result {
     if state.remote == *name {
         return Ok(());
     }
-    if state.is_mapped() {
-        let sql = "UPDATE receiver.table_map SET remote_schema = $4, remote_name = $5 WHERE subscription = $1::integer AND remote_schema = $2 AND remote_name = $3";
-        spi::execute(sql, &[&state.subscription, &state.remote.schema, &state.remote.name, &name.schema, &name.name])?;
+    let described = if state.is_renamed { state.remote.clone() } else { state.local.clone() };
+    // Other sources have not renamed theirs, and another schema would not hide what this one does.
+    let stays = !state.mapping.constants.is_empty() || !state.mapping.is_plain() && state.remote.schema != name.schema;
+    if state.is_mapped() || stays {
+        mapping::pin(state, name)?;
+        state.is_renamed = true;
     } else {
-        rename_table(ddl, &state.local, name)?;
-        state.local = name.clone();
+        let local = if state.is_renamed { name.clone() } else { mapping::in_local_schema(state.subscription, name)? };
+        rename_table(ddl, &state.local, &local)?;
+        state.local = local;
+        if state.is_renamed {
+            mapping::pin(state, name)?;
+        }
     }
     // The name's last holder has been dealt with by hand, or the rename above would have been refused.
     tables::by_name(state.subscription, name)?.iter().try_for_each(TableState::remove)?;
-    ddl.store().rename_table(&state.remote, name)?;
+    ddl.store().rename_table(&described, if state.is_renamed { name } else { &state.local })?;
     state.remote = name.clone();
     state.save()?;
     shapes::latest(state.id)?.map_or(Ok(()), |columns| shapes::record(state, ddl.lsn, &columns))

@@ -10,11 +10,13 @@ mod ddl;
 mod dependents;
 mod drop;
 pub mod follow;
+mod localize;
 pub mod object;
 pub mod poll;
 pub mod reconcile;
-mod rights;
+pub mod rights;
 pub mod sequences;
+pub mod shaped;
 pub mod statements;
 pub mod store;
 

@@ -3,6 +3,7 @@ use crate::catalog::subscription::Subscription;
 use crate::error::Result;
 use crate::pg::libpq::Connection;
 use crate::pg::text::Name;
+use crate::pg::xact;
 use crate::publisher::catalog::{PUBLISHED, Published};
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +18,9 @@ pub struct Object {
     pub key: String,
     pub oid: u32,
     pub name: Name,
+    /// Its schema on the publisher, if `map_schema` has given it another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remote_schema: Option<String>,
     /// `None` for a superuser.
     pub owner: Option<String>,
     /// It was asked for, rather than needed by something that was.
@@ -54,6 +58,7 @@ impl Object {
             comment: None,
             needs: None,
             version: None,
+            remote_schema: None,
             users: Vec::new(),
             table: None,
             table_oid: 0,
@@ -65,6 +70,10 @@ impl Object {
 
     pub fn kind(&self) -> Kind {
         self.details.kind()
+    }
+
+    pub fn remote_name(&self) -> Name {
+        Name::new(self.remote_schema.as_ref().unwrap_or(&self.name.schema), &self.name.name)
     }
 
     /// As ALTER and DROP name its kind.
@@ -132,8 +141,14 @@ pub fn describing_query() -> String {
 /// These objects and all that they need.
 pub fn describe(connection: &mut Connection, subscription: &Subscription, keys: &Vec<String>) -> Result<Vec<Object>> {
     if keys.is_empty() {
-        Ok(Vec::new())
-    } else {
-        connection.one(&describing_query(), &[&subscription.publications, keys])?.json()
+        return Ok(Vec::new());
     }
+    let mut objects: Vec<Object> = connection.one(&describing_query(), &[&subscription.publications, keys])?.json()?;
+    let mut localize = || super::localize::all(subscription.id, &mut objects);
+    if xact::is_open() {
+        localize()?
+    } else {
+        xact::transaction(localize)?
+    }
+    Ok(objects)
 }

@@ -168,5 +168,7 @@ pub fn add_labels_of(ddl: Ddl<'_>, enums: &[Enum]) -> Result {
     let as_object = |Enum { name, labels }: &Enum| {
         Object::named(name.clone(), Details::Enum { labels: labels.iter().map(|label| (0, label.clone())).collect() })
     };
-    add_enum_labels(ddl, &enums.iter().map(as_object).collect::<Vec<_>>())
+    let mut objects: Vec<Object> = enums.iter().map(as_object).collect();
+    super::localize::all(ddl.subscription.id, &mut objects)?;
+    add_enum_labels(ddl, &objects)
 }

@@ -22,6 +22,12 @@ const LACKING: &str = "SELECT format('%s ON SCHEMA %I', privilege, nspname), pri
 
 record! { struct Right { what: String, is_kept: bool } }
 
+/// Lends `role` the use of a schema, if it lacks that.
+pub fn with_use_of(subscription: &Subscription, role: Oid, schema: &str, work: impl FnOnce() -> Result) -> Result {
+    let has_use = spi::one("SELECT has_schema_privilege($1::oid, $2, 'USAGE')", &[&role, &schema])?.flag();
+    if has_use { work() } else { with_lent(subscription, role, schema, None, work) }
+}
+
 /// Lends `role` what `work` needs to make something in the schema `home`, with a foreign key to `referenced`.
 pub fn with_lent(
     subscription: &Subscription,

@@ -1,7 +1,9 @@
 //! Brings sequences up to the publisher's. None ever moves backward, unless it cycles.
 use super::create::{self, Within};
 use super::ddl::Ddl;
+use super::localize::with_schema;
 use super::object;
+use crate::catalog::mapping;
 use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
@@ -118,7 +120,11 @@ impl Sequence {
 }
 
 /// A needed sequence that cannot be read or set is an error, though the others are still set.
-fn set(subscription: &Subscription, all: Vec<Sequence>, effort: Effort) -> Result<Synced> {
+fn set(subscription: &Subscription, mut all: Vec<Sequence>, effort: Effort) -> Result<Synced> {
+    let schemas = mapping::schemas(subscription.id)?;
+    for sequence in all.iter_mut().filter(|sequence| sequence.readable) {
+        sequence.name = with_schema(&sequence.name, &schemas).unwrap_or(std::mem::take(&mut sequence.name));
+    }
     let mut left: Vec<String> = all.iter().map(|sequence| sequence.name.clone()).collect();
     let mut failure = all.iter().find(|sequence| sequence.reach == Reach::Needed && !sequence.readable).map(unreadable);
     let wanted: Vec<Sequence> = all.into_iter().filter(|sequence| sequence.is_wanted(effort)).collect();
@@ -156,9 +162,14 @@ fn unreadable(Sequence { name, .. }: &Sequence) -> Error {
 
 /// No table has brought these here, but the application will need them.
 fn create_standalone(subscription: &Subscription, publisher: &mut Connection, sequences: &[Sequence]) -> Result {
-    let mut keys = Vec::new();
+    let (mut keys, schemas) = (Vec::new(), mapping::schemas(subscription.id)?);
     for sequence in sequences.iter().filter(|sequence| sequence.standalone && sequence.is_wanted(Effort::Routine)) {
-        if spi::one("SELECT to_regclass($1) IS NULL", &[&sequence.name])?.flag() {
+        if spi::one(
+            "SELECT to_regclass($1) IS NULL",
+            &[with_schema(&sequence.name, &schemas).as_ref().unwrap_or(&sequence.name)],
+        )?
+        .flag()
+        {
             keys.push(object::table_key(sequence.oid));
         }
     }

@@ -2,6 +2,7 @@
 use super::columns;
 use super::ddl::{Ddl, reference};
 use super::object::{Attribute, Details, Kind, Object, Table, has_column_list, replicated_columns};
+use crate::catalog::mapping::Mapping;
 use crate::error::Result;
 use crate::pg::text::{Name, ident, literal};
 use crate::pg::{Oid, role, spi, version};
@@ -73,7 +74,9 @@ fn table(ddl: Ddl<'_>, object: &Object, table: &Table, attached: &[&Object]) -> 
 
     let inherits = !is_mapped && table.bound.is_none() && !table.parents.is_empty();
     let columns = replicated_columns(table).filter(|column| !(inherits && column.inherited));
-    let checks = attached.iter().filter(|_| !has_column_list(table)).filter_map(|part| match &part.details {
+    // Each is then tried by itself.
+    let is_whole = !has_column_list(table) && Mapping::of_local(ddl.subscription.id, &name)?.is_plain();
+    let checks = attached.iter().filter(|_| is_whole).filter_map(|part| match &part.details {
         Details::Check(check) if !(inherits && check.is_inherited) => {
             Some(format!("CONSTRAINT {} {}", ident(&part.name.name), check.definition))
         }

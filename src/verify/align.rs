@@ -4,6 +4,7 @@
 //! local snapshot is taken. A slot waits for open transactions, which may in turn wait for us as their synchronous
 //! standby. Its LSN is later than any at which it was seen waiting, so meanwhile the stream is let run that far.
 use crate::catalog::registry::{Hold, Key, State};
+use crate::catalog::sources;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::TableState;
 use crate::compare::{self, Snapshotted};
@@ -132,9 +133,11 @@ pub fn with_both_sides<T>(
         }
     }
     // TRUNCATE would empty a table even for an older snapshot.
-    tables.iter().try_for_each(|table| {
-        spi::dynamic(&format!("LOCK {} IN ACCESS SHARE MODE", table.local.quoted()), &[]).map(drop)
-    })?;
+    for table in tables {
+        if !sources::takes_sql(&table.local)? {
+            spi::dynamic(&format!("LOCK {} IN ACCESS SHARE MODE", table.local.quoted()), &[])?;
+        }
+    }
     xact::with_fresh_snapshot(|| {
         let _holding = keep_holding.then_some(holding);
         let published = catalog::published(&mut reader, &subscription.publications)?;

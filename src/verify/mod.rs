@@ -6,8 +6,8 @@ mod repair;
 
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Phase, TableState};
-use crate::catalog::{control, origins};
-use crate::compare::{Comparison, SAME_TEXT, Tally};
+use crate::catalog::{control, origins, sources};
+use crate::compare::{Comparison, SAME_TEXT, Snapshotted, Tally, shaped};
 use crate::copy::split;
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
@@ -57,6 +57,7 @@ fn groups<'a>(
     let (mut numbers, mut groups, mut previous) = (split::Groups::default(), Vec::<Vec<_>>::new(), None);
     for (table, state) in tables.into_iter().zip(states) {
         let number = numbers.assign(sizes.get(&table.oid).copied().unwrap_or_default(), usize::MAX);
+        let number = if shaped::applies(state)? { None } else { number };
         match groups.last_mut() {
             Some(group) if number.is_some() && number == previous => group.push((table, state)),
             _ => groups.push(vec![(table, state)]),
@@ -66,23 +67,49 @@ fn groups<'a>(
     Ok(groups)
 }
 
+/// Those that are written by SQL, and the others.
+fn partition_by_storage(states: Vec<TableState>) -> Result<(Vec<TableState>, Vec<TableState>)> {
+    let (mut by_sql, mut others) = (Vec::new(), Vec::new());
+    for state in states {
+        if sources::takes_sql(&state.local)? { by_sql.push(state) } else { others.push(state) }
+    }
+    Ok((by_sql, others))
+}
+
 fn tallies(subscription: &Subscription, states: &[TableState]) -> Result<Vec<Tally>> {
     let mut tallies = Vec::new();
     while tallies.len() < states.len() {
         let some = &states[tallies.len()..states.len().min(tallies.len() + TABLES_A_SNAPSHOT)];
         // Always rolled back, to let go of the locks.
         let round = xact::subtransaction::<()>(|| {
-            align::with_both_sides(subscription, some, false, |Aligned { reader, published, .. }: &mut Aligned| {
-                for group in groups(reader, published, some)? {
-                    for (at, (_, state)) in (tallies.len() + 1..).zip(&group) {
-                        report::notice(format!("verifying {} ({at} of {})", state.remote, states.len()));
+            // A shard takes its snapshot when it is first read.
+            let keeps_holding = !partition_by_storage(some.to_vec())?.0.is_empty() && align::is_streaming(subscription);
+            align::with_both_sides(
+                subscription,
+                some,
+                keeps_holding,
+                |Aligned { reader, published, lsn, .. }: &mut Aligned| {
+                    for group in groups(reader, published, some)? {
+                        for (at, (_, state)) in (tallies.len() + 1..).zip(&group) {
+                            report::notice(format!("verifying {} ({at} of {})", state.remote, states.len()));
+                        }
+                        if let [(table, state)] = group[..]
+                            && shaped::applies(state)?
+                        {
+                            tallies.push(shaped::tally(
+                                subscription,
+                                &mut Snapshotted { reader, table, lsn: *lsn },
+                                state,
+                            )?);
+                            continue;
+                        }
+                        for comparison in Comparison::begin(reader, &group)? {
+                            tallies.push(comparison.run(reader, &mut |_| Ok(()))?);
+                        }
                     }
-                    for comparison in Comparison::begin(reader, &group)? {
-                        tallies.push(comparison.run(reader, &mut |_| Ok(()))?);
-                    }
-                }
-                Err(Error::new(Kind::Reconnect, "done"))
-            })
+                    Err(Error::new(Kind::Reconnect, "done"))
+                },
+            )
         });
         // A table that was rewritten meanwhile gets a new snapshot.
         round.or_else(
@@ -108,13 +135,14 @@ pub fn verify(subscription: &Subscription, table: Option<Name>) -> Result<Vec<Ro
 
 /// The stream stands still only while the tables that differ are read a second time, and rewritten.
 pub fn repair(subscription: &Rc<Subscription>, table: Option<Name>) -> Result<u64> {
-    let states = chosen(subscription, table)?;
+    // A shard keeps its first snapshot for the whole transaction, so it is read only once.
+    let (by_sql, states) = partition_by_storage(chosen(subscription, table)?)?;
     role::with_settings(&[SAME_TEXT[0], SAME_TEXT[1], ("session_replication_role", "replica")], || {
         let tallies = tallies(subscription, &states)?;
         // A stream may have failed on a change that is here already, and gets past it only if its table is repaired.
         let has_failed = subscription.started && !align::is_streaming(subscription);
         let differing = states.into_iter().zip(tallies).filter(|(_, tally)| has_failed || tally.total() > 0);
-        let differing: Vec<TableState> = differing.map(|(state, _)| state).collect();
+        let differing: Vec<TableState> = differing.map(|(state, _)| state).chain(by_sql).collect();
         if differing.is_empty() {
             return Ok(0);
         }

@@ -5,6 +5,7 @@ use crate::apply::target::Target;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, TableState};
 use crate::compare::rewrite::{self, Differing, Rules};
+use crate::compare::shaped;
 use crate::error::{Error, Result};
 use crate::pg::{report, xact};
 use std::rc::Rc;
@@ -28,10 +29,13 @@ pub fn table(subscription: &Rc<Subscription>, aligned: &mut Aligned, state: &Tab
             ),
         ));
     }
-    let target = Target::for_published(subscription, state, source.table)?;
-    let has_local_columns = target.has_local_columns;
-    let is_watched = target.observers.triggers && !target.observers.shapes_inserts;
-    target.close();
+    let (mut has_local_columns, mut is_watched) = (true, false);
+    if !shaped::applies(state)? {
+        let target = Target::for_published(subscription, state, source.table)?;
+        has_local_columns = target.has_local_columns;
+        is_watched = target.observers.triggers && !target.observers.shapes_inserts;
+        target.close();
+    }
     let differing = match membership.skips_updates {
         true => Differing::Keep,
         false if has_local_columns || is_watched => Differing::Update,

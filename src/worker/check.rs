@@ -91,6 +91,11 @@ impl Check {
         }
     }
 
+    /// For the stream to reach what it has read.
+    pub fn is_waiting(&self) -> bool {
+        matches!(self.stage, Stage::Waiting { .. })
+    }
+
     /// How soon it should be run again, while it is reading.
     pub fn next_step_in(&self) -> Option<Duration> {
         let pause = || (self.began.elapsed() / 20).clamp(Duration::from_millis(1), Duration::from_millis(50));

@@ -28,6 +28,9 @@ use stream::pace::Pace;
 const BACKLOG_AGE: i64 = 20_000;
 /// So does this much of an unfinished transaction in one read.
 const FLOOD: usize = 512 << 10;
+/// After so long with no change and nothing to see to, a nap is so many times `idle_time`.
+const QUIET_AFTER: Duration = Duration::from_secs(5);
+const QUIET_NAPS: u32 = 50;
 const PROBE_EVERY: Duration = Duration::from_secs(5);
 
 /// What a worker keeps from one session to the next.
@@ -91,7 +94,7 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
     // A stream that failed stays `failed` until it has got past the cause, rather than flicker at every attempt.
     let mut failure =
         key.with(|entry| (entry.status.state == State::Failed && failed_in_stream).then_some(entry.status.failure));
-    let mut has_unreported_work = false;
+    let (mut has_unreported_work, mut busy_at) = (false, now);
     loop {
         failure.take_if(|failure| match failure.lsn {
             Some(lsn) => session.pipeline.sequencer.position() > lsn,
@@ -122,7 +125,13 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
         session.acknowledge()?;
         session.show(failure.is_none());
         let next_step_in = upkeep.check.next_step_in().filter(|_| session.pipeline.sequencer.is_at_rest());
-        session.wait(has_read, next_step_in.unwrap_or(Duration::MAX).min(settings::idle_time()))?;
+        let sequencer = &session.pipeline.sequencer;
+        if has_read || failure.is_some() || !sequencer.is_at_rest() || upkeep.has_work() {
+            busy_at = Instant::now();
+        }
+        let is_quiet = busy_at.elapsed() >= QUIET_AFTER && !sequencer.acks.awaits_flush();
+        let nap = settings::idle_time() * if is_quiet { QUIET_NAPS } else { 1 };
+        session.wait(has_read, next_step_in.unwrap_or(Duration::MAX).min(nap))?;
     }
 }
 
@@ -278,7 +287,9 @@ impl Session {
             return Ok(());
         }
         let socket = self.link.line().connection.socket();
-        if process::wait(Some(Ready::Readable(socket)), longest.min(settings::timeout() / 4)) {
+        let wait = || process::wait(Some(Ready::Readable(socket)), longest.min(settings::timeout() / 4));
+        let is_readable = if longest > settings::idle_time() { self.link.while_watching(wait) } else { wait() };
+        if is_readable {
             // Part of a large message counts as well.
             self.heard_at = Instant::now();
             self.pinged = false;

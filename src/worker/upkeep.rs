@@ -76,6 +76,11 @@ impl<'a> Upkeep<'a> {
         Ok(upkeep)
     }
 
+    /// Whether something is under way that only time, or another process, moves on.
+    pub fn has_work(&self) -> bool {
+        self.copier.wanted.is_some() || self.copier.child.is_some() || self.check.is_waiting()
+    }
+
     /// No local transaction is open.
     pub fn run(&mut self, applier: &mut Applier, position: Lsn) -> Result {
         let request = self.subscription.key().with(|entry| entry.requests.checks);

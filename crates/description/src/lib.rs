@@ -7,6 +7,7 @@
 pub mod diff;
 pub mod identify;
 pub mod order;
+pub mod rewrite;
 
 use serde::{Deserialize, Serialize};
 

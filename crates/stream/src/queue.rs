@@ -82,6 +82,10 @@ impl Queue {
         self.entries.push((at, held));
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (CommitAt, Change<'_>)> {
+        (0..self.len()).map(|position| self.get(position))
+    }
+
     #[inline]
     pub fn get(&self, position: usize) -> (CommitAt, Change<'_>) {
         let tuple =

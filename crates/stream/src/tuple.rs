@@ -97,7 +97,7 @@ impl<'a> Tuple<'a> {
     }
 }
 
-pub(crate) struct Builder<'a> {
+pub struct Builder<'a> {
     summary: Summary,
     buffer: &'a mut Vec<u8>,
 }

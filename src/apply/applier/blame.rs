@@ -1,6 +1,8 @@
 //! Gives an error its table, key and LSN.
 use super::Applier;
+use crate::apply::binding::Announced;
 use crate::apply::render;
+use crate::catalog::mapping::Mapping;
 use crate::error::Error;
 use crate::pg::{text, xact};
 use stream::message::Message;
@@ -14,7 +16,11 @@ impl Applier {
             |id: &u32| self.relations.announced(*id).map_or_else(|| id.to_string(), |table| table.name.to_string());
         let (doing, key) = match Message::parse(message.unwrap_or_default()) {
             Ok(Message::Change { relation, change }) => {
-                let key = |table| xact::transaction(|| Ok(render::key_text(table, change.identity()))).ok();
+                let key = |table: &Announced| {
+                    let show = || render::key_text(table, change.identity());
+                    xact::transaction(|| Ok((!Mapping::of(self.subscription.id, &table.name)?.may_hide()).then(show)))
+                        .ok()?
+                };
                 (
                     format!("{} on table {}", change.verb(), name(&relation)),
                     self.relations.announced(relation).and_then(key),

@@ -143,8 +143,11 @@ impl Applier {
         match destination {
             Destination::Stash(binding) if self.current.mode != Mode::Park => {
                 require_readable(&binding.announced, change)?;
-                self.batch.require_turn(binding, at, Some(change))?;
-                self.stash.push(binding, require_commit(at)?, bytes)
+                // Parked keys are transformed, so the turn of such a change is known only when it is replayed.
+                if !binding.needs_transform() {
+                    self.batch.require_turn(binding, at, Some(change))?;
+                }
+                self.stash.push(binding, require_commit(at)?, self.current.commit_time, bytes)
             }
             Destination::Table(binding) | Destination::Stash(binding) => {
                 if let Some(local) = self.local.as_mut().filter(|_| self.current.mode != Mode::Park) {
@@ -169,7 +172,7 @@ impl Applier {
                 Destination::Stash(binding) if self.current.mode != Mode::Park => {
                     self.batch.require_turn(binding, lsn.into(), None)?;
                     let alone = Message::Truncate { relations: vec![relation], restart_identity };
-                    self.stash.push(binding, lsn, &alone.to_bytes())?
+                    self.stash.push(binding, lsn, self.current.commit_time, &alone.to_bytes())?
                 }
                 Destination::Table(binding) | Destination::Stash(binding) => bindings.push(Rc::clone(binding)),
                 Destination::Nowhere => {}

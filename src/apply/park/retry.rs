@@ -1,11 +1,11 @@
 //! Applies parked transactions, from a user's session.
 use super::{Stored, discard, turn};
 use crate::apply::batch::Batch;
-use crate::apply::binding::{Announced, Binding};
+use crate::apply::binding::{Announced, Binding, Form};
 use crate::apply::conflict::{Since, Stamp, written_since};
 use crate::apply::raw::Translator;
 use crate::apply::relations::{Destination, Relations};
-use crate::apply::truncate::truncate;
+
 use crate::catalog::history::{self, Conflict};
 use crate::catalog::sources;
 use crate::catalog::subscription::{OnConflict, Subscription};
@@ -106,7 +106,7 @@ impl Retry<'_> {
         if stored.op == "TRUNCATE" {
             self.batch.close()?;
             tables.iter().try_for_each(|table| self.guard_newer_rows(table))?;
-            return truncate(self.subscription, &tables.iter().collect::<Vec<_>>(), stored.restart_identity);
+            return self.batch.empty(&tables.iter().collect::<Vec<_>>(), self.lsn, stored.restart_identity);
         }
         let Some(table) = tables.pop() else { return Ok(()) };
         let empty = Map::new();
@@ -117,7 +117,7 @@ impl Retry<'_> {
         let announced = Announced::untyped(table.id as u32, table.remote.clone(), stored.identity_full, columns);
         let binding = match self.binding.take() {
             Some(binding) if binding.announced == announced => binding,
-            _ => Rc::new(Binding { announced, table }),
+            _ => Binding::new(announced, table, Form::Transformed),
         };
         let (mut old_bytes, mut new_bytes) = (Vec::new(), Vec::new());
         let old = key.map(|key| tuple(&binding.announced, key, &mut old_bytes));
@@ -134,7 +134,7 @@ impl Retry<'_> {
     fn guard_newer_rows(&self, table: &TableState) -> Result {
         let is_newer = "age(xmin) < (SELECT age(parked_by::xid) FROM receiver.parked_transaction WHERE id = $1::bigint)
             AND xmin NOT IN (SELECT xid::xid FROM receiver.parked_retry)";
-        if !sources::has_own_rows_where(table, is_newer, &[&self.id])? {
+        if sources::takes_sql(&table.local)? || !sources::has_own_rows_where(table, is_newer, &[&self.id])? {
             return Ok(());
         }
         if self.subscription.on_conflict != OnConflict::RemoteWins {

@@ -1,5 +1,5 @@
 //! Gives a table whose rows are being replaced the columns of the copy's snapshot.
-use super::announced::{add, as_it_is_now, find, is_ours_to_retype, make_plain};
+use super::announced::{add, as_it_is_now, find, is_namesake, is_ours_to_retype, make_plain};
 use super::renames::{editor_for, heirs, rename};
 use super::{Described, types};
 use crate::catalog::shapes::{self, Column};
@@ -16,7 +16,7 @@ pub fn align_columns(ddl: Ddl<'_>, state: &TableState, published: &Published, fa
     let numbers = &published.membership.numbers;
     if ddl.subscription.polls_schema()
         && state.membership.definition.oid == published.oid
-        && !sources::is_shared(state)?
+        && !sources::has_guests(&state.local)?
     {
         // A sibling's copy may have renamed some since this one began.
         let current = tables::by_id(state.id)?.unwrap_or_else(|| state.clone());
@@ -37,6 +37,8 @@ pub fn align_columns(ddl: Ddl<'_>, state: &TableState, published: &Published, fa
             None => shapes::ever_had(state.id, &local.name),
         };
         match (known.iter().find(is_same), published.columns.iter().find(is_same)) {
+            (_, Some(new))
+                if state.local.schema != state.remote.schema && is_namesake(&new.type_name, &local.type_name) => {}
             (old, Some(new)) if new.type_name != local.type_name && is_ours(old)? => {
                 let exact = described.and_then(|table| as_it_is_now(table, new, Some(numbers)));
                 retype_emptied(&editor()?, &new.name, exact.map_or(&new.type_name, |now| &now.type_name))?

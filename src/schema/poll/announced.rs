@@ -14,6 +14,7 @@ use crate::schema::columns::{self, LocalColumn};
 use crate::schema::ddl::{Ddl, relation_owner};
 use crate::schema::object::{Attribute, Table, table_key};
 use crate::schema::reconcile::is_rewritten;
+use crate::schema::shaped;
 use description::identify;
 use std::collections::BTreeMap;
 
@@ -24,13 +25,14 @@ const UNKNOWN: &str = "its columns have changed again since, and the catalog no 
 pub fn follow(ddl: Ddl<'_>, state: &mut TableState, before: Option<&[Column]>, announced: &[Column]) -> Result {
     let subscription = ddl.subscription;
     let now = name_types(subscription, announced, before.unwrap_or_default())?;
+    shaped::ensure_columns(ddl, state, &now)?;
     let here = columns::local_columns(&state.local)?;
     let is_all_here = before.is_none() && now.iter().all(|column| find(&here, column).is_some());
     if !subscription.follows_schema() || here.is_empty() && relation_owner(&state.local)?.is_none() || is_all_here {
         return shapes::record(state, ddl.lsn, &now);
     }
     let described = Described::ask(subscription, state.remote_oid)?;
-    let may_copy = state.is_mirror(subscription) && !sources::is_shared(state)?;
+    let may_copy = state.is_mirror(subscription) && !sources::has_guests(&state.local)?;
     let mut change =
         Change { ddl, state, known: before.unwrap_or_default().to_vec(), now: &now, described: &described };
     let numbers = change.identify();
@@ -124,7 +126,7 @@ impl Change<'_> {
         let old = self.state.membership.numbers.clone();
         let is_renamed = |(name, number): (&String, &i16)| old.iter().any(|(was, same)| same == number && was != name);
         if numbers.iter().any(is_renamed) {
-            if sources::is_shared(self.state)? {
+            if sources::has_guests(&self.state.local)? {
                 return self.by_names(None, may_copy);
             }
             if self.ddl.attempt(|| rename(self.ddl, self.state, numbers))?.is_some() {
@@ -202,6 +204,12 @@ impl Change<'_> {
             let is_altered = !new.is_empty() || !difference.retyped.is_empty();
             if is_altered && is_rewritten(&self.state.storage, &published.storage) || new.iter().any(lacks_value) {
                 return Ok(Some(RECOMPUTED));
+            }
+        }
+        for column in difference.added.iter().chain(&difference.arrived) {
+            let has_value = self.as_it_is_now(column, numbers).is_some_and(|now| now.missing.is_some());
+            if shaped::must_be_copied(self.state, &column.name, has_value)? {
+                return Ok(Some("it has a new column, whose values no default here could give"));
             }
         }
         for column in &difference.arrived {
@@ -304,7 +312,12 @@ pub(super) fn as_it_is_now<'a>(table: &'a Table, column: &Column, numbers: Optio
         .columns
         .iter()
         .find(is_it)
-        .filter(|current| current.type_oid == column.type_oid && current.plain_type() == column.type_name)
+        .filter(|current| current.type_oid == column.type_oid && is_namesake(current.plain_type(), &column.type_name))
+}
+
+/// `map_schema` gives a type another schema here.
+pub(super) fn is_namesake(one: &str, other: &str) -> bool {
+    one.rsplit('.').next() == other.rsplit('.').next()
 }
 
 pub(super) fn add(

@@ -15,6 +15,7 @@ mod renames;
 mod types;
 
 pub use align::align_columns;
+pub use renames::editor_for;
 
 use super::create::{self, Within};
 use super::ddl::Ddl;
@@ -118,6 +119,7 @@ impl Findings {
         let mut objects = Vec::new();
         if !keys.is_empty() {
             objects = publisher.ask(&object::describing_query(), &[&subscription.publications, &keys]).await?.json()?;
+            xact::transaction(|| super::localize::all(subscription.id, &mut objects))?;
         }
         let detached = survey::detached(publisher, partitions.iter().map(|partition| partition.oid).collect()).await?;
         Ok(Findings { objects, asked, detached })

@@ -1,4 +1,5 @@
 //! Frees a name here that the publisher has passed on to another object.
+use crate::catalog::mapping;
 use crate::catalog::registry::Entry;
 use crate::catalog::tables::{self, Phase, TableState};
 use crate::catalog::{control, shapes, sources};
@@ -33,7 +34,11 @@ pub fn free(ddl: Ddl<'_>, new: &Object) -> Result {
         _ => None,
     };
     for holder in ddl.store().ours_named(&new.name)? {
-        if holder.key != new.key && space(new.kind()).is_some() && space(holder.kind()) == space(new.kind()) {
+        if holder.key != new.key
+            && holder.remote_schema == new.remote_schema
+            && space(new.kind()).is_some()
+            && space(holder.kind()) == space(new.kind())
+        {
             let name = Name::new(&holder.name.schema, &with_suffix(&holder.name.name, &suffix(&holder)));
             let renamed = Object { name, ..holder.clone() };
             ddl.attempt(|| {
@@ -53,7 +58,7 @@ pub fn clear_for(ddl: Ddl<'_>, objects: &[Object]) -> Result {
                 tables::by_oid(ddl.subscription.id, holder.oid)?.is_some_and(|state| state.is_live()),
             )
         };
-        match holder_of(ddl, &new.name)? {
+        match holder_of(ddl, &new.remote_name())? {
             Some(holder) if holder.oid != new.oid && !is_streamed(&holder)? => vacate(ddl, &holder)?,
             _ => {}
         }
@@ -71,8 +76,10 @@ pub fn clear_for(ddl: Ddl<'_>, objects: &[Object]) -> Result {
     Ok(())
 }
 
+/// `name` is the publisher's.
 fn holder_of(ddl: Ddl<'_>, name: &Name) -> Result<Option<Object>> {
-    Ok(ddl.store().ours_named(name)?.into_iter().find(|object| object.kind() == Kind::Table))
+    let all = ddl.store().ours_named(&mapping::in_local_schema(ddl.subscription.id, name)?)?;
+    Ok(all.into_iter().find(|object| object.kind() == Kind::Table && object.remote_name() == *name))
 }
 
 /// The table with this OID has `name` on the publisher. Another that has it here gives way, if it can.
@@ -101,16 +108,18 @@ fn vacate(ddl: Ddl<'_>, holder: &Object) -> Result {
     let Some(mut name) = now else { return archive(ddl, holder) };
     let state = tables::by_oid(ddl.subscription.id, holder.oid)?;
     // It is ahead of the stream, and has the name by right.
-    if name == holder.name && state.as_ref().is_none_or(|state| !state.is_live()) {
+    if name == holder.remote_name() && state.as_ref().is_none_or(|state| !state.is_live()) {
         return Ok(());
     }
     // Tables have swapped names, or this one has its own back by now. The next check gives it the right one.
-    if relation_owner(&name)?.is_some() || tables::by_name(ddl.subscription.id, &name)?.is_some() {
+    let local = |name: &Name| mapping::in_local_schema(ddl.subscription.id, name);
+    if relation_owner(&local(&name)?)?.is_some() || tables::by_name(ddl.subscription.id, &name)?.is_some() {
         name.name = with_suffix(&name.name, &suffix(holder));
     }
     match state {
         Some(mut state) => follow::rename(ddl, &mut state, &name),
         None => {
+            let name = local(&name)?;
             follow::rename_table(ddl, &holder.name, &name).and_then(|()| ddl.store().rename_table(&holder.name, &name))
         }
     }
@@ -130,7 +139,10 @@ pub fn archive(ddl: Ddl<'_>, table: &Object) -> Result {
     let state = tables::by_oid(ddl.subscription.id, table.oid)?;
     let is_bound = |state: &TableState| {
         Ok::<_, crate::error::Error>(
-            state.is_mapped() || !state.is_mirror(ddl.subscription) || sources::is_shared(state)?,
+            state.is_mapped()
+                || sources::must_merge(state)?
+                || !state.is_mirror(ddl.subscription)
+                || sources::is_shared(state)?,
         )
     };
     // In a whole database that is the publisher's work, and is made again on the table that takes the name.

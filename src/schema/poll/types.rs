@@ -34,7 +34,9 @@ pub fn follow(ddl: Ddl<'_>, objects: &[Object], when: When<'_>) -> Result {
 /// For an object that is new to us. A sequence or function takes over its namesake, which is returned. A type cannot,
 /// since columns hold values of the other.
 fn take_name(ddl: Ddl<'_>, new: &Object) -> Result<Option<Object>> {
-    let is_namesake = |old: &Object| old.kind() == new.kind() && reference(old) == reference(new);
+    let is_namesake = |old: &Object| {
+        old.kind() == new.kind() && old.remote_schema == new.remote_schema && reference(old) == reference(new)
+    };
     match new.kind() {
         Kind::Sequence | Kind::Function => {
             let Some(old) = ddl.store().ours_named(&new.name)?.into_iter().find(is_namesake) else { return Ok(None) };

@@ -1,0 +1,345 @@
+//! The SQL for sets of rows. Values are arrays of text, each read by its column's type and then assigned, so that one
+//! which is too long is refused, and an array or a composite stays whole.
+use crate::apply::binding::Binding;
+use crate::apply::locate::locate_any;
+use crate::catalog::subscription::Subscription;
+use crate::error::{Error, Kind, Result};
+use crate::pg::role::{self, Ownership};
+use crate::pg::text::{ident, literal, quoted};
+use crate::pg::{Oid, spi, table};
+use crate::row::{self, Param, list, record, records};
+use std::collections::HashMap;
+
+/// Each row of an update that is sent to a shard looks through the keys of its set.
+const UPDATED_TOGETHER: usize = 200;
+const WRITTEN_TOGETHER: usize = 5000;
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Cell {
+    Sent(Option<String>),
+    Unchanged,
+}
+
+/// The published columns; and after them, if it has been read from the table, those that only this side has.
+pub type Row = Vec<Cell>;
+
+pub fn overlay(row: &mut Row, new: &Row) {
+    row.iter_mut().zip(new).filter(|(_, new)| **new != Cell::Unchanged).for_each(|(cell, new)| *cell = new.clone());
+}
+
+/// The table, or one of its partitions.
+pub struct Part {
+    pub name: String,
+    /// Which rows belong in it.
+    pub bound: Option<String>,
+}
+
+record! {
+    struct Column {
+        name: String,
+        /// With no domain and no length.
+        plain_type: String,
+        /// A shard can be sent an array of it, and compare it.
+        is_simple: bool,
+        is_generated: bool,
+        is_partition_key: bool,
+    }
+}
+
+const COLUMNS: &str = "SELECT attname, format_type(b.oid, -1), b.oid < 10000 AND b.typarray <> 0 AND b.typdelim = ',' AND b.typtype = 'b' AND b.oid = t.oid AND b.typname !~ '^(reg|xml|json$)' AND b.typcategory <> 'G',
+        attgenerated <> '', EXISTS (
+            SELECT FROM pg_partition_tree($1::oid) JOIN pg_partitioned_table ON partrelid = relid JOIN pg_attribute k ON k.attrelid = relid
+            WHERE k.attname = a.attname AND (k.attnum = ANY (partattrs) OR strpos(partexprs, ':varattno ' || k.attnum || ' ') > 0))
+    FROM pg_attribute a JOIN pg_type t ON t.oid = atttypid JOIN pg_type b ON b.oid = coalesce(nullif(t.typbasetype, 0), t.oid)
+    WHERE attrelid = $1::oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum";
+
+pub struct Statements {
+    pub oid: Oid,
+    pub owner: Ownership,
+    name: String,
+    /// In the order of a [`Row`].
+    columns: Vec<Column>,
+    key: Vec<usize>,
+    own_rows: String,
+    pub has_unique_key: bool,
+    /// An update that keeps the key can still belong in another partition.
+    pub may_change_shard: bool,
+    pub moves_by_update: bool,
+    /// A view's INSTEAD OF triggers and rules do nothing on a replica.
+    needs_origin_role: bool,
+}
+
+fn text(cell: &Cell) -> Option<&str> {
+    match cell {
+        Cell::Sent(text) => text.as_deref(),
+        Cell::Unchanged => None,
+    }
+}
+
+impl Statements {
+    pub fn open(subscription: &Subscription, binding: &Binding) -> Result<Statements> {
+        let (local, announced) = (&binding.table.local, &binding.announced);
+        let oid = locate_any(subscription, local)?;
+        let (kind, owner) = table::kind_and_owner(oid);
+        let mut rest: Vec<Column> = records(spi::query(COLUMNS, &[&oid])?)?;
+        let mut columns = Vec::new();
+        for column in &announced.columns {
+            let missing = || {
+                let message = format!("table {local} has no column {}, which the publisher sends", ident(&column.name));
+                Error::coded(Kind::Setup, "42703", message).hint("Add it here, and on every shard.")
+            };
+            columns.push(rest.remove(rest.iter().position(|here| here.name == column.name).ok_or_else(missing)?));
+        }
+        let key: Vec<usize> = (0..columns.len()).filter(|&at| announced.columns[at].key).collect();
+        let has_unique_key = !announced.whole_row && !key.is_empty();
+        let may_change_shard =
+            columns.iter().enumerate().any(|(at, column)| column.is_partition_key && !key.contains(&at));
+        columns.extend(rest.into_iter().filter(|column| !column.is_generated));
+        let has_code = "SELECT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = $1::oid AND tgtype & 64 <> 0 UNION ALL SELECT FROM pg_rewrite WHERE ev_class = $1::oid AND ev_type <> '1')";
+        Ok(Statements {
+            oid,
+            owner: Ownership { role: owner, schema: table::schema(&local.schema) },
+            name: local.to_string(),
+            columns,
+            key,
+            own_rows: binding.table.mapping.own_rows(),
+            has_unique_key,
+            may_change_shard,
+            moves_by_update: kind == b'v' && has_unique_key,
+            needs_origin_role: kind == b'v' && spi::one(has_code, &[&oid])?.flag(),
+        })
+    }
+
+    pub fn whole(&self) -> Part {
+        Part { name: self.name.clone(), bound: None }
+    }
+
+    pub fn is_whole(&self, parts: &[Part]) -> bool {
+        matches!(parts, [Part { bound: None, .. }])
+    }
+
+    pub fn key_of(&self, row: &Row) -> Row {
+        self.key.iter().map(|&at| row[at].clone()).collect()
+    }
+
+    pub fn shown(&self, row: &Row) -> serde_json::Value {
+        self.columns
+            .iter()
+            .zip(row)
+            .filter(|(_, cell)| **cell != Cell::Unchanged)
+            .map(|(column, cell)| (column.name.clone(), text(cell)))
+            .collect()
+    }
+
+    pub fn run(&self, sql: &str) -> Result<Vec<row::Row>> {
+        let role = [("session_replication_role", if self.needs_origin_role { "origin" } else { "replica" })];
+        role::run_as_owner(self.owner, || role::with_settings(&role, || spi::dynamic(sql, &[])))
+    }
+
+    /// How many rows it has changed.
+    fn count(&self, sql: &str) -> Result<usize> {
+        self.run(sql).map(|_| spi::processed())
+    }
+
+    fn name_of(&self, at: usize) -> String {
+        quoted(&self.columns[at].name)
+    }
+
+    /// Of one column of these rows, as a constant with no type.
+    fn array(rows: &[&Row], at: usize) -> String {
+        literal(&rows.iter().map(|row| text(&row[at])).collect::<Vec<_>>().to_text().unwrap_or_default())
+    }
+
+    fn typed_array(&self, rows: &[&Row], at: usize) -> String {
+        format!("{}::{}[]", Statements::array(rows, at), self.columns[at].plain_type)
+    }
+
+    /// A subquery of these columns of the rows, under their own names.
+    fn values(&self, rows: &[&Row], columns: &[usize]) -> String {
+        format!(
+            "(SELECT {} FROM unnest({}) texts ({})) given",
+            list(columns, |&at| format!("c{at}::{} AS {}", self.columns[at].plain_type, self.name_of(at))),
+            list(columns, |&at| Statements::array(rows, at) + "::text[]"),
+            list(columns, |at| format!("c{at}"))
+        )
+    }
+
+    /// A condition that a shard can test, and that all these rows pass. Also the one key column by which they differ, if
+    /// then no other row does.
+    fn narrowing(&self, rows: &[&Row]) -> (String, Option<usize>) {
+        let is_testable = |&at: &usize| self.columns[at].is_simple && rows.iter().all(|row| text(&row[at]).is_some());
+        let test = |at: usize| format!(" AND target.{} = ANY ({})", self.name_of(at), self.typed_array(rows, at));
+        let varying: Vec<usize> =
+            self.key.iter().copied().filter(|&at| rows.iter().any(|row| row[at] != rows[0][at])).collect();
+        let narrow = |at: usize| {
+            if varying.contains(&at) {
+                test(at)
+            } else {
+                format!(" AND target.{} = ANY ({})", self.name_of(at), self.typed_array(&rows[..1], at))
+            }
+        };
+        let condition: String = self.key.iter().copied().filter(is_testable).map(narrow).collect();
+        let is_exact = self.has_unique_key && varying.len() <= 1 && self.key.iter().all(is_testable);
+        (format!("true{condition}"), varying.first().or(self.key.first()).copied().filter(|_| is_exact))
+    }
+
+    fn same_key(&self) -> String {
+        // Not every type has an equality, and a reader can tell 1.0 from 1.00.
+        let test = |&at: &usize| match self.has_unique_key {
+            true => format!(" AND target.{0} = given.{0}", self.name_of(at)),
+            false => format!(
+                " AND ROW(target.{0}::{1})::text = ROW(given.{0})::text",
+                self.name_of(at),
+                self.columns[at].plain_type
+            ),
+        };
+        self.key.iter().map(test).collect()
+    }
+
+    /// What follows a DELETE's table, or with `FROM` for `joiner` a SELECT's, to find these rows.
+    fn finding(&self, rows: &[&Row], joiner: &str) -> Result<String> {
+        if self.key.is_empty() {
+            return Err(Error::setup(
+                format!("the table of {} has no replica identity on the publisher", self.name),
+                "Give it a primary key.",
+            ));
+        }
+        Ok(match self.narrowing(rows) {
+            (condition, Some(_)) => format!("target WHERE {condition}"),
+            (condition, None) => {
+                format!("target {joiner} {} WHERE {condition}{}", self.values(rows, &self.key), self.same_key())
+            }
+        })
+    }
+
+    /// A select list of each column's text, as its output function gives it.
+    fn texts(&self) -> String {
+        list(0..self.columns.len(), |at| {
+            format!("CASE WHEN num_nulls(target.{0}) = 0 THEN format('%s', target.{0}) END", self.name_of(at))
+        })
+    }
+
+    pub fn find(&self, row: &Row) -> Result<Option<serde_json::Value>> {
+        let found = self.run(&format!(
+            "SELECT {} FROM {} {} LIMIT 1",
+            self.texts(),
+            self.name,
+            self.finding(&[row], "CROSS JOIN")?
+        ))?;
+        Ok(found.into_iter().next().map(|found| self.shown(&found.0.into_iter().map(Cell::Sent).collect())))
+    }
+
+    pub fn delete_all(&self, part: &Part) -> Result {
+        self.run(&format!("DELETE FROM {} WHERE {}", part.name, self.own_rows)).map(drop)
+    }
+
+    pub fn delete(&self, part: &Part, rows: &[Row]) -> Result<usize> {
+        let rows: Vec<&Row> = rows.iter().collect();
+        rows.chunks(WRITTEN_TOGETHER)
+            .map(|some| self.count(&format!("DELETE FROM {} {}", part.name, self.finding(some, "USING")?)))
+            .sum()
+    }
+
+    fn delete_returning(&self, part: &Part, rows: &[&Row]) -> Result<Vec<Row>> {
+        let deleted = self.run(&format!(
+            "DELETE FROM {} {} RETURNING {}",
+            part.name,
+            self.finding(rows, "USING")?,
+            self.texts()
+        ))?;
+        Ok(deleted.into_iter().map(|row| row.0.into_iter().map(Cell::Sent).collect()).collect())
+    }
+
+    /// Deletes one of the rows that are the same as this, and returns it.
+    pub fn take_one(&self, parts: &[Part], row: &Row) -> Result<Option<Row>> {
+        for part in parts {
+            let mut deleted = self.delete_returning(part, &[row])?;
+            if let Some(taken) = deleted.pop() {
+                return self.insert(part, &deleted).map(|()| Some(taken));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Deletes these rows, and returns each as it was.
+    pub fn take(&self, parts: &[Part], rows: &[&Row]) -> Result<Vec<Option<Row>>> {
+        if let [row] = rows {
+            return Ok(vec![self.take_one(parts, row)?]);
+        }
+        let (mut taken, mut all) = (HashMap::new(), Vec::new());
+        for some in rows.chunks(WRITTEN_TOGETHER) {
+            for part in parts {
+                taken.extend(self.delete_returning(part, some)?.into_iter().map(|row| (self.key_of(&row), row)));
+            }
+        }
+        all.extend(rows.iter().map(|row| taken.remove(&self.key_of(row))));
+        // The type here prints a key in another way, and only one at a time can they be paired.
+        if taken.is_empty() {
+            Ok(all)
+        } else {
+            Err(Error::coded(Kind::Local, "23000", "the keys of a set of rows could not be paired"))
+        }
+    }
+
+    /// The rows keep their keys. Returns how many were there.
+    pub fn update(&self, part: &Part, rows: &[Row]) -> Result<usize> {
+        let mut by_columns = HashMap::<Vec<usize>, Vec<&Row>>::new();
+        for row in rows {
+            let sent = (0..row.len()).filter(|at| row[*at] != Cell::Unchanged && !self.key.contains(at));
+            by_columns.entry(sent.collect()).or_default().push(row);
+        }
+        let mut count = 0;
+        for (columns, rows) in by_columns {
+            for some in rows.chunks(UPDATED_TOGETHER) {
+                count +=
+                    if columns.is_empty() { some.len() } else { self.count(&self.updating(part, some, &columns))? };
+            }
+        }
+        Ok(count)
+    }
+
+    /// `postgres_fdw` sends a statement whole only if it has no join. Otherwise each row costs a round trip.
+    fn updating(&self, part: &Part, rows: &[&Row], columns: &[usize]) -> String {
+        let (condition, key) = self.narrowing(rows);
+        if let Some(key) = key.filter(|_| columns.iter().all(|&at| self.columns[at].is_simple)) {
+            let place = format!("array_position({}, target.{})", self.typed_array(rows, key), self.name_of(key));
+            let set = list(columns, |&at| format!("{} = ({})[{place}]", self.name_of(at), self.typed_array(rows, at)));
+            return format!("UPDATE {} target SET {set} WHERE {condition}", part.name);
+        }
+        let set = list(columns, |&at| format!("{0} = given.{0}", self.name_of(at)));
+        format!(
+            "UPDATE {} target SET {set} FROM {} WHERE {condition}{}",
+            part.name,
+            self.values(rows, &[columns, &self.key].concat()),
+            self.same_key()
+        )
+    }
+
+    pub fn update_key(&self, old: &Row, new: &Row) -> Result<usize> {
+        let value = |at: usize, cell: &Cell| {
+            format!("{}::{}", text(cell).map_or("NULL".into(), literal), self.columns[at].plain_type)
+        };
+        let sent = new.iter().enumerate().filter(|(_, cell)| **cell != Cell::Unchanged);
+        let set = list(sent, |(at, cell)| format!("{} = {}", self.name_of(at), value(at, cell)));
+        let key = self
+            .key
+            .iter()
+            .map(|&at| format!(" AND {} = {}", self.name_of(at), value(at, &old[at])))
+            .collect::<String>();
+        self.count(&format!("UPDATE {} SET {set} WHERE true{key}", self.name))
+    }
+
+    /// Of rows that all have the same columns, those that belong in the part.
+    pub fn insert(&self, part: &Part, rows: &[Row]) -> Result {
+        for some in rows.iter().collect::<Vec<&Row>>().chunks(WRITTEN_TOGETHER) {
+            let columns: Vec<usize> = (0..some[0].len()).collect();
+            let (names, bound) = (list(&columns, |&at| self.name_of(at)), part.bound.as_deref().unwrap_or("true"));
+            self.run(&format!(
+                "INSERT INTO {} ({names}) OVERRIDING SYSTEM VALUE SELECT * FROM {} WHERE {bound}",
+                part.name,
+                self.values(some, &columns)
+            ))?;
+        }
+        Ok(())
+    }
+}

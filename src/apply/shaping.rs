@@ -1,0 +1,121 @@
+//! The part of a batch that comes before its tables: changes are held as they were published, and transformed together,
+//! since becoming the table's owner costs more than an expression does.
+use super::batch::Batch;
+use super::binding::{Announced, Binding};
+use super::transform::{Lacking, Transform};
+use crate::error::{Error, Result};
+use crate::pg::text::{self, ident};
+use std::rc::Rc;
+use stream::CommitAt;
+use stream::queue::Queue;
+use stream::tuple::{Change, Tuple, Value};
+
+pub(super) struct Shaping {
+    transform: Transform,
+    held: Queue,
+}
+
+impl Batch {
+    fn shaping(&mut self, published: &Rc<Binding>) -> Result<&mut Shaping> {
+        let id = published.announced.id;
+        if !self.shapings.get(&id).is_some_and(|shaping| shaping.transform.is_for(published)) {
+            self.release_shaped()?;
+            let transform = Transform::new(&self.subscription, published)?;
+            self.shapings.insert(id, Shaping { transform, held: Queue::default() });
+        }
+        self.shapings.get_mut(&id).ok_or_else(|| Error::protocol("a table that was never announced"))
+    }
+
+    /// The binding under which a published table's changes are written, and whether its keys stay apart.
+    pub(super) fn transformed(&mut self, published: &Rc<Binding>) -> Result<(Rc<Binding>, bool)> {
+        if !published.needs_transform() {
+            return Ok((Rc::clone(published), true));
+        }
+        self.shaping(published).map(|Shaping { transform, .. }| (Rc::clone(&transform.binding), transform.keeps_keys()))
+    }
+
+    pub(super) fn push_published(
+        &mut self,
+        published: &Rc<Binding>,
+        commit: CommitAt,
+        change: Change<'_>,
+        size: usize,
+    ) -> Result {
+        let Shaping { transform, .. } = self.shaping(published)?;
+        let (binding, lacking) = (Rc::clone(&transform.binding), transform.lacks(change));
+        let mut bytes = Vec::new();
+        let change = match (lacking, change) {
+            (Some(lacking), Change::Update { old, .. }) => {
+                Change::Update { old, new: self.complete(published, change, &lacking, &mut bytes)? }
+            }
+            _ => change,
+        };
+        let may_wait = self.parking.is_none() && !binding.table.has_parked && self.may_hold(&binding)?;
+        if !may_wait {
+            self.release_shaped()?;
+        }
+        self.shaping(published)?.held.push(commit, change);
+        if may_wait { self.count_held(size) } else { self.release_shaped() }
+    }
+
+    /// Transforms what is held, and passes it on.
+    pub(super) fn release_shaped(&mut self) -> Result {
+        let mut released = Vec::new();
+        for Shaping { transform, held } in self.shapings.values_mut().filter(|shaping| !shaping.held.is_empty()) {
+            let (held, mut shaped) = (std::mem::take(held), Queue::default());
+            transform.as_owner(|transform| {
+                held.iter()
+                    .try_for_each(|(commit, change)| transform.apply(change).map(|change| shaped.push(commit, change)))
+            })?;
+            released.push((Rc::clone(&transform.binding), shaped));
+        }
+        released.iter().try_for_each(|(binding, shaped)| {
+            shaped.iter().try_for_each(|(commit, change)| self.push(binding, commit, change))
+        })
+    }
+
+    /// An update's new row, with the large values that it lacks taken from the row here.
+    fn complete<'a>(
+        &mut self,
+        published: &Rc<Binding>,
+        change: Change<'_>,
+        lacking: &Lacking,
+        bytes: &'a mut Vec<u8>,
+    ) -> Result<Tuple<'a>> {
+        self.flush()?;
+        let (mut key, columns) = (Queue::default(), &published.announced.columns);
+        let transform = &mut self.shaping(published)?.transform;
+        transform.as_owner(|transform| {
+            transform.apply(Change::Delete { old: change.identity() }).map(|old| key.push(CommitAt::InProgress, old))
+        })?;
+        let keepers: Vec<Option<String>> =
+            (0..columns.len()).map(|at| transform.keeper(at).map(str::to_owned)).collect();
+        let binding = Rc::clone(&transform.binding);
+        let found = self.peek(&binding, key.get(0).1.identity())?;
+        let mut texts = vec![None; columns.len()];
+        for &at in &lacking.0 {
+            let Some(keeper) = &keepers[at] else { return Err(not_kept(&published.announced, at)) };
+            // With no row, the update is a conflict whatever it holds.
+            texts[at] = Some(found.as_ref().and_then(|row| row[keeper].as_str()).map(text::encode));
+        }
+        let values = change.new_row().into_iter().flat_map(Tuple::values).zip(&texts);
+        Ok(Tuple::build(
+            bytes,
+            values.map(|(value, text)| {
+                text.as_ref().map_or(value, |text| text.as_deref().map_or(Value::Null, Value::Text))
+            }),
+        ))
+    }
+}
+
+pub fn not_kept(published: &Announced, at: usize) -> Error {
+    let (table, column) = (&published.name, ident(&published.columns[at].name));
+    Error::setup(
+        format!(
+            "an expression uses column {column} of {table} with others, but an update leaves out a large value that it does not change, and this side keeps none"
+        ),
+        format!(
+            "Use that column alone. Or run ALTER TABLE {table} REPLICA IDENTITY FULL on the publisher, and then receiver.resync if the stream has stopped."
+        ),
+    )
+}

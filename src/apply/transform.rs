@@ -1,0 +1,315 @@
+//! Turns a published change into the one that its mapping asks for. All that comes after sees only the result.
+//!
+//! A value that the stream leaves out stays left out if the expression has no other. A hidden value is in no error.
+use super::binding::{Announced, Binding, Form, remote_type};
+use super::target::needs_text;
+use crate::catalog::mapping::{self, Mapping};
+use crate::catalog::shapes::{self, Column};
+use crate::catalog::subscription::Subscription;
+use crate::catalog::tables::TableState;
+use crate::error::{Error, Kind, Result};
+use crate::pg::codec::{Decoder, RemoteType};
+use crate::pg::expression::Expression;
+use crate::pg::role::{self, Ownership};
+use crate::pg::text::{self, Name, ident};
+use crate::pg::{Oid, report, spi, table, xact};
+use crate::retry;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use stream::tuple::{Builder, Change, Tuple, Value};
+
+enum Source {
+    Published(usize),
+    Constant(Vec<u8>),
+    Computed(Box<Expression>),
+}
+
+pub struct Transform {
+    /// For the changes that come out.
+    pub binding: Rc<Binding>,
+    pub owner: Ownership,
+    sources: Vec<Source>,
+    decoders: Vec<Decoder>,
+    published: Rc<Binding>,
+    scratch: [Vec<u8>; 3],
+}
+
+/// What a change lacks that an expression needs: the places of large values that it has left out.
+pub struct Lacking(pub Vec<usize>);
+
+/// The type as which expressions see a column: its own if this server has that, and otherwise text.
+fn input_type(column: &Column) -> Result<Oid> {
+    match remote_type(column) {
+        RemoteType::BuiltIn(oid) => Ok(oid),
+        RemoteType::Named(name) => {
+            let sql = "SELECT coalesce((SELECT oid FROM pg_type WHERE typname = $2::name AND typnamespace = to_regnamespace(quote_ident($1)) AND typtype = 'b'), 25)";
+            spi::one(sql, &[&name.schema, &name.name])?.value()
+        }
+    }
+}
+
+pub fn in_expression(error: Error, column: &str, table: impl std::fmt::Display) -> Error {
+    if retry::passes_by_itself(&error) {
+        return error;
+    }
+    let hint = error.hint.clone().unwrap_or("Give another with receiver.map_table.".into());
+    Error::coded(
+        Kind::Setup,
+        "42P17",
+        format!("the expression for column {} of {table} cannot be used: {}", ident(column), error.message),
+    )
+    .hint(hint)
+}
+
+/// The expressions that apply to a table of these `columns`, by local column. `is_expected` says of a schema's that it has
+/// applied before, so that it is not dropped in silence when a column is renamed.
+pub fn compile(
+    mapping: &Mapping,
+    table: &Name,
+    columns: &[Column],
+    owner: Ownership,
+    is_expected: &dyn Fn(&str) -> Result<bool>,
+) -> Result<BTreeMap<String, Expression>> {
+    let offered: Vec<(&str, Oid)> =
+        columns.iter().map(|column| Ok((column.name.as_str(), input_type(column)?))).collect::<Result<_>>()?;
+    let mut compiled = BTreeMap::new();
+    for (name, sql) in &mapping.columns {
+        let compile = || role::run_as_owner(owner, || Expression::compile(sql, &offered));
+        let is_published = columns.iter().any(|column| column.name == *name);
+        // What is compiled in a subtransaction ends with it.
+        let applies = !mapping.is_for_schema
+            || match xact::subtransaction(|| compile().map(|expression| expression.inputs().len())) {
+                Ok(inputs) if inputs > 0 || is_published => true,
+                Err(error) if error.code != "42703" => true,
+                _ => is_expected(name)?,
+            };
+        if !applies {
+            continue;
+        }
+        let expression = report::catch(compile).map_err(|error| in_expression(error, name, table))?;
+        if expression.inputs().len() == 0 && !is_published && is_expected(name)? {
+            let error = Error::setup(
+                "the publisher no longer has that column, and may have renamed it",
+                "Give the table its columns anew, with receiver.map_table.",
+            );
+            return Err(in_expression(error, name, table));
+        }
+        let is_key = |at: usize| columns[at].key;
+        if columns.iter().any(|column| column.key && column.name == *name)
+            && !(expression.inputs().len() > 0 && expression.inputs().all(is_key))
+        {
+            let reason =
+                "it is of the replica identity, so it has to be made from that alone: a delete brings nothing else";
+            return Err(in_expression(
+                Error::setup(reason, "Use only the key's columns, or REPLICA IDENTITY FULL on the publisher."),
+                name,
+                table,
+            ));
+        }
+        compiled.insert(name.clone(), expression);
+    }
+    Ok(compiled)
+}
+
+/// The table's owner, who runs its expressions.
+pub fn owner_of(subscription: &Subscription, state: &TableState) -> Result<Ownership> {
+    let oid = table::find(&state.local).ok_or_else(|| crate::schema::follow::missing_table(&state.local))?;
+    let owner = Ownership { role: table::kind_and_owner(oid).1, schema: table::schema(&state.local.schema) };
+    if state.mapping.columns.is_empty() || role::can_become(subscription.owner(), owner.role) {
+        return Ok(owner);
+    }
+    let message = format!(
+        "the expressions for table {} would run as its owner, whom the subscription's owner may not act as",
+        state.local
+    );
+    Err(Error::coded(Kind::Setup, "42501", message).hint("Make the one a member of the other."))
+}
+
+/// As `compile`, for a table that is here.
+pub fn compile_for(
+    subscription: &Subscription,
+    state: &TableState,
+    columns: &[Column],
+) -> Result<BTreeMap<String, Expression>> {
+    let has_column = "SELECT EXISTS (SELECT FROM pg_attribute WHERE attrelid = to_regclass($1) AND attname = $2::name)";
+    let is_expected = |name: &str| {
+        let is_published = columns.iter().any(|column| column.name == name);
+        let is_computed_here = state.mapping.is_for_schema
+            && !is_published
+            && spi::one(has_column, &[&state.local.quoted(), &name])?.flag();
+        Ok(is_computed_here || shapes::ever_had(state.id, name)?)
+    };
+    compile(&state.mapping, &state.local, columns, owner_of(subscription, state)?, &is_expected)
+}
+
+impl Transform {
+    pub fn new(subscription: &Subscription, published: &Rc<Binding>) -> Result<Transform> {
+        let Binding { announced, table: state, .. } = &**published;
+        let (columns, mapping) = (&announced.columns, &state.mapping);
+        let mut expressions = compile_for(subscription, state, columns)?;
+        let former_names =
+            if mapping.constants.is_empty() { Default::default() } else { mapping::former_names(&state.local)? };
+        let here: Vec<String> =
+            spi::column("SELECT attname FROM pg_attribute WHERE attrelid = to_regclass($1)", &[&state.local.quoted()])?;
+        let typed = |name: &str, type_oid: Oid, key: bool| Column {
+            name: name.into(),
+            type_oid: type_oid.into(),
+            typmod: -1,
+            key,
+            ..Column::default()
+        };
+        let computed = |name: &str, expression: Expression, key: bool| {
+            let type_oid = expression.type_oid.filter(|oid| oid.to_u32() < 10_000).unwrap_or(Oid::from(25));
+            (typed(name, type_oid, key), Source::Computed(Box::new(expression)))
+        };
+        let mut made = Vec::new();
+        for (name, constant) in &mapping.constants {
+            if columns.iter().any(|column| column.name == *name) {
+                let message = format!(
+                    "column {} tells the sources of table {} apart, but the publisher sends it too",
+                    ident(name),
+                    state.local
+                );
+                return Err(Error::setup(message, "Rename it there, or leave it out of the publication."));
+            }
+            let type_oid = spi::one(
+                "SELECT coalesce((SELECT oid FROM pg_type WHERE oid = to_regtype($1) AND oid < 10000), 25)",
+                &[&constant.type_name],
+            )?
+            .value()?;
+            let is_key = columns.iter().any(|column| column.key);
+            made.push((typed(name, type_oid, is_key), Source::Constant(text::encode(&constant.value).into_owned())));
+        }
+        let used: Vec<usize> = expressions.values().flat_map(Expression::inputs).collect();
+        let mut lost_keys = Vec::new();
+        for (at, column) in columns.iter().enumerate() {
+            let name = former_names.get(&column.name).unwrap_or(&column.name);
+            match expressions.remove(&column.name) {
+                Some(expression) => made.push(computed(name, expression, column.key)),
+                None if used.contains(&at) && !here.contains(name) => lost_keys.extend(column.key.then_some(at)),
+                None => made.push((Column { name: name.clone(), ..column.clone() }, Source::Published(at))),
+            }
+        }
+        for (name, expression) in expressions {
+            // It stands in for a part of the key that no column here keeps.
+            let is_key = expression.inputs().all(|at| columns[at].key)
+                && (announced.whole_row || expression.inputs().any(|at| lost_keys.contains(&at)));
+            made.push(computed(&name, expression, is_key));
+        }
+        let is_replaced = |at: usize| {
+            made.iter().any(|(column, source)| {
+                column.key && matches!(source, Source::Computed(made) if made.inputs().any(|used| used == at))
+            })
+        };
+        if let Some(&lost) = lost_keys.iter().find(|&&at| !is_replaced(at)) {
+            let message = format!(
+                "table {} keeps nothing that is made from the key alone in place of column {}",
+                state.local,
+                ident(&columns[lost].name)
+            );
+            return Err(Error::setup(
+                message,
+                "Add that column here, and give it an expression if it is to be hidden.",
+            ));
+        }
+        let decoder = |column: &Column| Ok(Decoder::new(input_type(column)?, -1, &remote_type(column), column.typmod));
+        let (shaped, sources) = made.into_iter().unzip();
+        let announced = Announced { columns: shaped, ..announced.clone() };
+        Ok(Transform {
+            binding: Rc::new(Binding { announced, form: Form::Transformed, ..(**published).clone() }),
+            owner: owner_of(subscription, state)?,
+            sources,
+            decoders: columns.iter().map(decoder).collect::<Result<_>>()?,
+            published: Rc::clone(published),
+            scratch: Default::default(),
+        })
+    }
+
+    pub fn is_for(&self, published: &Rc<Binding>) -> bool {
+        Rc::ptr_eq(&self.published, published)
+    }
+
+    /// Whether two keys of the publisher's are sure to be two here.
+    pub fn keeps_keys(&self) -> bool {
+        let columns = self.binding.announced.columns.iter().zip(&self.sources);
+        columns.into_iter().all(|(column, source)| !column.key || !matches!(source, Source::Computed(_)))
+    }
+
+    /// The local column that has a published one's values as they are.
+    pub fn keeper(&self, published: usize) -> Option<&str> {
+        let at = self.sources.iter().position(|source| matches!(source, Source::Published(at) if *at == published))?;
+        Some(&self.binding.announced.columns[at].name)
+    }
+
+    pub fn lacks(&self, change: Change<'_>) -> Option<Lacking> {
+        let new = change.new_row().filter(|new| new.has_unchanged() && !self.published.announced.whole_row)?;
+        let is_unsent: Vec<bool> = new
+            .values()
+            .zip(&self.published.announced.columns)
+            .map(|(value, column)| value == Value::Unchanged && !column.key)
+            .collect();
+        let mut lacking = Vec::new();
+        for source in &self.sources {
+            if let Source::Computed(expression) = source
+                && !expression.inputs().all(|at| is_unsent[at])
+            {
+                lacking.extend(expression.inputs().filter(|&at| is_unsent[at]));
+            }
+        }
+        (!lacking.is_empty()).then_some(Lacking(lacking))
+    }
+
+    /// Runs `work`, which may call [`Transform::apply`], as the owner.
+    pub fn as_owner<T>(&mut self, work: impl FnOnce(&mut Transform) -> Result<T>) -> Result<T> {
+        let table = self.binding.table.local.clone();
+        report::catch(|| role::run_as_owner(self.owner, || work(self))).map_err(|error| {
+            if error.kind != Kind::Local || retry::passes_by_itself(&error) && !error.is_users_own {
+                return error;
+            }
+            // The row cannot be parked either, for want of a form in which it may be stored.
+            let message = format!("an expression for table {table} has failed on a row, with SQLSTATE {}", error.code);
+            Error::setup(message, "Its message is withheld, as it may quote the row. Give one that takes every value, with receiver.map_table.")
+        })
+    }
+
+    /// The change [lacks](Transform::lacks) nothing.
+    pub fn apply<'a>(&'a mut self, change: Change<'_>) -> Result<Change<'a>> {
+        let Transform { sources, decoders, scratch: [old_bytes, new_bytes, text], binding, .. } = self;
+        let columns = &binding.announced.columns;
+        let mut shape = |values: &[Value<'_>], is_key_only: bool, bytes: &'a mut Vec<u8>| {
+            let mut row = Builder::new(bytes);
+            for (source, column) in sources.iter_mut().zip(columns) {
+                text.clear();
+                row.push(match source {
+                    _ if is_key_only && !column.key => Value::Null,
+                    Source::Published(at) => values[*at],
+                    Source::Constant(value) => Value::Text(value),
+                    Source::Computed(expression) if expression.inputs().any(|at| values[at] == Value::Unchanged) => {
+                        Value::Unchanged
+                    }
+                    Source::Computed(expression) => {
+                        match expression.evaluate(values, decoders, text).ok_or_else(needs_text)? {
+                            true => Value::Text(text),
+                            false => Value::Null,
+                        }
+                    }
+                });
+            }
+            Ok::<Tuple<'a>, Error>(row.finish())
+        };
+        let old: Option<Vec<Value<'_>>> = change.old_row().map(|old| old.values().collect());
+        let mut new: Vec<Value<'_>> = change.new_row().map(|new| new.values().collect()).unwrap_or_default();
+        // The old row has the large values of its key.
+        for (value, earlier) in new.iter_mut().zip(old.iter().flatten()) {
+            if *value == Value::Unchanged && *earlier != Value::Null {
+                *value = *earlier;
+            }
+        }
+        let old = old.map(|old| shape(&old, true, old_bytes)).transpose()?;
+        Ok(match (change, old) {
+            (Change::Delete { .. }, Some(old)) => Change::Delete { old },
+            (Change::Insert { .. }, _) => Change::Insert { new: shape(&new, false, new_bytes)? },
+            (_, old) => Change::Update { old, new: shape(&new, false, new_bytes)? },
+        })
+    }
+}

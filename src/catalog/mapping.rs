@@ -1,0 +1,174 @@
+//! Where a published table goes, and in what form: `map_table` and `map_schema`.
+use super::tables::TableState;
+use crate::error::Result;
+use crate::pg::spi;
+use crate::pg::text::{Name, literal, quoted};
+use description::rewrite::mentions;
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, HashMap};
+
+pub const DELETED_AT: &str = "_deleted_at";
+pub const VALID_FROM: &str = "_valid_from";
+pub const VALID_TO: &str = "_valid_to";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    #[default]
+    Mirror,
+    SoftDelete,
+    History,
+}
+
+impl Mode {
+    /// The column that is NULL in the rows which the publisher has now.
+    pub fn end_column(self) -> Option<&'static str> {
+        match self {
+            Mode::Mirror => None,
+            Mode::SoftDelete => Some(DELETED_AT),
+            Mode::History => Some(VALID_TO),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Constant {
+    pub value: String,
+    #[serde(rename = "type")]
+    pub type_name: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Mapping {
+    /// By local column: an expression over the published ones.
+    pub columns: BTreeMap<String, String>,
+    /// The columns that join the key, and tell this source's rows from the others'.
+    pub constants: BTreeMap<String, Constant>,
+    pub mode: Mode,
+    /// An expression then applies only to the tables that have its columns.
+    pub is_for_schema: bool,
+}
+
+impl Mapping {
+    pub fn of(subscription: i32, remote: &Name) -> Result<Mapping> {
+        spi::one("SELECT receiver.mapping($1::integer, $2, $3)", &[&subscription, &remote.schema, &remote.name])?.json()
+    }
+
+    /// That of a local table, or of the published table whose partition it is.
+    pub fn of_local(subscription: i32, local: &Name) -> Result<Mapping> {
+        let sql = "SELECT receiver.mapping($1::integer, remote_schema, remote_name) FROM (
+                SELECT (local_name <> $3)::integer, remote_schema, remote_name FROM receiver.table_state
+                WHERE subscription = $1::integer AND (local_schema, local_name) IN (
+                    SELECT $2, $3 UNION ALL SELECT nspname::text COLLATE \"default\", relname::text COLLATE \"default\"
+                    FROM pg_partition_tree(pg_partition_root(to_regclass($4))) JOIN pg_class c ON c.oid = relid JOIN pg_namespace n ON n.oid = relnamespace)
+                UNION ALL SELECT 2, remote_schema, remote_name FROM receiver.table_map WHERE (subscription, local_schema, local_name) = ($1::integer, $2, $3)
+                UNION ALL SELECT 3, remote_schema, $3 FROM receiver.schema_map WHERE (subscription, local_schema) = ($1::integer, $2)
+            ) m (place) ORDER BY place LIMIT 1";
+        if !has_any(subscription)? {
+            return Ok(Mapping::default());
+        }
+        Ok(spi::one(sql, &[&subscription, &local.schema, &local.name, &local.quoted()])?
+            .json::<Option<_>>()?
+            .unwrap_or_default())
+    }
+
+    /// Whether rows are given other values than the publisher's.
+    pub fn computes(&self) -> bool {
+        !self.columns.is_empty() || !self.constants.is_empty()
+    }
+
+    pub fn is_plain(&self) -> bool {
+        !self.computes() && self.mode == Mode::Mirror
+    }
+
+    /// Whether a published value may be one that no table, view or log of this server is to show.
+    pub fn may_hide(&self) -> bool {
+        !self.columns.is_empty()
+    }
+
+    /// Whether an expression gives this column its value, or may read it.
+    pub fn concerns(&self, column: &str) -> bool {
+        let reads = |sql: &String| mentions(sql, &quoted(column)) || mentions(&sql.to_lowercase(), column);
+        self.columns.contains_key(column) || self.columns.values().any(reads)
+    }
+
+    /// A condition that holds for this source's rows, deleted ones and old versions too.
+    pub fn own_rows(&self) -> String {
+        let test =
+            |(name, constant): (&String, &Constant)| format!(" AND {} = {}", quoted(name), literal(&constant.value));
+        self.constants.iter().map(test).fold("true".into(), |all: String, test| all + &test)
+    }
+
+    /// A condition that holds for the rows that this source has now.
+    pub fn current_rows(&self) -> String {
+        self.own_rows() + &self.mode.end_column().map(|column| format!(" AND {column} IS NULL")).unwrap_or_default()
+    }
+}
+
+/// Whether the subscription has any mapping that does more than rename.
+pub fn has_any(subscription: i32) -> Result<bool> {
+    let sql = "SELECT EXISTS (SELECT FROM (SELECT subscription, columns, constants, mode FROM receiver.table_map
+                                           UNION ALL SELECT subscription, columns, constants, mode FROM receiver.schema_map) m
+                              WHERE subscription = $1::integer AND (columns, constants, mode) <> ('{}', '{}', 'mirror'))";
+    Ok(spi::one(sql, &[&subscription])?.flag())
+}
+
+/// The name that `map_table` has given a table, if it has.
+pub fn given_name(subscription: i32, remote: &Name) -> Result<Option<Name>> {
+    let sql = "SELECT local_schema, local_name FROM receiver.table_map WHERE subscription = $1::integer AND remote_schema = $2 AND remote_name = $3";
+    spi::one(sql, &[&subscription, &remote.schema, &remote.name])?.found()
+}
+
+/// The name that `map_schema` gives an object, or else its own.
+pub fn in_local_schema(subscription: i32, remote: &Name) -> Result<Name> {
+    let sql =
+        "SELECT local_schema, $3 FROM receiver.schema_map WHERE subscription = $1::integer AND remote_schema = $2";
+    Ok(spi::one(sql, &[&subscription, &remote.schema, &remote.name])?.found()?.unwrap_or_else(|| remote.clone()))
+}
+
+/// By the publisher's name for it, each schema that has another here.
+pub fn schemas(subscription: i32) -> Result<HashMap<String, String>> {
+    let sql = "SELECT coalesce(jsonb_object_agg(remote_schema, local_schema), '{}') FROM receiver.schema_map
+        WHERE subscription = $1::integer AND remote_schema <> local_schema";
+    spi::one(sql, &[&subscription])?.json()
+}
+
+/// Has a table that the publisher has renamed stay where it is, and as it is.
+pub fn pin(state: &TableState, remote: &Name) -> Result {
+    let sql = "WITH old AS (DELETE FROM receiver.table_map WHERE (subscription, remote_schema, remote_name) = ($1::integer, $2, $3))
+        INSERT INTO receiver.table_map SELECT $1::integer, $4, $5, $6, $7, m->'columns', m->'constants', m->>'mode', (m->'is_for_schema')::boolean
+        FROM CAST($8 AS jsonb) m ON CONFLICT DO NOTHING";
+    let (old, local, mapping) = (&state.remote, &state.local, serde_json::to_value(&state.mapping)?);
+    spi::execute(
+        sql,
+        &[
+            &state.subscription,
+            &old.schema,
+            &old.name,
+            &remote.schema,
+            &remote.name,
+            &local.schema,
+            &local.name,
+            &mapping,
+        ],
+    )
+}
+
+/// The names that columns of a shared table had before one of its sources renamed them, with those that they have now.
+pub fn former_names(table: &Name) -> Result<HashMap<String, String>> {
+    let sql = "SELECT coalesce(jsonb_object_agg(former, present), '{}') FROM receiver.former_column WHERE (local_schema, local_name) = ($1, $2)
+        AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = to_regclass($3) AND attname = former::name)";
+    spi::one(sql, &[&table.schema, &table.name, &table.quoted()])?.json()
+}
+
+pub fn note_former_name(table: &Name, former: &str, present: &str) -> Result {
+    let has_tenants = "SELECT EXISTS (SELECT FROM receiver.table_state WHERE (local_schema, local_name) = ($1, $2)
+        AND receiver.mapping(subscription, remote_schema, remote_name)->'constants' <> '{}')";
+    if !spi::one(has_tenants, &[&table.schema, &table.name])?.flag() {
+        return Ok(());
+    }
+    let sql = "WITH earlier AS (UPDATE receiver.former_column SET present = $4 WHERE (local_schema, local_name, present) = ($1, $2, $3) AND former <> $3)
+        INSERT INTO receiver.former_column VALUES ($1, $2, $3, $4) ON CONFLICT (local_schema, local_name, former) DO UPDATE SET present = $4";
+    spi::execute(sql, &[&table.schema, &table.name, &former, &present])
+}
