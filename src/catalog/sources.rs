@@ -95,7 +95,7 @@ pub fn takes_sql(name: &Name) -> Result<bool> {
     let Some(oid) = table::find(name) else { return Ok(false) };
     let has_shards = "SELECT CASE WHEN EXISTS (SELECT FROM pg_foreign_table)
         THEN EXISTS (SELECT FROM pg_partition_tree($1::oid) JOIN pg_foreign_table ON ftrelid = relid) END";
-    let is_distributed = "SELECT FROM pg_dist_partition WHERE logicalrelid = $1::regclass";
+    let is_distributed = "SELECT FROM pg_dist_partition WHERE logicalrelid = $1::oid";
     Ok(match table::kind_and_owner(oid).0 {
         b'v' | b'f' => true,
         b'p' if spi::one(has_shards, &[&oid])?.flag() => true,

@@ -67,6 +67,7 @@ pub struct Statements {
     pub moves_by_update: bool,
     /// A view's INSTEAD OF triggers and rules do nothing on a replica.
     needs_origin_role: bool,
+    is_foreign: bool,
 }
 
 fn text(cell: &Cell) -> Option<&str> {
@@ -96,7 +97,9 @@ impl Statements {
             columns.iter().enumerate().any(|(at, column)| column.is_partition_key && !key.contains(&at));
         columns.extend(rest.into_iter().filter(|column| !column.is_generated));
         let has_code = "SELECT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = $1::oid AND tgtype & 64 <> 0 UNION ALL SELECT FROM pg_rewrite WHERE ev_class = $1::oid AND ev_type <> '1')";
+        let has_shards = "SELECT EXISTS (SELECT FROM pg_partition_tree($1::oid) JOIN pg_foreign_table ON ftrelid = relid)";
         Ok(Statements {
+            is_foreign: kind == b'f' || spi::one(has_shards, &[&oid])?.flag(),
             oid,
             owner: Ownership { role: owner, schema: table::schema(&local.schema) },
             name: local.to_string(),
@@ -299,9 +302,10 @@ impl Statements {
     }
 
     /// `postgres_fdw` sends a statement whole only if it has no join. Otherwise each row costs a round trip.
+    /// Nothing else gets the form with subscripts, on which the planner of Citus 13 crashes.
     fn updating(&self, part: &Part, rows: &[&Row], columns: &[usize]) -> String {
         let (condition, key) = self.narrowing(rows);
-        if let Some(key) = key.filter(|_| columns.iter().all(|&at| self.columns[at].is_simple)) {
+        if let Some(key) = key.filter(|_| self.is_foreign && columns.iter().all(|&at| self.columns[at].is_simple)) {
             let place = format!("array_position({}, target.{})", self.typed_array(rows, key), self.name_of(key));
             let set = list(columns, |&at| format!("{} = ({})[{place}]", self.name_of(at), self.typed_array(rows, at)));
             return format!("UPDATE {} target SET {set} WHERE {condition}", part.name);
