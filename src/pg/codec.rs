@@ -347,6 +347,13 @@ pub(super) unsafe fn to_text(type_oid: Oid, datum: Datum) -> Vec<u8> {
 /// The text form of a binary value that some column here takes.
 pub fn binary_to_text(remote: &RemoteType, bytes: &[u8]) -> Option<Vec<u8>> {
     match *remote {
+        // The commonest types are spared the look-ups.
+        RemoteType::BuiltIn(sys::TEXTOID | sys::VARCHAROID) => {
+            text::verify(bytes);
+            Some(bytes.to_vec())
+        }
+        RemoteType::BuiltIn(sys::INT4OID) => Some(i32::from_be_bytes(bytes.try_into().ok()?).to_string().into_bytes()),
+        RemoteType::BuiltIn(sys::INT8OID) => Some(i64::from_be_bytes(bytes.try_into().ok()?).to_string().into_bytes()),
         RemoteType::BuiltIn(oid) => {
             // SAFETY: the decoder is of that type.
             memory::scratch(|| Some(unsafe { to_text(oid, Decoder::new(oid, -1, remote, -1).binary(bytes)?) }))
