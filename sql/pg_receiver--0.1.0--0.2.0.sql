@@ -115,7 +115,7 @@ LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PAT
 COMMENT ON FUNCTION receiver.switch_back IS 'Fences this database, drains the way back, and lets the old server be written to';
 
 ALTER TABLE receiver.table_map ADD columns jsonb NOT NULL DEFAULT '{}', ADD constants jsonb NOT NULL DEFAULT '{}',
-    ADD mode text NOT NULL DEFAULT 'mirror', ADD is_for_schema boolean NOT NULL DEFAULT false;
+    ADD mode text NOT NULL DEFAULT 'mirror', ADD is_for_schema boolean NOT NULL DEFAULT false, ADD remote_oid bigint;
 
 CREATE TABLE receiver.schema_map (
     subscription integer,
@@ -172,7 +172,8 @@ CREATE FUNCTION receiver.mapping(of_subscription integer, schema_name text, tabl
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN coalesce((
-        SELECT jsonb_build_object('columns', coalesce(t.columns, s.columns), 'mode', coalesce(t.mode, s.mode), 'is_for_schema', coalesce(t.is_for_schema, true),
+        SELECT jsonb_build_object('columns', coalesce(s.columns || t.columns, t.columns, s.columns), 'mode', coalesce(t.mode, s.mode),
+            'is_for_schema', coalesce(t.is_for_schema, true) OR coalesce(s.columns <> '{}', false),
             'constants', CASE WHEN t.local_schema = s.local_schema THEN s.constants || t.constants ELSE coalesce(t.constants, s.constants) END)
         FROM (SELECT * FROM receiver.table_map WHERE (subscription, remote_schema, remote_name) = ($1, $2, $3)) t
         FULL JOIN (SELECT * FROM receiver.schema_map WHERE (subscription, remote_schema) = ($1, $2)) s ON true), '{}');

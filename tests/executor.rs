@@ -253,6 +253,11 @@ fn a_table_that_citus_distributes_is_written_by_sql() {
     t.both(TABLE);
     t.subscribe("");
     t.copy.run("CREATE TABLE pg_catalog.pg_dist_partition AS SELECT 'x'::regclass AS logicalrelid");
+    t.copy.run(
+        "CREATE TABLE pg_catalog.pg_dist_shard AS SELECT 'x'::regclass AS logicalrelid, generate_series(1, 2) AS shardid;
+         CREATE TABLE pg_catalog.pg_dist_placement AS SELECT generate_series(1, 2) AS shardid;
+         CREATE FUNCTION pg_catalog.recover_prepared_transactions() RETURNS int RETURN 0",
+    );
     // Only a statement obeys a rule, as only a statement reaches the shards.
     t.copy.run("CREATE TABLE shard(id int); CREATE RULE r AS ON INSERT TO x DO INSTEAD INSERT INTO shard VALUES (NEW.id); ALTER TABLE x ENABLE ALWAYS RULE r");
     t.backlog(&["INSERT INTO x VALUES (1)"]);

@@ -243,6 +243,63 @@ fn a_hidden_value_is_in_no_table_and_no_log_line() {
 }
 
 #[test]
+fn a_mask_is_not_shaken_off_by_a_rename() {
+    for captures in [false, true] {
+        let t = link();
+        t.source.run("CREATE TABLE x(id int PRIMARY KEY, email text); INSERT INTO x VALUES (1, 'secret-1')");
+        t.create("start => false");
+        t.call("map_table", r#"'x', 'x', '{"email": "md5(email)"}'"#);
+        t.source.run("ALTER TABLE x RENAME TO y");
+        t.call("start", "");
+        t.sync();
+        if captures {
+            t.call("capture_ddl", "");
+        }
+        t.queue(&[
+            "ALTER TABLE y RENAME email TO old; ALTER TABLE y ADD email text",
+            "INSERT INTO y VALUES (2, 'secret-2', 'secret-3')",
+        ]);
+        t.fails("failed", "has renamed it to old");
+        t.call("map_table", r#"'y', 'x', '{"email": "md5(email)", "old": "md5(old)"}'"#);
+        t.sync();
+        verifies(&t.copy, "s");
+        assert!(!t.subscriber.run("pg_dump", &[&t.copy.conninfo]).contains("secret-"));
+    }
+}
+
+#[test]
+fn one_tenants_columns_take_nothing_from_anothers_rows() {
+    for captures in [false, true] {
+        let t = link();
+        for schema in ["a", "b"] {
+            t.source.run(&format!(
+                "CREATE SCHEMA {schema}; CREATE TYPE {schema}.e AS ENUM ('old');
+                 CREATE TABLE {schema}.x(id int PRIMARY KEY, n numeric(10, 4), v text, d text, e {schema}.e); INSERT INTO {schema}.x VALUES (1, 1.2345, 'v', 'd', 'old')"
+            ));
+        }
+        t.create("start => false");
+        t.call("map_schema", r#"'a', 'one', '{"tenant": 1}'"#);
+        t.call("map_schema", r#"'b', 'one', '{"tenant": 2}'"#);
+        t.call("start", "");
+        t.sync();
+        if captures {
+            t.call("capture_ddl", "");
+        }
+        for change in ["ALTER n TYPE numeric(12, 2)", "RENAME v TO w", "ADD v text", "DROP d", "ADD d text"] {
+            t.source.run(&format!("ALTER TABLE a.x {change}"));
+            t.sync();
+        }
+        t.source.run("ALTER TYPE a.e RENAME VALUE 'old' TO 'new'");
+        t.backlog(&["UPDATE a.x SET v = 'second'", "UPDATE b.x SET v = 'later'"]);
+        assert_eq!(
+            t.copy.rows("SELECT n, w, v, d, e FROM one.x ORDER BY tenant"),
+            ["1.2300|v|second||new", "1.2345|later||d|old"]
+        );
+        verifies(&t.copy, "s");
+    }
+}
+
+#[test]
 fn a_mapping_that_cannot_work_is_refused_at_once() {
     let t = link();
     t.source.run("CREATE TABLE x(id int PRIMARY KEY, a text, b text); INSERT INTO x VALUES (1, 'x', 'y')");
@@ -263,7 +320,7 @@ fn a_mapping_that_cannot_work_is_refused_at_once() {
         t.copy.refuses(&format!("SELECT receiver.map_table('s', 'x', 'x', {arguments})"), words);
     }
     t.call("map_table", r#"'x', 'x', '{"a": "upper(a)"}', 'soft_delete'"#);
-    t.backlog(&["SELECT"]);
+    t.sync();
     t.backlog(&["DELETE FROM x"]);
     assert_eq!(t.copy.one("SELECT a, _deleted_at IS NULL FROM x"), "X|f");
     assert_eq!(t.copy.rows("TABLE receiver.mappings"), [r#"s|table|public.x|public.x|{"a": "upper(a)"}|soft_delete"#]);

@@ -70,6 +70,7 @@ CREATE TABLE receiver.table_map (
     constants jsonb NOT NULL DEFAULT '{}',
     mode text NOT NULL DEFAULT 'mirror',
     is_for_schema boolean NOT NULL DEFAULT false,  -- it is its schema's mapping, kept across a rename
+    remote_oid bigint,  -- for a mapping that does more than rename
     PRIMARY KEY (subscription, remote_schema, remote_name)
 );
 COMMENT ON TABLE receiver.table_map IS 'Internal: tables that are applied under another name';

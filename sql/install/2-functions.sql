@@ -92,7 +92,8 @@ CREATE FUNCTION receiver.mapping(of_subscription integer, schema_name text, tabl
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN coalesce((
-        SELECT jsonb_build_object('columns', coalesce(t.columns, s.columns), 'mode', coalesce(t.mode, s.mode), 'is_for_schema', coalesce(t.is_for_schema, true),
+        SELECT jsonb_build_object('columns', coalesce(s.columns || t.columns, t.columns, s.columns), 'mode', coalesce(t.mode, s.mode),
+            'is_for_schema', coalesce(t.is_for_schema, true) OR coalesce(s.columns <> '{}', false),
             'constants', CASE WHEN t.local_schema = s.local_schema THEN s.constants || t.constants ELSE coalesce(t.constants, s.constants) END)
         FROM (SELECT * FROM receiver.table_map WHERE (subscription, remote_schema, remote_name) = ($1, $2, $3)) t
         FULL JOIN (SELECT * FROM receiver.schema_map WHERE (subscription, remote_schema) = ($1, $2)) s ON true), '{}');

@@ -13,7 +13,7 @@ use crate::pg::text::{self, Name, ident};
 use crate::pg::{codec, report, spi, table, xact};
 use crate::publisher::Publisher;
 use crate::publisher::catalog::{self, Published};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 pub fn table(subscription: &Subscription, call: &Call, remote: &Name, local: &Name) -> Result {
@@ -27,6 +27,9 @@ pub fn table(subscription: &Subscription, call: &Call, remote: &Name, local: &Na
     }
     let mut mapping = given(subscription, call)?;
     let published = published(subscription, &mapping, |name| name == remote)?;
+    if mapping.computes() {
+        require_no_heirs(subscription, remote, published.iter().flatten().next())?;
+    }
     if published.as_ref().is_some_and(Vec::is_empty) {
         report::warning(&Error::setup(
             format!("no table {remote} is published at present"),
@@ -35,13 +38,41 @@ pub fn table(subscription: &Subscription, call: &Call, remote: &Name, local: &Na
     }
     let published = published.unwrap_or_default();
     take_out_constants(&mut mapping, &published, owner_of(subscription, local))?;
-    let sql = "INSERT INTO receiver.table_map SELECT $1::integer, $2, $3, $4, $5, m->'columns', m->'constants', m->>'mode', false FROM CAST($6 AS jsonb) m
-        ON CONFLICT (subscription, remote_schema, remote_name) DO UPDATE
-        SET (local_schema, local_name, columns, constants, mode, is_for_schema) = ($4, $5, excluded.columns, excluded.constants, excluded.mode, false)";
-    let stored = serde_json::to_value(&mapping)?;
+    for table in &published {
+        let expressions =
+            transform::compile(&mapping, local, &table.columns, owner_of(subscription, local), &|_| Ok(false))?;
+        let read: BTreeSet<&String> =
+            expressions.values().flat_map(Expression::inputs).map(|at| &table.columns[at].name).collect();
+        for name in read.into_iter().filter(|name| !expressions.contains_key(*name)) {
+            report::notice(format!(
+                "column {} is read, but not hidden: it is stored unless you have made {local} without it",
+                ident(name)
+            ));
+        }
+    }
+    let sql = "INSERT INTO receiver.table_map SELECT $1::integer, $2, $3, $4, $5, m->'columns', m->'constants', m->>'mode', false, $7::bigint FROM CAST($6 AS jsonb) m
+        ON CONFLICT (subscription, remote_schema, remote_name) DO UPDATE SET (local_schema, local_name, columns, constants, mode, is_for_schema, remote_oid)
+            = ($4, $5, excluded.columns, excluded.constants, excluded.mode, false, excluded.remote_oid)";
+    let (stored, oid) =
+        (serde_json::to_value(&mapping)?, published.first().filter(|_| !mapping.is_plain()).map(|table| table.oid));
     change(subscription, &published, || {
-        spi::execute(sql, &[&subscription.id, &remote.schema, &remote.name, &local.schema, &local.name, &stored])
+        spi::execute(sql, &[&subscription.id, &remote.schema, &remote.name, &local.schema, &local.name, &stored, &oid])
     })
+}
+
+/// Partitions and children that are published under their own names would come as they are.
+fn require_no_heirs(subscription: &Subscription, remote: &Name, published: Option<&Published>) -> Result {
+    let sql = "SELECT EXISTS (SELECT FROM pg_inherits JOIN pg_class c ON c.oid = inhparent JOIN pg_namespace n ON n.oid = relnamespace
+        WHERE nspname = $1::name AND relname = $2::name)";
+    if published.is_some_and(|table| table.partitioned)
+        || !Publisher::of(subscription)?.sql()?.one(sql, &[&remote.schema, &remote.name])?.flag()
+    {
+        return Ok(());
+    }
+    Err(Error::setup(
+        format!("the expressions would not apply to the partitions or children of {remote}"),
+        "Give them to receiver.map_schema. Or, for partitions, set publish_via_partition_root on the publication.",
+    ))
 }
 
 pub fn schema(subscription: &Subscription, call: &Call) -> Result {

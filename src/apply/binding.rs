@@ -1,6 +1,8 @@
 //! A table as the stream announced it, tied to where it goes.
 use crate::catalog::shapes::Column;
 use crate::catalog::tables::TableState;
+use crate::error::{Error, Kind, Result};
+use crate::pg::Oid;
 use crate::pg::codec::RemoteType;
 use crate::pg::text::{self, Name};
 use crate::publisher::catalog::Published;
@@ -96,6 +98,14 @@ pub struct Binding {
 impl Binding {
     pub fn new(announced: Announced, table: TableState, form: Form) -> Rc<Binding> {
         Rc::new(Binding { announced, table, form, is_rewrite: false })
+    }
+
+    pub fn require_same_table(&self, found: Oid) -> Result {
+        if self.table.local_oid.is_none_or(|oid| oid == found.to_u32()) {
+            return Ok(());
+        }
+        let message = format!("table {} has been dropped and made again", self.table.local);
+        Err(Error::new(Kind::Reconnect, message).hint("Start the subscription, and let it catch up."))
     }
 
     #[inline]

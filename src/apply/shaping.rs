@@ -82,6 +82,16 @@ impl Batch {
         lacking: &Lacking,
         bytes: &'a mut Vec<u8>,
     ) -> Result<Tuple<'a>> {
+        // A parked change may have replaced the value that the row here has.
+        if self.parking.is_some() {
+            let table = &published.announced.name;
+            return Err(Error::setup(
+                format!(
+                    "an update of {table} cannot be parked, as it leaves out a large value that an expression needs"
+                ),
+                "Remove the cause of the error, and call receiver.retry_parked. REPLICA IDENTITY FULL on the publisher avoids this.",
+            ));
+        }
         self.flush()?;
         let (mut key, columns) = (Queue::default(), &published.announced.columns);
         let transform = &mut self.shaping(published)?.transform;

@@ -70,10 +70,7 @@ pub struct Target {
 impl Target {
     pub fn open(subscription: &Subscription, binding: Rc<Binding>) -> Result<Target> {
         let table = Table::open(locate(subscription, &binding.table.local)?);
-        if binding.table.local_oid.is_some_and(|oid| oid != table.oid.to_u32()) {
-            let message = format!("table {} has been dropped and made again", binding.table.local);
-            return Err(Error::new(Kind::Reconnect, message).hint("Start the subscription, and let it catch up."));
-        }
+        binding.require_same_table(table.oid)?;
         let binding = if binding.needs_transform() { Transform::new(subscription, &binding)?.binding } else { binding };
         let columns = Columns::match_up(&binding, &table, subscription.format)?;
         let is_stored = |at: usize| !table.attributes[at].name.is_empty() && !table.attributes[at].generated;

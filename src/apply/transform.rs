@@ -147,8 +147,11 @@ impl Transform {
         let Binding { announced, table: state, .. } = &**published;
         let (columns, mapping) = (&announced.columns, &state.mapping);
         let mut expressions = compile_for(subscription, state, columns)?;
-        let former_names =
-            if mapping.constants.is_empty() { Default::default() } else { mapping::former_names(&state.local)? };
+        let former_names = if mapping.constants.is_empty() {
+            Default::default()
+        } else {
+            mapping::former_names(&state.local, columns.iter().map(|column| &column.name))?
+        };
         let here: Vec<String> =
             spi::column("SELECT attname FROM pg_attribute WHERE attrelid = to_regclass($1)", &[&state.local.quoted()])?;
         let typed = |name: &str, type_oid: Oid, key: bool| Column {

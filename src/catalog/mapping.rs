@@ -1,6 +1,7 @@
 //! Where a published table goes, and in what form: `map_table` and `map_schema`.
+
 use super::tables::TableState;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::pg::spi;
 use crate::pg::text::{Name, literal, quoted};
 use description::rewrite::mentions;
@@ -114,6 +115,12 @@ pub fn has_any(subscription: i32) -> Result<bool> {
     Ok(spi::one(sql, &[&subscription])?.flag())
 }
 
+pub fn has_tenants(subscription: i32) -> Result<bool> {
+    let sql = "SELECT EXISTS (SELECT FROM receiver.table_map WHERE subscription = $1::integer AND constants <> '{}'
+                    UNION ALL SELECT FROM receiver.schema_map WHERE subscription = $1::integer AND constants <> '{}')";
+    Ok(spi::one(sql, &[&subscription])?.flag())
+}
+
 /// The name that `map_table` has given a table, if it has.
 pub fn given_name(subscription: i32, remote: &Name) -> Result<Option<Name>> {
     let sql = "SELECT local_schema, local_name FROM receiver.table_map WHERE subscription = $1::integer AND remote_schema = $2 AND remote_name = $3";
@@ -134,10 +141,39 @@ pub fn schemas(subscription: i32) -> Result<HashMap<String, String>> {
     spi::one(sql, &[&subscription])?.json()
 }
 
+/// For a table that is new to us: gives it the mapping that it had under another name, in a rename that nobody saw.
+pub fn recognize(subscription: i32, remote: &Name, oid: u32) -> Result {
+    let sql = "WITH old AS (SELECT remote_schema, remote_name FROM receiver.table_map m WHERE subscription = $1::integer AND remote_oid = $4::bigint
+                AND NOT EXISTS (SELECT FROM receiver.table_map WHERE (subscription, remote_schema, remote_name) = ($1::integer, $2, $3))
+                AND NOT EXISTS (SELECT FROM receiver.table_state t WHERE t.remote_oid NOT IN (0, $4::bigint)
+                                AND (t.subscription, t.remote_schema, t.remote_name) = (m.subscription, m.remote_schema, m.remote_name)) LIMIT 1)
+        UPDATE receiver.table_map m SET (remote_schema, remote_name) = ($2, $3) FROM old
+        WHERE subscription = $1::integer AND (m.remote_schema, m.remote_name) = (old.remote_schema, old.remote_name) RETURNING old.*";
+    let Some(old) = spi::one(sql, &[&subscription, &remote.schema, &remote.name, &oid])?.found::<Name>()? else {
+        return Ok(());
+    };
+    super::tables::by_name(subscription, &old)?.iter().try_for_each(TableState::remove)
+}
+
+/// Two sources with the same constants would take each other's rows for their own.
+pub fn require_own_constants(mapping: &Mapping, remote: &Name, local: &Name) -> Result {
+    let sql = "SELECT format('%I.%I of subscription \"%s\"', remote_schema, remote_name, s.name) FROM receiver.table_state t JOIN receiver.subscription s ON s.id = subscription
+        WHERE (local_schema, local_name) = ($1, $2) AND state <> 'unpublished' AND receiver.mapping(subscription, remote_schema, remote_name)->'constants' = $3::jsonb";
+    let Some(other) =
+        spi::column::<String>(sql, &[&local.schema, &local.name, &serde_json::to_value(&mapping.constants)?])?.pop()
+    else {
+        return Ok(());
+    };
+    Err(Error::setup(
+        format!("table {remote} would go to {local} with the same constants as {other}"),
+        "Give one of them other constants, or another table, with receiver.map_table.",
+    ))
+}
+
 /// Has a table that the publisher has renamed stay where it is, and as it is.
 pub fn pin(state: &TableState, remote: &Name) -> Result {
     let sql = "WITH old AS (DELETE FROM receiver.table_map WHERE (subscription, remote_schema, remote_name) = ($1::integer, $2, $3))
-        INSERT INTO receiver.table_map SELECT $1::integer, $4, $5, $6, $7, m->'columns', m->'constants', m->>'mode', (m->'is_for_schema')::boolean
+        INSERT INTO receiver.table_map SELECT $1::integer, $4, $5, $6, $7, m->'columns', m->'constants', m->>'mode', (m->'is_for_schema')::boolean, $9::bigint
         FROM CAST($8 AS jsonb) m ON CONFLICT DO NOTHING";
     let (old, local, mapping) = (&state.remote, &state.local, serde_json::to_value(&state.mapping)?);
     spi::execute(
@@ -151,15 +187,21 @@ pub fn pin(state: &TableState, remote: &Name) -> Result {
             &local.schema,
             &local.name,
             &mapping,
+            &Some(state.remote_oid).filter(|&oid| oid != 0 && !state.mapping.is_plain()),
         ],
     )
 }
 
 /// The names that columns of a shared table had before one of its sources renamed them, with those that they have now.
-pub fn former_names(table: &Name) -> Result<HashMap<String, String>> {
-    let sql = "SELECT coalesce(jsonb_object_agg(former, present), '{}') FROM receiver.former_column WHERE (local_schema, local_name) = ($1, $2)
-        AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = to_regclass($3) AND attname = former::name)";
-    spi::one(sql, &[&table.schema, &table.name, &table.quoted()])?.json()
+///
+/// A source that publishes the new name has made the change itself.
+pub fn former_names<'a>(
+    table: &Name,
+    published: impl IntoIterator<Item = &'a String>,
+) -> Result<HashMap<String, String>> {
+    let sql = "SELECT coalesce(jsonb_object_agg(former, present), '{}') FROM receiver.former_column
+        WHERE (local_schema, local_name) = ($1, $2) AND present <> ALL ($3::text[])";
+    spi::one(sql, &[&table.schema, &table.name, &Vec::from_iter(published)])?.json()
 }
 
 pub fn note_former_name(table: &Name, former: &str, present: &str) -> Result {

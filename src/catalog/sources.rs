@@ -95,12 +95,18 @@ pub fn takes_sql(name: &Name) -> Result<bool> {
     let Some(oid) = table::find(name) else { return Ok(false) };
     let has_shards = "SELECT CASE WHEN EXISTS (SELECT FROM pg_foreign_table)
         THEN EXISTS (SELECT FROM pg_partition_tree($1::oid) JOIN pg_foreign_table ON ftrelid = relid) END";
-    let is_distributed = "SELECT FROM pg_dist_partition WHERE logicalrelid = $1::oid";
+
     Ok(match table::kind_and_owner(oid).0 {
         b'v' | b'f' => true,
         b'p' if spi::one(has_shards, &[&oid])?.flag() => true,
-        _ => table::is_in_catalog(c"pg_dist_partition") && !spi::dynamic(is_distributed, &[&oid])?.is_empty(),
+        _ => is_distributed(oid)?,
     })
+}
+
+/// By Citus.
+pub fn is_distributed(table: Oid) -> Result<bool> {
+    let sql = "SELECT FROM pg_dist_partition WHERE logicalrelid = $1::oid";
+    Ok(table::is_in_catalog(c"pg_dist_partition") && !spi::dynamic(sql, &[&table])?.is_empty())
 }
 
 /// Such a table comes with rows, on both sides.
@@ -130,6 +136,12 @@ pub fn shares(state: &TableState) -> Result<Vec<Share>> {
     if takes_sql(name)?
         && let Some(oid) = table::find(name)
     {
+        if state.is_live() && state.local_oid.is_some_and(|known| known != oid.to_u32()) {
+            return Err(Error::setup(
+                format!("what has taken the place of {name} is not a table that has been copied to"),
+                "Call receiver.wait first.",
+            ));
+        }
         let owner = role::Ownership { role: table::kind_and_owner(oid).1, schema: table::schema(&name.schema) };
         return Ok(vec![Share { owner, rows: name.quoted(), takes_sql: true }]);
     }

@@ -163,7 +163,11 @@ pub fn lock_out_others() -> Result {
 
 pub fn register(subscription: &Subscription, remote: &Name, oid: u32, phase: Phase) -> Result<TableState> {
     lock_out_others()?;
-    let local = local_name(subscription.id, remote)?;
+    mapping::recognize(subscription.id, remote, oid)?;
+    let (local, mapping) = (local_name(subscription.id, remote)?, Mapping::of(subscription.id, remote)?);
+    if !mapping.constants.is_empty() {
+        mapping::require_own_constants(&mapping, remote, &local)?;
+    }
     // In a mesh every node holds every row, so its subscriptions do not divide a table among themselves.
     let is_published = "SELECT EXISTS (SELECT FROM pg_publication WHERE puballtables)
         OR EXISTS (SELECT FROM pg_publication_tables WHERE schemaname = $1::name AND tablename = $2::name)";
@@ -171,7 +175,7 @@ pub fn register(subscription: &Subscription, remote: &Name, oid: u32, phase: Pha
         || local != *remote
         || !spi::one(is_published, &[&local.schema, &local.name])?.flag();
     // A constant column tells its rows apart.
-    let divides = divides && Mapping::of(subscription.id, remote)?.constants.is_empty();
+    let divides = divides && mapping.constants.is_empty();
     let sql = "INSERT INTO receiver.table_state (subscription, remote_schema, remote_name, remote_oid, local_schema, local_name, state, source_key)
         VALUES ($1::integer, $2, $3, $4::bigint, $5, $6, $7, (
             SELECT '{}'::text[] FROM receiver.table_state o

@@ -221,6 +221,9 @@ fn plan_table(
     size: Option<Size>,
 ) -> Result<usize> {
     let (subscription, table) = (ddl.subscription, &source.table);
+    if state.membership.definition.oid == table.oid {
+        crate::schema::shaped::require_still_hidden(&state, &table.membership.numbers)?;
+    }
     state.storage = table.storage.clone();
     let before = std::mem::replace(&mut state.membership, table.membership.clone());
     let takes_sql = sources::takes_sql(&state.local)?;

@@ -193,3 +193,8 @@ pub fn is_open() -> bool {
     // SAFETY: it reads this process's own state.
     unsafe { sys::IsTransactionState() }
 }
+
+pub fn make_commit_synchronous() {
+    // SAFETY: it sets a flag of the open transaction.
+    unsafe { sys::ForceSyncCommit() }
+}

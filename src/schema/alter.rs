@@ -5,7 +5,7 @@ use super::ddl::{Ddl, reference, relation_owner};
 use super::object::{Details, Kind, Object, Table, table_key};
 use super::statements;
 use super::store::Awaits;
-use crate::catalog::{life, shapes, sources, tables};
+use crate::catalog::{life, mapping, shapes, sources, tables};
 use crate::error::Result;
 use crate::pg::text::{Name, ident, literal};
 use crate::pg::{Oid, spi};
@@ -35,6 +35,11 @@ fn take(ddl: Ddl<'_>, owner: Oid, object: &Object, step: Step<'_>) -> Result {
     let member = if object.kind() == Kind::Other { "COLUMN" } else { "ATTRIBUTE" };
     let action = match step {
         Step::RenameLabel { from, .. } if !local_labels(name)?.iter().any(|label| label == from) => return Ok(()),
+        // Other tenants' rows keep the old one.
+        Step::RenameLabel { to, .. } if mapping::has_tenants(ddl.subscription.id)? => {
+            super::poll::copy_users(ddl, name)?;
+            format!("ADD VALUE IF NOT EXISTS {}", literal(to))
+        }
         Step::RenameLabel { from, to } => format!("RENAME VALUE {} TO {}", literal(from), literal(to)),
         Step::HaveLabels(labels) => return add_labels(ddl, owner, name, &labels),
         Step::SetDefault(Some(default)) => format!("SET DEFAULT {default}"),

@@ -186,7 +186,14 @@ fn changed(ddl: Ddl<'_>, mut report: Report, rewritten: &[u32]) -> Result {
         let (Some(old), Some(new), Some(state)) = (old, new, tables::by_oid(subscription.id, table.oid)?) else {
             continue;
         };
-        for column in new.columns.iter().filter(|column| diff::earlier(&old.columns, column).is_none()) {
+        if let Some(published) = &new.published {
+            shaped::require_still_hidden(&state, &published.membership.numbers)?;
+        }
+        for column in new
+            .columns
+            .iter()
+            .filter(|column| diff::earlier(&old.columns, column).is_none_or(|was| was.name != column.name))
+        {
             rewritten
                 .extend(shaped::must_be_copied(&state, &column.name, column.missing.is_some())?.then_some(table.oid));
         }

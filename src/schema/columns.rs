@@ -2,7 +2,7 @@
 use super::ddl::{Ddl, relation_owner};
 use super::object::{Attribute, Details, Kind, Object, Part, Table, is_sent, replicated_columns};
 use super::poll::names;
-use super::shaped::wider;
+
 use super::store::Awaits;
 use crate::catalog::{self, sources::ONE_TIME_ZONE};
 use crate::error::Result;
@@ -10,6 +10,7 @@ use crate::pg::text::{Name, ident, literal};
 use crate::pg::{Oid, role, spi};
 use crate::row::{record, records};
 use description::diff::{self, ColumnStep};
+use description::widen::common_type;
 
 record! {
     pub struct LocalColumn {
@@ -114,10 +115,7 @@ impl Editor<'_> {
     /// Rows that are there already read as they do on the publisher, unless it computed a value for each.
     pub fn add(&self, table: &Table, column: &Attribute, constrain: bool) -> Result {
         let (name, company) = (ident(&column.name), self.company()?);
-        let is_only_read =
-            company.mapping.concerns(&column.name) && !company.mapping.columns.contains_key(&column.name);
-        if is_only_read || company.is_shared && catalog::mapping::former_names(&self.table)?.contains_key(&column.name)
-        {
+        if self.does_without(&company, &column.name)? {
             return Ok(());
         }
         if column.generated.is_some() && !is_sent(table, column) {
@@ -156,15 +154,16 @@ impl Editor<'_> {
 
     /// With `is_empty`, no cast between the types need exist.
     pub fn retype(&self, column: &str, type_name: &str, is_empty: bool) -> Result {
-        let name = ident(column);
-        let change = format!("ALTER COLUMN {name} TYPE {type_name}");
-        let company = self.company()?;
+        let (name, company) = (ident(column), self.company()?);
         let present =
             local_columns(&self.table)?.into_iter().find(|here| here.name == column).map(|here| here.type_name);
-        let is_narrower = company.has_others() && present.is_some_and(|present| wider(&present, type_name).is_none());
-        if is_narrower || company.mapping.columns.contains_key(column) {
+        let wanted = type_name.split(" COLLATE ").next().unwrap_or_default();
+        let common = present.as_ref().filter(|_| company.has_others()).map(|present| common_type(present, wanted));
+        if common.is_some() && common == present || company.mapping.columns.contains_key(column) {
             return Ok(());
         }
+        let type_name = common.as_deref().filter(|common| *common != wanted).unwrap_or(type_name);
+        let change = format!("ALTER COLUMN {name} TYPE {type_name}");
         if !is_empty {
             // The publisher adds or removes a time zone without a rewrite only under UTC.
             return role::with_settings(&ONE_TIME_ZONE, || self.alter(&change));
@@ -202,7 +201,11 @@ impl Editor<'_> {
             }
         }
         self.rename(old, new, &mut present)?;
+        let former = catalog::mapping::former_names(&self.table, new.columns.iter().map(|column| &column.name))?;
         for column in replicated_columns(new) {
+            // Another tenant may have renamed it.
+            let column =
+                &Attribute { name: former.get(&column.name).unwrap_or(&column.name).clone(), ..column.clone() };
             let was = diff::earlier(&old.columns, column);
             match (present.iter().find(|here| here.name == column.name), was) {
                 (None, _) => self.add(new, column, true)?,

@@ -152,7 +152,16 @@ pub fn add_enum_labels(ddl: Ddl<'_>, enums: &[Object]) -> Result {
         let Details::Enum { labels } = &object.details else { continue };
         let labels: Vec<&str> = labels.iter().map(|(_, label)| label.as_str()).collect();
         let present = alter::local_labels(&object.name)?;
-        if present.len() < labels.len()
+        // Tenants share the type, and it has the labels of all.
+        if labels.iter().any(|label| !present.iter().any(|here| here == label))
+            && crate::catalog::mapping::has_tenants(ddl.subscription.id)?
+            && let Some(owner) = ddl.local_owner(object)?
+        {
+            ddl.attempt(|| alter::add_labels(ddl, owner, &object.name, &labels))?;
+            if present.iter().any(|label| !labels.contains(&label.as_str())) {
+                super::poll::copy_users(ddl, &object.name)?;
+            }
+        } else if present.len() < labels.len()
             && present.iter().all(|label| labels.contains(&label.as_str()))
             && let Some(owner) = ddl.local_owner(object)?
             && ddl.store().ours_named(&object.name)?.is_empty()

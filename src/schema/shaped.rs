@@ -5,13 +5,14 @@ use super::object::{Attribute, Kind, Object, Table, table_key};
 use super::poll::editor_for;
 use crate::apply::transform;
 use crate::catalog::mapping::{self, Mapping, Mode, VALID_FROM, VALID_TO};
-use crate::catalog::shapes::Column;
+use crate::catalog::shapes::{self, Column};
 use crate::catalog::sources;
 use crate::catalog::tables::TableState;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::pg::text::{Name, ident};
 use crate::pg::{codec, spi, table};
 use description::rewrite;
+use std::collections::BTreeMap;
 
 /// Gives the table the columns that its mapping fills. `published` are those that the publisher sends.
 pub fn ensure_columns(ddl: Ddl<'_>, state: &TableState, published: &[Column]) -> Result {
@@ -63,7 +64,10 @@ pub fn join_tenants(ddl: Ddl<'_>, state: &TableState, published: &[Column]) -> R
         return Ok(());
     }
     let theirs: Vec<String> = spi::column(sql, &[&state.local.schema, &state.local.name, &state.id])?;
-    let (here, former) = (columns::local_columns(&state.local)?, mapping::former_names(&state.local)?);
+    let (here, former) = (
+        columns::local_columns(&state.local)?,
+        mapping::former_names(&state.local, published.iter().map(|column| &column.name))?,
+    );
     let ours: Vec<&String> = published.iter().map(|column| former.get(&column.name).unwrap_or(&column.name)).collect();
     for local in here.iter().filter(|local| theirs.contains(&local.name) && !ours.contains(&&local.name)) {
         let editor = editor_for(ddl, &state.local, &local.name)?;
@@ -74,7 +78,7 @@ pub fn join_tenants(ddl: Ddl<'_>, state: &TableState, published: &[Column]) -> R
             editor.alter(&format!("ALTER COLUMN {} DROP DEFAULT", ident(&local.name)))?;
         }
     }
-    for column in published.iter().filter(|_| !theirs.is_empty()) {
+    for column in published.iter().filter(|column| !theirs.is_empty() && !former.contains_key(&column.name)) {
         let editor = editor_for(ddl, &state.local, &column.name)?;
         match here.iter().find(|local| local.name == column.name) {
             None => {
@@ -97,7 +101,10 @@ pub fn join_tenants(ddl: Ddl<'_>, state: &TableState, published: &[Column]) -> R
 /// Whether the rows that are here can get a new column's values only from the publisher. A default would fill other
 /// sources' rows too, and would not have been through an expression.
 pub fn must_be_copied(state: &TableState, column: &str, has_value: bool) -> Result<bool> {
-    Ok(state.mapping.concerns(column) || has_value && sources::is_shared(state)?)
+    let is_shared = sources::is_shared(state)?;
+    // One that the publisher has dropped is still here, with its values.
+    let is_back = (is_shared || state.mapping.mode != Mode::Mirror) && shapes::ever_had(state.id, column)?;
+    Ok(state.mapping.concerns(column) || has_value && is_shared || is_back)
 }
 
 pub const LEFT_OUT: &str = "not done: the table's mapping gives it rows that need not pass it";
@@ -172,21 +179,31 @@ impl Editor<'_> {
     }
 }
 
-/// The type that takes the values of both, if that is not `present`. Types that have no such order give way to `wanted`.
-pub fn wider<'a>(present: &str, wanted: &'a str) -> Option<&'a str> {
-    const NUMBERS: [&str; 4] = ["smallint", "integer", "bigint", "numeric"];
-    let rank = |name: &str| NUMBERS.iter().position(|number| *number == name);
-    let parts = |name: &'_ str| {
-        let (base, sizes, _) = rewrite::first_list(name).unwrap_or((name, "", ""));
-        (base.to_owned(), sizes.split(',').map(|size| size.parse().unwrap_or(u32::MAX)).collect::<Vec<u32>>())
-    };
-    let ((base, sizes), (wanted_base, wanted_sizes)) = (parts(present), parts(wanted));
-    let is_narrower = match (rank(present), rank(wanted)) {
-        (Some(present), Some(wanted)) => wanted <= present,
-        _ => {
-            present == "text"
-                || base == wanted_base && wanted_sizes.iter().zip(&sizes).all(|(wanted, present)| wanted <= present)
+/// Refuses to go on if a column that an expression reads or replaces has got a name that none does. `now` has the
+/// numbers of the published columns.
+pub fn require_still_hidden(state: &TableState, now: &BTreeMap<String, i16>) -> Result {
+    for (old, number) in state.membership.numbers.iter().filter(|(old, _)| state.mapping.concerns(old)) {
+        if let Some((new, _)) = now.iter().find(|(new, same)| *same == number && !state.mapping.concerns(new)) {
+            return Err(Error::setup(
+                format!(
+                    "the expression for column {} of {} cannot be used: the publisher has renamed it to {}",
+                    ident(old),
+                    state.local,
+                    ident(new)
+                ),
+                "Give the columns anew, with receiver.map_table or map_schema.",
+            ));
         }
-    };
-    (!is_narrower).then_some(wanted)
+    }
+    Ok(())
+}
+
+impl Editor<'_> {
+    /// Whether the table is meant to lack a published column, which an expression only reads.
+    pub fn does_without(&self, company: &Company, column: &str) -> Result<bool> {
+        let was_published = "SELECT EXISTS (SELECT FROM receiver.table_state t JOIN receiver.shape ON table_id = t.id
+            WHERE (local_schema, local_name) = ($1, $2) AND columns @> jsonb_build_array(jsonb_build_object('name', $3)))";
+        let is_only_read = company.mapping.concerns(column) && !company.mapping.columns.contains_key(column);
+        Ok(is_only_read && spi::one(was_published, &[&self.table.schema, &self.table.name, &column])?.flag())
+    }
 }

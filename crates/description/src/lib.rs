@@ -8,6 +8,7 @@ pub mod diff;
 pub mod identify;
 pub mod order;
 pub mod rewrite;
+pub mod widen;
 
 use serde::{Deserialize, Serialize};
 

@@ -2,6 +2,7 @@
 //!
 //! Changes to different keys are taken to commute. Where they do not, a statement fails, and the batch is run again
 //! carefully, a change at a time.
+mod citus;
 mod shards;
 mod statements;
 
@@ -57,6 +58,9 @@ impl SetWriter {
             ));
         }
         let statements = Statements::open(subscription, &binding)?;
+        if statements.is_distributed {
+            citus::join_transaction(&statements)?;
+        }
         // A copy and a repair compare first, and so need no position.
         let parked = conflicts.since.as_ref().map(|since| since.parked);
         let shards = Shards::open(state, &statements, parked, !binding.is_rewrite)?;

@@ -4,8 +4,8 @@
 //! each table, the last source commit that it has, written in the same transaction as the rows. After a crash the
 //! stream starts again from the local position, and a shard that is ahead of it is left out until it is not.
 use super::statements::{Part, Statements};
-use crate::catalog::origins;
 use crate::catalog::tables::TableState;
+use crate::catalog::{origins, sources};
 use crate::error::{Error, Result};
 use crate::pg::text::{ident, literal};
 use crate::pg::{Oid, process, role, spi, table, xact};
@@ -65,6 +65,14 @@ impl Shards {
                 ),
                 "Use postgres_fdw, and map to the foreign table itself or to a table that is partitioned over it.",
             ));
+        }
+        for leaf in leaves.iter().filter(|_| is_view) {
+            if sources::is_distributed(spi::one("SELECT $1::regclass::oid", &[&leaf.name])?.value()?)? {
+                return Err(Error::setup(
+                    format!("table {} could get a row twice through a view", leaf.name),
+                    "Map to the table itself.",
+                ));
+            }
         }
         let writer = format!("{} {}", process::pid(), spi::one("SELECT extract(epoch FROM now())", &[])?.text());
         let mut shards = Vec::new();

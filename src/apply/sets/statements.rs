@@ -68,6 +68,7 @@ pub struct Statements {
     /// A view's INSTEAD OF triggers and rules do nothing on a replica.
     needs_origin_role: bool,
     is_foreign: bool,
+    pub is_distributed: bool,
 }
 
 fn text(cell: &Cell) -> Option<&str> {
@@ -81,6 +82,7 @@ impl Statements {
     pub fn open(subscription: &Subscription, binding: &Binding) -> Result<Statements> {
         let (local, announced) = (&binding.table.local, &binding.announced);
         let oid = locate_any(subscription, local)?;
+        binding.require_same_table(oid)?;
         let (kind, owner) = table::kind_and_owner(oid);
         let mut rest: Vec<Column> = records(spi::query(COLUMNS, &[&oid])?)?;
         let mut columns = Vec::new();
@@ -100,6 +102,7 @@ impl Statements {
         let has_shards =
             "SELECT EXISTS (SELECT FROM pg_partition_tree($1::oid) JOIN pg_foreign_table ON ftrelid = relid)";
         Ok(Statements {
+            is_distributed: crate::catalog::sources::is_distributed(oid)?,
             is_foreign: kind == b'f' || spi::one(has_shards, &[&oid])?.flag(),
             oid,
             owner: Ownership { role: owner, schema: table::schema(&local.schema) },
@@ -137,7 +140,10 @@ impl Statements {
 
     pub fn run(&self, sql: &str) -> Result<Vec<row::Row>> {
         let role = [("session_replication_role", if self.needs_origin_role { "origin" } else { "replica" })];
-        role::run_as_owner(self.owner, || role::with_settings(&role, || spi::dynamic(sql, &[])))
+        // Citus refuses to write a reference table after it has written in parallel to one that refers to it.
+        let in_turn = self.is_distributed.then_some(("citus.multi_shard_modify_mode", "sequential"));
+        let settings = Vec::from_iter(role.into_iter().chain(in_turn));
+        role::run_as_owner(self.owner, || role::with_settings(&settings, || spi::dynamic(sql, &[])))
     }
 
     /// How many rows it has changed.
@@ -191,6 +197,8 @@ impl Statements {
         // Not every type has an equality, and a reader can tell 1.0 from 1.00.
         let test = |&at: &usize| match self.has_unique_key {
             true => format!(" AND target.{0} = given.{0}", self.name_of(at)),
+            // It takes no cast to text here.
+            false if self.is_distributed => format!(" AND target.{0} IS NOT DISTINCT FROM given.{0}", self.name_of(at)),
             false => format!(
                 " AND ROW(target.{0}::{1})::text = ROW(given.{0})::text",
                 self.name_of(at),
@@ -216,11 +224,8 @@ impl Statements {
         })
     }
 
-    /// A select list of each column's text, as its output function gives it.
     fn texts(&self) -> String {
-        list(0..self.columns.len(), |at| {
-            format!("CASE WHEN num_nulls(target.{0}) = 0 THEN format('%s', target.{0}) END", self.name_of(at))
-        })
+        list(0..self.columns.len(), |at| format!("target.{}", self.name_of(at)))
     }
 
     pub fn find(&self, row: &Row) -> Result<Option<serde_json::Value>> {

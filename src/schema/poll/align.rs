@@ -47,8 +47,13 @@ pub fn align_columns(ddl: Ddl<'_>, state: &TableState, published: &Published, fa
             _ => {}
         }
     }
-    let (present, added): (Vec<&Column>, Vec<&Column>) =
-        published.columns.iter().partition(|new| find(&here, new).is_some());
+    let former =
+        crate::catalog::mapping::former_names(&state.local, published.columns.iter().map(|column| &column.name))?;
+    let (present, added): (Vec<&Column>, Vec<&Column>) = published
+        .columns
+        .iter()
+        .filter(|new| !former.contains_key(&new.name))
+        .partition(|new| find(&here, new).is_some());
     make_plain(ddl, state, &present, &here)?;
     if added.is_empty() || described.is_some() {
         return add(ddl, &state.local, described, &added, Some(numbers));

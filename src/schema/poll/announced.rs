@@ -32,6 +32,7 @@ pub fn follow(ddl: Ddl<'_>, state: &mut TableState, before: Option<&[Column]>, a
         return shapes::record(state, ddl.lsn, &now);
     }
     let described = Described::ask(subscription, state.remote_oid)?;
+    described.published().iter().try_for_each(|now| shaped::require_still_hidden(state, &now.membership.numbers))?;
     let may_copy = state.is_mirror(subscription) && !sources::has_guests(&state.local)?;
     let mut change =
         Change { ddl, state, known: before.unwrap_or_default().to_vec(), now: &now, described: &described };
@@ -290,7 +291,9 @@ fn key_names(columns: &[Column]) -> impl Iterator<Item = &String> {
 /// A column that the user has given a type of its own keeps it. One of the publisher's types may have another name by now.
 pub(super) fn is_ours_to_retype(ddl: Ddl<'_>, state: &TableState, local: &LocalColumn, old: &Column) -> bool {
     let is_ours = || ddl.store().ours(&table_key(state.remote_oid)).is_ok_and(|stored| stored.is_some());
-    local.type_name == old.type_name || old.base.is_some() && is_ours()
+    // Another source may have widened it already, but not enough.
+    let is_widened = !state.mapping.constants.is_empty() || state.mapping.mode.end_column().is_some();
+    local.type_name == old.type_name || is_widened || old.base.is_some() && is_ours()
 }
 
 /// A generated column whose values begin to come has been made plain.

@@ -30,6 +30,8 @@ pub fn heirs(ddl: Ddl<'_>, table: &Name) -> Result<Vec<TableState>> {
 
 /// Gives the table's columns the names that `numbers` has for them, and tells the tables that share those columns.
 pub fn rename(ddl: Ddl<'_>, state: &TableState, numbers: &Numbers) -> Result {
+    crate::schema::shaped::require_still_hidden(state, numbers)?;
+    let by_other_tenant = catalog::mapping::former_names(&state.local, [])?;
     let new_name = |number: &i16| numbers.iter().find(|(_, same)| *same == number).map(|(name, _)| name.clone());
     let mut renames: Vec<(String, String)> = (state.membership.numbers.iter())
         .filter_map(|(old, number)| Some((old.clone(), new_name(number).filter(|new| new != old)?)))
@@ -47,7 +49,7 @@ pub fn rename(ddl: Ddl<'_>, state: &TableState, numbers: &Numbers) -> Result {
         };
         let editor = editor_for(ddl, &state.local, &old)?;
         // A person may have done it already.
-        if has(&old)? {
+        if has(&old)? && by_other_tenant.get(&old) != Some(&new) {
             if has(&new)? {
                 give_way(&editor_for(ddl, &state.local, &new)?, &new)?;
             }
@@ -85,7 +87,9 @@ pub fn give_way(editor: &Editor<'_>, column: &str) -> Result {
           AND NOT EXISTS (SELECT FROM receiver.shape WHERE table_id = ANY ($5::integer[]) AND columns @> jsonb_build_array(jsonb_build_object('name', $3)))";
     let (table, ids) =
         (&editor.table, heirs(editor.ddl, &editor.table)?.iter().map(|heir| heir.id).collect::<Vec<i32>>());
-    if spi::query(sql, &[&editor.ddl.subscription.id, &table.quoted(), &column, &table.schema, &ids])?.is_empty() {
+    if !editor.company()?.has_others()
+        && spi::query(sql, &[&editor.ddl.subscription.id, &table.quoted(), &column, &table.schema, &ids])?.is_empty()
+    {
         return editor.remove(column);
     }
     let message = format!(

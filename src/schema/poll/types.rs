@@ -127,7 +127,7 @@ fn park_labels(ddl: Ddl<'_>, mut old: Object, new: &Object) -> Result<Object> {
     Ok(old)
 }
 
-fn copy_users(ddl: Ddl<'_>, type_name: &Name) -> Result {
+pub fn copy_users(ddl: Ddl<'_>, type_name: &Name) -> Result {
     let sql = "WITH RECURSIVE holder (oid) AS (
             SELECT to_regtype($2)::oid
             UNION SELECT t.oid FROM holder JOIN pg_type t
