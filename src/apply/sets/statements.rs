@@ -313,7 +313,11 @@ impl Statements {
         let (condition, key) = self.narrowing(rows);
         if let Some(key) = key.filter(|_| self.is_foreign && columns.iter().all(|&at| self.columns[at].is_simple)) {
             let place = format!("array_position({}, target.{})", self.typed_array(rows, key), self.name_of(key));
-            let set = list(columns, |&at| format!("{} = ({})[{place}]", self.name_of(at), self.typed_array(rows, at)));
+            let value = |at: usize| match rows.iter().all(|row| row[at] == rows[0][at]) {
+                true => format!("({})[1]", self.typed_array(&rows[..1], at)),
+                false => format!("({})[{place}]", self.typed_array(rows, at)),
+            };
+            let set = list(columns, |&at| format!("{} = {}", self.name_of(at), value(at)));
             return format!("UPDATE {} target SET {set} WHERE {condition}", part.name);
         }
         let set = list(columns, |&at| format!("{0} = given.{0}", self.name_of(at)));
