@@ -1,6 +1,6 @@
 //! `receiver.map_table` and `map_schema`.
 use crate::apply::binding::Announced;
-use crate::apply::{locate, shaping, transform};
+use crate::apply::{locate, shaping};
 use crate::catalog::mapping::{Constant, Mapping, Mode};
 use crate::catalog::sources;
 use crate::catalog::subscription::Subscription;
@@ -13,6 +13,7 @@ use crate::pg::text::{self, Name, ident};
 use crate::pg::{codec, report, spi, table, xact};
 use crate::publisher::Publisher;
 use crate::publisher::catalog::{self, Published};
+use crate::schema::expressions;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
@@ -40,7 +41,7 @@ pub fn table(subscription: &Subscription, call: &Call, remote: &Name, local: &Na
     take_out_constants(&mut mapping, &published, owner_of(subscription, local))?;
     for table in &published {
         let expressions =
-            transform::compile(&mapping, local, &table.columns, owner_of(subscription, local), &|_| Ok(false))?;
+            expressions::compile(&mapping, local, &table.columns, owner_of(subscription, local), &|_| Ok(false))?;
         let read: BTreeSet<&String> =
             expressions.values().flat_map(Expression::inputs).map(|at| &table.columns[at].name).collect();
         for name in read.into_iter().filter(|name| !expressions.contains_key(*name)) {
@@ -121,7 +122,7 @@ fn applied(
     for table in published {
         let local = Name::new(schema, &table.name.name);
         used.extend(
-            transform::compile(mapping, &local, &table.columns, owner_of(subscription, &local), &|_| Ok(false))?
+            expressions::compile(mapping, &local, &table.columns, owner_of(subscription, &local), &|_| Ok(false))?
                 .into_keys(),
         );
     }
@@ -225,7 +226,7 @@ fn take_out_constants(mapping: &mut Mapping, published: &[Published], owner: Own
                 mapping.columns.remove(&name);
                 mapping.constants.insert(name, constant);
             }
-            Err(error) if error.code != "42703" => return Err(transform::in_expression(error, &name, "the mapping")),
+            Err(error) if error.code != "42703" => return Err(expressions::in_expression(error, &name, "the mapping")),
             _ => {}
         }
     }
@@ -261,7 +262,7 @@ fn change(subscription: &Subscription, published: &[Published], store: impl FnOn
 
 fn require_workable(subscription: &Subscription, table: &Published, local: &Name, mapping: &Mapping) -> Result {
     let expressions =
-        transform::compile(mapping, local, &table.columns, owner_of(subscription, local), &|_| Ok(false))?;
+        expressions::compile(mapping, local, &table.columns, owner_of(subscription, local), &|_| Ok(false))?;
     let exists = table::find(local).is_some();
     let is_kept = "SELECT EXISTS (SELECT FROM pg_attribute WHERE attrelid = to_regclass($1) AND attname = $2::name)";
     let may_be_large =

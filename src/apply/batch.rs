@@ -6,11 +6,11 @@
 use super::Triggers;
 use super::binding::{Announced, Binding, Form};
 use super::conflict::Conflicts;
+use super::locate::locate;
 use super::park::{self, Parking};
 use super::sets::SetWriter;
 use super::shaping::Shaping;
 use super::target::{Target, require_readable};
-use super::versions;
 use crate::catalog::mapping::Mode;
 use crate::catalog::sources;
 use crate::catalog::subscription::Subscription;
@@ -18,6 +18,7 @@ use crate::catalog::tables::{self, TableState};
 use crate::error::{Error, Result};
 use crate::pg::erase::Place;
 use crate::pg::{Oid, own_writes, role, xact};
+use crate::schema::shaped;
 use crate::settings;
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
@@ -271,7 +272,8 @@ impl Batch {
             } else if table.mapping.mode == Mode::Mirror {
                 mirrors.push(table);
             } else {
-                versions::end_all(&self.subscription, table, self.conflicts.time_of(lsn.into())?)?;
+                let owner = crate::pg::table::kind_and_owner(locate(&self.subscription, &table.local)?).1;
+                shaped::end_all_rows(&self.subscription, table, owner, self.conflicts.time_of(lsn.into())?)?;
             }
         }
         super::truncate::truncate(&self.subscription, &mirrors, restart_identity)

@@ -24,7 +24,7 @@ mod storage;
 pub mod target;
 pub mod transform;
 pub mod truncate;
-pub mod versions;
+mod versions;
 mod write;
 
 pub use applier::{Applier, commit_at};

@@ -5,14 +5,11 @@ use super::conflict::Conflicts;
 use super::target::Target;
 use super::write::At;
 use crate::catalog::mapping::{Mode, VALID_FROM};
-use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::TableState;
 use crate::error::{Error, Result};
 use crate::pg::codec::{Decoder, RemoteType};
-use crate::pg::table::{self, Table};
-use crate::pg::text::literal;
+use crate::pg::table::Table;
 use crate::pg::values::Values;
-use crate::pg::{role, spi};
 use stream::tuple::{Change, Tuple, Value};
 
 const TIMESTAMPTZ: u32 = 1184;
@@ -159,25 +156,4 @@ impl Target {
         }
         Ok(())
     }
-}
-
-/// For a TRUNCATE that committed at `time`.
-pub fn end_all(subscription: &Subscription, state: &TableState, time: i64) -> Result {
-    let (table, mapping) = (&state.local, &state.mapping);
-    let owner = table::kind_and_owner(super::locate::locate(subscription, table)?).1;
-    let Some(end) = mapping.mode.end_column() else { return Ok(()) };
-    let time = literal(
-        spi::one("SELECT '2000-01-01 00:00+00'::timestamptz + ($1 || ' microseconds')::interval", &[&time])?.text(),
-    );
-    let only = spi::one(
-        "SELECT CASE relkind WHEN 'r' THEN 'ONLY ' END FROM pg_class WHERE oid = $1::regclass",
-        &[&table.quoted()],
-    )?;
-    let (rows, current) = (format!("{}{table}", only.text()), mapping.current_rows());
-    let unseen = (mapping.mode == Mode::History)
-        .then(|| format!("DELETE FROM {rows} WHERE {current} AND {VALID_FROM} >= {time}"));
-    let mut statements = unseen.into_iter().chain([format!("UPDATE {rows} SET {end} = {time} WHERE {current}")]);
-    let owner = role::Ownership { role: owner, schema: table::schema(&table.schema) };
-    let run = || role::run_as_owner(owner, || statements.try_for_each(|sql| spi::dynamic(&sql, &[]).map(drop)));
-    crate::schema::rights::with_use_of(subscription, owner.role, &table.schema, run)
 }

@@ -107,8 +107,8 @@ fn remove(ddl: Ddl<'_>, object: &Object, on_failure: &dyn Fn(Error) -> Result) -
     if let Some(state) = tables::by_oid(ddl.subscription.id, object.oid)?.filter(|_| object.kind() == Kind::Table) {
         if keeps_table {
             sources::delete_own_rows(&state)?;
-            if state.mapping.mode.end_column().is_some() && ddl.local_owner(object)?.is_some() {
-                crate::apply::versions::end_all(ddl.subscription, &state, crate::pg::xact::now())?;
+            if let Some(owner) = ddl.local_owner(object)? {
+                super::shaped::end_all_rows(ddl.subscription, &state, owner, crate::pg::xact::now())?;
             }
         }
         shapes::record(&state, ddl.lsn, &[])?;

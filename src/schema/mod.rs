@@ -9,6 +9,7 @@ pub mod create;
 mod ddl;
 mod dependents;
 mod drop;
+pub mod expressions;
 pub mod follow;
 mod localize;
 pub mod object;

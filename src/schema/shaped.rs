@@ -1,16 +1,17 @@
 //! What a mapping changes about a table's columns, indexes and constraints.
 use super::columns::{self, Editor};
 use super::ddl::Ddl;
+use super::expressions;
 use super::object::{Attribute, Kind, Object, Table, table_key};
 use super::poll::editor_for;
-use crate::apply::transform;
 use crate::catalog::mapping::{self, Mapping, Mode, VALID_FROM, VALID_TO};
 use crate::catalog::shapes::{self, Column};
 use crate::catalog::sources;
+use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::TableState;
 use crate::error::{Error, Result};
-use crate::pg::text::{Name, ident};
-use crate::pg::{codec, spi, table};
+use crate::pg::text::{Name, ident, literal};
+use crate::pg::{Oid, codec, role, spi, table};
 use description::rewrite;
 use std::collections::BTreeMap;
 
@@ -25,7 +26,7 @@ pub fn ensure_columns(ddl: Ddl<'_>, state: &TableState, published: &[Column]) ->
     let mut wanted: Vec<(String, String)> =
         mapping.constants.iter().map(|(name, constant)| (name.clone(), constant.type_name.clone())).collect();
     let is_ours = ddl.store().ours(&table_key(state.remote_oid))?.is_some();
-    for (name, expression) in transform::compile_for(ddl.subscription, state, published)? {
+    for (name, expression) in expressions::compile_for(ddl.subscription, state, published)? {
         let type_name = expression.type_oid.map(|oid| codec::type_name(oid, -1));
         let (Some(local), true) = (find(&name), is_ours) else {
             wanted.push((name, type_name.unwrap_or("text".into())));
@@ -206,4 +207,24 @@ impl Editor<'_> {
         let is_only_read = company.mapping.concerns(column) && !company.mapping.columns.contains_key(column);
         Ok(is_only_read && spi::one(was_published, &[&self.table.schema, &self.table.name, &column])?.flag())
     }
+}
+
+/// Ends the current rows of a table that keeps old ones, for a TRUNCATE or DROP that committed at `time`.
+pub fn end_all_rows(subscription: &Subscription, state: &TableState, owner: Oid, time: i64) -> Result {
+    let (table, mapping) = (&state.local, &state.mapping);
+    let Some(end) = mapping.mode.end_column() else { return Ok(()) };
+    let time = literal(
+        spi::one("SELECT '2000-01-01 00:00+00'::timestamptz + ($1 || ' microseconds')::interval", &[&time])?.text(),
+    );
+    let only = spi::one(
+        "SELECT CASE relkind WHEN 'r' THEN 'ONLY ' END FROM pg_class WHERE oid = $1::regclass",
+        &[&table.quoted()],
+    )?;
+    let (rows, current) = (format!("{}{table}", only.text()), mapping.current_rows());
+    let unseen = (mapping.mode == Mode::History)
+        .then(|| format!("DELETE FROM {rows} WHERE {current} AND {VALID_FROM} >= {time}"));
+    let mut statements = unseen.into_iter().chain([format!("UPDATE {rows} SET {end} = {time} WHERE {current}")]);
+    let owner = role::Ownership { role: owner, schema: table::schema(&table.schema) };
+    let run = || role::run_as_owner(owner, || statements.try_for_each(|sql| spi::dynamic(&sql, &[]).map(drop)));
+    super::rights::with_use_of(subscription, owner.role, &table.schema, run)
 }
