@@ -17,6 +17,15 @@ groups:
         for: 5m
         annotations:
           summary: "The slot of {{ $labels.subscription }} keeps more than 20 GB of WAL on the publisher"
+      - alert: SlotNearItsLimit
+        expr: pg_receiver_safe_wal_bytes < 0.25 * pg_receiver_max_wal_bytes
+        annotations:
+          summary: "The slot of {{ $labels.subscription }} will soon pass max_slot_wal_keep_size, and all has to be copied again"
+      - alert: SubscriptionWaiting
+        expr: pg_receiver_waiting == 1
+        for: 5m
+        annotations:
+          summary: "{{ $labels.subscription }} waits for a lock, a standby or a transaction; see waits_for in receiver.status"
       - alert: RowsInConflict
         expr: sum without (kind) (increase(pg_receiver_conflicts_total[15m])) > 0
         annotations:
@@ -25,3 +34,7 @@ groups:
         expr: pg_receiver_parked_transactions > 0
         annotations:
           summary: "{{ $labels.subscription }} has parked transactions; see receiver.parked"
+      - alert: TransactionLongPrepared
+        expr: pg_receiver_oldest_prepared_seconds > 600
+        annotations:
+          summary: "{{ $labels.subscription }} has had no outcome for a prepared transaction; see receiver.prepared"

@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# A .deb and a tarball under dist/, for each major version in $MAJORS.
+# A .deb and a tarball under $DIST, for each major version in $MAJORS.
 set -euo pipefail
 . "$(dirname "$0")/env.sh"
 need_toolchain
 version=$(sed -nE "s/^default_version = '(.*)'/\1/p" pg_receiver.control)
 architecture=$(dpkg --print-architecture)
-mkdir -p dist
+DIST=${DIST:-dist}
+mkdir -p "$DIST"
 for major in ${MAJORS:-14 15 16 17 18}; do
     cargo_for "$(pg_config_of "$major")" "" build
     stage=$TARGET/package name=pg_receiver-$version-pg$major-$architecture
@@ -14,7 +15,7 @@ for major in ${MAJORS:-14 15 16 17 18}; do
     put_files "$stage/$name/lib" "$stage/$name/extension"
     cp -r README.md CHANGELOG.md LICENSE docs "$stage/$name"
     install -m 755 scripts/install-tarball.sh "$stage/$name/install.sh"
-    tar -C "$stage" --owner=0 --group=0 -czf "dist/$name.tar.gz" "$name"
+    tar -C "$stage" --owner=0 --group=0 -czf "$DIST/$name.tar.gz" "$name"
 
     package=postgresql-$major-pg-receiver
     put_files "$stage/deb/usr/lib/postgresql/$major/lib" "$stage/deb/usr/share/postgresql/$major/extension"
@@ -31,5 +32,5 @@ Priority: optional
 Depends: postgresql-$major, libpq5 (>= 14), libgcc-s1, libc6 (>= $(getconf GNU_LIBC_VERSION | cut -d' ' -f2))
 Description: keeps a PostgreSQL database a live copy of another
 CONTROL
-    dpkg-deb --root-owner-group --build "$stage/deb" "dist/${package}_${version}_$architecture.deb"
+    dpkg-deb --root-owner-group --build "$stage/deb" "$DIST/${package}_${version}_$architecture.deb"
 done

@@ -31,6 +31,10 @@ on_servers() {
         need_packages postgresql-15 postgresql-15-postgis-3 postgresql-15-postgis-3-scripts
         export HAS_POSTGIS=1
         RELEASED_PG_BIN=$(UNOPTIMIZED=1 released "$FIRST_RELEASE")
+        if [[ $# = 0 || $* = *packages* ]]; then
+            export PACKAGES=$SCRATCH/dist
+            UNOPTIMIZED=1 MAJORS=15 DIST=$PACKAGES scripts/package.sh >&2
+        fi
     else
         set -- --skip of_the_first_release "$@"
     fi
@@ -63,6 +67,6 @@ cassert)
     TARGET=$CARGO_TARGET_DIR
     on_servers cassert "$@"
     ;;
-soak) MEGABYTES=2000 TRANSACTIONS=1000000 on_servers "${PG:-15}" --include-ignored --nocapture soak memory_is_bounded ;;
+soak) MEGABYTES=2000 TRANSACTIONS=1000000 on_servers "${PG:-15}" --include-ignored --nocapture the_long_run memory_is_bounded ;;
 fuzz) PROPTEST_CASES=${CASES:-1000000} PROPTEST_RNG_SEED=${SEED:-$RANDOM} cargo test --locked -p stream --test properties fuzz ;;
 esac

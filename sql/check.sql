@@ -1,5 +1,5 @@
 -- What receiver.check finds on this server, given the published tables ($1), the answer to publisher/facts.sql ($2), whether
--- all objects are to come ($3), and the tables whose partitions' bounds may mean something else here ($4).
+-- all objects are to come ($3), the tables whose partitions' bounds may mean something else here ($4), and two_phase ($5).
 WITH tab AS (
     SELECT name, to_regclass(name) AS oid, t->'columns' AS columns, (SELECT $2::jsonb->'required_columns')->(t->>'oid') AS required
     FROM jsonb_array_elements($1::jsonb) t, format('%I.%I', t #>> '{name,schema}', t #>> '{name,name}') name
@@ -21,6 +21,15 @@ UNION ALL
 SELECT 'error', name, 'no replication origin slot is free here', format('ALTER SYSTEM SET %s = %s;  -- here, then restart', name, setting::integer + 10)
 FROM (SELECT name, setting FROM pg_settings WHERE name IN ('max_active_replication_origins', 'max_replication_slots') ORDER BY name LIMIT 1) s
 WHERE CASE setting WHEN '0' THEN true ELSE (SELECT count(*) FROM pg_replication_origin_status) >= setting::integer END
+UNION ALL
+SELECT CASE WHEN $5::boolean AND here = 0 THEN 'error' ELSE 'warning' END, 'max_prepared_transactions',
+       format('it is %s on the publisher and %s here, so two_phase cannot prepare here all that is prepared there', there, here),
+       format('ALTER SYSTEM SET max_prepared_transactions = %s;  -- here, then restart', greatest(there, 10))
+FROM (SELECT ($2::jsonb->'max_prepared_transactions')::integer, current_setting('max_prepared_transactions')::integer) s (there, here)
+WHERE here < there OR $5::boolean AND here = 0
+UNION ALL
+SELECT 'error', 'two_phase', 'it needs a publisher of version 15 or later', '-- leave two_phase out: a prepared transaction then comes at its commit'
+WHERE $5::boolean AND ($2::jsonb->'version')::integer < 150000
 UNION ALL
 SELECT 'warning', name, 'the extension is not available here, so tables that use it cannot be created',
        format('CREATE EXTENSION %I;  -- here, once its package is installed', name)

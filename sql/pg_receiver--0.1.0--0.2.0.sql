@@ -39,7 +39,31 @@ BEGIN
 END
 $$;
 
-ALTER TABLE receiver.subscription ADD objects text NOT NULL DEFAULT 'needed';
+ALTER TABLE receiver.subscription ADD objects text NOT NULL DEFAULT 'needed', ADD two_phase boolean NOT NULL DEFAULT false;
+
+ALTER TABLE receiver.own_slot ADD system_identifier text;
+UPDATE receiver.own_slot SET system_identifier = (SELECT mod(system_identifier + 2::numeric ^ 64, 2::numeric ^ 64)::numeric(20) FROM pg_control_system());
+ALTER TABLE receiver.own_slot DROP CONSTRAINT own_slot_pkey, ADD PRIMARY KEY (slot_name, system_identifier);
+
+CREATE TABLE receiver.prepared_transaction (
+    subscription integer,
+    xid bigint,  -- on the publisher, as are the next four
+    gid text NOT NULL,
+    lsn pg_lsn NOT NULL,
+    prepared_at timestamptz NOT NULL,
+    origin text,
+    tables bigint[] NOT NULL,
+    table_versions text[] NOT NULL,  -- they change if a table is copied or repaired
+    is_applied boolean NOT NULL DEFAULT false,  -- set by the local transaction that is prepared with all its changes
+    reason text,
+    PRIMARY KEY (subscription, xid)
+);
+COMMENT ON TABLE receiver.prepared_transaction IS 'Internal: the rows of receiver.prepared';
+
+CREATE TABLE receiver.prepared_change (subscription integer, xid bigint, position bigint, messages bytea NOT NULL, PRIMARY KEY (subscription, xid, position));
+COMMENT ON TABLE receiver.prepared_change IS 'Internal: the changes of prepared transactions, until their outcome is applied';
+SELECT pg_extension_config_dump('receiver.prepared_transaction', '');
+SELECT pg_extension_config_dump('receiver.prepared_change', '');
 
 CREATE TABLE receiver.objects_due (id bigserial PRIMARY KEY, subscription integer NOT NULL, is_everything boolean NOT NULL);
 COMMENT ON TABLE receiver.objects_due IS 'Internal: reasons to compare the two schemas, and to bring what the stream does not';
@@ -87,7 +111,8 @@ CREATE FUNCTION receiver.clone(
     apply_workers integer DEFAULT 1,
     copy_workers integer DEFAULT 2,
     apply_delay interval DEFAULT '0',
-    failover boolean DEFAULT false
+    failover boolean DEFAULT false,
+    two_phase boolean DEFAULT false
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.clone IS 'Makes this database a live copy of all of another, with a publication of its own';
@@ -202,7 +227,8 @@ CREATE FUNCTION receiver.subscribe(
     copy_workers integer DEFAULT 2,
     apply_delay interval DEFAULT '0',
     failover boolean DEFAULT false,
-    objects text DEFAULT 'needed'
+    objects text DEFAULT 'needed',
+    two_phase boolean DEFAULT false
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.subscribe IS 'Makes this database a live copy of what the publications hold';
@@ -228,12 +254,13 @@ CREATE FUNCTION receiver.alter(
     copy_workers integer DEFAULT NULL,
     apply_delay interval DEFAULT NULL,
     failover boolean DEFAULT NULL,
-    objects text DEFAULT NULL
+    objects text DEFAULT NULL,
+    two_phase boolean DEFAULT NULL
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.alter IS 'Changes the conninfo, the publications or an option; NULL leaves one as it is';
 
-CREATE FUNCTION receiver.check(conninfo text, publications text[] DEFAULT NULL, objects text DEFAULT 'needed')
+CREATE FUNCTION receiver.check(conninfo text, publications text[] DEFAULT NULL, objects text DEFAULT 'needed', two_phase boolean DEFAULT false)
 RETURNS TABLE (severity text, object text, problem text, fix text)
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.check IS 'Lists what would go wrong with a subscription, and the fixes';
@@ -245,6 +272,66 @@ CREATE FUNCTION receiver.conflict_activity() RETURNS TABLE (id integer, kind tex
 LANGUAGE c ROWS 50 SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.conflict_activity IS 'Internal: what shared memory holds for receiver.metrics';
 REVOKE ALL ON FUNCTION receiver.conflict_activity FROM PUBLIC;
+
+CREATE FUNCTION receiver.waiting_activity()
+RETURNS TABLE (id integer, is_current boolean, safe_bytes bigint, max_bytes bigint, waits_for text, blocking_pids integer[])
+LANGUAGE c ROWS 5 SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.waiting_activity IS 'Internal: what running subscriptions wait for, and their slots, for receiver.status';
+GRANT EXECUTE ON FUNCTION receiver.waiting_activity TO PUBLIC;
+
+CREATE OR REPLACE VIEW receiver.status AS
+SELECT s.name,
+       CASE WHEN started.subscription IS NULL THEN 'stopped' ELSE coalesce(a.state, 'connecting') END AS state,
+       a.pid, a.publisher_lsn, a.received_lsn, a.applied_lsn, a.flushed_lsn,
+       CASE WHEN w.is_current THEN (a.publisher_lsn - a.applied_lsn)::bigint END AS lag_bytes,
+       CASE WHEN started.subscription IS NOT NULL THEN a.lag END AS lag,
+       coalesce(a.queue_depth, 0) AS queue_depth,
+       coalesce(a.transactions, 0) AS transactions,
+       coalesce(a.batches, 0) AS batches,
+       coalesce(a.inserts, 0) AS inserts,
+       coalesce(a.updates, 0) AS updates,
+       coalesce(a.deletes, 0) AS deletes,
+       a.last_message_at, a.last_error, a.last_error_at, a.last_error_lsn,
+       CASE WHEN w.is_current THEN a.retained_bytes END AS retained_wal_bytes,
+       w.safe_bytes AS safe_wal_bytes,
+       w.max_bytes AS max_wal_bytes,
+       CASE WHEN started.subscription IS NOT NULL AND pg_is_in_recovery() THEN 'waiting for this standby to be promoted' ELSE w.waits_for END AS waits_for,
+       w.blocking_pids
+FROM receiver.subscription s
+LEFT JOIN receiver.started
+    ON started.subscription = s.id AND started.database = (SELECT oid FROM pg_database WHERE datname = current_database())
+LEFT JOIN receiver.activity() a ON a.id = s.id
+LEFT JOIN receiver.waiting_activity() w ON w.id = started.subscription
+ORDER BY s.name;
+
+CREATE VIEW receiver.prepared AS
+SELECT s.name AS subscription, p.gid, p.prepared_at, p.lsn,
+       CASE WHEN p.is_applied THEN 'committed' WHEN x.gid IS NULL THEN 'stored' WHEN x.gid LIKE '%part' THEN 'prepared_in_part' ELSE 'prepared' END AS state,
+       x.gid AS local_gid, p.reason
+FROM receiver.prepared_transaction p
+JOIN receiver.subscription s ON s.id = p.subscription
+JOIN pg_database d ON datname = current_database()
+LEFT JOIN pg_prepared_xacts x ON replace(x.gid, '_part', '') = concat_ws('_', 'pg_receiver', d.oid, s.id, p.xid)
+ORDER BY 1, p.lsn;
+GRANT SELECT ON receiver.prepared TO pg_monitor;
+
+COMMENT ON COLUMN receiver.status.flushed_lsn IS 'On disk here and on the standbys that count, and acknowledged, up to this position';
+COMMENT ON COLUMN receiver.status.lag_bytes IS 'publisher_lsn less applied_lsn; NULL if the publisher has not been seen of late';
+COMMENT ON COLUMN receiver.status.last_error IS 'The latest error, or what the worker waits for';
+COMMENT ON COLUMN receiver.status.retained_wal_bytes IS 'WAL that the slot keeps on the publisher; NULL if that has not been seen of late';
+COMMENT ON COLUMN receiver.status.safe_wal_bytes IS 'WAL that the publisher can write before the slot may be lost; NULL with no limit';
+COMMENT ON COLUMN receiver.status.max_wal_bytes IS 'max_slot_wal_keep_size on the publisher; NULL with no limit';
+COMMENT ON COLUMN receiver.status.waits_for IS 'The lock, the standby or the transaction on the publisher that it waits for';
+COMMENT ON COLUMN receiver.status.blocking_pids IS 'The local processes whose locks it waits for';
+
+COMMENT ON VIEW receiver.prepared IS 'Source transactions that the publisher has prepared, and whose outcome has not been applied';
+COMMENT ON COLUMN receiver.prepared.subscription IS 'The subscription';
+COMMENT ON COLUMN receiver.prepared.gid IS 'Its name on the publisher';
+COMMENT ON COLUMN receiver.prepared.prepared_at IS 'When it was prepared there';
+COMMENT ON COLUMN receiver.prepared.lsn IS 'Its PREPARE on the publisher';
+COMMENT ON COLUMN receiver.prepared.state IS 'prepared, prepared_in_part, stored (applied if it commits) or committed (by hand)';
+COMMENT ON COLUMN receiver.prepared.local_gid IS 'Its name in pg_prepared_xacts here';
+COMMENT ON COLUMN receiver.prepared.reason IS 'Why it is only stored';
 
 CREATE OR REPLACE VIEW receiver.tables AS
 SELECT s.name AS subscription,
@@ -276,7 +363,6 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
         SELECT m.*, replace(replace(replace(s.name, E'\\', E'\\\\'), '"', E'\\"'), E'\n', E'\\n') AS subscription
         FROM receiver.status s
         JOIN receiver.subscription USING (name)
-        LEFT JOIN receiver.activity() a USING (id)
         CROSS JOIN LATERAL (
             SELECT 'state', format(',state="%s"', state), (state = s.state)::integer::numeric
             FROM unnest('{stopped,connecting,copying,streaming,retrying,failed}'::text[]) state
@@ -284,7 +370,12 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
             UNION ALL VALUES
                 ('lag_seconds', '', extract(epoch FROM s.lag)),
                 ('lag_bytes', '', s.lag_bytes),
-                ('retained_wal_bytes', '', a.retained_bytes),
+                ('retained_wal_bytes', '', s.retained_wal_bytes),
+                ('safe_wal_bytes', '', s.safe_wal_bytes),
+                ('max_wal_bytes', '', s.max_wal_bytes),
+                ('waiting', '', (s.waits_for IS NOT NULL)::integer),
+                ('oldest_prepared_seconds', '', (SELECT coalesce(extract(epoch FROM now() - min(prepared_at)), 0) FROM receiver.prepared_transaction p
+                                                 WHERE p.subscription = subscription.id)),
                 ('queue_depth', '', s.queue_depth),
                 ('transactions_total', '', s.transactions),
                 ('batches_total', '', s.batches),
@@ -307,7 +398,11 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
         ('state', '1 for the state that the subscription is in.'),
         ('lag_seconds', 'Age of the oldest source commit not yet applied.'),
         ('lag_bytes', 'Log on the publisher not yet applied.'),
-        ('retained_wal_bytes', 'Log that the slot kept on the publisher when last seen.'),
+        ('retained_wal_bytes', 'Log that the slot keeps on the publisher.'),
+        ('safe_wal_bytes', 'Log that the publisher can write before the slot may be lost.'),
+        ('max_wal_bytes', 'max_slot_wal_keep_size on the publisher.'),
+        ('waiting', '1 while it waits for a lock, a standby or a transaction on the publisher.'),
+        ('oldest_prepared_seconds', 'Age of the oldest prepared source transaction that has no outcome yet.'),
         ('queue_depth', 'Changes received and not yet committed.'),
         ('transactions_total', 'Source transactions applied.'),
         ('batches_total', 'Local transactions committed.'),
@@ -332,7 +427,7 @@ BEGIN
         FROM (SELECT tableoid, oid, CASE relkind WHEN 'S' THEN 'SEQUENCE' ELSE 'TABLE' END, oid::regclass::text, relowner, relacl, relkind = 'v'
               FROM pg_class WHERE relnamespace = 'receiver'::regnamespace
               UNION ALL SELECT tableoid, oid, 'FUNCTION', oid::regprocedure::text, proowner, proacl,
-                               proname NOT IN ('sees_rows', 'activity', 'copy_activity', 'conflict_activity', 'subscribe', 'alter', 'check', 'clone',
+                               proname NOT IN ('sees_rows', 'activity', 'copy_activity', 'conflict_activity', 'waiting_activity', 'subscribe', 'alter', 'check', 'clone',
                                                'verify_schema', 'sync_schema', 'switchover', 'unfence', 'switch_back', 'map_table', 'map_schema', 'mapping')
               FROM pg_proc WHERE pronamespace = 'receiver'::regnamespace
               UNION ALL SELECT tableoid, oid, 'SCHEMA', 'receiver', nspowner, nspacl, false

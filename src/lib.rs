@@ -49,6 +49,9 @@ pub extern "C-unwind" fn _PG_init() {
             dropping_database: api::dropping_database,
             dropping_extension: api::dropping_extension,
         });
-        orders::register_launcher();
+        // Anything that a worker wrote or acknowledged then would not reach the new cluster.
+        if !pg::hooks::is_being_upgraded() {
+            orders::register_launcher();
+        }
     }
 }

@@ -16,6 +16,10 @@ pub enum Task {
     Objects,
     /// Remove what a switchover that did not commit has left.
     Unfence,
+    /// See to what the worker cannot just now.
+    Monitor,
+    /// Roll back the transactions that are prepared here, for `unsubscribe`.
+    RollBack,
     /// Help with a copy: the lane, how many there are, and the snapshot's name and LSN.
     Parts(usize, usize, String, u64),
     /// Help to apply: the lane, and the mailbox's address.
@@ -42,6 +46,7 @@ pub fn spawn(key: Key, name: &str, task: Task) -> Result<Child> {
         Task::Receive => "worker",
         Task::Copy | Task::Objects | Task::Unfence | Task::Parts(..) => "copier",
         Task::Apply(..) => "applier",
+        Task::Monitor | Task::RollBack => "monitor",
     };
     Child::spawn(kind, name, &serde_json::to_string(&(key.database, key.id, key.with(|entry| entry.worker.pid), task))?)
 }

@@ -62,6 +62,16 @@ pub fn spares_stream(error: &Error) -> bool {
     matches!(error.kind, Kind::Publisher | Kind::Network | Kind::Timeout)
 }
 
+/// Whether the publisher has refused a connection because it is shutting down, or has yet to start.
+pub fn is_shutting_down(error: &Error) -> bool {
+    error.kind == Kind::Publisher && error.code == "57P03"
+}
+
+/// Whether a schema change has given up waiting for its lock.
+pub fn was_locked_out(error: &Error) -> bool {
+    error.kind == Kind::Local && error.code == "55P03"
+}
+
 /// Whether a new snapshot of the publisher would do.
 pub fn was_rewritten(error: &Error) -> bool {
     error.kind == Kind::Publisher && error.code == "40001"

@@ -18,6 +18,7 @@ static CONN_STRING: Text = Text::new(Some(c""));
 static DATABASE: Text = Text::new(Some(c"postgres"));
 static SLOT_NAME: Text = Text::new(Some(c"slot"));
 static PUBLICATIONS: Text = Text::new(Some(c""));
+static STANDBY_SLOTS: Text = Text::new(Some(c""));
 static FORMAT: GucSetting<Format> = GucSetting::<Format>::new(Format::Pgoutput);
 static IDLE_TIME: GucSetting<i32> = GucSetting::<i32>::new(100);
 static SYNC_MODE: GucSetting<bool> = GucSetting::<bool>::new(false);
@@ -39,6 +40,8 @@ pub fn define() {
     text(c"pg_receiver.database", c"Local database of the subscription named default.", &DATABASE);
     text(c"pg_receiver.slot_name", c"Slot of the subscription named default.", &SLOT_NAME);
     text(c"pg_receiver.publications", c"Publications of the subscription named default.", &PUBLICATIONS);
+    let about = c"Physical slots whose standbys must have a change before it is acknowledged.";
+    text(c"pg_receiver.standby_slots", about, &STANDBY_SLOTS);
     let about = c"Stream format of the subscription named default.";
     GucRegistry::define_enum_guc(c"pg_receiver.format", about, c"", &FORMAT, GucContext::Sighup, plain);
     let about = c"Flush and acknowledge each batch at once, to serve as a synchronous standby.";
@@ -62,8 +65,15 @@ pub struct Declared {
     pub raw: bool,
 }
 
+fn read(setting: &Text) -> String {
+    text::decode(setting.get().unwrap_or_default().as_bytes())
+}
+
+pub fn standby_slots() -> String {
+    read(&STANDBY_SLOTS)
+}
+
 pub fn declared() -> Option<Declared> {
-    let read = |setting: &Text| text::decode(setting.get().unwrap_or_default().as_bytes());
     let declared = Declared {
         conninfo: read(&CONN_STRING),
         database: read(&DATABASE),

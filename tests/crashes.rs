@@ -93,12 +93,6 @@ fn faults_with_four_apply_workers() {
 }
 
 #[test]
-#[ignore = "make soak runs it"]
-fn soak() {
-    endure(200, 9, "");
-}
-
-#[test]
 fn a_crash_or_exit_on_each_side_of_commit_and_acknowledgement() {
     let t = pgbench("");
     let traffic = t.traffic(500);

@@ -5,6 +5,7 @@ use std::process::Command;
 #[test]
 fn metrics_and_alert_rules_pass_promtool() {
     let t = streaming("");
+    t.publisher.reload(&[("max_slot_wal_keep_size", "1GB")]);
     t.copy.run(&format!(
         "SELECT receiver.subscribe(E'a\"b\\\\c\\n', '{}', '{{p}}', slot_name => 'odd', start => false)",
         t.source.conninfo
@@ -47,4 +48,41 @@ fn everything_has_a_comment_and_the_worker_says_what_it_does() {
     );
     let status = t.subscriber.run("psql", &["-Xx", "-c", "TABLE receiver.status"]);
     assert!(status.lines().all(|line| line.len() <= 80), "{status}");
+}
+
+#[test]
+fn a_lock_wait_names_its_holder_shows_the_wal_that_it_costs_and_lets_the_publisher_shut_down() {
+    let t = link_with(&[("max_slot_wal_keep_size", "1GB"), ("max_prepared_transactions", "1")]);
+    t.both(TABLE);
+    t.subscribe("");
+    let holder = t.copy.another();
+    let pid = holder.one("BEGIN; LOCK x; SELECT pg_backend_pid()");
+    t.source.run("INSERT INTO x VALUES (1)");
+    t.copy.awaits(
+        "SELECT blocking_pids, waits_for FROM receiver.status",
+        &format!("{{{pid}}}|waiting for a lock held by process {pid}"),
+    );
+    (0..3).for_each(|_| t.source.run("SELECT pg_logical_emit_message(true, 'a', ''), pg_switch_wal()"));
+    let grown = "SELECT least(retained_wal_bytes, lag_bytes) > 32e6, safe_wal_bytes BETWEEN 9e8 AND max_wal_bytes - 16e6, max_wal_bytes FROM receiver.status";
+    t.copy.awaits(grown, "t|t|1073741824");
+    t.publisher.restart(libc::SIGINT);
+
+    holder.run("PREPARE TRANSACTION 'mine'");
+    t.copy.awaits("SELECT waits_for FROM receiver.status", "waiting for a lock held by prepared transaction 'mine'");
+    t.copy.run("COMMIT PREPARED 'mine'");
+    t.sync();
+    t.same(&["x"]);
+}
+
+#[test]
+fn a_subscription_that_has_failed_shows_its_true_lag_and_one_that_is_stopped_shows_none() {
+    let t = streaming("");
+    t.copy.run("ALTER TABLE x ADD CHECK (id < 5)");
+    t.source.run("INSERT INTO x VALUES (5)");
+    t.fails("failed", "check constraint");
+    t.source.run("SELECT pg_logical_emit_message(true, 'a', repeat('a', 2000000))");
+    t.copy.awaits("SELECT least(retained_wal_bytes, lag_bytes) > 2e6, safe_wal_bytes FROM receiver.status", "t|");
+    t.call("stop", "");
+    assert_eq!(t.status("state, lag, lag_bytes, retained_wal_bytes"), "stopped|||");
+    assert!(!t.copy.one("SELECT receiver.metrics()").contains("_bytes{"));
 }

@@ -40,7 +40,8 @@ CREATE TABLE receiver.subscription (
     skip_lsn pg_lsn,
     capturing boolean NOT NULL,  -- the publisher has the triggers of capture_ddl
     capture_secret text,  -- kept until the stream has passed their removal
-    objects text NOT NULL DEFAULT 'needed'
+    objects text NOT NULL DEFAULT 'needed',
+    two_phase boolean NOT NULL DEFAULT false
 );
 COMMENT ON TABLE receiver.subscription IS 'Internal: each subscription and its options. Holds encrypted passwords';
 
@@ -53,11 +54,11 @@ CREATE TABLE receiver.progress (
     stage text NOT NULL,  -- creating_slot, copying, streaming
     system_identifier text NOT NULL,
     timeline bigint NOT NULL,
-    resting_lsn pg_lsn  -- the position, while stopped: unlike a replication origin, it is in a dump
+    resting_lsn pg_lsn  -- the position, while no session is open: unlike a replication origin, it outlasts a dump and pg_upgrade
 );
 COMMENT ON TABLE receiver.progress IS 'Internal: how far the start of each subscription has come, and on which server';
 
-CREATE TABLE receiver.own_slot (slot_name text PRIMARY KEY);
+CREATE TABLE receiver.own_slot (slot_name text, system_identifier text, PRIMARY KEY (slot_name, system_identifier));
 COMMENT ON TABLE receiver.own_slot IS 'Internal: slots by which changes written here have left, and may come back';
 
 CREATE TABLE receiver.table_map (
@@ -198,6 +199,24 @@ CREATE TABLE receiver.parked_key (
 );
 CREATE INDEX ON receiver.parked_key (parked);
 COMMENT ON TABLE receiver.parked_key IS 'Internal: digests of the keys that parked transactions change';
+
+CREATE TABLE receiver.prepared_transaction (
+    subscription integer,
+    xid bigint,  -- on the publisher, as are the next four
+    gid text NOT NULL,
+    lsn pg_lsn NOT NULL,
+    prepared_at timestamptz NOT NULL,
+    origin text,
+    tables bigint[] NOT NULL,
+    table_versions text[] NOT NULL,  -- they change if a table is copied or repaired
+    is_applied boolean NOT NULL DEFAULT false,  -- set by the local transaction that is prepared with all its changes
+    reason text,
+    PRIMARY KEY (subscription, xid)
+);
+COMMENT ON TABLE receiver.prepared_transaction IS 'Internal: the rows of receiver.prepared';
+
+CREATE TABLE receiver.prepared_change (subscription integer, xid bigint, position bigint, messages bytea NOT NULL, PRIMARY KEY (subscription, xid, position));
+COMMENT ON TABLE receiver.prepared_change IS 'Internal: the changes of prepared transactions, until their outcome is applied';
 
 CREATE TABLE receiver.session_log (
     subscription integer,

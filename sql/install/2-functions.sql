@@ -19,7 +19,8 @@ CREATE FUNCTION receiver.subscribe(
     copy_workers integer DEFAULT 2,
     apply_delay interval DEFAULT '0',
     failover boolean DEFAULT false,
-    objects text DEFAULT 'needed'
+    objects text DEFAULT 'needed',
+    two_phase boolean DEFAULT false
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.subscribe IS 'Makes this database a live copy of what the publications hold';
@@ -45,7 +46,8 @@ CREATE FUNCTION receiver.alter(
     copy_workers integer DEFAULT NULL,
     apply_delay interval DEFAULT NULL,
     failover boolean DEFAULT NULL,
-    objects text DEFAULT NULL
+    objects text DEFAULT NULL,
+    two_phase boolean DEFAULT NULL
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.alter IS 'Changes the conninfo, the publications or an option; NULL leaves one as it is';
@@ -67,7 +69,7 @@ RETURNS boolean
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.wait IS 'Waits until copies are done and lsn, or all that the publisher has now, is applied';
 
-CREATE FUNCTION receiver.check(conninfo text, publications text[] DEFAULT NULL, objects text DEFAULT 'needed')
+CREATE FUNCTION receiver.check(conninfo text, publications text[] DEFAULT NULL, objects text DEFAULT 'needed', two_phase boolean DEFAULT false)
 RETURNS TABLE (severity text, object text, problem text, fix text)
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.check IS 'Lists what would go wrong with a subscription, and the fixes';
@@ -157,7 +159,8 @@ CREATE FUNCTION receiver.clone(
     apply_workers integer DEFAULT 1,
     copy_workers integer DEFAULT 2,
     apply_delay interval DEFAULT '0',
-    failover boolean DEFAULT false
+    failover boolean DEFAULT false,
+    two_phase boolean DEFAULT false
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.clone IS 'Makes this database a live copy of all of another, with a publication of its own';

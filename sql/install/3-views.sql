@@ -22,11 +22,16 @@ CREATE FUNCTION receiver.conflict_activity() RETURNS TABLE (id integer, kind tex
 LANGUAGE c ROWS 50 SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.conflict_activity IS 'Internal: what shared memory holds for receiver.metrics';
 
+CREATE FUNCTION receiver.waiting_activity()
+RETURNS TABLE (id integer, is_current boolean, safe_bytes bigint, max_bytes bigint, waits_for text, blocking_pids integer[])
+LANGUAGE c ROWS 5 SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.waiting_activity IS 'Internal: what running subscriptions wait for, and their slots, for receiver.status';
+
 CREATE VIEW receiver.status AS
 SELECT s.name,
        CASE WHEN started.subscription IS NULL THEN 'stopped' ELSE coalesce(a.state, 'connecting') END AS state,
        a.pid, a.publisher_lsn, a.received_lsn, a.applied_lsn, a.flushed_lsn,
-       (a.publisher_lsn - a.applied_lsn)::bigint AS lag_bytes,
+       CASE WHEN w.is_current THEN (a.publisher_lsn - a.applied_lsn)::bigint END AS lag_bytes,
        CASE WHEN started.subscription IS NOT NULL THEN a.lag END AS lag,
        coalesce(a.queue_depth, 0) AS queue_depth,
        coalesce(a.transactions, 0) AS transactions,
@@ -34,11 +39,17 @@ SELECT s.name,
        coalesce(a.inserts, 0) AS inserts,
        coalesce(a.updates, 0) AS updates,
        coalesce(a.deletes, 0) AS deletes,
-       a.last_message_at, a.last_error, a.last_error_at, a.last_error_lsn
+       a.last_message_at, a.last_error, a.last_error_at, a.last_error_lsn,
+       CASE WHEN w.is_current THEN a.retained_bytes END AS retained_wal_bytes,
+       w.safe_bytes AS safe_wal_bytes,
+       w.max_bytes AS max_wal_bytes,
+       CASE WHEN started.subscription IS NOT NULL AND pg_is_in_recovery() THEN 'waiting for this standby to be promoted' ELSE w.waits_for END AS waits_for,
+       w.blocking_pids
 FROM receiver.subscription s
 LEFT JOIN receiver.started
     ON started.subscription = s.id AND started.database = (SELECT oid FROM pg_database WHERE datname = current_database())
 LEFT JOIN receiver.activity() a ON a.id = s.id
+LEFT JOIN receiver.waiting_activity() w ON w.id = started.subscription
 ORDER BY s.name;
 
 CREATE VIEW receiver.tables AS
@@ -87,6 +98,16 @@ SELECT p.id, s.name AS subscription, p.at, p.lsn,
 FROM receiver.parked_transaction p
 JOIN receiver.subscription s ON s.id = p.subscription
 ORDER BY p.id;
+
+CREATE VIEW receiver.prepared AS
+SELECT s.name AS subscription, p.gid, p.prepared_at, p.lsn,
+       CASE WHEN p.is_applied THEN 'committed' WHEN x.gid IS NULL THEN 'stored' WHEN x.gid LIKE '%part' THEN 'prepared_in_part' ELSE 'prepared' END AS state,
+       x.gid AS local_gid, p.reason
+FROM receiver.prepared_transaction p
+JOIN receiver.subscription s ON s.id = p.subscription
+JOIN pg_database d ON datname = current_database()
+LEFT JOIN pg_prepared_xacts x ON replace(x.gid, '_part', '') = concat_ws('_', 'pg_receiver', d.oid, s.id, p.xid)
+ORDER BY 1, p.lsn;
 
 CREATE VIEW receiver.ddl_log AS
 SELECT s.name AS subscription, l.lsn, l.at, l.statement, l.outcome

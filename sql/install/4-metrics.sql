@@ -4,7 +4,6 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
         SELECT m.*, replace(replace(replace(s.name, E'\\', E'\\\\'), '"', E'\\"'), E'\n', E'\\n') AS subscription
         FROM receiver.status s
         JOIN receiver.subscription USING (name)
-        LEFT JOIN receiver.activity() a USING (id)
         CROSS JOIN LATERAL (
             SELECT 'state', format(',state="%s"', state), (state = s.state)::integer::numeric
             FROM unnest('{stopped,connecting,copying,streaming,retrying,failed}'::text[]) state
@@ -12,7 +11,12 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
             UNION ALL VALUES
                 ('lag_seconds', '', extract(epoch FROM s.lag)),
                 ('lag_bytes', '', s.lag_bytes),
-                ('retained_wal_bytes', '', a.retained_bytes),
+                ('retained_wal_bytes', '', s.retained_wal_bytes),
+                ('safe_wal_bytes', '', s.safe_wal_bytes),
+                ('max_wal_bytes', '', s.max_wal_bytes),
+                ('waiting', '', (s.waits_for IS NOT NULL)::integer),
+                ('oldest_prepared_seconds', '', (SELECT coalesce(extract(epoch FROM now() - min(prepared_at)), 0) FROM receiver.prepared_transaction p
+                                                 WHERE p.subscription = subscription.id)),
                 ('queue_depth', '', s.queue_depth),
                 ('transactions_total', '', s.transactions),
                 ('batches_total', '', s.batches),
@@ -35,7 +39,11 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
         ('state', '1 for the state that the subscription is in.'),
         ('lag_seconds', 'Age of the oldest source commit not yet applied.'),
         ('lag_bytes', 'Log on the publisher not yet applied.'),
-        ('retained_wal_bytes', 'Log that the slot kept on the publisher when last seen.'),
+        ('retained_wal_bytes', 'Log that the slot keeps on the publisher.'),
+        ('safe_wal_bytes', 'Log that the publisher can write before the slot may be lost.'),
+        ('max_wal_bytes', 'max_slot_wal_keep_size on the publisher.'),
+        ('waiting', '1 while it waits for a lock, a standby or a transaction on the publisher.'),
+        ('oldest_prepared_seconds', 'Age of the oldest prepared source transaction that has no outcome yet.'),
         ('queue_depth', 'Changes received and not yet committed.'),
         ('transactions_total', 'Source transactions applied.'),
         ('batches_total', 'Local transactions committed.'),

@@ -5,8 +5,8 @@ COMMENT ON COLUMN receiver.status.pid IS 'The worker''s process';
 COMMENT ON COLUMN receiver.status.publisher_lsn IS 'The latest position heard of on the publisher';
 COMMENT ON COLUMN receiver.status.received_lsn IS 'Received up to here';
 COMMENT ON COLUMN receiver.status.applied_lsn IS 'Committed here up to this position';
-COMMENT ON COLUMN receiver.status.flushed_lsn IS 'On disk here, and acknowledged, up to this position';
-COMMENT ON COLUMN receiver.status.lag_bytes IS 'publisher_lsn less applied_lsn';
+COMMENT ON COLUMN receiver.status.flushed_lsn IS 'On disk here and on the standbys that count, and acknowledged, up to this position';
+COMMENT ON COLUMN receiver.status.lag_bytes IS 'publisher_lsn less applied_lsn; NULL if the publisher has not been seen of late';
 COMMENT ON COLUMN receiver.status.lag IS 'Age of the oldest source commit not yet applied; zero when caught up';
 COMMENT ON COLUMN receiver.status.queue_depth IS 'Changes received and not yet committed';
 COMMENT ON COLUMN receiver.status.transactions IS 'Source transactions applied since this server started';
@@ -15,9 +15,23 @@ COMMENT ON COLUMN receiver.status.inserts IS 'Inserts applied since this server 
 COMMENT ON COLUMN receiver.status.updates IS 'Updates applied since this server started';
 COMMENT ON COLUMN receiver.status.deletes IS 'Deletes applied since this server started';
 COMMENT ON COLUMN receiver.status.last_message_at IS 'When the publisher was last heard';
-COMMENT ON COLUMN receiver.status.last_error IS 'The latest error, or the lock that the worker waits for';
+COMMENT ON COLUMN receiver.status.last_error IS 'The latest error, or what the worker waits for';
 COMMENT ON COLUMN receiver.status.last_error_at IS 'When that error happened';
 COMMENT ON COLUMN receiver.status.last_error_lsn IS 'The commit of the source transaction at fault, as receiver.skip takes it';
+COMMENT ON COLUMN receiver.status.retained_wal_bytes IS 'WAL that the slot keeps on the publisher; NULL if that has not been seen of late';
+COMMENT ON COLUMN receiver.status.safe_wal_bytes IS 'WAL that the publisher can write before the slot may be lost; NULL with no limit';
+COMMENT ON COLUMN receiver.status.max_wal_bytes IS 'max_slot_wal_keep_size on the publisher; NULL with no limit';
+COMMENT ON COLUMN receiver.status.waits_for IS 'The lock, the standby or the transaction on the publisher that it waits for';
+COMMENT ON COLUMN receiver.status.blocking_pids IS 'The local processes whose locks it waits for';
+
+COMMENT ON VIEW receiver.prepared IS 'Source transactions that the publisher has prepared, and whose outcome has not been applied';
+COMMENT ON COLUMN receiver.prepared.subscription IS 'The subscription';
+COMMENT ON COLUMN receiver.prepared.gid IS 'Its name on the publisher';
+COMMENT ON COLUMN receiver.prepared.prepared_at IS 'When it was prepared there';
+COMMENT ON COLUMN receiver.prepared.lsn IS 'Its PREPARE on the publisher';
+COMMENT ON COLUMN receiver.prepared.state IS 'prepared, prepared_in_part, stored (applied if it commits) or committed (by hand)';
+COMMENT ON COLUMN receiver.prepared.local_gid IS 'Its name in pg_prepared_xacts here';
+COMMENT ON COLUMN receiver.prepared.reason IS 'Why it is only stored';
 
 COMMENT ON VIEW receiver.tables IS 'One row a published table: how far its copy is';
 COMMENT ON COLUMN receiver.tables.subscription IS 'The subscription';

@@ -1,5 +1,7 @@
 -- What sql/check.sql compares with the subscriber.
 SELECT jsonb_build_object(
+    'version', current_setting('server_version_num')::integer,
+    'max_prepared_transactions', current_setting('max_prepared_transactions')::integer,
     'extensions', (SELECT jsonb_object_agg(extname, extversion) FROM pg_extension),
     'required_columns', (SELECT jsonb_object_agg(attrelid, names)
                          FROM (SELECT attrelid, jsonb_agg(attname) FROM pg_attribute WHERE attnotnull AND attnum > 0 GROUP BY 1) required (attrelid, names)),

@@ -1,8 +1,14 @@
 //! What shared memory holds, for the views. These run with the caller's rights.
-use crate::catalog::registry::{self, Entry, State};
+use crate::catalog::prepared;
+use crate::catalog::registry::{self, Entry, Retention, State};
 use crate::error::Result;
-use crate::pg::{shared, spi, xact};
-use crate::row::Row;
+use crate::pg::text::literal;
+use crate::pg::{process, shared, spi, xact};
+use crate::row::{Row, list};
+use std::time::Duration;
+
+/// What was seen of the publisher longer ago than this is not shown, since it would only ever look too good.
+const STALE: Duration = Duration::from_secs(30);
 
 fn entries(view: &str) -> Result<Vec<Entry>> {
     let may_read = spi::one("SELECT has_any_column_privilege($1, 'SELECT')", &[&view])?.flag();
@@ -25,10 +31,13 @@ pub fn subscriptions() -> Result<Vec<Row>> {
             (since, _) => since,
         };
         let lag = since.map(|since| format!("{} microseconds", xact::now().saturating_sub(since).max(0)));
-        let error =
-            pid.map_or(Ok(None), lock_wait)?.or(pid.and(entry.status.awaited.get())).or(failure.shown(sees_rows));
-        let retained =
-            entry.status.restart_lsn.known().map(|restart| entry.status.publisher_lsn.0.saturating_sub(restart.0));
+        let waiting = match pid {
+            Some(_) => lock_wait(entry, &entry.applying_pids())?.map(|wait| wait.text).or(other_wait(entry)),
+            None => None,
+        };
+        let error = waiting.or(failure.shown(sees_rows));
+        let restart = retention(entry).and_then(|retention| retention.restart);
+        let retained = restart.map(|restart| entry.status.publisher_lsn.0.saturating_sub(restart.0));
         Ok(Row::of(&[
             &entry.key.map(|key| key.id),
             &entry.status.shown_state().name(),
@@ -54,9 +63,54 @@ pub fn subscriptions() -> Result<Vec<Row>> {
     entries("receiver.status")?.iter().map(describe).collect()
 }
 
-fn lock_wait(pid: i32) -> Result<Option<String>> {
-    let sql = "SELECT 'waiting for a lock held by process ' || nullif(array_to_string(pg_blocking_pids($1::integer), ', '), '')";
-    Ok(spi::one(sql, &[&pid])?.get().map(str::to_owned))
+fn retention(entry: &Entry) -> Option<Retention> {
+    entry.status.retention.filter(|retention| entry.worker.running && retention.is_newer_than(STALE))
+}
+
+struct LockWait {
+    text: String,
+    holders: Vec<i32>,
+}
+
+/// Whom these processes of the subscription wait for, other than each other.
+fn lock_wait(entry: &Entry, pids: &[i32]) -> Result<Option<LockWait>> {
+    let waiters: Vec<i32> = pids.iter().copied().filter(|&pid| pid != 0 && process::waits_for_lock(pid)).collect();
+    if waiters.is_empty() {
+        return Ok(None);
+    }
+    let sql = "SELECT DISTINCT holder FROM unnest($1::integer[]) pid, unnest(pg_blocking_pids(pid)) holder ORDER BY 1";
+    let mut holders: Vec<i32> = spi::column(sql, &[&waiters])?;
+    let gids = if holders.contains(&0) { prepared::blocking(&waiters)? } else { Vec::new() };
+    holders.retain(|holder| *holder != 0 && !entry.turns.pids.contains(holder));
+    let processes = (!holders.is_empty()).then(|| format!("process {}", list(&holders, i32::to_string)));
+    let transactions = (!gids.is_empty()).then(|| format!("prepared transaction {}", list(&gids, |gid| literal(gid))));
+    let all: Vec<String> = processes.into_iter().chain(transactions).collect();
+    Ok((!all.is_empty())
+        .then(|| LockWait { text: format!("waiting for a lock held by {}", all.join(" and ")), holders }))
+}
+
+fn other_wait(entry: &Entry) -> Option<String> {
+    let is_well = entry.status.shown_state() == State::Streaming;
+    entry.status.awaited.get().or(entry.status.awaited_standby.get().filter(|_| is_well))
+}
+
+pub fn waits() -> Result<Vec<Row>> {
+    let describe = |entry: &Entry| {
+        let (retention, status) = (retention(entry), &entry.status);
+        let safe =
+            retention.and_then(|retention| retention.lost_at).map(|lsn| lsn.0.saturating_sub(status.publisher_lsn.0));
+        let lock = lock_wait(entry, &[entry.applying_pids(), entry.copier_pids()].concat())?;
+        let hears_publisher = entry.worker.is_connected && lock.is_none();
+        Ok(Row::of(&[
+            &entry.key.map(|key| key.id),
+            &(hears_publisher || retention.is_some()),
+            &safe,
+            &retention.and_then(|retention| retention.limit),
+            &lock.as_ref().map(|wait| wait.text.clone()).or(other_wait(entry)),
+            &lock.map(|wait| wait.holders),
+        ]))
+    };
+    entries("receiver.status")?.iter().filter(|entry| entry.worker.running).map(describe).collect()
 }
 
 pub fn conflicts() -> Result<Vec<Row>> {

@@ -21,12 +21,13 @@ const IMAGINED: &str = "WITH RECURSIVE pg_publication AS (
 pub fn run(call: &Call) -> Result<Vec<Row>> {
     super::options::require_choices(call)?;
     let objects = if call.text("objects") == Some("all") { Objects::All } else { Objects::Needed };
-    findings(&call.required::<String>("conninfo")?, call.text("publications"), objects)
+    findings(call, call.text("publications"), objects)
 }
 
 /// With no `publications`, it is about all that there are, or for all objects about a clone.
-pub(super) fn findings(conninfo: &str, publications: Option<&str>, objects: Objects) -> Result<Vec<Row>> {
-    let publisher = Publisher::new(conninfo, "pg_receiver check", role::is_superuser(role::caller()))?;
+pub(super) fn findings(call: &Call, publications: Option<&str>, objects: Objects) -> Result<Vec<Row>> {
+    let publisher =
+        Publisher::new(&call.required::<String>("conninfo")?, "pg_receiver check", role::is_superuser(role::caller()))?;
     let mut connection = match publisher.sql() {
         Err(error) if error.kind != Kind::Local => return Ok(vec![finding("connection", &error)]),
         connection => connection?,
@@ -60,7 +61,7 @@ pub(super) fn findings(conninfo: &str, publications: Option<&str>, objects: Obje
     let facts = connection.one(include_str!("../../sql/publisher/facts.sql"), &[])?;
     findings.extend(spi::dynamic(
         include_str!("../../sql/check.sql"),
-        &[&serde_json::to_value(tables)?, &facts.get(), &is_whole, &bounds.get()],
+        &[&serde_json::to_value(tables)?, &facts.get(), &is_whole, &bounds.get(), &call.text("two_phase")],
     )?);
     if objects == Objects::All {
         findings.extend(dump_findings(&connection)?);

@@ -1,7 +1,7 @@
 //! `receiver.cutover`.
 use super::wait::await_stream;
-use crate::catalog::history;
 use crate::catalog::subscription::Subscription;
+use crate::catalog::{history, prepared};
 use crate::database;
 use crate::error::{Error, Kind, Result};
 use crate::pg::{process, report, spi, xact};
@@ -36,10 +36,11 @@ pub fn run(subscription: &Subscription, deadline: Option<Instant>) -> Result<Lsn
             break;
         }
         require_nothing_parked(subscription)?;
-        obstacle = match open.get() {
+        obstacle = match (prepared::listing(subscription.key())?, open.get()) {
             _ if applied() != before => "writes are still arriving from the publisher".into(),
-            Some(writers) => format!("published tables are still being written to, by {writers}"),
-            None => {
+            (Some(gids), _) => format!("transactions are still prepared on the publisher, and here: {gids}"),
+            (None, Some(writers)) => format!("published tables are still being written to, by {writers}"),
+            (None, None) => {
                 let kept = xact::with_fresh_snapshot(|| archive::kept(subscription, &mut publisher))?;
                 archive::complaint(&kept).map_or(Ok(()), Err)?;
                 let synced = sequences::sync(subscription, &mut publisher)?;

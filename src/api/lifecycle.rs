@@ -3,10 +3,11 @@ use super::options;
 use crate::catalog::progress::{self, Progress, Stage};
 use crate::catalog::registry::{self, Key};
 use crate::catalog::subscription::{self, Format, Subscription};
-use crate::catalog::{brought, control, origins};
+use crate::catalog::{brought, control, origins, prepared};
 use crate::database::fence::{self, Fence};
 use crate::database::{self, publication};
 use crate::error::{Error, Kind, Result};
+use crate::orders::{self, Task};
 use crate::pg::call::Call;
 use crate::pg::text::literal;
 use crate::pg::{hooks, process, report, role, shared, spi, xact};
@@ -79,14 +80,16 @@ pub fn alter(call: &Call) -> Result {
         given.insert("owner".into(), role::caller().to_u32().to_string().into());
     }
     let columns = "owner, conninfo, publications, slot_name, create_slot, create_tables, copy_data, start_lsn, format, plugin, plugin_options, follow_ddl,
-        on_conflict, on_error, origin, apply_workers, copy_workers, apply_delay, failover, objects";
+        on_conflict, on_error, origin, apply_workers, copy_workers, apply_delay, failover, objects, two_phase";
     let sql = format!(
         "UPDATE receiver.subscription s SET ({columns}) = (SELECT {columns} FROM jsonb_populate_record(s, $2::jsonb)) WHERE id = $1::integer"
     );
     spi::dynamic(&sql, &[&old.id, &subscription::sealed(given)?])?;
     let new = Subscription::named(&old.name)?;
     options::check_here(&new)?;
-    if changes(&["conninfo", "publications", "slot_name", "failover", "plugin", "start_lsn", "objects"]).is_some() {
+    if changes(&["conninfo", "publications", "slot_name", "failover", "plugin", "start_lsn", "objects"]).is_some()
+        || new.two_phase && !old.two_phase
+    {
         options::check_there(&new, !is_begun && !new.declared)?;
     }
     if new.capturing && (&new.publications, new.objects) != (&old.publications, old.objects) {
@@ -171,7 +174,9 @@ pub fn unsubscribe(subscription: &Subscription, drop_slot: bool) -> Result {
     // Dropping a slot cannot be rolled back, so it is the last thing before the commit.
     hooks::before_commit(move || {
         control::suspend(subscription.key());
-
+        if subscription.two_phase || role::run_as(definer, || prepared::listing(subscription.key()))?.is_some() {
+            role::run_as(definer, || roll_back_prepared(&subscription))?;
+        }
         if drop_slot {
             role::run_as(definer, || clean_publisher(&subscription, is_switched_over))
                 .map_err(|error| error.hint(KEEP_SLOT))
@@ -182,8 +187,25 @@ pub fn unsubscribe(subscription: &Subscription, drop_slot: bool) -> Result {
     Ok(())
 }
 
+fn await_worker_exit(key: Key) -> Result {
+    process::poll(None, || Ok(key.with(|entry| entry.worker.pid == 0).then_some(()))).map(drop)
+}
+
+/// Their outcome will never come. If this transaction fails after all, their stored changes are still there.
+fn roll_back_prepared(subscription: &Subscription) -> Result {
+    await_worker_exit(subscription.key())?;
+    let Some(gids) = prepared::listing(subscription.key())? else { return Ok(()) };
+    report::warning(&Error::setup(
+        format!("transactions that are still prepared on the publisher are rolled back here: {gids}"),
+        "If they commit there, this database lacks their changes.",
+    ));
+    // A transaction cannot end another. With no worker slot free, the worker that cleans up does it.
+    let Ok(helper) = orders::spawn(subscription.key(), &subscription.name, Task::RollBack) else { return Ok(()) };
+    process::poll(Some(Instant::now() + crate::settings::timeout()), || Ok(helper.has_ended().then_some(()))).map(drop)
+}
+
 fn clean_publisher(subscription: &Subscription, is_switched_over: bool) -> Result {
-    process::poll(None, || Ok(subscription.key().with(|entry| entry.worker.pid == 0).then_some(())))?;
+    await_worker_exit(subscription.key())?;
     // One that has made no slot leaves that name's slot to whoever has.
     if subscription.create_slot && xact::with_fresh_snapshot(|| progress::load(subscription.id))?.is_none() {
         return Ok(());

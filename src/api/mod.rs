@@ -50,6 +50,7 @@ pub fn dispatch(function: &str, call: &Call) -> Result<Reply> {
         // The views work on the tables of any version, so that they can say that an update is due.
         "activity" => activity::subscriptions().map(Reply::Rows),
         "conflict_activity" => activity::conflicts().map(Reply::Rows),
+        "waiting_activity" => activity::waits().map(Reply::Rows),
         "copy_activity" => activity::copies().map(Reply::Rows),
         _ => {
             extension::mismatch()?.map_or(Ok(()), Err)?;

@@ -78,6 +78,20 @@ pub fn check_here(subscription: &Subscription) -> Result {
     if let Some(twin) = Subscription::all()?.into_iter().find(is_twin) {
         return Err(subscription::slot_exists(slot).detail(format!("It belongs to subscription \"{}\".", twin.name)));
     }
+    if subscription.two_phase {
+        if subscription.format == Format::Raw {
+            return Err(Error::argument(
+                "a raw stream has no prepared transactions",
+                "For two_phase, use format => 'pgoutput'.",
+            ));
+        }
+        if spi::one("SELECT current_setting('max_prepared_transactions') = '0'", &[])?.flag() {
+            return Err(Error::setup(
+                "two_phase needs max_prepared_transactions on this server",
+                "Set it to the publisher's value or more, and restart.",
+            ));
+        }
+    }
     if subscription.brings_all() {
         subscription.require_superuser("bring all objects")?;
         if !subscription.create_tables {
@@ -131,11 +145,13 @@ pub fn check_there(subscription: &Subscription, is_new: bool) -> Result {
         database::require_readable(&walsender)?;
         Publisher::loopback()?.sql()?;
     }
-    if subscription.failover && major < 17 {
-        return Err(Error::argument(
-            format!("failover needs a publisher of version 17 or later, not {major}"),
-            "Leave failover out.",
-        ));
+    for (option, is_on, least) in [("failover", subscription.failover, 17), ("two_phase", subscription.two_phase, 15)] {
+        if is_on && major < least {
+            return Err(Error::argument(
+                format!("{option} needs a publisher of version {least} or later, not {major}"),
+                format!("Leave {option} out."),
+            ));
+        }
     }
     if subscription.start_lsn.known().is_some() {
         let end = crate::publisher::position(subscription, None)?;

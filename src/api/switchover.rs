@@ -5,7 +5,7 @@ use super::cutover::{name_left_sequences, require_nothing_parked};
 use super::wait::await_stream;
 use crate::background::to_end;
 use crate::catalog::subscription::Subscription;
-use crate::catalog::{control, tables};
+use crate::catalog::{control, prepared, tables};
 use crate::database::fence::{self, Fence};
 use crate::database::way_back::{self, WayBack};
 use crate::database::{self, Finding, LargeObjects, contents, verify};
@@ -139,7 +139,10 @@ impl Request<'_> {
         self.require_same_schema(&mut publisher)?;
         way_back.iter_mut().try_for_each(|way_back| way_back.subscribe(subscription, &mut publisher))?;
         if !fence.put_up(&subscription.publications, subscription.brings_all(), self.deadline)? {
-            return Err(timed_out("a transaction on the publisher keeps a table locked"));
+            let sql = "SELECT '; prepared there: ' || string_agg(quote_literal(gid), ', ' ORDER BY prepared) FROM pg_prepared_xacts
+                WHERE database = current_database()";
+            let prepared = publisher.one(sql, &[])?;
+            return Err(timed_out(&format!("a transaction on the publisher keeps a table locked{}", prepared.text())));
         }
         let mut large_objects = LargeObjects::default();
         self.bring_unstreamed(&mut publisher, &mut large_objects)?;
@@ -162,6 +165,12 @@ impl Request<'_> {
         };
         self.await_position(end)?;
         require_nothing_parked(subscription)?;
+        if let Some(gids) = prepared::listing(subscription.key())? {
+            return Err(Error::setup(
+                format!("transactions are still prepared on the publisher, and here: {gids}"),
+                format!("{UNCHANGED} Commit them or roll them back there, and try again."),
+            ));
+        }
         if let Some(table) = tables::unready(subscription.id)?.first() {
             return Err(Error::setup(
                 format!("table {} has to be copied again", table.remote),

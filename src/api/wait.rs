@@ -59,6 +59,7 @@ pub(super) fn await_stream(subscription: &Subscription, lsn: Option<Lsn>, deadli
         let has_checked = lsn.is_some() || entry.status.checked_for >= request;
         if entry.worker.running
             && entry.status.settled
+            && !entry.status.standby_failed
             && has_checked
             && target.is_some_and(|target| entry.status.applied_lsn >= target)
         {

@@ -13,7 +13,8 @@ use serde_json::json;
 use std::time::Instant;
 
 pub fn clone(call: &Call) -> Result {
-    let (name, conninfo) = (call.required::<String>("name")?, call.required::<String>("conninfo")?);
+    let name = call.required::<String>("name")?;
+    call.required::<String>("conninfo")?;
     if !role::is_superuser(role::caller()) {
         return Err(Error::coded(Kind::Setup, "42501", "only a superuser may clone a database")
             .hint("It creates roles, and objects of any owner. receiver.subscribe copies tables."));
@@ -24,7 +25,7 @@ pub fn clone(call: &Call) -> Result {
     let subscription = lifecycle::insert(&name, given)?;
     options::check_there(&subscription, true)?;
     let (errors, warnings): (Vec<Row>, Vec<Row>) =
-        check::findings(&conninfo, None, Objects::All)?.into_iter().partition(|row| row.text() == "error");
+        check::findings(call, None, Objects::All)?.into_iter().partition(|row| row.text() == "error");
     let column = |row: &Row, at: usize| row.0.get(at).cloned().flatten().unwrap_or_default();
     if !errors.is_empty() {
         let lines = |show: &dyn Fn(&Row) -> String| errors.iter().take(100).map(show).collect::<Vec<_>>().join("\n");

@@ -100,7 +100,7 @@ impl Helpers {
             }
             let mut mail = Vec::new();
             frame::pack(&mut mail, &serde_json::to_vec(&Assignment { turn, after: run.after, bindings })?);
-            for Transaction { xid, commit, body } in &transactions[run.transactions.clone()] {
+            for Transaction { xid, commit, body, .. } in &transactions[run.transactions.clone()] {
                 let begin = Begin { commit_lsn: commit.commit_lsn, commit_time: commit.commit_time, xid: *xid };
                 frame::pack(&mut mail, &Message::Begin(begin).to_bytes());
                 body.plain_messages().into_iter().flatten().for_each(|message| frame::pack(&mut mail, message));

@@ -2,18 +2,20 @@
 use super::applier::{Applier, Begun};
 use super::parallel::{Helpers, Round};
 use crate::catalog::history;
-use crate::catalog::registry::Counts;
+use crate::catalog::prepared::{self, Header};
+use crate::catalog::registry::{Counts, Failure};
 use crate::catalog::subscription::{Format, OnConflict};
 use crate::error::{Error, Kind, Result};
 use crate::pg::tempfile::TempFile;
-use crate::pg::{process, report, xact};
+use crate::pg::{process, report, text, xact};
+use crate::retry::Backoff;
 use crate::schema::poll::refusal::Inquiries;
 use crate::{failpoint, retry, settings};
 use std::rc::Rc;
 use std::time::Instant;
 use stream::Lsn;
 use stream::message::Message;
-use stream::sequence::{Conditions, Fault, Policy, Recovery, Sequencer, Step};
+use stream::sequence::{Conditions, Fault, Policy, Recovery, Sequencer, Step, ToStore};
 
 pub struct Pipeline {
     pub sequencer: Sequencer<TempFile>,
@@ -22,6 +24,7 @@ pub struct Pipeline {
     /// The last batch had collisions, so the next probably has too.
     expects_collisions: bool,
     inquiries: Inquiries,
+    warnings: Backoff,
 }
 
 impl Pipeline {
@@ -34,6 +37,7 @@ impl Pipeline {
             one_by_one: subscription.on_conflict == OnConflict::LatestWins,
             has_helpers: subscription.apply_workers > 1,
             is_raw: subscription.format == Format::Raw,
+            prepares: subscription.two_phase,
         };
         Pipeline {
             sequencer: Sequencer::new(policy, start, settings::batch_memory(), Instant::now()),
@@ -41,6 +45,7 @@ impl Pipeline {
             helpers: Helpers::default(),
             expects_collisions: false,
             inquiries: Inquiries::default(),
+            warnings: Backoff::default(),
         }
     }
 
@@ -95,6 +100,22 @@ impl Pipeline {
                     self.applier.roll_back();
                 }
                 Step::Offer => self.offer()?,
+                Step::Store(ToStore { xid, prepare, gid, origin }) => {
+                    let (gid, origin) = (text::decode(gid), origin.map(text::decode));
+                    let header = Header { xid, gid, lsn: prepare.commit_lsn, time: prepare.commit_time, origin };
+                    self.applier.store_prepared(&header, &mut self.sequencer)?;
+                    self.sequencer.stored();
+                }
+                Step::Prepare(at) => {
+                    let written = self.applier.prepare(at)?;
+                    self.committed(at.end_lsn, written);
+                    failpoint::reach("after_prepare")?;
+                }
+                Step::Finish(finish) => {
+                    let mut loader = self.sequencer.loader();
+                    self.applier.finish_prepared(finish, &mut loader)?;
+                    self.sequencer.finished(loader);
+                }
             }
         }
         Ok(())
@@ -147,6 +168,22 @@ impl Pipeline {
         });
     }
 
+    /// Says why a transaction is not prepared here.
+    fn defer(&mut self, xid: u32, mut error: Error) -> Result {
+        let subscription = &self.applier.subscription;
+        xact::transaction(|| prepared::note_reason(subscription.id, xid, &error.without_rows().message))?;
+        error.lsn = None;
+        error.context =
+            Some("preparing a source transaction, which is stored instead, and applied if it commits".into());
+        let failure = Failure::new(&error);
+        subscription.key().with(|entry| entry.status.failure = failure);
+        if self.warnings.is_news(&error) {
+            error.message = format!("subscription \"{}\": {}", subscription.name, error.message);
+            report::warning(&error);
+        }
+        Ok(())
+    }
+
     /// Prepares the next steps after an error, or gives up. The local transaction has been aborted.
     fn recover(&mut self, mut error: Error) -> Result {
         let subscription = Rc::clone(&self.applier.subscription);
@@ -164,6 +201,7 @@ impl Pipeline {
             // No later attempt at the same bytes could do better.
             _ if error.kind == Kind::NeedsText => return Err(error),
             Recovery::Retry => return Ok(()),
+            Recovery::Defer(xid) => return self.defer(xid, error),
             Recovery::Park(_) | Recovery::Stop => {}
         }
         if let Some((table, lsn)) = refused

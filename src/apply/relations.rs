@@ -1,6 +1,7 @@
 //! The tables that the stream has announced, and what has been worked out about each.
 use super::batch::Batch;
 use super::binding::{Announced, Binding, Form, remote_type};
+use crate::catalog::shapes::Column;
 use crate::catalog::subscription::{Format, Subscription};
 use crate::catalog::tables::Phase;
 use crate::error::{Error, Result};
@@ -33,6 +34,17 @@ pub enum Destination<'a> {
     Stash(&'a Rc<Binding>),
     /// The table's copy holds it already, or it is to pg_receiver's own bookkeeping or a materialized view.
     Nowhere,
+}
+
+/// Whether the schema and the catalog here may be brought into line with an announcement.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Following {
+    Allowed,
+    Refused,
+}
+
+fn never_announced(id: u32) -> Error {
+    Error::protocol(format_args!("a change to relation {id}, which was never announced"))
 }
 
 #[derive(Default)]
@@ -90,6 +102,30 @@ impl Relations {
         self.by_id.get(&id).map(|&at| &self.known[at].announced)
     }
 
+    pub fn require_announced(&self, id: u32) -> Result<&Announced> {
+        self.announced(id).ok_or_else(|| never_announced(id))
+    }
+
+    pub fn require_same_binary_forms(&self, columns: &[Column]) -> Result {
+        let differs = |major: i32| columns.iter().any(|column| remote_type(column).differs_in(major));
+        if self.binary_from.is_some_and(differs) { Err(super::target::needs_text()) } else { Ok(()) }
+    }
+
+    /// Whether [`Relations::destination`] would change nothing here.
+    pub fn needs_no_following(
+        &mut self,
+        id: u32,
+        at: CommitAt,
+        subscription: &Subscription,
+        batch: &mut Batch,
+    ) -> Result<bool> {
+        self.last = *self.by_id.get(&id).ok_or_else(|| never_announced(id))?;
+        if !self.known[self.last].followed {
+            self.work_out(at, subscription, batch, Following::Refused)?;
+        }
+        Ok(self.known[self.last].followed)
+    }
+
     /// The binding of a table that needs no more working out.
     pub fn settled(&self, id: u32) -> Option<&Rc<Binding>> {
         self.by_id.get(&id).map(|&at| &self.known[at]).filter(|known| known.followed)?.binding.as_ref()
@@ -105,11 +141,10 @@ impl Relations {
         batch: &mut Batch,
     ) -> Result<Destination<'_>> {
         if self.known.get(self.last).is_none_or(|known| known.announced.id != id) {
-            let unknown = || Error::protocol(format_args!("a change to relation {id}, which was never announced"));
-            self.last = *self.by_id.get(&id).ok_or_else(unknown)?;
+            self.last = *self.by_id.get(&id).ok_or_else(|| never_announced(id))?;
         }
         if !self.known[self.last].followed {
-            self.work_out(at, subscription, batch)?;
+            self.work_out(at, subscription, batch, Following::Allowed)?;
         }
         Ok(match &self.known[self.last].binding {
             Some(binding) if binding.table.state == Phase::Unpublished => Destination::Nowhere,
@@ -120,8 +155,14 @@ impl Relations {
     }
 
     #[cold]
-    fn work_out(&mut self, at: CommitAt, subscription: &Subscription, batch: &mut Batch) -> Result {
-        let known = &mut self.known[self.last];
+    fn work_out(
+        &mut self,
+        at: CommitAt,
+        subscription: &Subscription,
+        batch: &mut Batch,
+        following: Following,
+    ) -> Result {
+        let known = &self.known[self.last];
         let Announced { id, name, columns, .. } = &known.announced;
         let is_view = match self.materialized_views.get(name) {
             _ if subscription.format != Format::Raw => false,
@@ -131,18 +172,19 @@ impl Relations {
             }
         };
         if name.schema == "receiver" || is_view {
-            known.followed = true;
+            self.known[self.last].followed = true;
             return Ok(());
         }
-        if self.binary_from.is_some_and(|major| columns.iter().any(|column| remote_type(column).differs_in(major))) {
-            return Err(super::target::needs_text());
-        }
+        self.require_same_binary_forms(columns)?;
         if known.binding.as_ref().is_some_and(|binding| at.is_before(binding.table.from_lsn)) {
             return Ok(());
         }
         let mut changed = false;
         let mut before_change = || {
             changed = true;
+            if following == Following::Refused {
+                super::require_commit(CommitAt::InProgress)?;
+            }
             // The publisher's catalog does not show what a transaction in progress has done.
             if subscription.reads_catalog() {
                 super::require_commit(at)?;
@@ -151,7 +193,11 @@ impl Relations {
         };
         // What is recorded for a transaction in progress is dated to the last commit, which it will be the next after.
         let seen = follow::Seen { oid: *id, name, columns, lsn: at.lsn().unwrap_or(self.position) };
-        let table = follow::follow(subscription, &seen, &mut before_change)?;
+        let table = follow::follow(subscription, &seen, &mut before_change);
+        if changed && following == Following::Refused {
+            return Ok(());
+        }
+        let table = table?;
         if seen.lsn < table.from_lsn.max(table.mixed_until) {
             super::require_commit(at)?;
         }
@@ -177,8 +223,15 @@ impl Relations {
         self.replaced.clear()
     }
 
+    /// Takes back the announcements since the checkpoint.
+    pub fn rewind(&mut self) {
+        for (at, announced) in self.replaced.drain(..) {
+            self.known[at] = Known { announced, binding: None, followed: false };
+        }
+    }
+
     pub fn roll_back(&mut self) {
-        self.replaced.drain(..).for_each(|(at, announced)| self.known[at].announced = announced);
+        self.rewind();
         self.reload();
     }
 }

@@ -58,6 +58,13 @@ pub fn keep_only(subscription: i32, present: &[Entry]) -> Result {
     spi::execute(sql, &[&subscription, &oids])
 }
 
+/// `pg_upgrade` gives most kinds of object new OIDs. The next comparison finds them again.
+pub fn forget_renumbered(subscription: i32) -> Result {
+    let sql = "DELETE FROM receiver.brought WHERE subscription = $1::integer
+        AND class <> ALL ('{pg_class,pg_type,pg_authid}'::regclass[]::oid[]) RETURNING true";
+    if spi::one(sql, &[&subscription])?.flag() { fall_due(subscription, Due::Schema) } else { Ok(()) }
+}
+
 pub fn claimed(subscription: i32) -> Result<HashSet<CatalogId>> {
     record! { struct Claim { class: u32, oid: u32 } }
     let sql = "SELECT class, object FROM receiver.brought WHERE subscription = $1::integer";

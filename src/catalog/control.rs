@@ -54,6 +54,11 @@ fn end_worker(entry: &mut Entry) {
     process::terminate(entry.worker.pid);
 }
 
+/// Replaces this worker, if it is still streaming. True if so.
+pub fn disconnect(key: Key, worker: i32) -> bool {
+    key.with(|entry| (entry.worker.pid == worker && entry.worker.is_connected).then(|| end_worker(entry)).is_some())
+}
+
 /// Ends the worker, and keeps it away until the current transaction ends.
 pub fn suspend(key: Key) {
     key.with(|entry| {

@@ -7,6 +7,7 @@ pub mod history;
 pub mod life;
 pub mod mapping;
 pub mod origins;
+pub mod prepared;
 pub mod progress;
 pub mod registry;
 pub mod secrets;

@@ -6,6 +6,7 @@
 use super::registry::Key;
 use crate::error::{Error, Kind, Result};
 use crate::pg::{hooks, origin, own_writes, report, role, shared, spi, xact};
+use crate::row::{record, records};
 use stream::Lsn;
 use stream::route::{Hop, Route};
 
@@ -119,15 +120,21 @@ pub fn drop_all(key: Key) -> Result {
 
 /// This database as a hop that leaves by `slot`.
 pub fn here(slot: &str) -> Hop {
-    Hop::new(&shared::system_identifier().to_string(), &crate::pg::text::portable(&shared::database_name()), slot)
+    hop(&shared::system_identifier().to_string(), slot)
 }
 
-/// Every hop by which changes are known to have left this database.
+fn hop(system_identifier: &str, slot: &str) -> Hop {
+    Hop::new(system_identifier, &crate::pg::text::portable(&shared::database_name()), slot)
+}
+
+/// Every hop by which changes are known to have left this database, also before `pg_upgrade` gave it another identifier.
 pub fn own_hops() -> Result<Vec<Hop>> {
-    let remember = "INSERT INTO receiver.own_slot SELECT slot_name FROM pg_replication_slots WHERE datoid = $1::oid AND NOT temporary
+    let remember = "INSERT INTO receiver.own_slot SELECT slot_name, $2 FROM pg_replication_slots WHERE datoid = $1::oid AND NOT temporary
         ON CONFLICT DO NOTHING";
-    spi::execute(remember, &[&shared::database()])?;
-    Ok(spi::query("SELECT slot_name FROM receiver.own_slot", &[])?.iter().map(|row| here(row.text())).collect())
+    spi::execute(remember, &[&shared::database(), &shared::system_identifier()])?;
+    record! { struct Own { slot: String, system_identifier: String } }
+    let all: Vec<Own> = records(spi::query("SELECT slot_name, system_identifier FROM receiver.own_slot", &[])?)?;
+    Ok(all.iter().map(|own| hop(&own.system_identifier, &own.slot)).collect())
 }
 
 /// A short number for a slot's name.

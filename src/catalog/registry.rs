@@ -2,6 +2,7 @@
 use crate::error::Error;
 use crate::pg::shared::{Shared, Text};
 use crate::pg::xact;
+use std::time::Duration;
 use stream::Lsn;
 
 pub const MAX_SUBSCRIPTIONS: usize = 256;
@@ -112,6 +113,23 @@ pub struct Turns {
     pub local_end: Lsn,
 }
 
+/// The slot on the publisher, as it was last seen.
+#[derive(Clone, Copy, Default)]
+pub struct Retention {
+    pub seen_at: i64,
+    /// Where the log that it holds begins.
+    pub restart: Option<Lsn>,
+    /// Once the publisher's log is here, `max_slot_wal_keep_size` lets it go.
+    pub lost_at: Option<Lsn>,
+    pub limit: Option<u64>,
+}
+
+impl Retention {
+    pub fn is_newer_than(&self, age: Duration) -> bool {
+        xact::now() - self.seen_at < age.as_micros() as i64
+    }
+}
+
 /// A backend's wish that the stream stand still.
 #[derive(Clone, Copy)]
 pub struct Hold {
@@ -142,6 +160,10 @@ pub struct Worker {
     pub pid: i32,
     /// It has found the subscription started.
     pub running: bool,
+    /// The publisher's walsender is streaming to it.
+    pub is_connected: bool,
+    /// No further helper may join it.
+    pub is_exiting: bool,
     /// How the last worker ended, if it had no time to record that itself.
     pub exit_reason: Text<16>,
     /// It decides what a time with no zone becomes.
@@ -156,8 +178,8 @@ pub struct Status {
     pub received_lsn: Lsn,
     pub applied_lsn: Lsn,
     pub flushed_lsn: Lsn,
-    /// Where the slot's retained log began when last seen.
-    pub restart_lsn: Lsn,
+    /// `None` where the publisher is sent no SQL, or has not been reached.
+    pub retention: Option<Retention>,
     /// The source commit time of what waits to be applied.
     pub behind_since: Option<i64>,
     pub queue_depth: u64,
@@ -166,6 +188,10 @@ pub struct Status {
     pub failure: Failure,
     /// The publisher's transaction that a snapshot waits for.
     pub awaited: Text<256>,
+    /// The standby that acknowledgements wait for.
+    pub awaited_standby: Text<256>,
+    /// `pg_receiver.standby_slots` is wrong, so nothing is acknowledged.
+    pub standby_failed: bool,
     /// A copy beside the stream has failed, and not succeeded since.
     pub copy_failed: bool,
     /// That copy has begun before the stream had reached the schema that it copies, so its failure may well pass.
@@ -211,11 +237,32 @@ impl Entry {
     pub fn copier_pids(&self) -> Vec<i32> {
         self.copiers.iter().map(|copier| copier.pid).collect()
     }
+
+    /// The worker's session has ended.
+    pub fn disconnect(&mut self) {
+        self.worker.is_connected = false;
+        self.status.awaited_standby = Text::default();
+        self.status.standby_failed = false;
+    }
+
+    pub fn applying_pids(&self) -> Vec<i32> {
+        self.turns.pids.into_iter().chain([self.worker.pid]).filter(|&pid| pid != 0).collect()
+    }
+
+    /// The processes that the stream stands still for.
+    pub fn stream_pids(&self) -> Vec<i32> {
+        let holders = [self.requests.hold.map_or(0, |hold| hold.by), self.requests.suspended_by];
+        self.applying_pids().into_iter().chain(holders).filter(|&pid| pid != 0).collect()
+    }
 }
 
 impl Status {
     pub fn shown_state(&self) -> State {
-        if self.copy_failed && self.state == State::Streaming { State::Failed } else { self.state }
+        if (self.copy_failed || self.standby_failed) && self.state == State::Streaming {
+            State::Failed
+        } else {
+            self.state
+        }
     }
 
     /// `request` is the latest of [`Requests::checks`] from before the attempt that has failed.

@@ -80,6 +80,7 @@ pub struct Subscription {
     pub capturing: bool,
     pub capture_secret: Option<String>,
     pub objects: Objects,
+    pub two_phase: bool,
     pub started: bool,
 }
 

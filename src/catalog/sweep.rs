@@ -27,6 +27,8 @@ pub fn subscription(key: Key) -> Result {
         "shape",
         "parked_transaction",
         "parked_retry",
+        "prepared_transaction",
+        "prepared_change",
         "session_log",
         "conflict_log",
         "statement_log",

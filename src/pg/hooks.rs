@@ -34,6 +34,12 @@ pub fn is_preloading() -> bool {
     unsafe { sys::process_shared_preload_libraries_in_progress }
 }
 
+/// Whether `pg_upgrade` has started this server.
+pub fn is_being_upgraded() -> bool {
+    // SAFETY: reads a process variable.
+    unsafe { sys::IsBinaryUpgrade }
+}
+
 pub fn is_preloaded() -> bool {
     INSTALLED.get().is_some()
 }
@@ -175,6 +181,12 @@ thread_local! {
     static WATCHING_TRANSACTIONS: Cell<bool> = const { Cell::new(false) };
     static CATALOG_CHANGES: Cell<Option<u64>> = const { Cell::new(None) };
     static IS_GUARDED: Cell<bool> = const { Cell::new(false) };
+    static PREPARE_ENDS: Cell<bool> = const { Cell::new(false) };
+}
+
+/// For a worker, whose actions only keep counts: they run at a PREPARE as at a commit.
+pub fn run_actions_at_prepare() {
+    PREPARE_ENDS.set(true)
 }
 
 /// Runs as the last step of this transaction, which fails if it does.
@@ -211,6 +223,11 @@ fn defer(action: Action) {
 
 unsafe extern "C-unwind" fn on_transaction(event: sys::XactEvent::Type, _: *mut c_void) {
     use sys::XactEvent::*;
+    let event = match event {
+        XACT_EVENT_PRE_PREPARE if PREPARE_ENDS.get() => XACT_EVENT_PRE_COMMIT,
+        XACT_EVENT_PREPARE if PREPARE_ENDS.get() => XACT_EVENT_COMMIT,
+        _ => event,
+    };
     let run = || {
         let due =
             |(_, action): &mut (_, Action)| event != XACT_EVENT_PRE_COMMIT || matches!(action, Action::BeforeCommit(_));

@@ -65,8 +65,9 @@ pub(super) unsafe fn start(
             sys::load_external_function(c"pgoutput".as_ptr(), c"_PG_output_plugin_init".as_ptr(), true, null_mut());
         let init: unsafe extern "C-unwind" fn(*mut sys::OutputPluginCallbacks) = std::mem::transmute(init);
         guarded!(init(&mut (*decoding).callbacks));
-        // Streaming is offered to a plugin that has the callbacks for it, which ours did not when the server looked.
+        // These are offered to a plugin that has the callbacks for them, which ours did not when the server looked.
         (*decoding).streaming = true;
+        (*decoding).twophase = (*decoding).callbacks.prepare_cb.is_some();
         if let Some(startup) = (*decoding).callbacks.startup_cb {
             guarded!(startup(decoding, output, creating));
         }

@@ -95,10 +95,12 @@ unsafe extern "C-unwind" fn pg_receiver_main(_: sys::Datum) {
 
 /// Connects as the bootstrap superuser; with no database, to the shared catalogs alone.
 pub fn connect(database: Option<u32>) {
-    // SAFETY: called once, by a worker. Exit hooks run in reverse, so this one precedes the server's final abort.
+    // SAFETY: called once, by a worker. Exit hooks run in reverse, so these precede the server's final abort.
     unsafe {
         sys::BackgroundWorkerInitializeConnectionByOid(database.unwrap_or(0).into(), sys::Oid::INVALID, 0);
         sys::CurrentMemoryContext = sys::TopMemoryContext;
+        // An error in one of our hooks starts the exit anew, and the second call then runs the rest.
+        sys::before_shmem_exit(Some(run_exit_hooks), 0.into());
         sys::before_shmem_exit(Some(run_exit_hooks), 0.into());
     }
 }
@@ -113,7 +115,9 @@ unsafe extern "C-unwind" fn run_exit_hooks(_code: c_int, _argument: sys::Datum) 
     // The transaction and the origin are released first, so that a successor finds them free.
     super::xact::abort();
     super::origin::deactivate();
-    EXIT_HOOKS.take().into_iter().rev().for_each(|hook| hook());
+    while let Some(hook) = EXIT_HOOKS.with_borrow_mut(Vec::pop) {
+        hook()
+    }
 }
 
 /// Asks for this process to be replaced, because it holds something that only its exit frees.
@@ -143,6 +147,15 @@ pub fn wake(pid: i32) {
         if let Some(process) = sys::BackendPidGetProc(pid).as_mut() {
             sys::SetLatch(&mut process.procLatch)
         }
+    }
+}
+
+pub fn waits_for_lock(pid: i32) -> bool {
+    const CLASS: u32 = 0xff00_0000;
+    // SAFETY: process entries are never freed, and the server itself reads this word without a lock.
+    unsafe {
+        let process = sys::BackendPidGetProc(pid);
+        !process.is_null() && (&raw const (*process).wait_event_info).read_volatile() & CLASS == sys::PG_WAIT_LOCK
     }
 }
 

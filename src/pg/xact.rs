@@ -1,5 +1,6 @@
 //! Transactions, snapshots and the local write-ahead log.
 use super::report::catch;
+use super::{guarded, text};
 use crate::error::Result;
 use pgrx::pg_sys as sys;
 use std::cell::RefCell;
@@ -55,6 +56,40 @@ pub fn commit() -> Lsn {
         sys::CurrentMemoryContext = sys::TopMemoryContext;
         Lsn(sys::XactLastCommitEnd)
     }
+}
+
+/// As `commit`, but prepares. Returns a position on disk that is past the PREPARE record.
+pub fn prepare(gid: &str) -> Lsn {
+    SCOPES.take();
+    // SAFETY: pairs with `begin`. Only a transaction block can be prepared, so one is started first.
+    unsafe {
+        sys::PopActiveSnapshot();
+        sys::BeginTransactionBlock();
+        sys::CommitTransactionCommand();
+        sys::PrepareTransactionBlock(text::to_c(gid).as_ptr());
+        sys::CommitTransactionCommand();
+        sys::CurrentMemoryContext = sys::TopMemoryContext;
+    }
+    flushed()
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Outcome {
+    Commit,
+    Rollback,
+}
+
+/// COMMIT PREPARED or ROLLBACK PREPARED, with no transaction open.
+pub fn finish_prepared(gid: &str, outcome: Outcome) -> Result {
+    unsafe extern "C-unwind" {
+        fn FinishPreparedTransaction(gid: *const std::ffi::c_char, commits: bool);
+    }
+    let gid = text::to_c(gid);
+    transaction(|| {
+        // SAFETY: in a transaction that does nothing else, as the statements are.
+        unsafe { guarded!(FinishPreparedTransaction(gid.as_ptr(), outcome == Outcome::Commit)) };
+        Ok(())
+    })
 }
 
 /// Harmless with no transaction open.
@@ -151,6 +186,15 @@ pub fn flushed() -> Lsn {
     Lsn(unsafe { super::version::flush_pointer() })
 }
 
+/// How far the log is on the disks that `synchronous_standby_names` asks for. `None` if that is empty.
+pub fn flushed_synchronously() -> Option<Lsn> {
+    // SAFETY: the setting is a C string. The position is an aligned word in shared memory, which only moves forward.
+    unsafe {
+        (*sys::SyncRepStandbyNames != 0)
+            .then(|| Lsn((&raw const (*sys::WalSndCtl).lsn[sys::SYNC_REP_WAIT_FLUSH as usize]).read_volatile()))
+    }
+}
+
 pub fn flush_to(position: Lsn) {
     // SAFETY: the position is the end of a commit record.
     unsafe { sys::XLogFlush(position.0) }
@@ -171,10 +215,15 @@ pub fn hand_off_log() {
     }
 }
 
+/// The end of the latest commit record that this process wrote.
+pub fn last_commit() -> Lsn {
+    // SAFETY: reads a process variable.
+    Lsn(unsafe { sys::XactLastCommitEnd })
+}
+
 /// Puts this process's commits on disk.
 pub fn flush() {
-    // SAFETY: reads a process variable.
-    flush_to(Lsn(unsafe { sys::XactLastCommitEnd }))
+    flush_to(last_commit())
 }
 
 /// Microseconds since 2000, as the replication protocol counts.

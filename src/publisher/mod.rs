@@ -3,6 +3,7 @@ pub mod catalog;
 mod connect;
 pub mod raw;
 pub mod replication;
+pub mod retention;
 pub mod survey;
 
 pub use connect::Publisher;

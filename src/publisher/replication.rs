@@ -186,6 +186,10 @@ pub fn start(walsender: &mut Connection, subscription: &Subscription, from: Lsn,
                 set("streaming", "on");
             }
         }
+        if subscription.two_phase {
+            set("proto_version", "3");
+            set("two_phase", "on");
+        }
     }
     let given = subscription.plugin_options.iter();
     options.extend(

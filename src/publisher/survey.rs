@@ -30,9 +30,6 @@ pub struct Catalog {
     pub has_fence: bool,
     /// Its server is itself a subscriber.
     pub subscribes: bool,
-    /// Where the slot's retained log begins.
-    #[serde(with = "crate::catalog::lsn_text")]
-    pub restart: Lsn,
     #[serde(with = "crate::catalog::lsn_text")]
     pub flushed: Lsn,
 }
@@ -63,7 +60,6 @@ const CATALOG: &str = "SELECT json_build_object(
     'has_all_publications', $1::text[] <@ ARRAY(SELECT pubname::text FROM chosen),
     'has_fence', coalesce(obj_description(to_regnamespace('_pg_receiver_fence'), 'pg_namespace') = $2, false),
     'subscribes', EXISTS (SELECT FROM pg_replication_origin),
-    'restart', (SELECT restart_lsn FROM pg_replication_slots WHERE slot_name = $2::name),
     'flushed', CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END)";
 
 /// Until `finish`, the connection reads under the snapshot of the catalog.
@@ -89,6 +85,7 @@ pub async fn finish(
     has_changed: bool,
 ) -> Result<Survey> {
     connection.ask("COMMIT", &[]).await?;
+    super::retention::observe(&mut connection, subscription).await?;
     let sequences = connection.ask(&format!("{PUBLISHED}{SEQUENCES}"), &[&subscription.publications]).await;
     let changed_by = if has_changed { Some(catalog::current_position(&mut connection).await?) } else { None };
     Ok(Survey { connection, catalog, sequences, changed_by })

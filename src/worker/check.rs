@@ -10,10 +10,10 @@ use crate::database::fence;
 use crate::error::{Error, Result};
 use crate::orders::{self, Task};
 use crate::pg::{process, report, xact};
-use crate::publisher::Publisher;
 use crate::publisher::catalog::{self, Published};
 use crate::publisher::raw::{self, Keyless};
 use crate::publisher::survey::{self, Survey};
+use crate::publisher::{Publisher, retention};
 use crate::retry::{self, Backoff};
 use crate::schema::poll::{self, Findings};
 use crate::schema::{Ddl, reconcile, sequences};
@@ -167,6 +167,7 @@ impl Check {
             Format::Raw if subscription.speaks_sql() => {
                 let keyless = async move {
                     let mut publisher = Publisher::of(&subscription)?.in_background().await?;
+                    retention::observe(&mut publisher, &subscription).await?;
                     raw::keyless_on_publisher(&mut publisher, &subscription).await.map(Answer::Raw)
                 };
                 self.stage = Stage::Reading(Background::new(keyless));
@@ -190,10 +191,6 @@ impl Check {
     fn take_survey(&mut self, survey: Survey, findings: Findings) -> Result {
         let Survey { mut connection, catalog, sequences, changed_by } = survey;
         let subscription = Rc::clone(&self.subscription);
-        subscription.key().with(|entry| {
-            entry.status.restart_lsn = catalog.restart;
-            entry.status.publisher_lsn = entry.status.publisher_lsn.max(catalog.flushed);
-        });
         xact::transaction(|| {
             if !catalog.has_all_publications {
                 catalog::require_publications(&mut connection, &subscription.publications)?;

@@ -14,8 +14,10 @@ use std::rc::Rc;
 
 /// Takes a place in the entry, where the worker can find and end this process. `None` if that worker has gone.
 fn enlist(key: Key, leader: i32, place: impl Fn(&mut Entry) -> &mut i32 + 'static) -> Result<Option<Rc<Subscription>>> {
-    let take =
-        |entry: &mut Entry| (entry.worker.pid == leader && *place(entry) == 0).then(|| *place(entry) = process::pid());
+    let take = |entry: &mut Entry| {
+        let is_free = entry.worker.pid == leader && !entry.worker.is_exiting && *place(entry) == 0;
+        is_free.then(|| *place(entry) = process::pid())
+    };
     if key.with(take).is_none() {
         return Ok(None);
     }

@@ -1,6 +1,7 @@
 //! Sees that every entry that wants a process has one. It is connected to no database, so it blocks no DROP DATABASE.
+use super::monitor;
 use crate::catalog::control;
-use crate::catalog::registry::{self, Failure, Key, State};
+use crate::catalog::registry::{self, Entry, Failure, Key, State};
 use crate::error::{Error, Result};
 use crate::orders::{self, Task};
 use crate::pg::process::{self, Child};
@@ -21,6 +22,8 @@ struct Started {
     at: Option<Instant>,
     pause: Duration,
     backoff: Backoff,
+    /// The last monitor, and when it was started.
+    monitor: Option<(Child, Instant)>,
 }
 
 pub fn run() -> Result {
@@ -47,7 +50,7 @@ pub fn run() -> Result {
         }
         let entries = registry::entries(|_| true);
         started.retain(|key, _| entries.iter().any(|entry| entry.key == Some(*key)));
-        let mut nap = Duration::from_secs(if unvisited.is_empty() { 60 } else { 1 });
+        let mut nap = Duration::from_secs(if unvisited.is_empty() && entries.is_empty() { 60 } else { 1 });
         for entry in entries
             .iter()
             .filter(|entry| entry.requests.wanted && entry.worker.pid == 0 && entry.requests.suspended_by == 0)
@@ -74,11 +77,23 @@ pub fn run() -> Result {
             last.pause = last.backoff.next_pause();
             start(key, &entry.name.get().unwrap_or_default(), last);
         }
+        for entry in &entries {
+            start_monitor_if_due(entry, &mut started);
+        }
         // The postmaster tells only the launcher that started a process of its exit, and that may have been another.
-        let has_orphans = entries
-            .iter()
-            .any(|entry| entry.worker.pid != 0 && entry.key.is_some_and(|key| !started.contains_key(&key)));
+        let is_orphan = |key: Key| started.get(&key).is_none_or(|last| last.at.is_none());
+        let has_orphans = entries.iter().any(|entry| entry.worker.pid != 0 && entry.key.is_some_and(is_orphan));
         process::wait(None, if has_orphans { nap.min(Duration::from_millis(100)) } else { nap });
+    }
+}
+
+/// With no worker slot free there is none, and the figures that it would have renewed are not shown.
+fn start_monitor_if_due(entry: &Entry, started: &mut HashMap<Key, Started>) {
+    let (Some(key), Some(every)) = (entry.key.filter(|key| key.id != 0), monitor::interval(entry)) else { return };
+    let monitor = &mut started.entry(key).or_default().monitor;
+    if monitor.as_ref().is_none_or(|(child, at)| child.has_ended() && at.elapsed() >= every) {
+        let child = orders::spawn(key, &entry.name.get().unwrap_or_default(), Task::Monitor);
+        *monitor = child.ok().map(|child| (child, Instant::now()));
     }
 }
 

@@ -4,11 +4,15 @@ mod discovery;
 mod helpers;
 mod launcher;
 mod link;
+mod monitor;
 mod receiver;
+mod resting;
 mod session;
+mod standbys;
 mod start;
 mod upkeep;
 
+use crate::catalog::prepared;
 use crate::catalog::registry::{Failure, Key, State};
 use crate::copy::Lane;
 use crate::error::Result;
@@ -34,6 +38,8 @@ pub fn main(orders: &str) -> Result {
         Task::Copy => helpers::copy_late(key, leader),
         Task::Objects => helpers::bring_objects(key, leader),
         Task::Unfence => helpers::remove_stray_fence(key),
+        Task::Monitor => monitor::run(key, leader),
+        Task::RollBack => prepared::give_up_all(key, "the subscription was being removed"),
         Task::Parts(number, of, name, lsn) => helpers::copy_parts(key, leader, Lane { number, of }, name, lsn),
         Task::Apply(lane, mailbox) => helpers::apply(key, leader, lane, mailbox),
     }
@@ -72,6 +78,7 @@ fn serve(key: Key, work: fn(Key) -> Result<Outcome>) -> Result {
     let claim = key.with(|entry| {
         (entry.requests.wanted && entry.worker.pid == 0 && entry.requests.suspended_by == 0).then(|| {
             entry.worker.pid = process::pid();
+            entry.worker.is_exiting = false;
             entry.requests.generation
         })
     });
@@ -89,6 +96,7 @@ fn serve(key: Key, work: fn(Key) -> Result<Outcome>) -> Result {
                 entry.status.state = State::Retrying;
                 entry.status.failure = Failure { at: xact::now(), ..exited };
             }
+            entry.disconnect();
             entry.worker.pid = 0;
             entry.worker.running = false;
             entry.copier_pids().into_iter().chain(entry.turns.pids).for_each(process::terminate);

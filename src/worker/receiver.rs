@@ -1,12 +1,12 @@
 //! A subscription's worker: one session after another, with a pause after each that fails.
-use super::Outcome;
 use super::session::{self, Memory};
+use super::{Outcome, resting};
 use crate::catalog::registry::{Failure, Key, State};
 use crate::catalog::subscription::Subscription;
-use crate::catalog::{control, extension, history, origins, progress, secrets, sweep};
+use crate::catalog::{control, extension, history, origins, prepared, progress, secrets, sweep};
 use crate::error::{Error, Kind, Result};
 use crate::pg::shared::Text;
-use crate::pg::{origin, process, report, spi, xact};
+use crate::pg::{hooks, origin, process, report, spi, xact};
 use crate::retry::{self, Backoff};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -27,6 +27,7 @@ pub fn run(key: Key) -> Result<Outcome> {
     }
     let load = || if extension::is_installed()? { Subscription::by_id(key.id) } else { Ok(None) };
     let Some(subscription) = xact::transaction(load)? else {
+        prepared::give_up_all(key, "the subscription has been removed")?;
         return xact::transaction(|| sweep::subscription(key)).map(|()| Outcome::Gone);
     };
     xact::transaction(secrets::seal_all)?;
@@ -36,6 +37,8 @@ pub fn run(key: Key) -> Result<Outcome> {
         return Ok(Outcome::Rests);
     }
     key.with(|entry| entry.worker.running = true);
+    resting::store_at_exit(key);
+    hooks::run_actions_at_prepare();
     let subscription = Rc::new(subscription);
     let mut memory = Memory::default();
     while !process::is_retiring() {
@@ -43,8 +46,13 @@ pub fn run(key: Key) -> Result<Outcome> {
         let (began, (request, before)) =
             (Instant::now(), key.with(|entry| (entry.requests.checks, entry.status.counts.transactions)));
         let Err(error) = xact::attempt(|| session::run(&subscription, &mut memory));
+        key.with(|entry| entry.disconnect());
         control::dismiss(key, |entry| entry.turns.pids.to_vec())?;
         origin::deactivate();
+        if retry::was_locked_out(&error) {
+            // Such a wait is too brief for a monitor to see.
+            prepared::give_up_all(key, "a schema change could not get its lock")?;
+        }
         if began.elapsed() >= STEADY || key.with(|entry| entry.status.counts.transactions) > before {
             backoff.reset();
         }

@@ -2,6 +2,7 @@
 //!
 //! Caught up, each source commit is applied the moment that it is read. Under backlog [`Pace`] says when.
 use super::link::{self, Burst, TRICKLE};
+use super::standbys::Standbys;
 use super::start;
 use super::upkeep::{Copier, Upkeep};
 use crate::apply::Applier;
@@ -15,7 +16,7 @@ use crate::pg::libpq::{self, Buffer, Received};
 use crate::pg::process::{self, Ready};
 use crate::pg::socket::Socket;
 use crate::pg::xact;
-use crate::{failpoint, settings};
+use crate::{failpoint, retry, settings};
 use std::convert::Infallible;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -32,6 +33,8 @@ const FLOOD: usize = 512 << 10;
 const QUIET_AFTER: Duration = Duration::from_secs(5);
 const QUIET_NAPS: u32 = 50;
 const PROBE_EVERY: Duration = Duration::from_secs(5);
+/// Between looks at a standby that the publisher's commits are waiting for.
+const STANDBY_NAP: Duration = Duration::from_millis(1);
 
 /// What a worker keeps from one session to the next.
 #[derive(Default)]
@@ -48,6 +51,7 @@ struct Session {
     // Dropped first: whatever ends the session, the publisher hears of it at once.
     link: KeptAlive,
     pipeline: Pipeline,
+    standbys: Standbys,
     is_raw: bool,
     pace: Pace,
     /// libpq holds no whole message, so the socket will show when there is one.
@@ -66,7 +70,7 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
     xact::transaction(|| history::open_session(key.id, key.with(|entry| entry.status.applied_lsn)))?;
     let failed_in_stream = std::mem::take(&mut memory.was_streaming);
     let started = start::start(subscription, !memory.needs_text)?;
-    let position = progress::to_start_from(started.position).unwrap_or_default();
+    let (position, stored_by) = (progress::to_start_from(started.position).unwrap_or_default(), xact::last_commit());
     xact::transaction(|| history::set_session_start(key.id, position))?;
     let mut applier = Applier::new(Rc::clone(subscription), started.publisher)?;
     if subscription.format == Format::Pgoutput && !memory.needs_text {
@@ -74,10 +78,14 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
     }
     let is_packed = subscription.format == Format::Pgoutput && subscription.plugin == "pg_receiver";
     let (longest_nap, now) = (link::fit(Socket(started.walsender.socket()), is_packed), Instant::now());
-    let pipeline = Pipeline::new(applier, position);
+    let (mut pipeline, mut standbys) = (Pipeline::new(applier, position), Standbys::new(key));
+    pipeline.sequencer.acks.start_from_slot(started.confirmed, stored_by);
+    pipeline.sequencer.acks.flushed(standbys.flushed(stored_by)?);
+    key.with(|entry| entry.worker.is_connected = true);
     let mut session = Session {
-        link: KeptAlive::start(started.walsender, pipeline.sequencer.acks.positions())?,
+        link: KeptAlive::start(started.walsender, standbys.limit(pipeline.sequencer.acks.positions()))?,
         pipeline,
+        standbys,
         is_raw: subscription.format == Format::Raw,
         pace: Pace::new(longest_nap, now),
         is_dry: false,
@@ -130,7 +138,11 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
             busy_at = Instant::now();
         }
         let is_quiet = busy_at.elapsed() >= QUIET_AFTER && !sequencer.acks.awaits_flush();
-        let nap = settings::idle_time() * if is_quiet { QUIET_NAPS } else { 1 };
+        let is_awaited = settings::sync_mode() && sequencer.acks.awaits_flush() && !session.standbys.is_slow();
+        let nap = match is_awaited && session.standbys.exist() {
+            true => STANDBY_NAP,
+            false => settings::idle_time() * if is_quiet { QUIET_NAPS } else { 1 },
+        };
         session.wait(has_read, next_step_in.unwrap_or(Duration::MAX).min(nap))?;
     }
 }
@@ -226,22 +238,23 @@ impl Session {
             self.pipeline.store_idle(position)?;
         }
         let acks = &mut self.pipeline.sequencer.acks;
-        if acks.awaits_flush() {
-            if urgency != Urgency::None {
-                xact::flush_to(acks.last_commit());
-            }
-            acks.flushed(xact::flushed());
+        if acks.awaits_flush() && urgency != Urgency::None {
+            xact::flush_to(acks.last_commit());
         }
+        acks.flushed(self.standbys.flushed(acks.last_commit())?);
         let must_ping = !self.pinged && now - self.heard_at >= settings::timeout() / 2;
         if let Some(feedback) = acks.report(now, if must_ping { Urgency::Asked } else { urgency }) {
             failpoint::reach("before_acknowledge")?;
-            self.link.line().send(Feedback { reply: must_ping, ..feedback });
+            self.link.line().send(Feedback { reply: must_ping, ..self.standbys.limit(feedback) });
             failpoint::reach("after_acknowledge")?;
         }
         if must_ping {
             // Time spent applying is not the publisher's silence: it gets half the timeout from now.
             self.pinged = true;
             self.heard_at = now - settings::timeout() / 2;
+        }
+        if urgency == Urgency::Asked && self.standbys.is_slow() {
+            self.leave_if_shutting_down()?;
         }
         Ok(())
     }
@@ -301,16 +314,22 @@ impl Session {
         Ok(())
     }
 
-    /// Waits out `apply_delay` or a hold. The publisher cannot shut down while it has a client that is alive but has
-    /// not acknowledged everything, so it is asked now and then whether it is trying to.
-    fn stand_by(&mut self, commit_time: i64, longest: Duration) -> Result {
-        if self.probed_at.elapsed() >= PROBE_EVERY {
-            self.probed_at = Instant::now();
-            let probe = self.link.line().connection.prober();
-            probe().or_else(|error| {
-                if error.kind == Kind::Publisher && error.code != "57P03" { Ok(()) } else { Err(error) }
-            })?;
+    /// The publisher cannot shut down while it has a client that is alive but has not acknowledged everything, so such a
+    /// one asks now and then whether it is trying to.
+    fn leave_if_shutting_down(&mut self) -> Result {
+        if self.probed_at.elapsed() < PROBE_EVERY {
+            return Ok(());
         }
+        self.probed_at = Instant::now();
+        let probe = self.link.line().connection.prober();
+        probe().or_else(|error| {
+            if error.kind == Kind::Publisher && !retry::is_shutting_down(&error) { Ok(()) } else { Err(error) }
+        })
+    }
+
+    /// Waits out `apply_delay` or a hold.
+    fn stand_by(&mut self, commit_time: i64, longest: Duration) -> Result {
+        self.leave_if_shutting_down()?;
         let due_in =
             commit_time.saturating_add(self.pipeline.applier.subscription.delay_micros).saturating_sub(xact::now());
         process::wait(None, u64::try_from(due_in).map_or(Duration::MAX, Duration::from_micros).min(longest));

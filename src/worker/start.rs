@@ -1,10 +1,11 @@
 //! Everything before the stream: the slot, the first copy, and the proof that no change has been missed.
 use crate::apply::commit_at;
+use crate::background::to_end;
 use crate::catalog::progress::{self, Progress, Stage};
 use crate::catalog::registry::{Entry, State};
 use crate::catalog::subscription::{Format, OnConflict, Subscription};
 use crate::catalog::tables::{self, Phase};
-use crate::catalog::{control, life, origins, secrets};
+use crate::catalog::{brought, control, life, origins, prepared, secrets};
 use crate::copy;
 use crate::database::publication;
 use crate::error::{Error, Kind, Result};
@@ -12,7 +13,7 @@ use crate::pg::libpq::Connection;
 use crate::pg::text::{self, literal};
 use crate::pg::{origin, process, spi, table, xact};
 use crate::publisher::replication::{self, Snapshot, System};
-use crate::publisher::{Publisher, catalog};
+use crate::publisher::{Publisher, catalog, retention};
 use crate::schema::capture;
 use std::rc::Rc;
 use stream::Lsn;
@@ -23,6 +24,8 @@ pub struct Started {
     pub walsender: Connection,
     pub publisher: Hop,
     pub position: Lsn,
+    /// How far the slot has been acknowledged, if the publisher says.
+    pub confirmed: Lsn,
 }
 
 pub fn start(subscription: &Rc<Subscription>, binary: bool) -> Result<Started> {
@@ -31,6 +34,10 @@ pub fn start(subscription: &Rc<Subscription>, binary: bool) -> Result<Started> {
     let mut walsender = Publisher::of(subscription)?.replication()?;
     let system = replication::identify(&mut walsender)?;
     key.with(|entry| entry.status.publisher_lsn = system.position);
+    to_end(retention::observe(&mut walsender, subscription))?;
+    if subscription.start_lsn > xact::transaction(|| origins::position(key))? {
+        prepared::give_up_all(key, "start_lsn may have passed over its end")?;
+    }
     let database = xact::transaction(|| Ok(text::portable(&system.database)))?;
     let hop = Hop::new(&system.identifier, &database, &subscription.slot_name);
     let (mut stage, mut position) = xact::transaction(|| resume(subscription, &mut walsender, &system))?;
@@ -47,6 +54,8 @@ pub fn start(subscription: &Rc<Subscription>, binary: bool) -> Result<Started> {
     let mut snapshot = None;
     if stage == Stage::CreatingSlot {
         process::show_activity("creating the slot, once the publisher's open transactions have ended", true);
+        prepared::give_up_all(key, "everything is copied again")?;
+        xact::transaction(|| prepared::remove_all(key.id))?;
         replication::drop_slot(&mut walsender, &subscription.slot_name)?;
         xact::transaction(|| publication::ensure(subscription))?;
         if let Some(secret) = subscription.capture_secret.as_ref().filter(|_| subscription.capturing) {
@@ -67,11 +76,12 @@ pub fn start(subscription: &Rc<Subscription>, binary: bool) -> Result<Started> {
         }
         store(Stage::Streaming, position)?;
     }
-    let start = open_stream(subscription, &mut walsender, position, binary)?;
+    let confirmed = open_stream(subscription, &mut walsender, position, binary)?;
+    let start = position.max(confirmed);
     if start != position {
         store(Stage::Streaming, start)?;
     }
-    Ok(Started { walsender, publisher: hop, position: start })
+    Ok(Started { walsender, publisher: hop, position: start, confirmed })
 }
 
 fn require_usable(subscription: &Subscription) -> Result {
@@ -105,6 +115,10 @@ fn first_copy(subscription: &Rc<Subscription>, snapshot: Option<Snapshot>) -> Re
 /// Where the subscription stands, once the publisher is known to be the one that it stood on.
 fn resume(subscription: &Subscription, walsender: &mut Connection, system: &System) -> Result<(Stage, Lsn)> {
     let key = subscription.key();
+    let stored = origins::position(key)?.known();
+    if stored.is_none() {
+        brought::forget_renumbered(key.id)?;
+    }
     let starts_over = take_requests(subscription)?;
     let progress = progress::load(key.id)?.filter(|_| !starts_over);
     let Some(progress) = progress else {
@@ -128,10 +142,9 @@ fn resume(subscription: &Subscription, walsender: &mut Connection, system: &Syst
     if progress.stage == Stage::CreatingSlot {
         return Ok((progress.stage, Lsn::NONE));
     }
-    let position = origins::position(key)?.known().unwrap_or(progress.resting_lsn);
+    let position = stored.unwrap_or(progress.resting_lsn);
     if position.max(subscription.start_lsn) == Lsn::NONE {
-        let message =
-            "the subscription's position was not kept: it was running when this database was dumped or upgraded";
+        let message = "the subscription's position was not kept: it was running when this database was dumped";
         return Err(gap(subscription, message.into()));
     }
     require_same_history(subscription, walsender, system, &progress, position)?;
@@ -205,7 +218,7 @@ fn require_same_history(
     Ok(())
 }
 
-/// Returns where the stream starts.
+/// Returns how far the slot has been acknowledged.
 fn open_stream(subscription: &Subscription, walsender: &mut Connection, position: Lsn, binary: bool) -> Result<Lsn> {
     let name = &subscription.slot_name;
     let mut confirmed = Lsn::NONE;
@@ -234,7 +247,7 @@ fn open_stream(subscription: &Subscription, walsender: &mut Connection, position
     let confirmed = walsender.slot_position().unwrap_or(confirmed);
     if from != Lsn::NONE && confirmed > from {
         let message = format!(
-            "replication slot \"{name}\" is at {confirmed}, ahead of {from} where this side stands: it has been recreated, advanced or read by another"
+            "replication slot \"{name}\" is at {confirmed}, ahead of {from} where this side stands: it has been recreated, advanced or read by another, or this server was a standby that pg_receiver.standby_slots did not name"
         );
         let accept = format!(
             " To lose the changes in between, and go on, run SELECT receiver.alter({}, start_lsn => '{confirmed}').",
@@ -244,7 +257,7 @@ fn open_stream(subscription: &Subscription, walsender: &mut Connection, position
         let hint = error.hint.clone().unwrap_or_default() + &accept;
         return Err(error.hint(hint));
     }
-    Ok(position.max(confirmed))
+    Ok(confirmed)
 }
 
 fn gap(subscription: &Subscription, message: String) -> Error {

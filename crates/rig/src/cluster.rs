@@ -1,4 +1,4 @@
-use crate::{Db, until};
+use crate::{Db, Disk, until};
 use std::cell::Cell;
 use std::io::Write;
 use std::os::fd::AsRawFd;
@@ -55,6 +55,8 @@ pub struct Cluster {
     pub install: Install,
     pub host: &'static str,
     pub port: u16,
+    /// Its data is on this. It is unmounted before the directory goes.
+    pub disk: Option<Disk>,
     directory: TempDir,
     postmaster: Mutex<Option<Child>>,
 }
@@ -119,9 +121,49 @@ impl Cluster {
         standby.open(settings)
     }
 
+    /// Takes the data of `old`, which has been shut down, by `pg_upgrade`.
+    pub fn upgrade_from(&self, old: &Cluster) {
+        let has_checksums = |cluster: &Cluster| {
+            let control = cluster.run("pg_controldata", &["data"]);
+            control.lines().any(|line| line.starts_with("Data page checksum") && !line.ends_with('0'))
+        };
+        self.stop(libc::SIGINT);
+        if has_checksums(self) && !has_checksums(old) {
+            self.run("pg_checksums", &["--disable", "-N", "data"]);
+        }
+        // Minor releases from November 2026 on give every column an option that earlier ones, of any major, refuse.
+        let forget = "UPDATE pg_attribute SET attoptions = NULL WHERE attoptions::text ~ '^{pg_attver=[0-9]+}$'";
+        std::fs::write(old.path("forget.sql"), forget).expect("a write");
+        let mut single = old.command("postgres");
+        single
+            .args(["--single", "-D", "data", "postgres"])
+            .stdin(std::fs::File::open(old.path("forget.sql")).expect("a file"));
+        assert!(old.install.0 == self.install.0 || single.output().expect("it starts").status.success());
+        let paths = [old.install.0.clone(), old.path("data")].map(|path| path.display().to_string());
+        let mut upgrade = self.command("pg_upgrade");
+        let output = upgrade
+            .args(["-b", &paths[0], "-d", &paths[1], "-D", "data", "-o", "-F", "-O", "-F"])
+            .output()
+            .expect("it starts");
+        assert!(output.status.success(), "pg_upgrade failed: {}", String::from_utf8_lossy(&output.stdout));
+        self.start();
+    }
+
+    /// Restarts the server on a [`Disk`]. False if none can be mounted.
+    pub fn move_to_small_disk(&mut self) -> bool {
+        self.stop(libc::SIGINT);
+        self.disk = Disk::mount(self.path("disk"));
+        if let Some(disk) = &self.disk {
+            assert!(Command::new("mv").arg(self.path("data")).arg(disk.path()).status().expect("mv starts").success());
+            std::os::unix::fs::symlink(disk.path().join("data"), self.path("data")).expect("a link");
+        }
+        self.start();
+        self.disk.is_some()
+    }
+
     fn empty(host: &'static str, install: Install) -> Cluster {
         let directory = tempfile::Builder::new().prefix("pg_receiver-").tempdir().expect("a scratch directory");
-        let cluster = Cluster { install, host, port: free_port(), directory, postmaster: Mutex::new(None) };
+        let cluster = Cluster { install, host, port: free_port(), disk: None, directory, postmaster: Mutex::new(None) };
         cluster.hand_over(cluster.directory.path());
         cluster
     }
@@ -208,6 +250,18 @@ impl Cluster {
         *self.postmaster.lock().unwrap() = Some(postmaster);
     }
 
+    /// Waits until it takes connections, and starts it if it has given up.
+    pub fn revive(&self) {
+        until("the server is up", || {
+            let has_exited = |postmaster: &mut Child| postmaster.try_wait().expect("a child").is_some();
+            let gone = self.postmaster.lock().unwrap().take_if(has_exited);
+            if gone.is_some() {
+                self.start();
+            }
+            self.is_up()
+        })
+    }
+
     pub fn is_up(&self) -> bool {
         self.db("postgres").try_rows("SELECT").is_ok()
     }
@@ -278,9 +332,10 @@ impl Drop for Cluster {
             let is_ours = |line: &&str| !built_in_workers(&log).any(|pid| line.contains(pid));
             let signs =
                 ["signal 6", "signal 7", "signal 11", "PANIC", "internal error", "reference leak", "was not closed"];
-            let has_crashed =
-                log.lines().filter(|line| signs.iter().any(|sign| line.contains(sign))).any(|line| is_ours(&line));
-            assert!(!has_crashed, "a server process crashed or leaked:\n{log}");
+            let found = log.lines().filter(|line| signs.iter().any(|sign| line.contains(sign))).filter(is_ours);
+            // The server's own answer to a full disk under its log is a PANIC, and then the signal.
+            let excused = log.lines().filter(|line| line.contains("PANIC") && line.contains("No space left"));
+            assert!(found.count() <= 2 * excused.count(), "a server process crashed or leaked:\n{log}");
         }
     }
 }

@@ -1,11 +1,15 @@
 //! Scratch PostgreSQL servers on loopback. Anything that goes wrong is a panic, as tests and benchmarks want.
 mod cluster;
 mod db;
+mod disk;
 mod link;
+mod relay;
 
 pub use cluster::{Cluster, Install};
 pub use db::Db;
+pub use disk::Disk;
 pub use link::{Link, Traffic};
+pub use relay::Relay;
 
 use std::time::{Duration, Instant};
 

@@ -1,7 +1,7 @@
 //! What may be acknowledged, and when.
 //!
-//! A source position is acknowledged as flushed only once a local commit that stores it is on disk. That holds for
-//! idle positions too. It makes any slot that is ahead of the stored position a certain sign of a gap.
+//! A source position is acknowledged as flushed only once a local commit that stores it is on disk, here and on
+//! the standbys that may take over. That holds for idle positions too. It makes any slot that is ahead of the stored position a certain sign of a gap.
 use crate::Lsn;
 use crate::frame::Feedback;
 use std::collections::VecDeque;
@@ -13,6 +13,8 @@ const ECHO: u64 = 96;
 const STORE_ECHO_AFTER: Duration = Duration::from_secs(10);
 const STORE_IDLE_AFTER: Duration = Duration::from_secs(1);
 const REPORT_EVERY: Duration = Duration::from_millis(20);
+/// A standby may be away for days. Past this many commits, every other one is forgotten.
+const MOST_UNFLUSHED: usize = 4096;
 
 pub struct Acks {
     feedback: Feedback,
@@ -37,6 +39,12 @@ impl Acks {
         }
     }
 
+    /// For a start that a standby may lack: the slot is at `confirmed`, and the commit that ends at `local` stores the start.
+    pub fn start_from_slot(&mut self, confirmed: Lsn, local: Lsn) {
+        self.feedback.flushed = confirmed.min(self.stored);
+        self.unflushed.push_front((local, self.stored));
+    }
+
     pub fn positions(&self) -> Feedback {
         self.feedback
     }
@@ -57,6 +65,9 @@ impl Acks {
         if source > self.stored {
             self.stored = source;
             self.stored_at = now;
+            if self.unflushed.len() >= MOST_UNFLUSHED {
+                self.unflushed = self.unflushed.iter().copied().step_by(2).collect();
+            }
             self.unflushed.push_back((local, source));
         }
     }

@@ -1,5 +1,5 @@
 //! Writes messages as pgoutput does: the inverse of [`Message::parse`].
-use crate::message::{Commit, Message, SQL};
+use crate::message::{Commit, Message, SQL, TwoPhase};
 use crate::tuple::Change;
 use bytes::BufMut;
 
@@ -68,6 +68,22 @@ impl Message<'_> {
                 out.put_u32(*xid);
                 out.put_u32(*subxid);
             }
+            Message::BeginPrepare(record) => {
+                put_position(&mut out, &record.at);
+                put_identity(&mut out, record);
+            }
+            Message::Prepare(record) | Message::StreamPrepare(record) | Message::CommitPrepared(record) => {
+                put_commit(&mut out, &record.at);
+                put_identity(&mut out, record);
+            }
+            Message::RollbackPrepared(record) => {
+                out.put_u8(0);
+                out.put_u64(0);
+                out.put_u64(record.at.end_lsn.0);
+                out.put_i64(0);
+                out.put_i64(record.at.commit_time);
+                put_identity(&mut out, record);
+            }
             Message::Sql(text) => out.put_slice(text),
         }
         out
@@ -89,6 +105,11 @@ impl Message<'_> {
             Message::StreamStop => b'E',
             Message::StreamCommit { .. } => b'c',
             Message::StreamAbort { .. } => b'A',
+            Message::BeginPrepare(_) => b'b',
+            Message::Prepare(_) => b'P',
+            Message::StreamPrepare(_) => b'p',
+            Message::CommitPrepared(_) => b'K',
+            Message::RollbackPrepared(_) => b'r',
             Message::Sql(_) => SQL,
         }
     }
@@ -99,8 +120,17 @@ fn put_name(out: &mut Vec<u8>, name: &[u8]) {
     out.put_u8(0);
 }
 
+fn put_identity(out: &mut Vec<u8>, record: &TwoPhase<'_>) {
+    out.put_u32(record.xid);
+    put_name(out, record.gid);
+}
+
 fn put_commit(out: &mut Vec<u8>, commit: &Commit) {
     out.put_u8(0);
+    put_position(out, commit);
+}
+
+fn put_position(out: &mut Vec<u8>, commit: &Commit) {
     out.put_u64(commit.commit_lsn.0);
     out.put_u64(commit.end_lsn.0);
     out.put_i64(commit.commit_time);

@@ -1,4 +1,4 @@
-//! The messages of pgoutput, protocol versions 1 and 2. Names and values are bytes in the client's encoding.
+//! The messages of pgoutput, protocol versions 1 to 3. Names and values are bytes in the client's encoding.
 use crate::reader::{Parsed, Reader};
 use crate::tuple::{Change, Tuple};
 use crate::{Lsn, Malformed};
@@ -17,6 +17,14 @@ pub struct Commit {
     /// Where the commit record ends, and so where a later stream starts.
     pub end_lsn: Lsn,
     pub commit_time: i64,
+}
+
+/// A record of two-phase commit. `at` has its own position and time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TwoPhase<'a> {
+    pub xid: u32,
+    pub at: Commit,
+    pub gid: &'a [u8],
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -76,6 +84,12 @@ pub enum Message<'a> {
         xid: u32,
         subxid: u32,
     },
+    BeginPrepare(TwoPhase<'a>),
+    Prepare(TwoPhase<'a>),
+    StreamPrepare(TwoPhase<'a>),
+    CommitPrepared(TwoPhase<'a>),
+    /// It does not say where its record starts, so its last byte stands in for that.
+    RollbackPrepared(TwoPhase<'a>),
     /// One statement of a raw stream. pgoutput never sends it.
     Sql(&'a [u8]),
 }
@@ -107,6 +121,15 @@ impl<'a> Message<'a> {
             b'E' => Message::StreamStop,
             b'c' => Message::StreamCommit { xid: r.u32()?, commit: read_commit(&mut r)? },
             b'A' => Message::StreamAbort { xid: r.u32()?, subxid: r.u32()? },
+            b'b' => Message::BeginPrepare(read_two_phase(&mut r)?),
+            b'P' => Message::Prepare(r.u8().and_then(|_| read_two_phase(&mut r))?),
+            b'p' => Message::StreamPrepare(r.u8().and_then(|_| read_two_phase(&mut r))?),
+            b'K' => Message::CommitPrepared(r.u8().and_then(|_| read_two_phase(&mut r))?),
+            b'r' => {
+                let (_flags, _prepare_end, end_lsn, _prepare_time) = (r.u8()?, r.lsn()?, r.lsn()?, r.i64()?);
+                let at = Commit { commit_lsn: Lsn(end_lsn.0.saturating_sub(1)), end_lsn, commit_time: r.i64()? };
+                Message::RollbackPrepared(TwoPhase { at, xid: r.u32()?, gid: r.name()? })
+            }
             SQL => Message::Sql(r.rest()),
             tag => return Err(Malformed::Unknown { what: "pgoutput message", tag }),
         };
@@ -159,6 +182,14 @@ impl<'a> Envelope<'a> {
 
 fn read_commit(r: &mut Reader<'_>) -> Parsed<Commit> {
     let _flags = r.u8()?;
+    read_position(r)
+}
+
+fn read_two_phase<'a>(r: &mut Reader<'a>) -> Parsed<TwoPhase<'a>> {
+    Ok(TwoPhase { at: read_position(r)?, xid: r.u32()?, gid: r.name()? })
+}
+
+fn read_position(r: &mut Reader<'_>) -> Parsed<Commit> {
     let commit = Commit { commit_lsn: r.lsn()?, end_lsn: r.lsn()?, commit_time: r.i64()? };
     if commit.end_lsn < commit.commit_lsn { Err(Malformed::Invalid("commit position")) } else { Ok(commit) }
 }

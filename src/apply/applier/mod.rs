@@ -1,6 +1,8 @@
 //! Takes source transactions into the open local one, and commits that together with the position.
 mod blame;
 mod source;
+mod stored;
+mod two_phase;
 
 pub use source::Begun;
 

@@ -1,13 +1,14 @@
 //! Takes one source transaction, message by message, into the open local one.
 use super::Applier;
+use super::two_phase::Preparing;
 use crate::apply::conflict::Stamp;
 use crate::apply::park::Parking;
 use crate::apply::relations::Destination;
 use crate::apply::require_commit;
 use crate::apply::target::require_readable;
 use crate::catalog::history::{self, Conflict};
-use crate::catalog::origins;
 use crate::catalog::subscription::Origin;
+use crate::catalog::{origins, prepared};
 use crate::error::{Error, Result};
 use crate::pg::{text, xact};
 use crate::schema::capture;
@@ -16,7 +17,7 @@ use std::rc::Rc;
 use stream::CommitAt;
 use stream::message::{Commit, Message};
 use stream::route::Route;
-use stream::sequence::{Mode, Source};
+use stream::sequence::{Mode, Phase, Source};
 use stream::tuple::Change;
 
 /// A local transaction ends at the next source commit once it has this many tables and partitions locked.
@@ -26,7 +27,8 @@ const MOST_RELATIONS: usize = 1000;
 #[derive(Default)]
 pub(super) struct Current {
     pub at: CommitAt,
-    xid: u32,
+    pub xid: u32,
+    pub preparing: Option<Preparing>,
     commit_time: i64,
     mode: Mode,
     /// The route that it came by, if that is not the active origin's.
@@ -48,7 +50,7 @@ pub enum Begun {
 impl Applier {
     #[inline]
     pub(in crate::apply) fn begin(&mut self, source: Source<'_>) -> Result<Begun> {
-        let Source { xid, at, commit_time, origin, mut mode } = source;
+        let Source { xid, at, commit_time, origin, mut mode, phase } = source;
         let mut new_route = None;
         if mode != Mode::PassOver && (origin.is_some() || self.route.0.len() > 1) {
             match self.trace(origin)? {
@@ -67,6 +69,14 @@ impl Applier {
             self.batch.conflicts.careful = careful;
         }
         self.current = Current { at, xid, commit_time, mode, new_route, ..Current::default() };
+        match phase {
+            Some(Phase::First) if mode != Mode::PassOver => {
+                self.make_place()?;
+                self.current.preparing = Some(Preparing::new(&self.subscription));
+            }
+            Some(Phase::Second) => self.make_place().and_then(|()| prepared::remove(self.subscription.id, xid))?,
+            _ => {}
+        }
         if mode == Mode::Skip {
             self.make_place()?;
             history::record_conflict(self.subscription.id, &Conflict::skipped(require_commit(at)?))?;
@@ -75,7 +85,7 @@ impl Applier {
     }
 
     /// The route under which to apply what the publisher wrote under `origin`. `None` if it is not to be applied.
-    fn trace(&mut self, origin: Option<&[u8]>) -> Result<Option<Route>> {
+    pub(super) fn trace(&mut self, origin: Option<&[u8]>) -> Result<Option<Route>> {
         if origin.is_some() && self.subscription.origin == Origin::None {
             return Ok(None);
         }
@@ -91,7 +101,10 @@ impl Applier {
     pub(in crate::apply) fn apply(&mut self, bytes: &[u8]) -> Result {
         match Message::parse(bytes)? {
             Message::Change { relation, change } => self.change(relation, change, bytes),
-            Message::Relation(relation) => self.relations.announce_message(&relation),
+            Message::Relation(relation) => {
+                self.current.preparing.iter_mut().for_each(|preparing| preparing.forget(relation.id));
+                self.relations.announce_message(&relation)
+            }
             Message::Type { oid, schema, name } => {
                 self.relations.name_type(oid, schema, name);
                 Ok(())
@@ -135,7 +148,7 @@ impl Applier {
 
     #[inline]
     fn change(&mut self, relation: u32, change: Change<'_>, bytes: &[u8]) -> Result {
-        if !self.enter()? {
+        if !self.enter()? || self.current.preparing.is_some() && self.is_left_for_commit(relation)? {
             return Ok(());
         }
         let at = self.current.at;
@@ -162,6 +175,13 @@ impl Applier {
     fn truncate(&mut self, relations: &[u32], restart_identity: bool) -> Result {
         if !self.enter()? {
             return Ok(());
+        }
+        for &relation in relations {
+            if self.is_left_for_commit(relation)? {
+                // The rows that follow would meet those that it should have removed.
+                self.current.preparing.iter_mut().for_each(Preparing::stop);
+                return Ok(());
+            }
         }
         // TRUNCATE would lock readers out for as long as the source transaction runs.
         let lsn = require_commit(self.current.at)?;
@@ -199,6 +219,10 @@ impl Applier {
 
     fn schema_change(&mut self, prefix: &[u8], content: &[u8]) -> Result {
         if !capture::is_for(&self.subscription, prefix) || !self.enter()? {
+            return Ok(());
+        }
+        if let Some(preparing) = &mut self.current.preparing {
+            preparing.stop();
             return Ok(());
         }
         if let (Mode::Park, Some(error)) = (self.current.mode, &self.reason_to_park) {

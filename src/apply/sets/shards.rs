@@ -78,14 +78,11 @@ impl Shards {
         let mut shards = Vec::new();
         for of_server in leaves.chunk_by(|one, next| one.server == next.server).filter(|_| keeps_positions) {
             let (Some(server), schema) = (of_server[0].server, &of_server[0].schema) else { continue };
-            let source = format!(
-                "{:x} {} {} {} {}",
-                origins::here("").node,
-                server.to_u32(),
-                state.id,
-                state.generation,
-                parked.unwrap_or(0)
-            );
+            // Neither the server's OID nor this cluster's identifier would outlast `pg_upgrade`.
+            let pair = "SELECT extract(epoch FROM created_at) || ' ' || srvname FROM receiver.subscription, pg_foreign_server s
+                WHERE id = $1::integer AND s.oid = $2::oid";
+            let pair = spi::one(pair, &[&state.subscription, &server])?;
+            let source = format!("{} {} {} {}", pair.text(), state.id, state.generation, parked.unwrap_or(0));
             let positions = positions_of(server, schema, statements.owner.role)?;
             let sql = format!(
                 "SELECT CASE writer WHEN {} THEN earlier ELSE lsn END FROM {positions} WHERE source = {}",
@@ -142,9 +139,16 @@ impl Shards {
 
 /// The local foreign table over a shard's positions. The rows' owner writes it, so that both go by one connection.
 fn positions_of(server: Oid, schema: &str, owner: Oid) -> Result<String> {
-    let name = format!("receiver.shard_{}_{}_{:08x}", server.to_u32(), owner.to_u32(), origins::slot_number(schema));
-    let sql = "SELECT quote_ident(srvname) FROM pg_foreign_server WHERE oid = $1::oid AND to_regclass($2) IS NULL";
-    if let Some(server) = spi::one(sql, &[&server, &name])?.get() {
+    // It is not known by the server's OID, which `pg_upgrade` may give to another.
+    let prefix = format!("shard_{}_{:08x}_", owner.to_u32(), origins::slot_number(schema));
+    let sql =
+        "SELECT 'receiver.' || coalesce(min(relname::text), $2 || pg_current_xact_id() || '_' || $1), count(*) = 0,
+            (SELECT quote_ident(srvname) FROM pg_foreign_server WHERE oid = $1::oid)
+        FROM pg_foreign_table JOIN pg_class c ON c.oid = ftrelid
+        WHERE ftserver = $1::oid AND relnamespace = 'receiver'::regnamespace AND starts_with(relname, $2)";
+    record! { struct Found { name: String, is_new: bool, server: String } }
+    let Found { name, is_new, server } = spi::one(sql, &[&server, &prefix])?.read()?;
+    if is_new {
         let (columns, schema) = (COLUMNS.replace(" PRIMARY KEY", ""), literal(schema));
         spi::dynamic(
             &format!(

@@ -3,7 +3,8 @@
 //! A large transaction is streamed in blocks while it is still in progress, between others. Its blocks are kept until it
 //! commits. A raw stream says where a transaction commits only at its end.
 use super::body::Body;
-use crate::message::{Begin, Commit, Content, Envelope, Message, Role, SQL};
+use super::two_phase::{Outcome, Stage};
+use crate::message::{Begin, Commit, Content, Envelope, Message, Role, SQL, TwoPhase};
 use crate::spool::File;
 use crate::{Lsn, Malformed};
 use std::collections::HashMap;
@@ -12,12 +13,22 @@ pub struct Transaction<F> {
     pub xid: u32,
     pub commit: Commit,
     pub body: Body<F>,
+    pub two_phase: Option<Stage>,
+}
+
+impl<F> Transaction<F> {
+    fn prepared(record: TwoPhase<'_>, body: Body<F>) -> Transaction<F> {
+        let two_phase = Some(Stage::ToStore { gid: record.gid.into() });
+        Transaction { xid: record.xid, commit: record.at, body, two_phase }
+    }
 }
 
 /// What the next message belongs to.
 enum Open<F> {
     Nothing,
     Transaction(Begin, Body<F>),
+    /// The prepared transaction with this ID.
+    Prepared(u32, Body<F>),
     /// A block of the streamed transaction with this ID.
     Block(u32),
     Raw(Body<F>),
@@ -88,7 +99,7 @@ impl<F: File> Intake<F> {
             (b"BEGIN;", Open::Nothing) => self.open = Open::Raw(Body::default()),
             (b"COMMIT;", Open::Raw(body)) => {
                 let commit = Commit { commit_lsn: Lsn(lsn.0.saturating_sub(1)), end_lsn: lsn, commit_time: sent_at };
-                return Ok(Some(Transaction { xid: 0, commit, body }));
+                return Ok(Some(Transaction { xid: 0, commit, body, two_phase: None }));
             }
             (_, open @ Open::Raw(_)) => {
                 self.open = open;
@@ -103,7 +114,7 @@ impl<F: File> Intake<F> {
     fn open_body(&mut self) -> Option<&mut Body<F>> {
         match &mut self.open {
             Open::Nothing => None,
-            Open::Transaction(_, body) | Open::Raw(body) => Some(body),
+            Open::Transaction(_, body) | Open::Prepared(_, body) | Open::Raw(body) => Some(body),
             Open::Block(xid) => self.streamed.get_mut(xid),
         }
     }
@@ -133,11 +144,27 @@ impl<F: File> Intake<F> {
                 self.open = Open::Transaction(begin, std::mem::take(&mut self.preamble));
             }
             (Message::Commit(commit), Open::Transaction(begin, body)) if commit.commit_lsn == begin.commit_lsn => {
-                let transaction = Transaction { xid: begin.xid, commit, body: std::mem::take(body) };
+                let transaction = Transaction { xid: begin.xid, commit, body: std::mem::take(body), two_phase: None };
                 self.open = Open::Nothing;
                 return Ok(Some(transaction));
             }
-            (Message::Origin { name }, Open::Transaction(..) | Open::Block(_)) => {
+            (Message::BeginPrepare(record), Open::Nothing) => {
+                self.turn_to(None);
+                self.open = Open::Prepared(record.xid, std::mem::take(&mut self.preamble));
+            }
+            (Message::Prepare(record), Open::Prepared(xid, body)) if record.xid == *xid => {
+                let transaction = Transaction::prepared(record, std::mem::take(body));
+                self.open = Open::Nothing;
+                return Ok(Some(transaction));
+            }
+            (Message::StreamPrepare(record), Open::Nothing) => {
+                return Ok(Some(Transaction::prepared(record, self.streamed.remove(&record.xid).ok_or(never_began)?)));
+            }
+            (Message::CommitPrepared(record), Open::Nothing) => return Ok(Some(self.finish(record, Outcome::Commit))),
+            (Message::RollbackPrepared(record), Open::Nothing) => {
+                return Ok(Some(self.finish(record, Outcome::Rollback)));
+            }
+            (Message::Origin { name }, Open::Transaction(..) | Open::Prepared(..) | Open::Block(_)) => {
                 self.open_body().into_iter().for_each(|body| body.origin = Some(name.to_vec()));
             }
             (Message::StreamStart { xid, first }, Open::Nothing) => {
@@ -156,11 +183,23 @@ impl<F: File> Intake<F> {
                 self.streamed.get_mut(&xid).into_iter().for_each(|body| body.abort(subxid));
             }
             (Message::StreamCommit { xid, commit }, Open::Nothing) => {
-                return Ok(Some(Transaction { xid, commit, body: self.streamed.remove(&xid).ok_or(never_began)? }));
+                let body = self.streamed.remove(&xid).ok_or(never_began)?;
+                return Ok(Some(Transaction { xid, commit, body, two_phase: None }));
             }
             _ => return Err(Malformed::OutOfOrder("a message out of order")),
         }
         Ok(None)
+    }
+
+    fn finish(&mut self, record: TwoPhase<'_>, outcome: Outcome) -> Transaction<F> {
+        // After a reconnection, a publisher that is short of memory may stream again what it has sent as prepared.
+        self.streamed.remove(&record.xid);
+        Transaction {
+            xid: record.xid,
+            commit: record.at,
+            body: Body::default(),
+            two_phase: Some(Stage::ToFinish(outcome)),
+        }
     }
 
     /// There may be any number of transactions in progress, so only one at a time has memory.

@@ -11,9 +11,11 @@
 mod body;
 mod intake;
 mod recovery;
+mod two_phase;
 
 pub use intake::Transaction;
 pub use recovery::{Fault, Recovery};
+pub use two_phase::{Loader, Outcome, Phase, ToFinish, ToStore};
 
 use crate::ack::Acks;
 use crate::message::{Begin, Commit};
@@ -24,6 +26,7 @@ use intake::Intake;
 use recovery::{Failed, Precautions};
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
+use two_phase::Stage;
 
 /// Past this, a committed transaction is applied as it arrives, while the publisher sends the rest.
 const LARGE: usize = 256 << 10;
@@ -48,6 +51,8 @@ pub struct Policy {
     pub has_helpers: bool,
     /// The stream does not say where a commit record starts.
     pub is_raw: bool,
+    /// What the publisher prepares is prepared here too, rather than only stored.
+    pub prepares: bool,
 }
 
 /// The time, and what others have asked for. It is read anew after anything has been received, and not in between:
@@ -84,6 +89,7 @@ pub struct Source<'a> {
     pub commit_time: i64,
     pub origin: Option<&'a [u8]>,
     pub mode: Mode,
+    pub phase: Option<Phase>,
 }
 
 /// After an error in any of them, roll back and call [`Sequencer::failed`].
@@ -103,6 +109,12 @@ pub enum Step<'a> {
     /// Commit, storing the end of this. Answer with [`Sequencer::committed`].
     Commit(Commit),
     RollBack,
+    /// Store [`Sequencer::each_message`] and commit, with no position. Answer with [`Sequencer::stored`].
+    Store(ToStore<'a>),
+    /// As `Commit`, but the local transaction is prepared.
+    Prepare(Commit),
+    /// End the local transaction that is prepared for this one, if there is any. Answer with [`Sequencer::finished`].
+    Finish(ToFinish),
 }
 
 #[derive(Clone, Copy)]
@@ -229,8 +241,9 @@ impl<F: File> Sequencer<F> {
 
     fn commit(&mut self) -> Step<'static> {
         self.state = State::BatchEnded;
-        let last = self.queue[self.applied - 1].commit;
-        Step::Commit(Commit { end_lsn: last.end_lsn.max(self.done), ..last })
+        let last = &self.queue[self.applied - 1];
+        let commit = Commit { end_lsn: last.commit.end_lsn.max(self.done), ..last.commit };
+        if last.two_phase == Some(Stage::ToPrepare) { Step::Prepare(commit) } else { Step::Commit(commit) }
     }
 
     #[inline]
@@ -243,9 +256,17 @@ impl<F: File> Sequencer<F> {
             }
             None => self.intake.arriving().filter(|(_, body)| self.is_large(body)).map(|(begin, _)| begin),
         };
-        let must_wait = next.is_some_and(|begin| self.must_wait(begin, conditions));
-        let joins_batch =
-            is_whole && !must_wait && next.is_some_and(|begin| !self.precautions.starts_batch(begin.commit_lsn));
+        let stage = self.queue.get(self.applied).and_then(|next| next.two_phase.as_ref());
+        let (is_ordinary, phase) = (stage.is_none(), stage.and_then(Stage::phase));
+        let (needs_settling, is_passed_over) =
+            (stage.is_some_and(Stage::needs_settling), stage.is_some_and(Stage::is_passed_over));
+        // A rollback changes no row, and has no start that could be acknowledged while it waits.
+        let must_wait =
+            !stage.is_some_and(Stage::is_rollback) && next.is_some_and(|begin| self.must_wait(begin, conditions));
+        let joins_batch = is_whole
+            && is_ordinary
+            && !must_wait
+            && next.is_some_and(|begin| !self.precautions.starts_batch(begin.commit_lsn));
         if self.applied > 0 && !joins_batch {
             return Some(self.commit());
         }
@@ -260,10 +281,14 @@ impl<F: File> Sequencer<F> {
             }
             return None;
         }
-        let mode = self.mode(begin.commit_lsn);
+        let mode = if is_passed_over { Mode::PassOver } else { self.mode(begin.commit_lsn) };
+        if needs_settling {
+            return self.settle(mode);
+        }
         let is_gated = conditions.hold.is_some() || self.policy.delay > 0;
         if self.policy.has_helpers
             && is_whole
+            && is_ordinary
             && !is_gated
             && mode == Mode::Optimistic
             && begin.commit_lsn >= self.offered_until
@@ -274,7 +299,7 @@ impl<F: File> Sequencer<F> {
         self.unflushed = 0;
         let origin = self.body()?.origin.as_deref();
         let Begin { xid, commit_lsn, commit_time } = begin;
-        Some(Step::Begin(Source { xid, at: commit_lsn.into(), commit_time, origin, mode }))
+        Some(Step::Begin(Source { xid, at: commit_lsn.into(), commit_time, origin, mode, phase }))
     }
 
     fn is_large(&self, body: &Body<F>) -> bool {
@@ -325,7 +350,10 @@ impl<F: File> Sequencer<F> {
         }
         let Some(transaction) = self.queue.get(self.applied) else { return self.flush() };
         // One that has a file should not keep it, nor be read from it again, for the sake of those that follow.
-        let ends_batch = self.policy.one_by_one || mode == Mode::Park || transaction.body.spool.in_memory().is_none();
+        let ends_batch = self.policy.one_by_one
+            || mode == Mode::Park
+            || transaction.two_phase == Some(Stage::ToPrepare)
+            || transaction.body.spool.in_memory().is_none();
         self.waiting_bytes -= weight(transaction);
         self.applied += 1;
         self.state = if ends_batch { State::BatchEnded } else { State::Between };
@@ -354,14 +382,25 @@ impl<F: File> Sequencer<F> {
         self.state = State::Early { cursor: Cursor::default(), xid, aborts: body.aborts(), heard_at: conditions.now };
         self.unflushed = 0;
         let (at, origin) = (CommitAt::InProgress, body.origin.as_deref());
-        Some(Step::Begin(Source { xid, at, commit_time: conditions.clock, origin, mode: Mode::Optimistic }))
+        Some(Step::Begin(Source {
+            xid,
+            at,
+            commit_time: conditions.clock,
+            origin,
+            mode: Mode::Optimistic,
+            phase: None,
+        }))
     }
 
     fn go_on_early(&mut self, conditions: &Conditions) -> Option<Step<'_>> {
         let State::Early { mut cursor, xid, aborts, heard_at } = self.state else { return None };
         let is_as_applied = |other: u32, body: &Body<F>| other == xid && body.aborts() == aborts;
         let is_next = match self.queue.front() {
-            Some(first) => is_as_applied(first.xid, &first.body) && first.commit.commit_lsn >= self.done,
+            Some(first) => {
+                first.two_phase.is_none()
+                    && is_as_applied(first.xid, &first.body)
+                    && first.commit.commit_lsn >= self.done
+            }
             None => self.intake.only_streamed().is_some_and(|(other, body)| is_as_applied(other, body)),
         };
         if !is_next || !self.allows_early(conditions) {
@@ -417,9 +456,9 @@ impl<F: File> Sequencer<F> {
     pub fn shareable(&self) -> impl Iterator<Item = &Transaction<F>> {
         let mut through =
             self.applied.checked_sub(1).map_or(self.done, |last| self.queue[last].commit.end_lsn.max(self.done));
-        self.queue.range(self.applied..).take_while(move |Transaction { commit, .. }| {
+        self.queue.range(self.applied..).take_while(move |Transaction { commit, two_phase, .. }| {
             let is_new = commit.commit_lsn >= std::mem::replace(&mut through, commit.end_lsn);
-            is_new && self.policy.skip != Some(commit.commit_lsn)
+            is_new && two_phase.is_none() && self.policy.skip != Some(commit.commit_lsn)
         })
     }
 
@@ -450,6 +489,14 @@ impl<F: File> Sequencer<F> {
         if let State::Early { xid, .. } = state {
             self.given_up = Some((xid, now));
             return Recovery::Retry;
+        }
+        if let Some(first) = self.queue.front_mut()
+            && first.two_phase == Some(Stage::ToPrepare)
+            && fault != Fault::Transient
+            && self.precautions.mode(first.commit.commit_lsn) == Mode::Careful
+        {
+            first.two_phase = Some(Stage::Stored);
+            return Recovery::Defer(first.xid);
         }
         let commits: Vec<Lsn> = self.received().collect();
         let Some(&latest) = commits.iter().max() else { return Recovery::Stop };
@@ -522,6 +569,7 @@ impl<F: File> Sequencer<F> {
         }
     }
 
+    /// No message of a transaction is awaited.
     pub fn is_between_transactions(&self) -> bool {
         self.intake.is_between_transactions()
     }

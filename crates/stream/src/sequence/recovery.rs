@@ -22,6 +22,8 @@ pub enum Recovery {
     Retry,
     /// The next steps park the transaction that commits here.
     Park(Lsn),
+    /// The prepared transaction with this ID stays only stored, and meets its fault again if it commits.
+    Defer(u32),
     /// End the session.
     Stop,
 }

@@ -35,6 +35,20 @@ proptest! {
 }
 
 #[test]
+fn a_standby_that_is_long_away_holds_back_even_the_start_and_then_lets_all_go() {
+    let now = Instant::now();
+    let mut acks = Acks::new(Lsn(1000), now);
+    acks.start_from_slot(Lsn(500), Lsn(10));
+    (1..=100_000).for_each(|n| acks.committed(Lsn(1000 + n), Lsn(10 + n), now));
+    for (standby, least, most) in
+        [(9, 500, 500), (10, 1000, 1000), (99_000, 90_000, 99_990), (100_010, 101_000, 101_000)]
+    {
+        acks.flushed(Lsn(standby));
+        assert!((least..=most).contains(&acks.positions().flushed.0), "{standby}: {:?}", acks.positions());
+    }
+}
+
+#[test]
 fn an_idle_position_is_stored_seldom_unless_someone_waits() {
     let now = Instant::now();
     let mut acks = Acks::new(Lsn(1000), now);

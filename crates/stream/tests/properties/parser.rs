@@ -1,6 +1,6 @@
 use proptest::{collection::vec, prelude::*, sample::Index};
 use stream::frame::{self, Feedback, Frame};
-use stream::message::{Begin, Column, Commit, Envelope, Message, Relation};
+use stream::message::{Begin, Column, Commit, Envelope, Message, Relation, TwoPhase};
 use stream::tuple::{Change, Tuple, Value};
 use stream::{Lsn, Malformed, copy};
 
@@ -20,7 +20,7 @@ fn tuple<'a>(cells: &[(u8, Vec<u8>)], buffer: &'a mut Vec<u8>) -> Tuple<'a> {
 }
 
 fn encoded_message() -> impl Strategy<Value = Vec<u8>> {
-    (0..15, any::<u32>(), any::<i64>(), name(), name(), cells(), cells()).prop_map(|(kind, n, time, a, b, old, new)| {
+    (0..20, any::<u32>(), any::<i64>(), name(), name(), cells(), cells()).prop_map(|(kind, n, time, a, b, old, new)| {
         let (mut first, mut second) = (Vec::new(), Vec::new());
         let column = |(kind, _): &(u8, _)| Column { name: a.clone(), is_key: *kind == 0, type_oid: n, typmod: -1 };
         let columns = old.iter().map(column).collect();
@@ -41,7 +41,15 @@ fn encoded_message() -> impl Strategy<Value = Vec<u8>> {
             11 => Message::StreamStart { xid: n, first: n % 2 == 0 },
             12 => Message::StreamStop,
             13 => Message::StreamCommit { xid: n, commit },
-            _ => Message::StreamAbort { xid: n, subxid: !n },
+            14 => Message::StreamAbort { xid: n, subxid: !n },
+            15 => Message::BeginPrepare(TwoPhase { xid: n, at: commit, gid: &a }),
+            16 => Message::Prepare(TwoPhase { xid: n, at: commit, gid: &a }),
+            17 => Message::StreamPrepare(TwoPhase { xid: n, at: commit, gid: &a }),
+            18 => Message::CommitPrepared(TwoPhase { xid: n, at: commit, gid: &a }),
+            _ => {
+                let at = Commit { commit_lsn: Lsn(commit.end_lsn.0 - 1), ..commit };
+                Message::RollbackPrepared(TwoPhase { xid: n, at, gid: &a })
+            }
         };
         let bytes = message.to_bytes();
         assert_eq!(Message::parse(&bytes), Ok(message));

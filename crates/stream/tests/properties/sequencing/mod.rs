@@ -9,6 +9,7 @@ mod database;
 mod history;
 mod publisher;
 mod script;
+mod two_phase;
 mod worker;
 
 use applier::Batch;
@@ -100,7 +101,7 @@ impl<'a> World<'a> {
     fn new(script: &Script, history: &'a History) -> World<'a> {
         let script::Options { memory, delay, skip, one_by_one, has_helpers, remedy } = script.options;
         let skip = skip.and_then(|nth| history.committed.get(nth)).map(|one| one.commit.commit_lsn);
-        let policy = Policy { delay, skip, one_by_one, has_helpers, is_raw: false };
+        let policy = Policy { delay, skip, one_by_one, has_helpers, ..Policy::default() };
         let database = Database::new();
         let (start, now) = (database.stored(), Instant::now());
         World {

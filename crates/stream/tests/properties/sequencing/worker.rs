@@ -36,6 +36,7 @@ impl From<Step<'_>> for Task {
             Step::End => Task::End,
             Step::Commit(commit) => Task::Commit(commit),
             Step::RollBack => Task::RollBack,
+            Step::Store(_) | Step::Prepare(_) | Step::Finish(_) => panic!("nothing is prepared in this model"),
         }
     }
 }
@@ -196,6 +197,7 @@ impl World<'_> {
         match recovery {
             Recovery::Retry if batch.is_early() => saw("early apply failed"),
             Recovery::Retry => {}
+            Recovery::Defer(_) => panic!("nothing is prepared in this model"),
             Recovery::Stop if fault == Fault::Transient => saw("transient fault"),
             Recovery::Park(lsn) => {
                 assert_eq!((fault, lsn), (Fault::Parkable, self.culprit(&batch)), "the wrong transaction is parked");

@@ -1,0 +1,51 @@
+//! A short-lived process that does what a worker cannot while it waits for a lock, or copies.
+//!
+//! It reads how much WAL the slot holds, lets a publisher shut down, and ends a wait for one of our own prepared
+//! transactions, whose outcome may be further on in the very stream that waits.
+use crate::background::to_end;
+use crate::catalog::registry::{Entry, Key, State};
+use crate::catalog::subscription::Subscription;
+use crate::catalog::{control, extension, prepared};
+use crate::error::Result;
+use crate::pg::{process, report, xact};
+use crate::publisher::{Publisher, retention};
+use crate::retry;
+use std::time::{Duration, Instant};
+
+const PATIENCE: Duration = Duration::from_secs(3);
+
+/// How long after the last one a monitor should start. `None` while the worker sees to everything itself.
+pub fn interval(entry: &Entry) -> Option<Duration> {
+    if entry.stream_pids().into_iter().any(process::waits_for_lock) {
+        return Some(Duration::from_secs(1));
+    }
+    let every = Duration::from_secs(match entry.status.state {
+        _ if !entry.worker.running => return None,
+        // The routine check comes more often than this.
+        State::Streaming => 20,
+        State::Connecting | State::Copying => 5,
+        // Each attempt reads the slot.
+        State::Retrying | State::Failed => return None,
+    });
+    entry.status.retention.filter(|retention| !retention.is_newer_than(every)).map(|_| every)
+}
+
+pub fn run(key: Key, worker: i32) -> Result {
+    if xact::transaction(|| Ok(!extension::is_installed()? || extension::mismatch()?.is_some()))? {
+        return Ok(());
+    }
+    let waiters = key.with(|entry| entry.stream_pids());
+    for gid in xact::transaction(|| prepared::blocking(&waiters))? {
+        prepared::give_up(key.database, &gid, "the stream could not go on beside its locks")?;
+    }
+    let Some(subscription) = xact::transaction(|| Subscription::by_id(key.id))? else { return Ok(()) };
+    let visit = || {
+        let mut publisher = Publisher::of(&subscription)?.until(Some(Instant::now() + PATIENCE)).sql()?;
+        to_end(retention::observe(&mut publisher, &subscription))
+    };
+    // Whatever else is wrong with the publisher is for the worker to report.
+    if xact::attempt(visit).is_err_and(|error| retry::is_shutting_down(&error)) && control::disconnect(key, worker) {
+        report::log(format!("subscription \"{}\" disconnects, so that its publisher can shut down", subscription.name));
+    }
+    Ok(())
+}

@@ -1,0 +1,50 @@
+//! Every feature under every fault, drawn from a seed.
+//!
+//! A round draws a subscription's options, its tables and their mappings. While writers run, it then draws faults, schema
+//! changes, `resync`, `repair` and parking. A reader watches a ledger throughout, and now and then the writers pause and
+//! both sides' checksums are compared. The seed fixes what is drawn, but not the timing.
+mod faults;
+mod ledger;
+mod operations;
+mod round;
+mod tables;
+mod writers;
+
+use round::Round;
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+const FAULTS_A_ROUND: usize = 40;
+
+fn number(variable: &str) -> Option<u64> {
+    std::env::var(variable).ok().filter(|text| !text.is_empty()).map(|text| text.parse().expect(variable))
+}
+
+#[test]
+fn a_short_run() {
+    for seed in [1, 2] {
+        Round::run(seed, 10);
+    }
+}
+
+/// Its rounds have the seeds from `SEED` on, so one that has failed can be run alone.
+#[test]
+#[ignore = "make soak runs it"]
+fn the_long_run() {
+    let first = number("SEED").unwrap_or_else(|| fastrand::u64(..1_000_000));
+    let rounds = (number("FAULTS").unwrap_or(2000) as usize).div_ceil(FAULTS_A_ROUND);
+    let (seeds, all) = (Mutex::new(first..first + rounds as u64), Mutex::new(BTreeMap::<String, usize>::new()));
+    let next_seed = || seeds.lock().unwrap().next();
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().unwrap().get() {
+            scope.spawn(|| {
+                while let Some(seed) = next_seed() {
+                    for event in Round::run(seed, FAULTS_A_ROUND) {
+                        *all.lock().unwrap().entry(event).or_default() += 1;
+                    }
+                }
+            });
+        }
+    });
+    println!("{} faults from seed {first}: {:#?}", rounds * FAULTS_A_ROUND, all.into_inner().unwrap());
+}

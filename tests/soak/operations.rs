@@ -1,0 +1,115 @@
+//! What developers and operators do meanwhile.
+use super::round::Round;
+use super::tables::Table;
+use rig::until;
+
+#[derive(Clone, Copy, Debug)]
+enum Operation {
+    AlterTable,
+    CreateTable,
+    ResyncTable,
+    ResyncAll,
+    DamageAndRepair,
+    Verify,
+    RefuseRows,
+    RollBackPreparedByHand,
+}
+use Operation::*;
+
+const ALL: [Operation; 13] = [
+    AlterTable,
+    AlterTable,
+    AlterTable,
+    AlterTable,
+    CreateTable,
+    ResyncTable,
+    ResyncTable,
+    ResyncAll,
+    DamageAndRepair,
+    Verify,
+    RefuseRows,
+    RefuseRows,
+    RollBackPreparedByHand,
+];
+
+impl Round {
+    pub fn operate(&mut self) -> String {
+        let (operation, at) = loop {
+            let at = self.random.usize(..self.tables.len());
+            match self.random.choice(ALL).unwrap() {
+                RefuseRows if !self.parks || self.refusing.is_some() => {}
+                operation => break (operation, at),
+            }
+        };
+        let (name, local) = (self.tables[at].name.clone(), self.tables[at].local_name());
+        self.trail.note(format!("{operation:?} {name}"));
+        match operation {
+            AlterTable => {
+                let sql = self.tables[at].alteration(&mut self.random);
+                self.trail.note(&sql);
+                self.persist(&self.t.source, &sql);
+            }
+            CreateTable => {
+                let table = Table::draw(self.tables.len(), &mut self.random);
+                self.trail.note(format!("{table:?}"));
+                self.t.source.run(&table.creation());
+                self.writers.add(&table);
+                self.tables.push(table);
+            }
+            ResyncTable => {
+                let name = self.random.choice([name.as_str(), &name, "account", "journal"]).unwrap();
+                self.persist(&self.t.copy, &format!("SELECT receiver.resync('s', '{name}')"));
+            }
+            ResyncAll => drop(self.t.call("resync", "")),
+            DamageAndRepair => {
+                // A repair would hide what has gone wrong before.
+                self.compare();
+                self.persist(&self.t.copy, &format!("UPDATE {local} SET body = 'damaged' WHERE id % 10 = 0"));
+                self.persist(&self.t.copy, &format!("SELECT receiver.repair('s', '{name}')"));
+            }
+            Verify => {
+                self.stop_refusing();
+                self.t.sync();
+                let differing = "SELECT * FROM receiver.verify('s') WHERE missing + extra + different > 0";
+                assert_eq!(self.persist(&self.t.copy, differing), [""; 0]);
+            }
+            RefuseRows => {
+                self.t.sync();
+                self.persist(
+                    &self.t.copy,
+                    &format!("ALTER TABLE {local} ADD CONSTRAINT refuses CHECK (n <> 7) NOT VALID"),
+                );
+                self.refusing = Some(local);
+            }
+            RollBackPreparedByHand => {
+                for gid in self.t.copy.rows("SELECT gid FROM pg_prepared_xacts") {
+                    // The worker may be first.
+                    let _ = self.t.copy.try_rows(&format!("ROLLBACK PREPARED '{gid}'"));
+                }
+            }
+        }
+        format!("{operation:?}")
+    }
+
+    /// Removes the check, and applies what is parked.
+    pub fn stop_refusing(&mut self) {
+        let Some(table) = self.refusing.take() else { return };
+        self.persist(&self.t.copy, &format!("ALTER TABLE {table} DROP CONSTRAINT refuses"));
+        let _paused = self.writers.pause(&self.t.source);
+        self.t.sync();
+        self.persist(&self.t.copy, "SELECT receiver.retry_parked('s')");
+        assert_eq!(self.t.copy.rows("SELECT lsn, error FROM receiver.parked LIMIT 3"), [""; 0]);
+    }
+
+    /// Tries again after a deadlock, and after the errors whose hints say to.
+    fn persist(&self, db: &rig::Db, sql: &str) -> Vec<String> {
+        let passing = ["deadlock detected", "again", "receiver.wait", "has no table", "timeout", "lost the connection"];
+        let mut rows = Vec::new();
+        until(sql, || match db.try_rows(sql) {
+            Ok(answer) => std::mem::replace(&mut rows, answer).is_empty(),
+            Err(error) if passing.iter().any(|words| error.contains(words)) => false,
+            Err(error) => panic!("{sql}\n{error}"),
+        });
+        rows
+    }
+}
