@@ -47,6 +47,7 @@ fn the_examples_run() {
         "docs/schema-changes.md",
         "docs/conflicts.md",
         "docs/topologies.md",
+        "docs/availability.md",
         "docs/monitoring.md",
     ] {
         println!("{page}");

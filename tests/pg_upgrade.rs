@@ -62,6 +62,7 @@ fn a_clone_keeps_its_objects_after_a_crash_and_an_upgrade_with_its_publisher_awa
     let mut t = link();
     t.source.run(&format!("{TABLE}; INSERT INTO x VALUES (1); CREATE FUNCTION f() RETURNS int RETURN 1; CREATE VIEW v AS SELECT f() FROM x"));
     t.call("clone", &format!("'{}'", t.source.conninfo));
+    t.call("capture_ddl", "");
     t.sync();
     t.copy.run("CREATE FUNCTION mine() RETURNS int RETURN 2");
     t.publisher.stop(libc::SIGINT);
@@ -71,7 +72,7 @@ fn a_clone_keeps_its_objects_after_a_crash_and_an_upgrade_with_its_publisher_awa
     t.source.run("INSERT INTO x VALUES (2)");
     t.sync();
     t.source.run("DROP FUNCTION f CASCADE");
-    t.call("sync_schema", "");
+    t.sync();
     t.same(&["x"]);
     assert_eq!(t.copy.rows("SELECT proname FROM pg_proc WHERE pronamespace = 'public'::regnamespace"), ["mine"]);
 }

@@ -124,6 +124,18 @@ fn old_rows_outlast_repair_resync_and_migrations() {
 }
 
 #[test]
+fn a_parked_insert_takes_a_deleted_row_over() {
+    let t = link();
+    t.source.run(&format!("{TABLE}; INSERT INTO x VALUES (1, 'first')"));
+    mapped(&t, ", on_error => 'park'", "map_table", r#"'x', 'x', columns => '{"tenant": "7"}', mode => 'soft_delete'"#);
+    t.copy.run("ALTER TABLE x ADD CONSTRAINT short CHECK (length(v) < 6)");
+    t.backlog(&["DELETE FROM x", "INSERT INTO x VALUES (1, 'second')"]);
+    t.copy.run("ALTER TABLE x DROP CONSTRAINT short");
+    assert_eq!(t.call("retry_parked", ""), ["1"]);
+    assert_eq!(t.copy.rows("SELECT v, _deleted_at FROM x"), ["second|"]);
+}
+
+#[test]
 fn tenants_migrate_apart_and_harm_no_other() {
     for captures in [false, true] {
         let t = link();

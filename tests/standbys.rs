@@ -18,7 +18,7 @@ fn promote(t: &mut Link, standby: Cluster) {
     t.subscriber.stop(libc::SIGQUIT);
     standby.start();
     t.copy = standby.db("postgres");
-    t.copy.run("SELECT pg_promote()");
+    standby.promote();
     t.subscriber = standby;
 }
 

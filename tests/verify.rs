@@ -155,3 +155,12 @@ fn repair_gets_past_a_row_that_is_here_already() {
     t.backlog(&["INSERT INTO x VALUES (2)"]);
     t.same(&["x"]);
 }
+
+#[test]
+fn a_truncate_that_the_stream_has_yet_to_reach_is_not_held_up() {
+    let t = streaming("apply_delay => '1 s'");
+    for function in ["verify", "repair"] {
+        t.source.run("TRUNCATE x; INSERT INTO x VALUES (1)");
+        assert!(t.call(function, "")[0].ends_with('0'));
+    }
+}

@@ -1,9 +1,10 @@
 //! Transactions, snapshots and the local write-ahead log.
 use super::report::catch;
 use super::{guarded, text};
-use crate::error::Result;
+use crate::error::{Error, Kind, Result};
 use pgrx::pg_sys as sys;
 use std::cell::RefCell;
+use std::convert::Infallible;
 use std::rc::{Rc, Weak};
 use std::sync::atomic::{AtomicU64, Ordering};
 use stream::Lsn;
@@ -140,6 +141,17 @@ pub fn subtransaction<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
         sys::CurrentResourceOwner = owner;
         outcome
     }
+}
+
+/// For work that only reads: its subtransaction is always rolled back.
+pub fn without_keeping_locks<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let mut value = None;
+    let undone = subtransaction::<Infallible>(|| {
+        value = Some(work()?);
+        Err(Error::new(Kind::Local, "rolled back on purpose"))
+    });
+    let Err(error) = undone;
+    value.ok_or(error)
 }
 
 /// Runs `work` seeing all that has been written so far.

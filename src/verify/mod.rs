@@ -71,7 +71,12 @@ fn groups<'a>(
 fn partition_by_storage(states: Vec<TableState>) -> Result<(Vec<TableState>, Vec<TableState>)> {
     let (mut by_sql, mut others) = (Vec::new(), Vec::new());
     for state in states {
-        if sources::takes_sql(&state.local)? { by_sql.push(state) } else { others.push(state) }
+        // The stream may have a TRUNCATE to apply before it reaches the snapshot.
+        if xact::without_keeping_locks(|| sources::takes_sql(&state.local))? {
+            by_sql.push(state)
+        } else {
+            others.push(state)
+        }
     }
     Ok((by_sql, others))
 }
@@ -80,8 +85,7 @@ fn tallies(subscription: &Subscription, states: &[TableState]) -> Result<Vec<Tal
     let mut tallies = Vec::new();
     while tallies.len() < states.len() {
         let some = &states[tallies.len()..states.len().min(tallies.len() + TABLES_A_SNAPSHOT)];
-        // Always rolled back, to let go of the locks.
-        let round = xact::subtransaction::<()>(|| {
+        let round = xact::without_keeping_locks(|| {
             // A shard takes its snapshot when it is first read.
             let keeps_holding = !partition_by_storage(some.to_vec())?.0.is_empty() && align::is_streaming(subscription);
             align::with_both_sides(
@@ -107,7 +111,7 @@ fn tallies(subscription: &Subscription, states: &[TableState]) -> Result<Vec<Tal
                             tallies.push(comparison.run(reader, &mut |_| Ok(()))?);
                         }
                     }
-                    Err(Error::new(Kind::Reconnect, "done"))
+                    Ok(())
                 },
             )
         });

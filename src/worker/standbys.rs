@@ -81,7 +81,8 @@ impl Standbys {
         }
         let wanted = wanted.min(here);
         let request = self.key.with(|entry| entry.requests.checks);
-        let every = match self.last.as_ref().is_some_and(|last| last.has < wanted) {
+        // Where there was none to wait for, one may have come.
+        let every = match self.last.as_ref().map_or(Lsn::NONE, |last| last.has) < wanted {
             true if settings::sync_mode() => Duration::ZERO,
             true => LOOK_EVERY,
             false => LOOK_IDLY_EVERY,

@@ -108,7 +108,7 @@ impl Round {
         self.t.subscriber.stop(libc::SIGQUIT);
         standby.start();
         self.t.copy = standby.db("postgres");
-        self.t.copy.run("SELECT pg_promote()");
+        standby.promote();
         self.t.subscriber = standby;
         self.reader.move_to(&self.t.copy);
         self.standby = Some(new_standby(&self.t.subscriber));

@@ -34,17 +34,19 @@ fn the_long_run() {
     let first = number("SEED").unwrap_or_else(|| fastrand::u64(..1_000_000));
     let rounds = (number("FAULTS").unwrap_or(2000) as usize).div_ceil(FAULTS_A_ROUND);
     let (seeds, all) = (Mutex::new(first..first + rounds as u64), Mutex::new(BTreeMap::<String, usize>::new()));
-    let next_seed = || seeds.lock().unwrap().next();
+    let (next_seed, failed) = (|| seeds.lock().unwrap().next(), Mutex::new(Vec::new()));
     std::thread::scope(|scope| {
         for _ in 0..std::thread::available_parallelism().unwrap().get() {
             scope.spawn(|| {
                 while let Some(seed) = next_seed() {
-                    for event in Round::run(seed, FAULTS_A_ROUND) {
+                    let events = std::panic::catch_unwind(|| Round::run(seed, FAULTS_A_ROUND));
+                    for event in events.inspect_err(|_| failed.lock().unwrap().push(seed)).unwrap_or_default() {
                         *all.lock().unwrap().entry(event).or_default() += 1;
                     }
                 }
             });
         }
     });
+    assert_eq!(failed.into_inner().unwrap(), [0; 0], "the seeds of the rounds that have failed");
     println!("{} faults from seed {first}: {:#?}", rounds * FAULTS_A_ROUND, all.into_inner().unwrap());
 }

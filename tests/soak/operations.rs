@@ -43,6 +43,11 @@ impl Round {
         };
         let (name, local) = (self.tables[at].name.clone(), self.tables[at].local_name());
         self.trail.note(format!("{operation:?} {name}"));
+        // Or one of its partitions.
+        let published = self
+            .t
+            .source
+            .one(&format!("SELECT min(tablename::text) FROM pg_publication_tables WHERE tablename ~ '^{name}(_|$)'"));
         match operation {
             AlterTable => {
                 let sql = self.tables[at].alteration(&mut self.random);
@@ -57,15 +62,18 @@ impl Round {
                 self.tables.push(table);
             }
             ResyncTable => {
-                let name = self.random.choice([name.as_str(), &name, "account", "journal"]).unwrap();
+                let name = self.random.choice([published.as_str(), &published, "account", "journal"]).unwrap();
                 self.persist(&self.t.copy, &format!("SELECT receiver.resync('s', '{name}')"));
             }
             ResyncAll => drop(self.t.call("resync", "")),
             DamageAndRepair => {
                 // A repair would hide what has gone wrong before.
                 self.compare();
-                self.persist(&self.t.copy, &format!("UPDATE {local} SET body = 'damaged' WHERE id % 10 = 0"));
-                self.persist(&self.t.copy, &format!("SELECT receiver.repair('s', '{name}')"));
+                self.persist(
+                    &self.t.copy,
+                    &format!("UPDATE {local} SET body = 'damaged' WHERE id % 10 = 0 AND id < 150"),
+                );
+                self.persist(&self.t.copy, &format!("SELECT receiver.repair('s', '{published}')"));
             }
             Verify => {
                 self.stop_refusing();

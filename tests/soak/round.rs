@@ -72,6 +72,9 @@ impl Round {
             round.reader.require_balanced();
             if round.random.u8(..8) == 0 {
                 round.compare();
+            } else if round.random.u8(..3) == 0 {
+                // What is parked draws ever more after it.
+                round.stop_refusing();
             }
         }
         round.compare();
@@ -88,10 +91,10 @@ impl Round {
         if !t.subscriber.move_to_small_disk() {
             println!("no full disks: mounting a file system is not allowed");
         }
-        let standby = random.bool().then(|| new_standby(&t.subscriber));
-        if standby.is_some() {
+        let standby = random.bool().then(|| {
             t.subscriber.reload(&[("pg_receiver.standby_slots", "spare")]);
-        }
+            new_standby(&t.subscriber)
+        });
         let tables: Vec<Table> = (0..4).map(|number| Table::draw(number, &mut random).mapped(&mut random)).collect();
         t.source.run(&format!("CREATE ROLE app; {}", ledger::SCHEMA));
         tables.iter().for_each(|table| t.source.run(&table.creation()));

@@ -81,9 +81,9 @@ fn change(table: &str, random: &mut Rng) -> String {
     match random.u32(..200) {
         0 => format!("TRUNCATE {table}; {}", insert("generate_series(1, 100)".into())),
         // Large enough to be streamed, and short of the most rows that a copy may park.
-        1 | 2 => format!("DELETE FROM {table} WHERE id > 1000; {}", insert("generate_series(1001, 1600)".into())),
-        3 | 4 => format!("SAVEPOINT a; {} ROLLBACK TO a;", insert("generate_series(2001, 2600)".into())),
-        5..10 => format!("DELETE FROM {table} WHERE id > 1000;"),
+        1 => format!("DELETE FROM {table} WHERE id > 1000; {}", insert("generate_series(1001, 1600)".into())),
+        2 => format!("SAVEPOINT a; {} ROLLBACK TO a;", insert("generate_series(2001, 2600)".into())),
+        3..10 => format!("DELETE FROM {table} WHERE id > 1000;"),
         10..20 => format!("UPDATE {table} SET body = {BIG} || {n} WHERE id = {id};"),
         20..40 => format!("UPDATE {table} SET id = {other} WHERE id = {id};"),
         // In a table with no key, this takes one of several rows that may be equal.

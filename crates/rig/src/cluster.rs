@@ -121,6 +121,12 @@ impl Cluster {
         standby.open(settings)
     }
 
+    /// Not by `pg_promote`, whose own snapshot may hold the last of the log up.
+    pub fn promote(&self) {
+        self.run("pg_ctl", &["promote", "-D", "data", "-W"]);
+        self.db("postgres").awaits("SELECT pg_is_in_recovery()", "f");
+    }
+
     /// Takes the data of `old`, which has been shut down, by `pg_upgrade`.
     pub fn upgrade_from(&self, old: &Cluster) {
         let has_checksums = |cluster: &Cluster| {

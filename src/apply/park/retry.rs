@@ -7,6 +7,7 @@ use crate::apply::raw::Translator;
 use crate::apply::relations::{Destination, Relations};
 
 use crate::catalog::history::{self, Conflict};
+use crate::catalog::mapping::Mode;
 use crate::catalog::sources;
 use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::catalog::tables::{self, TableState};
@@ -88,6 +89,15 @@ fn stands_alone(state: &TableState) -> Result<bool> {
         .flag())
 }
 
+fn unique_key(state: &TableState) -> Result<Vec<String>> {
+    let sql = "SELECT attname FROM pg_attribute, (
+            SELECT indrelid, (indkey::int2[])[0:indnkeyatts - 1] FROM pg_index
+            WHERE indrelid = to_regclass($1) AND indisunique AND indexprs IS NULL AND indpred IS NULL
+            ORDER BY indisreplident DESC, indisprimary DESC, indexrelid LIMIT 1) chosen (relation, key)
+        WHERE attrelid = relation AND attnum = ANY (key)";
+    spi::column(sql, &[&state.local.quoted()])
+}
+
 struct Retry<'a> {
     tables: HashMap<i32, TableState>,
     subscription: &'a Rc<Subscription>,
@@ -113,7 +123,10 @@ impl Retry<'_> {
         let [key, new] = [&stored.key, &stored.new].map(|row| row.as_ref().and_then(Json::as_object));
         let (in_key, in_new) = (key.unwrap_or(&empty), new.unwrap_or(&empty));
         let names = in_key.keys().chain(in_new.keys().filter(|name| !in_key.contains_key(*name)));
-        let columns = names.map(|name| (name.clone(), in_key.contains_key(name)));
+        // An insert is stored with no key, but may have to take a deleted row over.
+        let takes_over = key.is_none() && table.mapping.mode == Mode::SoftDelete && !stored.identity_full;
+        let local_key = if takes_over { unique_key(&table)? } else { Vec::new() };
+        let columns = names.map(|name| (name.clone(), in_key.contains_key(name) || local_key.contains(name)));
         let announced = Announced::untyped(table.id as u32, table.remote.clone(), stored.identity_full, columns);
         let binding = match self.binding.take() {
             Some(binding) if binding.announced == announced => binding,
