@@ -41,6 +41,8 @@ $$;
 
 ALTER TABLE receiver.subscription ADD objects text NOT NULL DEFAULT 'needed', ADD two_phase boolean NOT NULL DEFAULT false;
 
+ALTER TABLE receiver.progress ADD was_started boolean NOT NULL DEFAULT false;
+
 ALTER TABLE receiver.own_slot ADD system_identifier text;
 UPDATE receiver.own_slot SET system_identifier = (SELECT mod(system_identifier + 2::numeric ^ 64, 2::numeric ^ 64)::numeric(20) FROM pg_control_system());
 ALTER TABLE receiver.own_slot DROP CONSTRAINT own_slot_pkey, ADD PRIMARY KEY (slot_name, system_identifier);
@@ -54,7 +56,7 @@ CREATE TABLE receiver.prepared_transaction (
     origin text,
     tables bigint[] NOT NULL,
     table_versions text[] NOT NULL,  -- they change if a table is copied or repaired
-    is_applied boolean NOT NULL DEFAULT false,  -- set by the local transaction that is prepared with all its changes
+    applied text,  -- whole or part: set by the local transaction that is prepared for it
     reason text,
     PRIMARY KEY (subscription, xid)
 );
@@ -306,12 +308,13 @@ ORDER BY s.name;
 
 CREATE VIEW receiver.prepared AS
 SELECT s.name AS subscription, p.gid, p.prepared_at, p.lsn,
-       CASE WHEN p.is_applied THEN 'committed' WHEN x.gid IS NULL THEN 'stored' WHEN x.gid LIKE '%part' THEN 'prepared_in_part' ELSE 'prepared' END AS state,
+       CASE WHEN p.applied IS NOT NULL THEN 'committed' WHEN x.gid IS NULL THEN 'stored' WHEN x.gid LIKE '%part' THEN 'prepared_in_part' ELSE 'prepared' END AS state,
        x.gid AS local_gid, p.reason
 FROM receiver.prepared_transaction p
 JOIN receiver.subscription s ON s.id = p.subscription
 JOIN pg_database d ON datname = current_database()
 LEFT JOIN pg_prepared_xacts x ON replace(x.gid, '_part', '') = concat_ws('_', 'pg_receiver', d.oid, s.id, p.xid)
+    AND x.database = datname AND x.owner = pg_get_userbyid(10)
 ORDER BY 1, p.lsn;
 GRANT SELECT ON receiver.prepared TO pg_monitor;
 

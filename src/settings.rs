@@ -2,7 +2,7 @@
 use crate::pg::text;
 use pgrx::guc::{GucContext, GucFlags, GucRegistry, GucSetting, PostgresGucEnum};
 use std::ffi::{CStr, CString};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 type Text = GucSetting<Option<CString>>;
 
@@ -110,6 +110,12 @@ pub fn timeout() -> Duration {
 
 pub fn max_retry_interval() -> Duration {
     duration(&MAX_RETRY_INTERVAL)
+}
+
+/// A value for one of the server's timeouts, such as `lock_timeout`.
+pub fn timeout_until(deadline: Option<Instant>) -> u128 {
+    deadline
+        .map_or(0, |deadline| deadline.saturating_duration_since(Instant::now()).as_millis().clamp(1, i32::MAX as u128))
 }
 
 /// Makes values read the same on both servers, whatever either's defaults are.

@@ -45,3 +45,16 @@ fn a_row_that_another_session_moves_meanwhile_is_still_found_and_a_missing_one_i
     t.same(&["x"]);
     assert_eq!(t.copy.one("SELECT count(*) FROM receiver.conflicts"), "48");
 }
+
+#[test]
+fn a_row_that_a_repair_has_yet_to_commit_is_waited_for() {
+    let t = keyless("");
+    let repairer = t.copy.another();
+    t.copy.run("DELETE FROM x WHERE n = 9");
+    repairer.run("BEGIN; SELECT receiver.repair('s')");
+    t.source.run("UPDATE x SET word = 'new' WHERE n = 9");
+    t.copy.awaits("SELECT blocking_pids IS NOT NULL FROM receiver.status", "t");
+    repairer.run("COMMIT");
+    t.sync();
+    t.same(&["x"]);
+}

@@ -127,3 +127,20 @@ fn a_monitor_sees_neither_the_key_nor_a_value_that_has_become_a_name() {
     let key = "SELECT DISTINCT start_value, last_value FROM pg_sequences WHERE sequencename LIKE 'key%'";
     assert_eq!(t.copy.rows(key), ["-9223372036854775808|"]);
 }
+
+#[test]
+fn a_table_whose_partitions_have_another_owner_is_altered() {
+    for captures in [false, true] {
+        let t = link();
+        t.source.run("CREATE ROLE app; CREATE TABLE x(id int PRIMARY KEY, n int) PARTITION BY RANGE (id); CREATE TABLE part PARTITION OF x DEFAULT; ALTER TABLE x OWNER TO app");
+        t.subscribe("");
+        if captures {
+            t.call("capture_ddl", "");
+        }
+        for (id, action) in ["ADD v int DEFAULT 5", "RENAME v TO w", "ALTER n TYPE bigint"].into_iter().enumerate() {
+            t.source.run(&format!("ALTER TABLE x {action}; INSERT INTO x VALUES ({id})"));
+            t.sync();
+        }
+        t.same(&["(SELECT id, n, w FROM x)"]);
+    }
+}

@@ -84,6 +84,10 @@ fn a_dump_has_no_position_once_later_rows_are_applied() {
     t.publisher.stop(libc::SIGINT);
     t.subscriber.restart(libc::SIGINT);
     assert_eq!(t.copy.one(resting), "t");
+    t.subscriber.run("pg_dump", &["-f", "dump.sql"]);
+    t.copy.run("CREATE DATABASE restored");
+    t.subscriber.run("psql", &["-Xq", "-f", "dump.sql", "restored"]);
+    t.subscriber.db("restored").refuses("SELECT receiver.unsubscribe('s')", "may still need its slot");
     t.publisher.start();
     t.source.run("INSERT INTO x VALUES (1)");
     t.copy.awaits("SELECT count(*) FROM x", "1");

@@ -119,6 +119,32 @@ fn one_that_is_ended_by_hand_or_missing_from_a_dump_is_applied_once() {
 }
 
 #[test]
+fn a_part_that_is_committed_by_hand_and_a_users_transaction_of_our_name_double_and_lose_nothing() {
+    let t = subscribed("");
+    for column in ["by_hand", "of_our_name"] {
+        prepare(
+            &t,
+            "g",
+            &format!(
+                "INSERT INTO log VALUES (1); ALTER TABLE x ADD {column} int; INSERT INTO x SELECT count(*) FROM x"
+            ),
+        );
+        assert_eq!(states(&t), ["g|prepared_in_part"]);
+        let gid = t.copy.one("SELECT local_gid FROM receiver.prepared");
+        if column == "by_hand" {
+            t.copy.run(&format!("COMMIT PREPARED '{gid}'"));
+        } else {
+            let whole = gid.trim_end_matches("_part");
+            t.copy.another().run(&format!("SET ROLE app; BEGIN; PREPARE TRANSACTION '{whole}'"));
+        }
+        t.source.run("COMMIT PREPARED 'g'");
+        t.sync();
+        t.same(&["x", "log"]);
+    }
+    assert_eq!(t.copy.rows("SELECT owner FROM pg_prepared_xacts"), ["app"]);
+}
+
+#[test]
 fn a_bad_row_is_parked_only_if_it_commits_and_a_full_table_of_transactions_loses_none() {
     let t = subscribed(", on_error => 'park'");
     t.copy.run("ALTER TABLE x ADD CONSTRAINT small CHECK (id < 5)");
@@ -167,14 +193,17 @@ fn the_stream_never_waits_for_ever_behind_its_own_prepared_transaction() {
     assert_eq!(states(&t), ["first|stored"]);
     ends_equal(&t, &["first"]);
 
-    prepare(&t, "second", "INSERT INTO x VALUES (1)");
-    states(&t);
-    let user = t.copy.another();
-    let altering = std::thread::spawn(move || user.run("BEGIN; LOCK x; COMMIT"));
-    t.copy.awaits("SELECT count(*) FROM pg_locks WHERE NOT granted", "1");
-    t.source.run("INSERT INTO x VALUES (2)");
-    ends_equal(&t, &["second"]);
-    altering.join().unwrap();
+    for table in ["x", "receiver.prepared_transaction"] {
+        prepare(&t, "second", "INSERT INTO x SELECT coalesce(max(id), 0) + 1 FROM x");
+        prepare(&t, "third", "INSERT INTO log VALUES (3)");
+        states(&t);
+        let user = t.copy.another();
+        let altering = std::thread::spawn(move || user.run(&format!("BEGIN; LOCK {table}; COMMIT")));
+        t.copy.awaits("SELECT count(*) > 0 FROM pg_locks WHERE NOT granted", "t");
+        t.source.run("INSERT INTO x SELECT coalesce(min(id), 0) - 1 FROM x");
+        ends_equal(&t, &["second", "third"]);
+        altering.join().unwrap();
+    }
 }
 
 #[test]

@@ -54,7 +54,8 @@ CREATE TABLE receiver.progress (
     stage text NOT NULL,  -- creating_slot, copying, streaming
     system_identifier text NOT NULL,
     timeline bigint NOT NULL,
-    resting_lsn pg_lsn  -- the position, while no session is open: unlike a replication origin, it outlasts a dump and pg_upgrade
+    resting_lsn pg_lsn,  -- the position, while no session is open: unlike a replication origin, it outlasts a dump and pg_upgrade
+    was_started boolean NOT NULL DEFAULT false  -- when that was stored
 );
 COMMENT ON TABLE receiver.progress IS 'Internal: how far the start of each subscription has come, and on which server';
 
@@ -209,7 +210,7 @@ CREATE TABLE receiver.prepared_transaction (
     origin text,
     tables bigint[] NOT NULL,
     table_versions text[] NOT NULL,  -- they change if a table is copied or repaired
-    is_applied boolean NOT NULL DEFAULT false,  -- set by the local transaction that is prepared with all its changes
+    applied text,  -- whole or part: set by the local transaction that is prepared for it
     reason text,
     PRIMARY KEY (subscription, xid)
 );

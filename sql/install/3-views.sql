@@ -101,12 +101,13 @@ ORDER BY p.id;
 
 CREATE VIEW receiver.prepared AS
 SELECT s.name AS subscription, p.gid, p.prepared_at, p.lsn,
-       CASE WHEN p.is_applied THEN 'committed' WHEN x.gid IS NULL THEN 'stored' WHEN x.gid LIKE '%part' THEN 'prepared_in_part' ELSE 'prepared' END AS state,
+       CASE WHEN p.applied IS NOT NULL THEN 'committed' WHEN x.gid IS NULL THEN 'stored' WHEN x.gid LIKE '%part' THEN 'prepared_in_part' ELSE 'prepared' END AS state,
        x.gid AS local_gid, p.reason
 FROM receiver.prepared_transaction p
 JOIN receiver.subscription s ON s.id = p.subscription
 JOIN pg_database d ON datname = current_database()
 LEFT JOIN pg_prepared_xacts x ON replace(x.gid, '_part', '') = concat_ws('_', 'pg_receiver', d.oid, s.id, p.xid)
+    AND x.database = datname AND x.owner = pg_get_userbyid(10)
 ORDER BY 1, p.lsn;
 
 CREATE VIEW receiver.ddl_log AS

@@ -151,9 +151,12 @@ pub fn unsubscribe(subscription: &Subscription, drop_slot: bool) -> Result {
             format!("Drop slot {} on the publisher, then unsubscribe with drop_slot => false.", subscription.slot_name);
         return Err(Error::setup("the publisher of subscription \"default\" is no longer known", hint));
     }
-    let is_lost = |progress: Progress| progress.stage != Stage::CreatingSlot && progress.resting_lsn == Lsn::NONE;
+    let was_running = |progress: Progress| {
+        progress.stage != Stage::CreatingSlot
+            && (progress.resting_lsn == Lsn::NONE || progress.was_started && !subscription.started)
+    };
     if drop_slot
-        && progress::load(subscription.id)?.is_some_and(is_lost)
+        && progress::load(subscription.id)?.is_some_and(was_running)
         && origins::position(subscription.key())? == Lsn::NONE
     {
         return Err(Error::setup(

@@ -84,9 +84,7 @@ pub fn run(request: Request<'_>) -> Result<Lsn> {
     hooks::at_end(move || {
         control::request_check(key);
     });
-    let patience = request.deadline.map_or(0, |deadline| {
-        deadline.saturating_duration_since(Instant::now()).as_millis().clamp(1, i32::MAX as u128)
-    });
+    let patience = crate::settings::timeout_until(request.deadline);
     let attempt =
         || role::with_settings(&[("lock_timeout", &patience.to_string())], || request.attempt(&server, &mut fence));
     match xact::subtransaction(attempt) {

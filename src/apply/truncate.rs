@@ -34,7 +34,7 @@ pub fn truncate(subscription: &Subscription, tables: &[&TableState], restart_ide
     for &state in tables {
         let oid = locate(subscription, &state.local)?;
         if sources::is_shared(state)? {
-            sources::delete_own_rows(state)?;
+            sources::clear_unless_merged(state)?;
         } else {
             whole.push(state);
             given.push(oid.into());
@@ -54,7 +54,7 @@ pub fn truncate(subscription: &Subscription, tables: &[&TableState], restart_ide
     let mixes_owners = owners.len() > 1 && !triggered.is_empty();
     if mixes_owners || spi::one(ARE_REFERRERS_REPLICATED, &[&oids])?.flag() {
         triggered.iter().for_each(|&oid| erase::fire_truncate_triggers(oid, Timing::Before));
-        whole.iter().try_for_each(|state| sources::delete_own_rows(state))?;
+        whole.iter().try_for_each(|state| sources::clear_unless_merged(state))?;
         triggered.iter().for_each(|&oid| erase::fire_truncate_triggers(oid, Timing::After));
         return Ok(());
     }

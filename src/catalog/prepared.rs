@@ -1,11 +1,13 @@
 //! The publisher's prepared transactions: what is stored of each, and the local transaction that is prepared for it.
 //!
-//! The stored changes stay until the publisher's outcome is applied. A local transaction that holds them all sets
-//! `is_applied` too, so whoever ends it, and whichever way, they are applied once. Rolling it back is always safe.
+//! The stored changes stay until the publisher's outcome is applied. The local transaction sets `applied` too, so whoever
+//! ends it, and whichever way, it is known what is left to apply. Rolling it back is always safe.
+use super::origins::prefix;
 use super::registry::Key;
+use super::tables::{self, TableState};
 use crate::error::{Error, Result};
-use crate::pg::{spi, xact};
-use crate::row::{bytea, record};
+use crate::pg::{spi, text, xact};
+use crate::row::{Field, bytea, record};
 use stream::Lsn;
 
 /// How much of a source transaction the local one holds.
@@ -14,6 +16,18 @@ pub enum Extent {
     Whole,
     /// It will give way to the stored changes at the commit.
     Part,
+}
+
+impl Extent {
+    fn name(self) -> &'static str {
+        if self == Extent::Whole { "whole" } else { "part" }
+    }
+}
+
+impl Field for Extent {
+    fn read(text: Option<String>) -> Result<Extent> {
+        Ok(if text.as_deref() == Some(Extent::Whole.name()) { Extent::Whole } else { Extent::Part })
+    }
 }
 
 pub struct Header {
@@ -29,16 +43,18 @@ record! {
     pub struct Stored {
         pub gid: String,
         pub origin: Option<String>,
-        pub is_applied: bool,
+        /// What a local transaction has committed of it.
+        pub applied: Option<Extent>,
         /// None of its tables has been copied or repaired since.
         pub has_same_tables: bool,
-        pub is_prepared_whole: bool,
-        pub is_prepared_in_part: bool,
     }
 }
 
-fn prefix(key: Key) -> String {
-    super::origins::prefix(key)
+impl Stored {
+    /// Its origin, as the stream has it.
+    pub fn upstream(&self) -> Option<Vec<u8>> {
+        self.origin.as_deref().map(|origin| text::encode(origin).into_owned())
+    }
 }
 
 /// Not the publisher's own, which two subscriptions, or a publisher on this server, would collide in.
@@ -89,21 +105,40 @@ pub fn chunk(subscription: i32, xid: u32, position: i64) -> Result<Option<Vec<u8
     Ok(spi::blob(sql, &[&subscription, &xid, &position])?.map(|(_, messages)| messages))
 }
 
-pub fn find(key: Key, xid: u32) -> Result<Option<Stored>> {
-    let sql = concat!(
-        "SELECT gid, origin, is_applied, table_versions = ",
-        version_of!("tables"),
-        ", $3 = ANY (here), $4 = ANY (here)
-         FROM receiver.prepared_transaction, (SELECT array_agg(x.gid) FROM pg_prepared_xact() x) local (here)
-         WHERE (subscription, xid) = ($1::integer, $2::bigint)"
-    );
-    spi::one(sql, &[&key.id, &xid, &local_gid(key, xid, Extent::Whole), &local_gid(key, xid, Extent::Part)])?.found()
+/// What is prepared here for it. Any role can prepare a transaction of that name, but only a worker as the first superuser.
+pub fn local_extent(key: Key, xid: u32) -> Result<Option<Extent>> {
+    let sql = "SELECT CASE gid WHEN $1 THEN 'whole' ELSE 'part' END FROM pg_prepared_xact() WHERE gid IN ($1, $2) AND dbid = $3::oid AND ownerid = 10";
+    spi::one(sql, &[&local_gid(key, xid, Extent::Whole), &local_gid(key, xid, Extent::Part), &key.database])?.value()
 }
 
-/// For the local transaction that holds all its changes.
-pub fn mark_applied(subscription: i32, xid: u32) -> Result {
-    let sql = "UPDATE receiver.prepared_transaction SET is_applied = true WHERE (subscription, xid) = ($1::integer, $2::bigint)";
+pub fn find(subscription: i32, xid: u32) -> Result<Option<Stored>> {
+    let sql = concat!(
+        "SELECT gid, origin, applied, table_versions = ",
+        version_of!("tables"),
+        " FROM receiver.prepared_transaction WHERE (subscription, xid) = ($1::integer, $2::bigint)"
+    );
+    spi::one(sql, &[&subscription, &xid])?.found()
+}
+
+/// Those of its tables that have not been sent to be copied, or repaired, since it was stored.
+pub fn unchanged_tables(subscription: i32, xid: u32) -> Result<Vec<TableState>> {
+    let sql = "SELECT id FROM receiver.prepared_transaction p JOIN receiver.table_state s ON s.subscription = p.subscription
+        WHERE (p.subscription, xid) = ($1::integer, $2::bigint) AND concat_ws(' ', id, generation, from_lsn) = ANY (table_versions)";
+    spi::column(sql, &[&subscription, &xid])?.into_iter().filter_map(|id| tables::by_id(id).transpose()).collect()
+}
+
+/// Waits for a `repair` of its tables, which lets the stream go on before it commits.
+pub fn await_leases(subscription: i32, xid: u32) -> Result {
+    let sql = "SELECT FROM receiver.prepared_transaction p JOIN receiver.table_state s ON s.subscription = p.subscription AND remote_oid = ANY (tables)
+        WHERE (p.subscription, xid) = ($1::integer, $2::bigint) AND s.state IN ('catching_up', 'ready') FOR SHARE OF s";
     spi::execute(sql, &[&subscription, &xid])
+}
+
+/// For the local transaction that is about to be prepared.
+pub fn mark_applied(subscription: i32, xid: u32, extent: Extent) -> Result {
+    let sql =
+        "UPDATE receiver.prepared_transaction SET applied = $3 WHERE (subscription, xid) = ($1::integer, $2::bigint)";
+    spi::execute(sql, &[&subscription, &xid, &extent.name()])
 }
 
 /// Says why it is not prepared here.
@@ -144,28 +179,32 @@ pub fn blocking(pids: &Vec<i32>) -> Result<Vec<String>> {
     spi::column(sql, &[pids])
 }
 
-/// Rolls a local transaction back, if it is one of ours in this database. Only a background process, between transactions.
-pub fn give_up(database: u32, gid: &str, reason: &str) -> Result {
-    let parse = || {
+/// Rolls back those of these local transactions that are ours, in this database. Only in a background process, between transactions.
+pub fn give_up(database: u32, gids: &[String], reason: &str) -> Result {
+    let parse = |gid: &str| {
         let mut numbers = gid.strip_prefix(&format!("pg_receiver_{database}_"))?.split('_');
         Some((numbers.next()?.parse::<i32>().ok()?, numbers.next()?.parse::<u32>().ok()?))
     };
-    let Some((subscription, xid)) = parse() else { return Ok(()) };
-    match xact::finish_prepared(gid, xact::Outcome::Rollback) {
-        Err(error) if has_been_taken(&error) => Ok(()),
-        Err(error) => Err(error),
-        Ok(()) => xact::transaction(|| match super::extension::is_installed()? {
-            true => note_reason(subscription, xid, &format!("rolled back here, as {reason}")),
-            false => Ok(()),
-        }),
+    let mut ended = Vec::new();
+    for (gid, source) in gids.iter().filter_map(|gid| Some((gid, parse(gid)?))) {
+        match xact::finish_prepared(gid, xact::Outcome::Rollback) {
+            Err(error) if has_been_taken(&error) => {}
+            outcome => outcome.map(|()| ended.push(source))?,
+        }
     }
+    // Not sooner: this may have to wait behind someone who waits for the next of them.
+    let reason = format!("rolled back here, as {reason}");
+    xact::transaction(|| match !ended.is_empty() && super::extension::is_installed()? {
+        true => ended.iter().try_for_each(|&(subscription, xid)| note_reason(subscription, xid, &reason)),
+        false => Ok(()),
+    })
 }
 
 /// As `give_up`, for all those of a subscription.
 pub fn give_up_all(key: Key, reason: &str) -> Result {
     let sql = "SELECT gid FROM pg_prepared_xacts WHERE starts_with(gid, $1) AND database = current_database()";
     let gids: Vec<String> = xact::transaction(|| spi::column(sql, &[&prefix(key)]))?;
-    gids.iter().try_for_each(|gid| give_up(key.database, gid, reason))
+    give_up(key.database, &gids, reason)
 }
 
 /// Whether another process has ended the local transaction, or is about to.

@@ -32,12 +32,15 @@ impl Field for Stage {
 }
 
 record! {
-    pub struct Progress { pub stage: Stage, pub system_identifier: String, pub timeline: u32, pub resting_lsn: Lsn }
+    pub struct Progress { pub stage: Stage, pub system_identifier: String, pub timeline: u32, pub resting_lsn: Lsn,
+        /// It was started when it came to rest.
+        pub was_started: bool,
+    }
 }
 
 /// `None` until the publisher has been touched.
 pub fn load(subscription: i32) -> Result<Option<Progress>> {
-    let sql = "SELECT stage, system_identifier, timeline, resting_lsn FROM receiver.progress WHERE subscription = $1::integer";
+    let sql = "SELECT stage, system_identifier, timeline, resting_lsn, was_started FROM receiver.progress WHERE subscription = $1::integer";
     spi::one(sql, &[&subscription])?.found()
 }
 
@@ -48,7 +51,9 @@ pub fn store(subscription: i32, stage: Stage, system_identifier: &str, timeline:
 }
 
 pub fn rest_at(subscription: i32, lsn: Lsn) -> Result {
-    let sql = "UPDATE receiver.progress SET resting_lsn = $2::pg_lsn WHERE subscription = $1::integer AND resting_lsn IS DISTINCT FROM $2::pg_lsn";
+    let sql = "UPDATE receiver.progress SET resting_lsn = $2::pg_lsn, was_started = is_started
+        FROM (SELECT EXISTS (SELECT FROM receiver.started WHERE subscription = $1::integer)) now (is_started)
+        WHERE subscription = $1::integer AND (resting_lsn, was_started) IS DISTINCT FROM ($2::pg_lsn, is_started)";
     spi::execute(sql, &[&subscription, &lsn])
 }
 

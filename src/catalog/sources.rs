@@ -93,14 +93,17 @@ pub fn is_in_use_by_several(table: &Name) -> Result<bool> {
 /// Whether its rows are in no heap of its own. Citus keeps an empty table here, and the rows in shards.
 pub fn takes_sql(name: &Name) -> Result<bool> {
     let Some(oid) = table::find(name) else { return Ok(false) };
-    let has_shards = "SELECT CASE WHEN EXISTS (SELECT FROM pg_foreign_table)
-        THEN EXISTS (SELECT FROM pg_partition_tree($1::oid) JOIN pg_foreign_table ON ftrelid = relid) END";
-
     Ok(match table::kind_and_owner(oid).0 {
         b'v' | b'f' => true,
-        b'p' if spi::one(has_shards, &[&oid])?.flag() => true,
+        b'p' if has_foreign_partitions(oid)? => true,
         _ => is_distributed(oid)?,
     })
+}
+
+pub fn has_foreign_partitions(table: Oid) -> Result<bool> {
+    let sql = "SELECT CASE WHEN EXISTS (SELECT FROM pg_foreign_table)
+        THEN EXISTS (SELECT FROM pg_partition_tree($1::oid) JOIN pg_foreign_table ON ftrelid = relid) END";
+    Ok(spi::one(sql, &[&table])?.flag())
 }
 
 /// By Citus.
@@ -269,7 +272,7 @@ pub fn must_merge(state: &TableState) -> Result<bool> {
 }
 
 /// As `delete_all_rows`, for this source's rows and no other's. It leaves a table that [`must_merge`] as it is.
-pub fn delete_own_rows(state: &TableState) -> Result {
+pub fn clear_unless_merged(state: &TableState) -> Result {
     if must_merge(state)? { Ok(()) } else { erase_own_rows(state) }
 }
 

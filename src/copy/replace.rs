@@ -44,7 +44,7 @@ pub fn old_rows(
             )?,
         }
     }
-    sources::delete_own_rows(state)?;
+    sources::clear_unless_merged(state)?;
     align(ddl, state, source).map(|()| None)
 }
 

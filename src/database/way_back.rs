@@ -11,6 +11,7 @@ use crate::pg::text::literal;
 use crate::pg::{process, report, spi};
 use crate::publisher::{Publisher, catalog};
 use crate::row::list;
+use crate::settings;
 use std::time::{Duration, Instant};
 
 /// Of the publication and the slot here, and of the subscription there.
@@ -61,9 +62,7 @@ impl WayBack {
         let (name, mut here) = (name(subscription), Publisher::loopback()?.sql()?);
         here.expects_long_commands = true;
         act_unseen(&mut here).and_then(|()| act_unseen(old))?;
-        let patience = deadline.map_or(0, |deadline| {
-            deadline.saturating_duration_since(Instant::now()).as_millis().clamp(1, i32::MAX as u128)
-        });
+        let patience = settings::timeout_until(deadline);
         here.query(&format!("SET lock_timeout = {patience}; CREATE PUBLICATION {name}"), &[])?;
         here.query("SELECT pg_create_logical_replication_slot($1::name, 'pgoutput')", &[&name])?;
         Ok(WayBack { name, conninfo: conninfo.into(), here, has_extension: has_extension(old)? })

@@ -304,6 +304,23 @@ impl Table {
 }
 
 impl Definition {
+    /// Whether another transaction has it locked for writing.
+    pub fn has_other_writers(&self) -> bool {
+        let mut count = 0;
+        // SAFETY: the tag is that of this relation, and the list is freed once.
+        unsafe {
+            let tag = sys::LOCKTAG {
+                locktag_field1: sys::MyDatabaseId.into(),
+                locktag_field2: self.oid.into(),
+                locktag_type: sys::LockTagType::LOCKTAG_RELATION as u8,
+                locktag_lockmethodid: sys::DEFAULT_LOCKMETHOD as u8,
+                ..Default::default()
+            };
+            sys::pfree(sys::GetLockConflicts(&tag, sys::ShareLock as i32, &mut count).cast());
+        }
+        count > 0
+    }
+
     pub fn ownership(&self) -> super::role::Ownership {
         super::role::Ownership { role: self.owner, schema: self.schema }
     }

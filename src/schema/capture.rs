@@ -349,7 +349,7 @@ fn rewrite_treatment(ddl: Ddl<'_>, state: &mut TableState, table: &Table, is_rew
     }
     // A partition's columns can be changed only through its parent, which cannot wait for each partition's copy.
     if is_rewritten && table.bound.is_some() && !sources::must_merge(state)? {
-        sources::delete_own_rows(state)?;
+        sources::clear_unless_merged(state)?;
         return Ok(Treatment::AlterEmpty);
     }
     // Until the copy replaces them, its rows and columns stay as the publisher last had them.

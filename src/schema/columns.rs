@@ -157,7 +157,7 @@ impl Editor<'_> {
         let (name, company) = (ident(column), self.company()?);
         let present =
             local_columns(&self.table)?.into_iter().find(|here| here.name == column).map(|here| here.type_name);
-        let wanted = type_name.split(" COLLATE ").next().unwrap_or_default();
+        let wanted = without_collation(type_name);
         let common = present.as_ref().filter(|_| company.has_others()).map(|present| common_type(present, wanted));
         if common.is_some() && common == present || company.mapping.columns.contains_key(column) {
             return Ok(());
@@ -182,7 +182,7 @@ impl Editor<'_> {
             return Ok(());
         }
         // Rows that are still there are about to be rewritten, but only capture says so of a child's or a partition's.
-        let plain = type_name.split(" COLLATE ").next().unwrap_or_default();
+        let plain = without_collation(type_name);
         let value = if company.has_others() || has_heirs.flag() && self.ddl.subscription.polls_schema() {
             format!("{name}::text::{plain}")
         } else {
@@ -307,4 +307,8 @@ pub fn lift(ddl: Ddl<'_>, table: &Name, kind: Kind, until: Awaits) -> Result {
         ddl.store().put(&lifted, ddl.lsn, Some(until))?;
     }
     Ok(())
+}
+
+fn without_collation(type_name: &str) -> &str {
+    type_name.split(" COLLATE ").next().unwrap_or_default()
 }

@@ -68,6 +68,13 @@ impl Ddl<'_> {
             match xact::subtransaction(run) {
                 Ok(_) => return self.note(sql, "applied"),
                 Err(error) if error.code == "55P03" => return Err(lock_not_got(sql)?.during(format!("running {sql}"))),
+                Err(error)
+                    if error.code == "42501"
+                        && self.subscription.owner_is_superuser
+                        && reaches_others_heirs(role, sql)? =>
+                {
+                    return self.run_guarded(sql);
+                }
                 Err(error) if dependents::clear(*self, owner, sql, &error)? => {}
                 Err(error) => return Err(error.during(format!("running {sql}"))),
             }
@@ -190,6 +197,15 @@ impl Ddl<'_> {
         }
         Ok(role::by_name(name).filter(|&role| role::can_become(ours, role)).unwrap_or(ours))
     }
+}
+
+/// Whether it alters a table of `role` that has a partition or child of another owner, as `OWNER TO` leaves them.
+fn reaches_others_heirs(role: Oid, statement: &str) -> Result<bool> {
+    let sql = "WITH RECURSIVE heir (oid) AS (
+            SELECT oid FROM pg_class WHERE relowner = $1::oid AND relhassubclass AND starts_with($2, 'ALTER TABLE ' || oid::regclass || ' ')
+            UNION SELECT inhrelid FROM pg_inherits JOIN heir ON inhparent = oid)
+        SELECT bool_or(NOT pg_has_role($1::oid, relowner, 'USAGE')) FROM heir JOIN pg_class USING (oid)";
+    Ok(spi::one(sql, &[&role, &statement])?.flag())
 }
 
 fn lock_not_got(statement: &str) -> Result<Error> {

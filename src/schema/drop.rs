@@ -106,7 +106,7 @@ fn remove(ddl: Ddl<'_>, object: &Object, on_failure: &dyn Fn(Error) -> Result) -
     let keeps_table = object.kind() >= Kind::Table && is_shared(ddl, object)?;
     if let Some(state) = tables::by_oid(ddl.subscription.id, object.oid)?.filter(|_| object.kind() == Kind::Table) {
         if keeps_table {
-            sources::delete_own_rows(&state)?;
+            sources::clear_unless_merged(&state)?;
             if let Some(owner) = ddl.local_owner(object)? {
                 super::shaped::end_all_rows(ddl.subscription, &state, owner, crate::pg::xact::now())?;
             }

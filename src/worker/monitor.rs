@@ -7,7 +7,7 @@ use crate::catalog::registry::{Entry, Key, State};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::{control, extension, prepared};
 use crate::error::Result;
-use crate::pg::{process, report, xact};
+use crate::pg::{process, report, role, xact};
 use crate::publisher::{Publisher, retention};
 use crate::retry;
 use std::time::{Duration, Instant};
@@ -31,12 +31,15 @@ pub fn interval(entry: &Entry) -> Option<Duration> {
 }
 
 pub fn run(key: Key, worker: i32) -> Result {
+    let waiters = key.with(|entry| entry.stream_pids());
+    let gids = xact::transaction(|| {
+        // The next monitor may have to roll back what this one would be waiting behind.
+        role::pin_setting("lock_timeout", "1s");
+        prepared::blocking(&waiters)
+    })?;
+    prepared::give_up(key.database, &gids, "the stream could not go on beside its locks")?;
     if xact::transaction(|| Ok(!extension::is_installed()? || extension::mismatch()?.is_some()))? {
         return Ok(());
-    }
-    let waiters = key.with(|entry| entry.stream_pids());
-    for gid in xact::transaction(|| prepared::blocking(&waiters))? {
-        prepared::give_up(key.database, &gid, "the stream could not go on beside its locks")?;
     }
     let Some(subscription) = xact::transaction(|| Subscription::by_id(key.id))? else { return Ok(()) };
     let visit = || {
@@ -44,7 +47,10 @@ pub fn run(key: Key, worker: i32) -> Result {
         to_end(retention::observe(&mut publisher, &subscription))
     };
     // Whatever else is wrong with the publisher is for the worker to report.
-    if xact::attempt(visit).is_err_and(|error| retry::is_shutting_down(&error)) && control::disconnect(key, worker) {
+    let is_shutting_down = xact::attempt(visit).is_err_and(|error| retry::is_shutting_down(&error));
+    // A stream that moves is left alone: in a smart shutdown the publisher's sessions go on writing.
+    let is_stuck = || key.with(|entry| entry.applying_pids()).into_iter().any(process::waits_for_lock);
+    if is_shutting_down && is_stuck() && control::disconnect(key, worker) {
         report::log(format!("subscription \"{}\" disconnects, so that its publisher can shut down", subscription.name));
     }
     Ok(())

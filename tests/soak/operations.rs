@@ -47,7 +47,7 @@ impl Round {
         let published = self
             .t
             .source
-            .one(&format!("SELECT min(tablename::text) FROM pg_publication_tables WHERE tablename ~ '^{name}(_|$)'"));
+            .one(&format!("SELECT max(tablename::text) FROM pg_publication_tables WHERE tablename ~ '^{name}(_|$)'"));
         match operation {
             AlterTable => {
                 let sql = self.tables[at].alteration(&mut self.random);

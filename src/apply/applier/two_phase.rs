@@ -9,11 +9,12 @@ use crate::catalog::mapping::Mode;
 use crate::catalog::prepared::{self, Extent, Stored};
 use crate::catalog::registry::Counts;
 use crate::catalog::subscription::{OnConflict, Subscription};
+use crate::catalog::tables::TableState;
 use crate::catalog::{origins, sources};
 use crate::error::{Error, Kind, Result};
 use crate::failpoint;
 use crate::pg::tempfile::TempFile;
-use crate::pg::text::{self, literal};
+use crate::pg::text::literal;
 use crate::pg::{origin, report, xact};
 use std::collections::HashMap;
 use stream::Lsn;
@@ -84,11 +85,9 @@ impl Applier {
         if !std::mem::take(&mut self.batch.conflicts.copies_wanted).is_empty() {
             extent = Extent::Part;
         }
-        let mut counts = Counts::default();
-        if extent == Extent::Whole {
-            prepared::mark_applied(self.subscription.id, self.current.xid)?;
-            counts = Counts { transactions: 0, ..self.local.as_ref().map_or(counts, |local| local.counts) };
-        }
+        prepared::mark_applied(self.subscription.id, self.current.xid, extent)?;
+        let whole = self.local.as_ref().filter(|_| extent == Extent::Whole);
+        let counts = whole.map_or(Counts::default(), |local| Counts { transactions: 0, ..local.counts });
         xact::fire_deferred_triggers();
         failpoint::reach("before_prepare")?;
         origin::set_position(at.end_lsn, at.commit_time);
@@ -111,47 +110,67 @@ impl Applier {
         let ToFinish { xid, at, outcome } = finish;
         let key = self.subscription.key();
         self.close_unused()?;
-        let Some(mut stored) = xact::transaction(|| prepared::find(key, xid))? else {
-            if outcome == Outcome::Commit {
-                warn_of_unknown(&self.subscription, at.commit_lsn);
-            }
-            return Ok(());
-        };
-        let upstream = stored.origin.as_deref().map(|origin| text::encode(origin).into_owned());
-        if stored.is_prepared_whole || stored.is_prepared_in_part {
-            // A subscriber of this database that takes no prepared transactions sees only the origin of the commit.
-            if let Some(route) = self.trace(upstream.as_deref())?.filter(|route| *route != self.route) {
-                origins::activate(key, origins::LEADER, &route)?;
-                self.route = route;
-            }
-            let commits = outcome == Outcome::Commit && stored.is_prepared_whole && stored.has_same_tables;
-            let gid =
-                prepared::local_gid(key, xid, if stored.is_prepared_whole { Extent::Whole } else { Extent::Part });
-            origin::set_position(Lsn::NONE, at.commit_time);
-            let ended =
-                xact::finish_prepared(&gid, if commits { xact::Outcome::Commit } else { xact::Outcome::Rollback });
-            origin::clear_position();
-            ended.map_err(|error| match prepared::has_been_taken(&error) {
-                true => Error::new(Kind::Reconnect, error.message.clone()),
-                false => error,
-            })?;
-            stored.is_applied = commits;
+        if let Some(extent) = xact::transaction(|| prepared::local_extent(key, xid))? {
+            self.end_local(finish, extent)?;
             failpoint::reach("after_finish_prepared")?;
         }
-        loader.set_origin(upstream);
-        match (outcome, stored.is_applied) {
-            (Outcome::Commit, false) => xact::transaction(|| self.load_prepared(xid, at.commit_lsn, loader))?,
-            (Outcome::Rollback, true) => warn_of_commit_by_hand(&self.subscription, &stored),
-            _ => {}
+        xact::transaction(|| {
+            let Some(stored) = prepared::find(key.id, xid)? else {
+                if outcome == Outcome::Commit {
+                    warn_of_unknown(&self.subscription, at.commit_lsn);
+                }
+                return Ok(());
+            };
+            loader.set_origin(stored.upstream());
+            match (outcome, stored.applied) {
+                (Outcome::Commit, Some(Extent::Whole)) | (Outcome::Rollback, None) => {}
+                (Outcome::Commit, None) => self.load_prepared(xid, at.commit_lsn, loader)?,
+                (Outcome::Commit, Some(Extent::Part)) => {
+                    let reason = "part of a prepared transaction has been committed here by hand";
+                    for mut table in prepared::unchanged_tables(key.id, xid)?.into_iter().filter(TableState::is_live) {
+                        table.copy_again(&self.subscription, reason, at.commit_lsn)?;
+                    }
+                    self.reload_tables();
+                    self.load_prepared(xid, at.commit_lsn, loader)?
+                }
+                (Outcome::Rollback, Some(_)) => warn_of_commit_by_hand(&self.subscription, &stored),
+            }
+            Ok(())
+        })
+    }
+
+    fn end_local(&mut self, ToFinish { xid, at, outcome }: ToFinish, extent: Extent) -> Result {
+        let key = self.subscription.key();
+        let stored =
+            xact::transaction(|| prepared::await_leases(key.id, xid).and_then(|()| prepared::find(key.id, xid)))?;
+        // A subscriber of this database that takes no prepared transactions sees only the origin of the commit.
+        let upstream = stored.as_ref().and_then(Stored::upstream);
+        if let Some(route) = self.trace(upstream.as_deref())?.filter(|route| *route != self.route) {
+            origins::activate(key, origins::LEADER, &route)?;
+            self.route = route;
         }
-        Ok(())
+        let commits = outcome == Outcome::Commit
+            && extent == Extent::Whole
+            && stored.is_some_and(|stored| stored.has_same_tables);
+        origin::set_position(Lsn::NONE, at.commit_time);
+        let gid = prepared::local_gid(key, xid, extent);
+        let ended = xact::finish_prepared(&gid, if commits { xact::Outcome::Commit } else { xact::Outcome::Rollback });
+        origin::clear_position();
+        ended.map_err(|error| match prepared::has_been_taken(&error) {
+            true => Error::new(Kind::Reconnect, error.message.clone()),
+            false => error,
+        })
     }
 }
 
 /// A transaction that has only locked rows ends with no PREPARE having been sent. Only where the stream may have begun
 /// after the PREPARE is there another explanation.
 fn warn_of_unknown(subscription: &Subscription, lsn: Lsn) {
-    if subscription.start_lsn.known().is_some() || !subscription.create_slot || subscription.failover {
+    if subscription.start_lsn.known().is_some()
+        || !subscription.create_slot
+        || subscription.declared
+        || subscription.failover
+    {
         let name = &subscription.name;
         report::warning(&Error::setup(
             format!("subscription \"{name}\" has had no changes for the prepared transaction that commits at {lsn}"),

@@ -99,11 +99,9 @@ impl Statements {
             columns.iter().enumerate().any(|(at, column)| column.is_partition_key && !key.contains(&at));
         columns.extend(rest.into_iter().filter(|column| !column.is_generated));
         let has_code = "SELECT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = $1::oid AND tgtype & 64 <> 0 UNION ALL SELECT FROM pg_rewrite WHERE ev_class = $1::oid AND ev_type <> '1')";
-        let has_shards =
-            "SELECT EXISTS (SELECT FROM pg_partition_tree($1::oid) JOIN pg_foreign_table ON ftrelid = relid)";
         Ok(Statements {
             is_distributed: crate::catalog::sources::is_distributed(oid)?,
-            is_foreign: kind == b'f' || spi::one(has_shards, &[&oid])?.flag(),
+            is_foreign: kind == b'f' || crate::catalog::sources::has_foreign_partitions(oid)?,
             oid,
             owner: Ownership { role: owner, schema: table::schema(&local.schema) },
             name: local.to_string(),

@@ -39,6 +39,8 @@ pub(super) struct Census {
     buckets: HashMap<u64, Bucket>,
     pub searches: usize,
     is_taken: bool,
+    /// Another transaction, such as a `repair`, may have written rows that the scan could not see.
+    pub has_other_writers: bool,
     last_searched: u64,
 }
 
@@ -69,13 +71,15 @@ impl Census {
         self.searches += 1;
     }
 
-    /// Scans under the active snapshot, which keeps the places from being used again.
+    /// The active snapshot keeps the places from being used again.
     pub fn take(&mut self, table: &Table) {
         let slot = table.found();
+        self.has_other_writers = table.has_other_writers();
         // SAFETY: the scan ends before its snapshot and its table do, or with the transaction after an error.
         unsafe {
-            let scan =
-                sys::table_beginscan(table.executor().relation, sys::GetActiveSnapshot(), 0, std::ptr::null_mut());
+            // It sees whoever had ended by then.
+            let snapshot = sys::RegisterSnapshot(sys::GetLatestSnapshot());
+            let scan = sys::table_beginscan(table.executor().relation, snapshot, 0, std::ptr::null_mut());
             while sys::table_scan_getnextslot(scan, sys::ScanDirection::ForwardScanDirection, slot.raw) {
                 process::check_interrupts();
                 match self.bucket_of(slot) {
@@ -87,6 +91,7 @@ impl Census {
             }
             slot.clear();
             sys::table_endscan(scan);
+            sys::UnregisterSnapshot(snapshot);
         }
         self.is_taken = true;
     }

@@ -255,7 +255,9 @@ impl Lookup {
 
     /// `None` if only a scan can tell.
     fn search_census(&mut self, key: Key<'_>, slot: Slot<'_>, wanted: Wanted) -> Option<bool> {
-        let bucket = self.census.as_mut()?.candidates(slot.table, key)?;
+        let census = self.census.as_mut()?;
+        let has_other_writers = census.has_other_writers;
+        let bucket = census.candidates(slot.table, key)?;
         for &(mut place) in &bucket.places {
             let relation = slot.table.executor().relation;
             // SAFETY: the fetch checks the place against the page.
@@ -266,7 +268,7 @@ impl Lookup {
                 return Some(true);
             }
         }
-        (!bucket.is_partial).then_some(false)
+        (!bucket.is_partial && !has_other_writers).then_some(false)
     }
 
     /// Releases the pages that the scan holds.

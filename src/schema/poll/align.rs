@@ -69,6 +69,6 @@ fn retype_emptied(editor: &Editor<'_>, column: &str, type_name: &str) -> Result 
         return Ok(());
     }
     let waiting = heirs(editor.ddl, &editor.table)?.into_iter().filter(|heir| !heir.is_live() && heir.replace_rows);
-    waiting.into_iter().try_for_each(|heir| sources::delete_own_rows(&heir))?;
+    waiting.into_iter().try_for_each(|heir| sources::clear_unless_merged(&heir))?;
     editor.retype(column, type_name, true)
 }
