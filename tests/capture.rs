@@ -248,3 +248,22 @@ fn tables_that_take_a_name_in_turn_before_any_is_copied_leave_nothing_behind() {
     t.backlog(&["DROP TABLE x"]);
     assert_eq!(t.copy.one("SELECT to_regclass('x')"), "");
 }
+
+#[test]
+fn partitions_get_their_roots_new_columns_although_a_resync_has_passed_over_the_reports() {
+    let t = link();
+    t.source.run(
+        "CREATE TABLE x(id int PRIMARY KEY) PARTITION BY RANGE (id); CREATE TABLE low PARTITION OF x FOR VALUES FROM (0) TO (5);
+        CREATE TABLE high PARTITION OF x DEFAULT; INSERT INTO x SELECT generate_series(1, 9)",
+    );
+    t.subscribe("");
+    t.call("capture_ddl", "");
+    t.sync();
+    t.stop();
+    t.source.run("ALTER TABLE x ADD v float8 DEFAULT random(); ALTER TABLE x RENAME id TO key");
+    t.call("resync", "");
+    t.backlog(&["INSERT INTO x VALUES (10)"]);
+    t.same(&["x"]);
+    t.backlog(&["ALTER TABLE x ADD w int DEFAULT 1", "INSERT INTO x VALUES (0)"]);
+    t.same(&["x"]);
+}

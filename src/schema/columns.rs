@@ -194,6 +194,9 @@ impl Editor<'_> {
     /// Makes the changes between two descriptions. Each is checked against the table as it is, since a statement on
     /// a parent may have made it already, or a person. With `is_empty` the table's rows are about to be copied.
     pub fn follow(&self, old: &Table, new: &Table, is_empty: bool, may_drop: bool) -> Result {
+        if is_empty {
+            self.give_root_missing_columns(old, new)?;
+        }
         let mut present = local_columns(&self.table)?;
         for gone in diff::dropped(&old.columns, &new.columns).filter(|_| may_drop) {
             if let Some(at) = present.iter().position(|here| here.name == gone.name && !here.inherited) {
@@ -211,6 +214,29 @@ impl Editor<'_> {
                 (None, _) => self.add(new, column, true)?,
                 (Some(here), Some(was)) => self.change(here, was, column, is_empty)?,
                 (Some(_), None) => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// For a partition that is published on its own. The stream sees to its root, unless a new slot has passed over the report.
+    fn give_root_missing_columns(&self, old: &Table, new: &Table) -> Result {
+        let table = root_of(&self.table)?;
+        if table == self.table || super::poll::heirs(self.ddl, &table)?.iter().any(|heir| heir.is_live()) {
+            return Ok(());
+        }
+        let root = Editor { ddl: self.ddl, owner: relation_owner(&table)?.unwrap_or(self.owner), table };
+        let present = local_columns(&self.table)?;
+        let is_present = |name: &String| present.iter().any(|here| here.name == *name);
+        for column in replicated_columns(new).filter(|column| !is_present(&column.name)) {
+            let is_free =
+                |was: &&Attribute| is_present(&was.name) && new.columns.iter().all(|other| other.name != was.name);
+            match diff::earlier(&old.columns, column).filter(is_free) {
+                Some(was) => {
+                    root.alter(&format!("RENAME COLUMN {} TO {}", ident(&was.name), ident(&column.name)))?;
+                    catalog::columns::renamed(&root.table, &was.name, &column.name)?
+                }
+                None => root.add(new, column, false)?,
             }
         }
         Ok(())

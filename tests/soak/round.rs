@@ -6,9 +6,7 @@ use crate::*;
 use fastrand::Rng;
 use rig::{Cluster, Relay};
 
-const SETTINGS: [(&str, &str); 9] = [
-    // Only processes die, so what they have written stays.
-    ("fsync", "off"),
+const SETTINGS: [(&str, &str); 8] = [
     ("shared_buffers", "32MB"),
     ("max_wal_size", "64MB"),
     ("max_prepared_transactions", "8"),

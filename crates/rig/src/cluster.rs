@@ -109,6 +109,8 @@ impl Cluster {
         drop(known);
         let copied = Command::new("cp").args(["-a", "--sparse=always", &template]).arg(self.path("data")).status();
         assert!(copied.expect("cp starts").success());
+        // Only tests have templates. Their crashes are of processes, which lose nothing that has been written.
+        self.configure(&[("fsync", "off")]);
     }
 
     /// A physical standby of this server, made by `pg_basebackup` with these further arguments.

@@ -16,6 +16,7 @@ mod types;
 
 pub use align::align_columns;
 pub use renames::editor_for;
+pub use renames::heirs;
 pub use types::copy_users;
 
 use super::create::{self, Within};
