@@ -21,6 +21,20 @@ fn a_frozen_publisher_is_noticed() {
 }
 
 #[test]
+fn a_link_that_goes_silent_under_a_long_command_is_noticed() {
+    let t = link_with(&[("pg_receiver.timeout", "1s")]);
+    t.source.run(&format!("{TABLE}; INSERT INTO x VALUES (1); CREATE PUBLICATION p FOR ALL TABLES"));
+    let (relay, writer) = (rig::Relay::to(t.publisher.port), t.source.another());
+    writer.run("BEGIN; INSERT INTO x VALUES (2)");
+    t.call("subscribe", &format!("'{} port={}', '{{p}}'", t.source.conninfo, relay.port));
+    t.fails("", "waiting for transaction");
+    relay.silence();
+    writer.run("COMMIT");
+    then_it_goes_on(&t);
+    assert_eq!(t.copy.rows("SELECT end_reason FROM receiver.sessions")[0], "timeout");
+}
+
+#[test]
 fn the_publisher_shuts_down_cleanly_and_comes_back() {
     let t = streaming("");
     t.source.run("INSERT INTO x VALUES (1)");

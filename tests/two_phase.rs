@@ -314,8 +314,8 @@ fn two_nodes_that_follow_each_other_prepare_a_transaction_once_each() {
 fn a_switchover_and_a_cutover_name_what_is_still_prepared() {
     let t = subscribed("");
     prepare(&t, "rows", "INSERT INTO x VALUES (1)");
-    for function in ["switchover", "cutover"] {
-        t.copy.refuses(&format!("SELECT receiver.{function}('s', '5 s')"), "'rows'");
+    for call in ["switchover('s', '8 s', allow_differences => true)", "cutover('s', '5 s')"] {
+        t.copy.refuses(&format!("SELECT receiver.{call}"), "'rows'");
     }
     t.source.run("COMMIT PREPARED 'rows'");
     t.call("switchover", "allow_differences => true");

@@ -78,8 +78,11 @@ fn a_lock_wait_names_its_holder_shows_the_wal_that_it_costs_and_lets_the_publish
 fn a_subscription_that_has_failed_shows_its_true_lag_and_one_that_is_stopped_shows_none() {
     let t = streaming("");
     t.copy.run("ALTER TABLE x ADD CHECK (id < 5)");
-    t.source.run("INSERT INTO x VALUES (5)");
+    let long_ago = "SELECT pg_replication_origin_create('o'), pg_replication_origin_session_setup('o'); BEGIN;
+        SELECT pg_replication_origin_xact_setup('0/1', now() - interval '40 days')";
+    t.source.another().run(&format!("{long_ago}; INSERT INTO x VALUES (5); COMMIT"));
     t.fails("failed", "check constraint");
+    assert_eq!(t.status("lag BETWEEN '40 days' AND '41 days'"), "t");
     t.source.run("SELECT pg_logical_emit_message(true, 'a', repeat('a', 2000000))");
     t.copy.awaits("SELECT least(retained_wal_bytes, lag_bytes) > 2e6, safe_wal_bytes FROM receiver.status", "t|");
     t.call("stop", "");

@@ -10,6 +10,9 @@ use std::time::Duration;
 /// What was seen of the publisher longer ago than this is not shown, since it would only ever look too good.
 const STALE: Duration = Duration::from_secs(30);
 
+/// A commit of a copy or a retry on the publisher may have no time, or the earliest.
+const UNDATED: i64 = 1;
+
 fn entries(view: &str) -> Result<Vec<Entry>> {
     let may_read = spi::one("SELECT has_any_column_privilege($1, 'SELECT')", &[&view])?.flag();
     Ok(registry::entries(|key| may_read && key.database == shared::database() && key.id != 0))
@@ -25,12 +28,13 @@ pub fn subscriptions() -> Result<Vec<Row>> {
     let describe = |entry: &Entry| {
         let (pid, counts, failure) =
             (entry.worker.running.then_some(entry.worker.pid), entry.status.counts, &entry.status.failure);
-        let since = match (entry.status.behind_since, entry.status.state) {
+        let since = match (entry.status.behind_since.filter(|&time| time > UNDATED), entry.status.state) {
             (None, State::Streaming) => Some(xact::now()),
             (None, _) => Some(entry.status.last_message_at).filter(|&at| at != 0),
             (since, _) => since,
         };
-        let lag = since.map(|since| format!("{} microseconds", xact::now().saturating_sub(since).max(0)));
+        // Version 14 reads no more than 35 minutes' worth of microseconds.
+        let lag = since.map(|since| format!("{:.6} seconds", xact::now().saturating_sub(since).max(0) as f64 / 1e6));
         let waiting = match pid {
             Some(_) => lock_wait(entry, &entry.applying_pids())?.map(|wait| wait.text).or(other_wait(entry)),
             None => None,

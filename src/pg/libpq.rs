@@ -50,7 +50,7 @@ pub struct Connection {
     notices: Box<Notices>,
     /// How long the publisher may be silent over a command.
     pub patience: Duration,
-    /// Past that, go on waiting for as long as the publisher takes a second connection.
+    /// Past that, go on waiting for as long as a second connection finds the command running.
     pub expects_long_commands: bool,
     options: Options,
     waiting: Waiting,
@@ -294,18 +294,33 @@ impl Connection {
     pub fn await_input(&mut self) -> Result {
         let ready = self.flush()?;
         while let Err(silence) = to_end(await_socket(ready, Instant::now() + self.patience, Waiting::InPlace)) {
-            if !self.expects_long_commands || self.prober()().is_err_and(|error| error.kind != Kind::Publisher) {
+            if !self.expects_long_commands {
                 return Err(silence);
             }
+            self.require_running()?;
         }
         self.consume()
     }
 
-    /// A way to open and close a second connection, without holding on to this one.
-    pub fn prober(&self) -> impl FnOnce() -> Result + use<> {
+    /// For a command that has long had no answer. A server that is waiting for us shows a link that has gone silent.
+    pub fn require_running(&mut self) -> Result {
+        const LAST_CHANCE: Duration = Duration::from_secs(5);
+        let sql = "SELECT FROM pg_stat_activity WHERE pid = $1::integer AND coalesce(wait_event, '') NOT IN ('ClientRead', 'ClientWrite')";
+        match self.prober()().and_then(|mut second| second.query(sql, &[&self.server_pid()])) {
+            // The answer may be on its way.
+            Ok(running) if running.is_empty() => {
+                to_end(await_socket(self.flush()?, Instant::now() + self.patience.min(LAST_CHANCE), Waiting::InPlace))
+            }
+            Err(error) if error.kind != Kind::Publisher => Err(silence()),
+            _ => Ok(()),
+        }
+    }
+
+    /// A way to open a second connection, without holding on to this one.
+    pub fn prober(&self) -> impl FnOnce() -> Result<Connection> + use<> {
         let (mut options, patience) = (self.options.clone(), self.patience);
         options.retain(|(name, _)| name != "replication");
-        move || to_end(Connection::open(&options, patience, Waiting::InPlace)).map(drop)
+        move || to_end(Connection::open(&options, patience, Waiting::InPlace))
     }
 
     /// Reads once from the socket.

@@ -119,7 +119,7 @@ pub fn slot(connection: &mut Connection, name: &str) -> Result<Option<Slot>> {
     connection.one(&sql, &[])?.found()
 }
 
-const FLUSHED: &str =
+pub(super) const FLUSHED: &str =
     "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END";
 
 /// How far the publisher's log is on disk, and so can be sent.

@@ -101,12 +101,16 @@ pub fn end_waiting_snapshots(walsender: &mut Connection, prefix: &str) -> Result
 /// Meanwhile the subscription shows which transaction it waits for.
 pub fn await_snapshot(walsender: &mut Connection, subscription: &Subscription) -> Result<Snapshot> {
     let show = |text: &str| subscription.key().with(|entry| entry.status.awaited = Text::new(text));
-    let (mut watcher, mut looked_at) = (None, Instant::now());
+    let (mut watcher, mut looked_at, mut probed_at) = (None, Instant::now(), Instant::now());
     let waited = process::poll(None, || {
         if subscription.speaks_sql() && looked_at.elapsed() >= LOOK_EVERY {
             // A publisher that has no connection to spare still gives the snapshot.
             show(&awaited_transaction(subscription, &mut watcher, walsender.server_pid()).unwrap_or_default());
             looked_at = Instant::now();
+        }
+        if probed_at.elapsed() >= walsender.patience {
+            walsender.require_running()?;
+            probed_at = Instant::now();
         }
         Ok(walsender.has_answer()?.then_some(()))
     });

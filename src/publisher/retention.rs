@@ -1,4 +1,5 @@
 //! How much WAL a subscription's slot holds on the publisher, and how much more it may.
+use super::catalog::FLUSHED;
 use crate::catalog::registry::Retention;
 use crate::catalog::subscription::Subscription;
 use crate::error::Result;
@@ -14,7 +15,7 @@ pub async fn observe(connection: &mut Connection, subscription: &Subscription) -
         return Ok(());
     }
     let sql = format!(
-        "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END, restart_lsn,
+        "{FLUSHED}, restart_lsn,
             CASE to_jsonb(s)->>'wal_status' WHEN 'lost' THEN 0 ELSE (to_jsonb(s)->>'safe_wal_size')::bigint END,
             pg_size_bytes(nullif(current_setting('max_slot_wal_keep_size', true), '-1'))
          FROM (SELECT) one LEFT JOIN pg_replication_slots s ON slot_name = {}",

@@ -214,7 +214,7 @@ pub fn end_all_rows(subscription: &Subscription, state: &TableState, owner: Oid,
     let (table, mapping) = (&state.local, &state.mapping);
     let Some(end) = mapping.mode.end_column() else { return Ok(()) };
     let time = literal(
-        spi::one("SELECT '2000-01-01 00:00+00'::timestamptz + ($1 || ' microseconds')::interval", &[&time])?.text(),
+        spi::one("SELECT '2000-01-01 00:00+00'::timestamptz + $1::bigint * interval '1 microsecond'", &[&time])?.text(),
     );
     let only = spi::one(
         "SELECT CASE relkind WHEN 'r' THEN 'ONLY ' END FROM pg_class WHERE oid = $1::regclass",

@@ -322,7 +322,7 @@ impl Session {
         }
         self.probed_at = Instant::now();
         let probe = self.link.line().connection.prober();
-        probe().or_else(|error| {
+        probe().map(drop).or_else(|error| {
             if error.kind == Kind::Publisher && !retry::is_shutting_down(&error) { Ok(()) } else { Err(error) }
         })
     }

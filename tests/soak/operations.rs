@@ -112,12 +112,11 @@ impl Round {
     /// Tries again after a deadlock, and after the errors whose hints say to.
     fn persist(&self, db: &rig::Db, sql: &str) -> Vec<String> {
         let passing = ["deadlock detected", "again", "receiver.wait", "has no table", "timeout", "lost the connection"];
-        let mut rows = Vec::new();
-        until(sql, || match db.try_rows(sql) {
-            Ok(answer) => std::mem::replace(&mut rows, answer).is_empty(),
-            Err(error) if passing.iter().any(|words| error.contains(words)) => false,
-            Err(error) => panic!("{sql}\n{error}"),
+        let mut outcome = Ok(Vec::new());
+        until(sql, || {
+            outcome = db.try_rows(sql);
+            !outcome.as_ref().is_err_and(|error| passing.iter().any(|words| error.contains(words)))
         });
-        rows
+        outcome.unwrap_or_else(|error| panic!("{sql}\n{error}"))
     }
 }
