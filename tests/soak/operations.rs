@@ -109,9 +109,17 @@ impl Round {
         assert_eq!(self.t.copy.rows("SELECT lsn, error FROM receiver.parked LIMIT 3"), [""; 0]);
     }
 
-    /// Tries again after a deadlock, and after the errors whose hints say to.
+    /// Tries again after the errors that the writers and the faults may rightly cause.
     fn persist(&self, db: &rig::Db, sql: &str) -> Vec<String> {
-        let passing = ["deadlock detected", "again", "receiver.wait", "has no table", "timeout", "lost the connection"];
+        let passing = [
+            "deadlock detected",
+            "again",
+            "receiver.wait",
+            "has no table",
+            "was rewritten",
+            "timeout",
+            "lost the connection",
+        ];
         let mut outcome = Ok(Vec::new());
         until(sql, || {
             outcome = db.try_rows(sql);
