@@ -56,9 +56,10 @@ test)
     on_servers "${PG:-15}" "$@"
     ;;
 matrix)
-    for major in 14 15 16 17 18; do
+    for major in ${MAJORS:-14 15 16 17 18}; do
         echo "PostgreSQL $major"
-        on_servers "$major" "$@"
+        # In a shell of its own, so that what one version has, such as PostGIS, is not expected of the next.
+        (on_servers "$major" "$@")
     done
     ;;
 cassert)
