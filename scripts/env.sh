@@ -114,12 +114,25 @@ sandbox() {
     echo "$root$("$pg_config" --bindir)"
 }
 
-# released COMMIT: as sandbox 15, for the extension as it was at that commit. It shares our build of the dependencies.
+# The commit of each release, by its version.
+declare -A RELEASES=([0.1.0]=53247d1ac1f8cd212b953e8fb0c5765a907b1ba4 [0.2.0]=6bd01f81f34fbc60a8cc43d72e22f5e53f547811)
+
+# put_released_scripts BIN_DIR: lets that sandbox create the extension as any release did.
+put_released_scripts() {
+    local version file
+    for version in "${!RELEASES[@]}"; do
+        for file in $(git ls-tree --name-only "${RELEASES[$version]}" sql/install/); do
+            git show "${RELEASES[$version]}:$file"
+        done > "$("$1/pg_config" --sharedir)/extension/pg_receiver--$version.sql"
+    done
+}
+
+# released VERSION: as sandbox 15, for the extension as it was released. It shares our build of the dependencies.
 released() {
-    local name=released-$1 source
+    local name=released-${RELEASES[$1]} source
     if [ ! -e "$CACHE/$name/done" ]; then
         source=$(mktemp -d)
-        git archive "$1" | tar -x -m -C "$source"
+        git archive "${RELEASES[$1]}" | tar -x -m -C "$source"
         (cd "$source" && CARGO_TARGET_DIR=$TARGET sandbox 15 "" "$name" >/dev/null)
         rm -rf "$source"
         touch "$CACHE/$name/done"

@@ -2,7 +2,6 @@
 # test.sh test|matrix|cassert|soak|fuzz [FILTER...]
 set -euo pipefail
 . "$(dirname "$0")/env.sh"
-FIRST_RELEASE=53247d1ac1f8cd212b953e8fb0c5765a907b1ba4
 what=$1
 shift
 
@@ -20,7 +19,7 @@ lint() {
 # on_servers MAJOR [ARGUMENT...]: the tests that drive real servers, with a subscriber of that version.
 on_servers() {
     need_packages prometheus openssl pgbouncer python3-venv
-    export ALEMBIC_PYTHON=$CACHE/alembic/bin/python PG_BIN OLDEST_PG_BIN NEWEST_PG_BIN RELEASED_PG_BIN
+    export ALEMBIC_PYTHON=$CACHE/alembic/bin/python PG_BIN OLDEST_PG_BIN NEWEST_PG_BIN RELEASE_0_1_PG_BIN RELEASE_0_2_PG_BIN
     "$ALEMBIC_PYTHON" -c 'import alembic, psycopg' 2>/dev/null ||
         { python3 -m venv "$CACHE/alembic" && "$ALEMBIC_PYTHON" -m pip install -q 'alembic<2' 'psycopg<4'; }
     NEWEST_PG_BIN=$(UNOPTIMIZED=1 sandbox 18 "")
@@ -30,15 +29,17 @@ on_servers() {
     if [ "$major" = 15 ]; then
         need_packages postgresql-15 postgresql-15-postgis-3 postgresql-15-postgis-3-scripts
         export HAS_POSTGIS=1
-        RELEASED_PG_BIN=$(UNOPTIMIZED=1 released "$FIRST_RELEASE")
+        RELEASE_0_1_PG_BIN=$(UNOPTIMIZED=1 released 0.1.0)
+        RELEASE_0_2_PG_BIN=$(UNOPTIMIZED=1 released 0.2.0)
         if [[ $# = 0 || $* = *packages* ]]; then
             export PACKAGES=$SCRATCH/dist
             UNOPTIMIZED=1 MAJORS=15 DIST=$PACKAGES scripts/package.sh >&2
         fi
     else
-        set -- --skip of_the_first_release "$@"
+        set -- --skip of_the_first_release --skip of_the_second_release "$@"
     fi
     PG_BIN=$(sandbox "$major" failpoints)
+    put_released_scripts "$PG_BIN"
     # The tests mostly wait for servers, so more of them run than there are cores.
     TEMPLATES=$(mktemp -d -p "$SCRATCH") RUST_TEST_THREADS=${RUST_TEST_THREADS:-$(($(nproc) + 1))} cargo test --locked -p tests -- "$@"
 }

@@ -41,16 +41,24 @@ SELECT 'warning', key, format('the extension has version %s on the publisher, an
 FROM jsonb_each_text($2::jsonb->'extensions') JOIN pg_available_extensions e ON e.name = key
 WHERE key <> 'pg_receiver' AND coalesce(installed_version <> value, NOT EXISTS (SELECT FROM pg_available_extension_versions v WHERE v.name = key AND version = value))
 UNION ALL
-SELECT 'warning', aspect, format('the database has %s on the publisher and %s here, so %s', there, here, effect),
+SELECT 'warning', key, 'the extension stays behind, unless a published table needs it through a function or a type',
+       format('CREATE EXTENSION %I;  -- here, if the application uses it', key)
+FROM jsonb_each($2::jsonb->'extension_users') JOIN pg_available_extensions e ON e.name = key
+WHERE NOT $3::boolean AND installed_version IS NULL AND NOT EXISTS (SELECT FROM jsonb_array_elements($1::jsonb) t WHERE value @> (t->'oid'))
+UNION ALL
+SELECT 'warning', 'encoding', format('the database has %s on the publisher and %s here, so a text that this one cannot hold stops the subscription', there, here),
        '-- here, create the database like the publisher''s, with TEMPLATE template0'
-FROM (SELECT $2::jsonb->'database', to_jsonb(d) || jsonb_build_object('encoding', pg_encoding_to_char(encoding)) FROM pg_database d WHERE datname = current_database()) both_sides (theirs, ours),
-     LATERAL (SELECT aspect, max(value) FILTER (WHERE is_theirs), max(value) FILTER (WHERE NOT is_theirs), effect
-              FROM (VALUES (true, theirs), (false, ours)) side (is_theirs, d), LATERAL (VALUES
-                  ('encoding', d->>'encoding', 'a text that this one cannot hold stops the subscription'),
-                  ('collation', coalesce(d->>'datlocale', d->>'daticulocale', replace(lower(d->>'datcollate'), '-', '')), 'text sorts in another order'),
-                  ('character classes', replace(lower(d->>'datctype'), '-', ''), 'upper and lower give other results')) a (aspect, value, effect)
-              GROUP BY aspect, effect) compared (aspect, there, here, effect)
-WHERE there <> here
+FROM (SELECT $2::jsonb->>'encoding', current_setting('server_encoding')) s (there, here) WHERE there <> here
+UNION ALL
+SELECT 'warning', name, 'its replica identity has a generated column, with which version 18 lets no publication send updates and deletes, so the publications that have it are not brought',
+       format('-- give %s a primary key of plain columns, and make that its replica identity', name)
+FROM jsonb_array_elements_text($2::jsonb->'generated_identities') name
+WHERE $3::boolean AND ($2::jsonb->'version')::integer < 180000 AND current_setting('server_version_num')::integer >= 180000
+UNION ALL
+SELECT 'warning', name, 'its text has the word system_user, which from version 16 is a keyword, and no longer names a column or a variable',
+       '-- write it as "system_user" there, in double quotes'
+FROM jsonb_array_elements_text($2::jsonb->'system_user_functions') name
+WHERE ($2::jsonb->'version')::integer < 160000 AND current_setting('server_version_num')::integer >= 160000
 UNION ALL
 SELECT 'warning', c.name, CASE WHEN oid IS NULL THEN 'the collation is missing here, so tables that use it cannot be created'
                                ELSE format('the collation has version %s on the publisher and %s here, so text may sort in another order', version, pg_collation_actual_version(oid)) END,
@@ -68,7 +76,7 @@ SELECT 'error', tab, format('column %I is generated here, but the publisher send
        format('ALTER TABLE %s ALTER COLUMN %I DROP EXPRESSION;', tab, name)
 FROM col WHERE attgenerated <> ''
 UNION ALL
-SELECT 'warning', tab, format('column %I is %s on the publisher and %s here, which may refuse or round its values', name, type, format_type(atttypid, atttypmod)),
+SELECT 'warning', tab, format('column %I is %s on the publisher and %s here, so a value that does not fit stops the subscription', name, type, format_type(atttypid, atttypmod)),
 -- A cast to a type with a length would cut values short, where the assignment refuses them.
        format('/* may round the values that are here */ ALTER TABLE %1$s ALTER COLUMN %2$I TYPE %3$s USING %2$I::text::%4$s;', tab, name, type,
               CASE WHEN type_oid < 10000 THEN format_type(type_oid, -1) ELSE type END)

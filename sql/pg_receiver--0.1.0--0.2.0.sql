@@ -466,5 +466,5 @@ END
 $$;
 DROP FUNCTION receiver.subscribe_before, receiver.alter_before, receiver.check_before, receiver.map_table_before;
 
--- This also encrypts the conninfos, and starts the subscriptions again.
+-- This starts the subscriptions again.
 SELECT receiver.announce();

@@ -43,6 +43,8 @@ pub struct Report {
     pub key: Option<String>,
     /// The commit of the source transaction at fault.
     pub lsn: Option<Lsn>,
+    /// The OID of the publisher's table at fault, where that need not be the one that was changed last.
+    pub remote_table: Option<u32>,
     /// A trigger or function raised it in its own words, under a code of its own choosing.
     pub is_users_own: bool,
     /// The server's function that raised it, which unlike the message is in no user's language.

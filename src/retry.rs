@@ -21,9 +21,9 @@ pub fn passes_by_itself(error: &Error) -> bool {
         Kind::Protocol | Kind::Gap | Kind::Setup => false,
         // A trigger may choose any code, and asks for another attempt with the usual ones.
         _ if error.is_users_own => code_starts_with(error, &["40001", "40P01", "53100", "53200", "55P03", "57014"]),
-        // Lost connections, deadlocks, exhausted resources, objects in use, shutdowns and cancels.
+        // Lost connections, deadlocks, exhausted resources, objects in use, shutdowns, timeouts and cancels.
         Kind::Local | Kind::Publisher => {
-            code_starts_with(error, &["08", "40", "53", "55006", "55P03", "57"]) && error.code != "53400"
+            code_starts_with(error, &["08", "25P03", "40", "53", "55006", "55P03", "57"]) && error.code != "53400"
         }
     }
 }
@@ -53,7 +53,16 @@ pub fn fault(subscription: &Subscription, error: &Error) -> Fault {
 pub fn may_be_outdated(subscription: &Subscription, error: &Error) -> bool {
     // A missing column, or an enum label that was added in the same transaction.
     let is_about_schema = code_starts_with(error, &["42703", "55P04"]);
-    subscription.polls_schema() && (error.kind == Kind::Local && is_about_data(error) || is_about_schema)
+    // Our own refusals for the order of parked transactions have nothing to do with the schema.
+    let is_about_turn = error.code == "23000" && !error.is_users_own;
+    subscription.polls_schema()
+        && (error.kind == Kind::Local && is_about_data(error) && !is_about_turn || is_about_schema)
+}
+
+/// Whether a row may have been refused for an object that one of its values names, and that could be created.
+pub fn lacks_named_object(subscription: &Subscription, error: &Error) -> bool {
+    let is_undefined = error.kind == Kind::Local && code_starts_with(error, &["42P01", "42883", "42704", "3F000"]);
+    is_undefined && subscription.follows_schema() && subscription.create_tables
 }
 
 /// Whether the stream can go on after this has ended work on a second connection: a lock, a lack of connections or a

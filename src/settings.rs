@@ -19,6 +19,7 @@ static DATABASE: Text = Text::new(Some(c"postgres"));
 static SLOT_NAME: Text = Text::new(Some(c"slot"));
 static PUBLICATIONS: Text = Text::new(Some(c""));
 static STANDBY_SLOTS: Text = Text::new(Some(c""));
+static CLONED_FROM: Text = Text::new(Some(c""));
 static FORMAT: GucSetting<Format> = GucSetting::<Format>::new(Format::Pgoutput);
 static IDLE_TIME: GucSetting<i32> = GucSetting::<i32>::new(100);
 static SYNC_MODE: GucSetting<bool> = GucSetting::<bool>::new(false);
@@ -52,6 +53,15 @@ pub fn define() {
     time(c"pg_receiver.batch_time", c"A batch commits at the first source commit after this long.", &BATCH_TIME, 0);
     time(c"pg_receiver.timeout", c"A publisher silent for this long is reconnected to.", &TIMEOUT, 100);
     time(c"pg_receiver.max_retry_interval", c"Ceiling of the back-off between attempts.", &MAX_RETRY_INTERVAL, 10);
+    let about = c"Marks a role that was created for one of the publisher with this system identifier.";
+    GucRegistry::define_string_guc(
+        c"pg_receiver.cloned_from",
+        about,
+        c"",
+        &CLONED_FROM,
+        GucContext::Suset,
+        GucFlags::NO_SHOW_ALL,
+    );
     crate::pg::version::reserve_setting_prefix(c"pg_receiver");
 }
 

@@ -112,7 +112,7 @@ fn terminated_processes_come_back() {
 }
 
 #[test]
-fn dropping_the_extension_or_the_database_leaves_only_the_slot_and_says_so() {
+fn dropping_the_extension_leaves_nothing_and_dropping_the_database_says_that_it_leaves_the_slot() {
     let mut t = streaming("");
     let admin = t.subscriber.db("postgres");
     let left = "SELECT (SELECT count(*) FROM pg_replication_origin) + (SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'pg_receiver worker')";
@@ -125,9 +125,8 @@ fn dropping_the_extension_or_the_database_leaves_only_the_slot_and_says_so() {
     t.copy = admin;
     t.copy.run("DROP DATABASE doomed");
     t.copy.awaits(left, "0");
-    assert!(
-        ["s", "second"].iter().all(|slot| t.subscriber.log().contains(&format!("pg_drop_replication_slot('{slot}')")))
-    );
+    assert_eq!(t.source.rows("SELECT slot_name FROM pg_replication_slots"), ["second"]);
+    assert!(t.subscriber.log().contains("pg_drop_replication_slot('second')"));
 }
 
 #[test]

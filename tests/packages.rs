@@ -13,7 +13,10 @@ fn updates_and_replicates(suffix: &str, install: impl Fn(&Path, &Path)) {
     let package = built.into_iter().find(|path| path.to_str().unwrap().ends_with(suffix)).unwrap();
     let publisher = rig::Cluster::new(Install::named("OLDEST_PG_BIN"), &[]);
     let (root, bin) = (publisher.path("root"), "usr/lib/postgresql/15/bin");
-    run(Command::new("cp").arg("-a").arg(Install::named("RELEASED_PG_BIN").0.ancestors().nth(5).unwrap()).arg(&root));
+    run(Command::new("cp")
+        .arg("-a")
+        .arg(Install::named("RELEASE_0_1_PG_BIN").0.ancestors().nth(5).unwrap())
+        .arg(&root));
     let subscriber = rig::Cluster::new(Install(root.join(bin)), &[("shared_preload_libraries", "pg_receiver")]);
     let t = Link { source: publisher.db("postgres"), copy: subscriber.db("postgres"), publisher, subscriber };
     let version = "SELECT extversion FROM pg_extension WHERE extname = 'pg_receiver'";

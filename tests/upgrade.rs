@@ -11,7 +11,7 @@ const MEMBERS: &str = "SELECT pg_describe_object(classid, objid, 0), obj_descrip
                                      (SELECT coalesce(proacl, acldefault('f', proowner)) FROM pg_proc WHERE oid = objid)))::text ORDER BY 1)
     FROM pg_depend JOIN pg_extension e ON e.oid = refobjid WHERE deptype = 'e' AND extname = 'pg_receiver' ORDER BY 1";
 
-/// A release keeps its install script, so it joins this test by itself.
+/// The install script of each release is taken from git, by `scripts/env.sh`.
 #[test]
 fn an_updated_extension_equals_a_fresh_one_whatever_the_default_privileges() {
     let t = link();
@@ -21,7 +21,7 @@ fn an_updated_extension_equals_a_fresh_one_whatever_the_default_privileges() {
         t.copy.run(&format!("ALTER DEFAULT PRIVILEGES GRANT ALL ON {kind} TO analyst"));
     }
     let versions = t.copy.rows("SELECT version FROM pg_available_extension_versions WHERE name = 'pg_receiver'");
-    assert!(versions.len() > 1);
+    assert!(versions.len() > 2);
     for version in versions {
         t.copy.run(&format!("DROP SCHEMA receiver CASCADE; CREATE EXTENSION pg_receiver VERSION '{version}'"));
         t.copy.run("ALTER EXTENSION pg_receiver UPDATE");
@@ -33,16 +33,16 @@ fn an_updated_extension_equals_a_fresh_one_whatever_the_default_privileges() {
     }
 }
 
+fn released(variable: &str) -> Link {
+    Link::between(Install::named(variable), Install::named(variable), &[("max_prepared_transactions", "4")])
+}
+
 const NAMES: [&str; 6] = ["captured", "parked", "mapped", "packed", "halfway", "stopped"];
 
 #[test]
 fn subscriptions_of_the_first_release_survive_a_crash_and_the_update() {
-    let publisher = rig::Cluster::new(Install::named("RELEASED_PG_BIN"), &[]);
-    let own = [("shared_preload_libraries", "pg_receiver"), ("pg_receiver.max_retry_interval", "200ms")];
-    let subscriber = rig::Cluster::new(Install::named("RELEASED_PG_BIN"), &own);
-    let mut t = Link { source: publisher.db("postgres"), copy: subscriber.db("postgres"), publisher, subscriber };
-    t.copy
-        .run("CREATE EXTENSION pg_receiver; CREATE ROLE operator; GRANT EXECUTE ON FUNCTION receiver.wait TO operator");
+    let mut t = released("RELEASE_0_1_PG_BIN");
+    t.copy.run("CREATE ROLE operator; GRANT EXECUTE ON FUNCTION receiver.wait, receiver.alter TO operator");
     assert_eq!(t.copy.one("SELECT extversion FROM pg_extension WHERE extname = 'pg_receiver'"), "0.1.0");
     let wait = |t: &Link, name: &str| {
         assert_eq!(t.copy.one(&format!("SELECT receiver.wait('{name}', timeout => '120 s')")), "t")
@@ -85,6 +85,8 @@ fn subscriptions_of_the_first_release_survive_a_crash_and_the_update() {
     t.copy.run("ALTER EXTENSION pg_receiver UPDATE");
     assert_eq!(t.copy.one("SELECT count(*) FROM receiver.subscription s WHERE s::text LIKE '%tangerine%'"), "0");
     assert_eq!(t.copy.one("SELECT state, has_function_privilege('operator', 'receiver.wait(text, pg_lsn, interval)', 'EXECUTE') FROM receiver.status WHERE name = 'stopped'"), "stopped|t");
+    t.copy.as_role("operator").refuses("SELECT receiver.subscribe('other', '', 'p')", "permission denied");
+    assert_eq!(t.copy.one("SELECT has_function_privilege('operator', 'receiver.alter'::regproc, 'EXECUTE')"), "t");
     t.copy.run("SELECT receiver.start('stopped')");
     NAMES.iter().for_each(|name| wait(&t, name));
     t.copy.run("ALTER TABLE parked DROP CONSTRAINT small");
@@ -99,4 +101,79 @@ fn subscriptions_of_the_first_release_survive_a_crash_and_the_update() {
     t.same(&["packed"]);
     t.source.run("ALTER TABLE halfway DROP CONSTRAINT halfway_pkey; INSERT INTO halfway VALUES (1)");
     t.copy.refuses("SELECT receiver.wait('halfway')", "halfway_pkey");
+}
+
+#[test]
+fn what_databases_of_the_second_release_have_stored_goes_on() {
+    let mut t = released("RELEASE_0_2_PG_BIN");
+    assert_eq!(t.copy.one("SELECT extversion FROM pg_extension WHERE extname = 'pg_receiver'"), "0.2.0");
+    let wait = |copy: &rig::Db, name: &str| {
+        assert_eq!(copy.one(&format!("SELECT receiver.wait('{name}', timeout => '120 s')")), "t")
+    };
+    let [(old, new), (shop, reports)] = ["moved", "reports"].map(|name| {
+        t.both(&format!("CREATE DATABASE {name}"));
+        t.subscriber.db(name).run("CREATE EXTENSION pg_receiver");
+        (t.publisher.db(name), t.subscriber.db(name))
+    });
+
+    whole::fill(&t.source);
+    whole::start_clone(&t, "", "");
+    t.sync();
+    t.call("capture_ddl", "");
+
+    old.run("CREATE TABLE x(id serial PRIMARY KEY); INSERT INTO x DEFAULT VALUES");
+    new.run(&format!("SELECT receiver.clone('moved', '{}')", old.conninfo));
+    wait(&new, "moved");
+    new.run(&format!("SELECT receiver.switchover('moved', way_back => '{}')", new.conninfo));
+
+    shop.run(
+        "CREATE TABLE person(id int PRIMARY KEY, email text); CREATE TABLE price(id int PRIMARY KEY, cents int); CREATE TABLE paid(id int PRIMARY KEY);
+         INSERT INTO person VALUES (1, 'secret-1'); INSERT INTO price VALUES (1, 10);
+         CREATE PUBLICATION reports FOR TABLE person, price; CREATE PUBLICATION paid FOR TABLE paid",
+    );
+    let subscribe = |name: &str, options: &str| {
+        reports.run(&format!("SELECT receiver.subscribe('{name}', '{}', '{{{name}}}', {options})", shop.conninfo))
+    };
+    subscribe("reports", "start => false");
+    reports.run(
+        r#"SELECT receiver.map_table('reports', 'person', 'person', '{"email": "md5(email)"}'),
+                  receiver.map_table('reports', 'price', 'price', mode => 'history'), receiver.start('reports')"#,
+    );
+    wait(&reports, "reports");
+    subscribe("paid", "two_phase => true");
+    wait(&reports, "paid");
+    shop.run("UPDATE price SET cents = 20");
+    wait(&reports, "reports");
+    shop.run("BEGIN; INSERT INTO paid VALUES (1); PREPARE TRANSACTION 'payment'");
+    reports.awaits("SELECT gid, state FROM receiver.prepared", "payment|prepared");
+    let copied = t.copy.one("SELECT max(xmin::text) FROM shop.customer");
+
+    t.subscriber.stop(libc::SIGQUIT);
+    t.source.run(
+        "ALTER TABLE shop.note ADD due date; INSERT INTO shop.note (body) VALUES ('second'); ALTER ROLE clerk NOLOGIN",
+    );
+    shop.run("UPDATE price SET cents = 30; INSERT INTO person VALUES (2, 'secret-2')");
+    t.subscriber.install = Install::ours();
+    t.subscriber.start();
+    [&t.copy, &new, &reports].iter().for_each(|db| db.run("ALTER EXTENSION pg_receiver UPDATE"));
+
+    shop.run("COMMIT PREPARED 'payment'");
+    wait(&reports, "paid");
+    wait(&reports, "reports");
+    assert_eq!(reports.one("SELECT (SELECT count(*) FROM pg_prepared_xacts), count(*) FROM paid"), "0|1");
+    assert_eq!(reports.rows("SELECT cents FROM price ORDER BY 1"), ["10", "20", "30"]);
+    assert_eq!(reports.rows("SELECT email = md5('secret-' || id) FROM person"), ["t", "t"]);
+
+    old.refuses("INSERT INTO x DEFAULT VALUES", "switched over");
+    new.run("INSERT INTO x DEFAULT VALUES");
+    new.run("SELECT receiver.switch_back('moved')");
+    assert_eq!(old.digest("x"), new.digest("x"));
+    assert_eq!(old.one("INSERT INTO x DEFAULT VALUES RETURNING id > 2"), "t");
+
+    t.sync();
+    t.source.run("ALTER TABLE shop.note RENAME due TO done; CREATE VIEW shop.later AS SELECT done FROM shop.note");
+    t.call("switchover", "");
+    t.same(&whole::ROWS);
+    t.same(&["shop.later", "(SELECT rolcanlogin FROM pg_roles WHERE rolname = 'clerk')"]);
+    assert_eq!(t.copy.one("SELECT max(xmin::text) FROM shop.customer"), copied);
 }

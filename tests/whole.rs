@@ -18,7 +18,7 @@ const BESIDE_THE_DUMP: [&str; 5] = [
     "(SELECT attname, option FROM pg_attribute, unnest(attoptions) option WHERE option ~ '^n_distinct')",
     "(SELECT rolname, rolcanlogin, rolbypassrls, rolconnlimit, rolvaliduntil, rolpassword, shobj_description(oid, 'pg_authid') FROM pg_authid WHERE oid >= 16384)",
     "(SELECT roleid::regrole, member::regrole FROM pg_auth_members WHERE member >= 16384)",
-    "(SELECT setrole::regrole, setdatabase = 0, setconfig FROM pg_db_role_setting)",
+    "(SELECT setrole::regrole, setdatabase = 0, setconfig FROM pg_db_role_setting WHERE setconfig::text !~ 'cloned_from')",
     "(SELECT unnest(datacl) FROM pg_database WHERE datname = current_database())",
 ];
 

@@ -55,7 +55,9 @@ CREATE TABLE receiver.progress (
     system_identifier text NOT NULL,
     timeline bigint NOT NULL,
     resting_lsn pg_lsn,  -- the position, while no session is open: unlike a replication origin, it outlasts a dump and pg_upgrade
-    was_started boolean NOT NULL DEFAULT false  -- when that was stored
+    was_started boolean NOT NULL DEFAULT false,  -- when that was stored
+    publications text[],  -- those that the stream was last asked for
+    changeover_lsn pg_lsn  -- the publisher's position when alter named others
 );
 COMMENT ON TABLE receiver.progress IS 'Internal: how far the start of each subscription has come, and on which server';
 

@@ -1,7 +1,7 @@
 CREATE FUNCTION receiver.subscribe(
     name text,
     conninfo text,
-    publications text[] DEFAULT NULL,
+    publications anycompatible DEFAULT NULL::text[],
     slot_name text DEFAULT NULL,
     create_slot boolean DEFAULT true,
     create_tables boolean DEFAULT true,
@@ -28,7 +28,7 @@ COMMENT ON FUNCTION receiver.subscribe IS 'Makes this database a live copy of wh
 CREATE FUNCTION receiver.alter(
     name text,
     conninfo text DEFAULT NULL,
-    publications text[] DEFAULT NULL,
+    publications anycompatible DEFAULT NULL::text[],
     slot_name text DEFAULT NULL,
     create_slot boolean DEFAULT NULL,
     create_tables boolean DEFAULT NULL,
@@ -69,7 +69,7 @@ RETURNS boolean
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.wait IS 'Waits until copies are done and lsn, or all that the publisher has now, is applied';
 
-CREATE FUNCTION receiver.check(conninfo text, publications text[] DEFAULT NULL, objects text DEFAULT 'needed', two_phase boolean DEFAULT false)
+CREATE FUNCTION receiver.check(conninfo text, publications anycompatible DEFAULT NULL::text[], objects text DEFAULT 'needed', two_phase boolean DEFAULT false)
 RETURNS TABLE (severity text, object text, problem text, fix text)
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.check IS 'Lists what would go wrong with a subscription, and the fixes';

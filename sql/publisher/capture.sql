@@ -83,6 +83,8 @@ EXCEPTION WHEN OTHERS THEN
 END
 $body$;
 
+COMMENT ON FUNCTION @schema@.report IS '@version@';
+
 -- Default privileges may have opened the schema to others.
 DO $body$
 DECLARE

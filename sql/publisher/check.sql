@@ -28,6 +28,21 @@ SELECT 'warning', 'max_slot_wal_keep_size', 'a subscription that is stopped or f
 '/* a slot that falls further behind is then lost, and its subscriber has to copy again */ ALTER SYSTEM SET max_slot_wal_keep_size = ''50GB''; SELECT pg_reload_conf();  -- on the publisher, to suit its disk'
 WHERE current_setting('max_slot_wal_keep_size') = '-1'
 UNION ALL
+SELECT 'warning', name, format('the slot is lost if it is unused for %s, as during a first copy or while the subscription is stopped', current_setting(name)),
+       'ALTER SYSTEM SET idle_replication_slot_timeout = 0; SELECT pg_reload_conf();  -- on the publisher, or well above the time of the copy'
+FROM pg_settings WHERE name = 'idle_replication_slot_timeout' AND setting <> '0'
+UNION ALL
+SELECT 'warning', name, 'the publisher is a standby, whose slots are lost when its primary vacuums the catalog ' || occasion, fix
+FROM (VALUES ('hot_standby_feedback', current_setting('hot_standby_feedback') = 'off', 'at any time',
+              'ALTER SYSTEM SET hot_standby_feedback = on; SELECT pg_reload_conf();  -- on the publisher'),
+             ('primary_slot_name', current_setting('primary_slot_name') = '', 'while the two are not connected',
+              '-- make a physical slot on the primary, and name it in primary_slot_name on the publisher')) s (name, is_lacking, occasion, fix)
+WHERE is_lacking AND pg_is_in_recovery()
+UNION ALL
+SELECT 'warning', tab.name, format('generated column %I is published, so it is created as a plain one, which nothing computes once the subscription has ended', attname),
+       '-- after the cutover, add it again as a generated column; or do not publish it, and it is computed here'
+FROM tab JOIN pg_attribute ON attrelid = tab.oid WHERE attgenerated <> '' AND sent ? attname
+UNION ALL
 SELECT 'error', name, 'the role may not replicate', format('ALTER ROLE %s REPLICATION;', name) FROM me WHERE NOT (rolsuper OR rolreplication)
 UNION ALL
 SELECT 'error', name, 'the publication does not exist', format('CREATE PUBLICATION %I FOR ALL TABLES;', name)
@@ -43,7 +58,9 @@ SELECT 'error', tab.name, 'row security would hide rows from the copy', format('
 FROM tab, me WHERE row_security_active(tab.oid)
 UNION ALL
 SELECT 'error', name, 'the table has no primary key or other replica identity, so UPDATE and DELETE fail on it while it is published',
-       format('ALTER TABLE %s REPLICA IDENTITY FULL;  -- or, better, add a primary key', name)
+       CASE WHEN current_setting('server_version_num')::integer >= 180000 AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = leaf.oid AND attgenerated <> '')
+            THEN format('-- give %s a primary key of plain columns', name)
+            ELSE format('ALTER TABLE %s REPLICA IDENTITY FULL;  -- or, better, add a primary key', name) END
 FROM leaf
 WHERE EXISTS (TABLE sends_keys) AND relreplident <> 'f' AND NOT EXISTS (
     SELECT FROM pg_index WHERE indrelid = leaf.oid AND indimmediate AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)
@@ -64,13 +81,16 @@ UNION ALL
 SELECT 'error', tab.name, format('generated column %I is part of the replica identity but is not sent, so updates and deletes fail', min(attname::text)),
        CASE WHEN version < 18 THEN format('ALTER TABLE %s REPLICA IDENTITY FULL;', tab.name)
             WHEN bool_or(attgenerated = 'v') THEN format('-- give %s a replica identity of stored columns, without %I', tab.name, min(attname::text) FILTER (WHERE attgenerated = 'v'))
+            WHEN 1 IN (TABLE sends_keys) THEN format('-- give %s a primary key of plain columns, and make that its replica identity', tab.name)
             ELSE (SELECT string_agg(format('ALTER PUBLICATION %I SET (publish_generated_columns = stored);', pubname), ' ')
                   FROM pg_publication WHERE oid IN (TABLE sends_keys)) END
 FROM tab JOIN identity USING (oid), (SELECT current_setting('server_version_num')::integer / 10000) server (version)
 WHERE EXISTS (TABLE sends_keys) AND attgenerated <> '' AND NOT sent ? attname AND (relreplident <> 'f' OR version >= 18)
 GROUP BY tab.name, version
 UNION ALL
-SELECT DISTINCT 'error', leaf.name, format('the partition''s replica identity lacks a column of that of %s, through which it is published', tab.name),
+SELECT DISTINCT CASE tab.relreplident WHEN 'f' THEN 'warning' ELSE 'error' END, leaf.name,
+       format('the partition''s replica identity lacks a column of that of %s, through which it is published', tab.name)
+       || CASE tab.relreplident WHEN 'f' THEN ', so a key that two partitions have stops the stream' ELSE '' END,
        format('ALTER TABLE %s REPLICA IDENTITY FULL;', leaf.name)
 FROM tab JOIN identity wanted USING (oid), pg_partition_tree(tab.oid) t JOIN leaf ON leaf.oid = t.relid
 WHERE EXISTS (TABLE sends_keys) AND tab.relkind = 'p' AND EXISTS (SELECT FROM identity WHERE oid = leaf.oid)

@@ -49,7 +49,9 @@ FROM (VALUES ('triggers', (SELECT count(*) FROM pg_trigger WHERE NOT tgisinterna
              ('operators', (SELECT count(DISTINCT oid) FROM user_made WHERE class = 'pg_operator'::regclass)),
              ('text search objects', (SELECT count(DISTINCT oid) FROM user_made WHERE class IN ('pg_ts_config'::regclass, 'pg_ts_dict'::regclass))),
              ('statistics objects', (SELECT count(*) FROM pg_statistic_ext WHERE stxrelid IN (SELECT oid FROM tab))),
-             ('event triggers', (SELECT count(*) FROM pg_event_trigger WHERE evtname !~ '^(receiver_ddl_|_pg_receiver_fence)')),
-             ('database settings', (SELECT sum(cardinality(setconfig)) FROM pg_db_role_setting
-                                    WHERE setdatabase = (SELECT oid FROM pg_database WHERE datname = current_database())))) s (kind, total)
+             ('event triggers', (SELECT count(*) FROM pg_event_trigger WHERE evtname !~ '^(receiver_ddl_|_pg_receiver_fence)'))) s (kind, total)
 WHERE total > 0
+UNION ALL
+SELECT 'warning', split_part(setting, '=', 1), format('this setting of the database%s is not made on the subscriber', ' for role ' || nullif(setrole, 0)::regrole),
+       '-- set it here too, or use receiver.clone'
+FROM pg_db_role_setting, unnest(setconfig) setting WHERE setdatabase = (SELECT oid FROM pg_database WHERE datname = current_database())

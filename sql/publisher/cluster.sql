@@ -1,5 +1,5 @@
 -- Runs on both servers. The roles, and what belongs to the database itself, as src/database/cluster.rs reads them.
--- $1 is the database's name on the subscriber. Between @ signs is where the passwords are read.
+-- $1 is the database's name on the subscriber. Between @ signs is where the passwords and the rights on settings are read.
 WITH RECURSIVE db AS (
     SELECT *, format('DATABASE %I', $1) AS target FROM pg_database WHERE datname = current_database()
 ), used (oid) AS (
@@ -20,24 +20,32 @@ WITH RECURSIVE db AS (
            rolname ~ '^(rds_|rdsadmin$|rdsrepladmin$|rdstopmgr$|cloudsql|alloydb|azure_|azuresu$|neon_superuser$|cloud_admin$)' AS is_providers
     FROM pg_roles r WHERE rolname !~ '^pg_'
 ), fact (place, kind, name, roles, is_used, make, change, remove) AS (
-    SELECT 1, 'role', rolname::text, ARRAY[rolname], is_used, format('CREATE ROLE %s %s', name, options), format('ALTER ROLE %s %s', name, options), NULL
+    SELECT 1, 'role', rolname::text, ARRAY[rolname], is_used, format('CREATE ROLE %s %s', name, options),
+           format('ALTER ROLE %s %s', name, options) || CASE WHEN options LIKE '% VALID UNTIL %' THEN '' ELSE ' VALID UNTIL ''infinity''' END,
+           CASE WHEN rolcanlogin THEN format('ALTER ROLE %s NOLOGIN', name) END
     FROM role, LATERAL (SELECT CASE WHEN is_providers THEN 'NOLOGIN' ELSE concat_ws(' ',
         (SELECT string_agg(CASE WHEN has THEN word ELSE 'NO' || word END, ' ')
          FROM unnest('{SUPERUSER,INHERIT,CREATEROLE,CREATEDB,LOGIN,REPLICATION,BYPASSRLS}'::text[],
                      ARRAY[rolsuper, rolinherit, rolcreaterole, rolcreatedb, rolcanlogin, rolreplication, rolbypassrls]) a (word, has)),
-        'CONNECTION LIMIT ' || rolconnlimit, 'VALID UNTIL ' || quote_literal(rolvaliduntil)) END) o (options)
+        'CONNECTION LIMIT ' || rolconnlimit, 'VALID UNTIL ' || quote_literal(nullif(rolvaliduntil, 'infinity'))) END) o (options)
     UNION ALL
-    SELECT 2, 'password', role.rolname, ARRAY[role.rolname], is_used, format('ALTER ROLE %s PASSWORD %L', name, secret), NULL, NULL
+    SELECT 2, 'password', role.rolname, ARRAY[role.rolname], is_used, format('ALTER ROLE %s PASSWORD %L', name, secret), NULL, format('ALTER ROLE %s PASSWORD NULL', name)
     FROM role JOIN (@passwords@) p (oid, secret) USING (oid) WHERE secret IS NOT NULL AND NOT is_providers
     UNION ALL
-    SELECT DISTINCT ON (roleid, member) 3, 'membership', format('%s in %s', m.rolname, g.rolname), ARRAY[m.rolname, g.rolname], m.is_used,
-           format('GRANT %I TO %s', g.rolname, m.name) || coalesce(' WITH ' || nullif(concat_ws(', ', CASE WHEN admin_option THEN 'ADMIN OPTION' END,
-               CASE WHEN (to_jsonb(a)->'inherit_option')::boolean <> m.rolinherit THEN 'INHERIT ' || (NOT m.rolinherit)::text END,
-               CASE WHEN NOT (to_jsonb(a)->'set_option')::boolean THEN 'SET false' END), ''), ''),
+    SELECT 3, 'membership', format('%s in %s', m.rolname, g.rolname), ARRAY[m.rolname, g.rolname], m.is_used,
+           format('GRANT %I TO %s', g.rolname, m.name) || coalesce(' WITH ' || nullif(concat_ws(', ', CASE WHEN is_admin THEN 'ADMIN OPTION' END,
+               CASE WHEN inherits <> m.rolinherit THEN 'INHERIT ' || inherits::text END, CASE WHEN NOT may_set THEN 'SET false' END), ''), ''),
            NULL, format('REVOKE %I FROM %s', g.rolname, m.name)
-    -- From version 16 a role can be granted more than once, and the grant that gives the most stands for all.
-    FROM (SELECT * FROM pg_auth_members a ORDER BY to_jsonb(a)->'set_option' DESC, admin_option DESC) a
+    -- From version 16 a role can be granted more than once, and the member has what any of the grants gives.
+    FROM (SELECT roleid, member, bool_or(admin_option), bool_or((to_jsonb(a)->'inherit_option')::boolean), bool_or((to_jsonb(a)->'set_option')::boolean)
+          FROM pg_auth_members a GROUP BY roleid, member) a (roleid, member, is_admin, inherits, may_set)
     JOIN role m ON m.oid = member JOIN pg_roles g ON g.oid = roleid WHERE NOT m.is_providers
+    UNION ALL
+    SELECT 3, 'right on setting', format('%s %s for %s', privilege_type, parname, rolname), ARRAY[rolname], is_used,
+           format('GRANT %s ON PARAMETER %I TO %s%s', privilege_type, parname, name, CASE WHEN bool_or(is_grantable) THEN ' WITH GRANT OPTION' END), NULL,
+           format('REVOKE %s ON PARAMETER %I FROM %s CASCADE', privilege_type, parname, name)
+    FROM (@parameters@) p (parname, paracl), aclexplode(paracl) JOIN role ON oid = grantee
+    WHERE NOT rolsuper AND NOT is_providers GROUP BY privilege_type, parname, rolname, name, is_used
     UNION ALL
     SELECT 4, 'comment', 'ROLE ' || rolname, ARRAY[rolname], false, format('COMMENT ON ROLE %s IS %L', name, text), NULL, format('COMMENT ON ROLE %s IS NULL', name)
     FROM role, shobj_description(oid, 'pg_authid') text WHERE text IS NOT NULL
@@ -67,5 +75,10 @@ WITH RECURSIVE db AS (
 )
 SELECT json_build_object(
     'facts', ARRAY(SELECT to_json(f) FROM fact f ORDER BY place, name),
-    'providers_roles', ARRAY(SELECT rolname FROM role WHERE is_providers),
-    'login_roles', ARRAY(SELECT rolname FROM role WHERE rolcanlogin AND NOT is_providers))
+    'roles', (SELECT json_object_agg(rolname, json_build_object(
+        'is_providers', is_providers,
+        'owns_objects', oid IN (SELECT refobjid FROM pg_shdepend WHERE dbid = (SELECT oid FROM db) AND deptype = 'o'),
+        'groups', ARRAY(SELECT pg_get_userbyid(roleid) FROM pg_auth_members WHERE member = role.oid),
+        'powers', ARRAY(SELECT word FROM unnest('{SUPERUSER,CREATEROLE,CREATEDB,LOGIN,REPLICATION,BYPASSRLS}'::text[],
+            ARRAY[rolsuper, rolcreaterole, rolcreatedb, rolcanlogin AND coalesce(rolvaliduntil > now(), true), rolreplication, rolbypassrls]) a (word, has) WHERE has)))
+        FROM role))

@@ -1,5 +1,5 @@
 -- Follows published.sql. Describes the objects in $2 (each 'catalog:oid') and all that they need, in the form that
--- src/schema/object.rs reads. Tables that have nothing to do with the publications are left out.
+-- src/schema/object.rs reads. Relations that have nothing to do with the publications are left out, unless their key ends in ':named'.
 -- A WITH query has no index and no statistics, so one that is searched for each object is made a JSON object first.
 , descent (oid, under) AS (
     SELECT oid, oid::bigint FROM published
@@ -22,7 +22,7 @@
           AND (SELECT reloftype FROM pg_class WHERE oid = objid) = asked.oid) heir (oid)
 ), needed (class, oid) AS (
     SELECT class, oid FROM asked
-    WHERE class <> 'pg_class'::regclass OR oid IN (SELECT oid FROM family) OR (SELECT relkind FROM pg_class c WHERE c.oid = asked.oid) IN ('S', 'c')
+    WHERE class <> 'pg_class'::regclass OR format('pg_class:%s:named', oid) IN (SELECT unnest($2::text[])) OR oid IN (SELECT oid FROM family) OR (SELECT relkind FROM pg_class c WHERE c.oid = asked.oid) IN ('S', 'c')
        OR EXISTS (SELECT FROM pg_class c JOIN pg_type t ON t.oid = reltype JOIN pg_depend d ON refclassid = t.tableoid AND refobjid IN (t.oid, typarray)
                   WHERE c.oid = asked.oid AND deptype = 'n')
     UNION
@@ -60,11 +60,30 @@
         SELECT 'pg_proc'::regclass, callee.oid
         FROM pg_proc caller JOIN pg_proc callee ON callee.oid >= 16384 AND strpos(translate(lower(caller.prosrc), E'" \n', ''), translate(lower(callee.proname), '" ', '') || '(') > 0
         WHERE x.class = 'pg_proc'::regclass AND caller.oid = x.oid AND member.extension IS NULL
+        UNION ALL  -- nor what else the text names, in the function's own schema, in public, or in one that it names too
+        SELECT named.class, named.oid
+        FROM pg_proc caller, regexp_split_to_array(caller.prosrc || ' ' || lower(caller.prosrc), '\W+') words, LATERAL (
+            SELECT tableoid, oid, cfgnamespace FROM pg_ts_config WHERE cfgname = ANY (words::name[])
+            UNION ALL SELECT tableoid, oid, dictnamespace FROM pg_ts_dict WHERE dictname = ANY (words::name[])
+            UNION ALL SELECT tableoid, oid, collnamespace FROM pg_collation WHERE collname = ANY (words::name[])
+            UNION ALL SELECT tableoid, oid, typnamespace FROM pg_type WHERE typname = ANY (words::name[])
+                AND (typrelid = 0 OR (SELECT relkind FROM pg_class c WHERE c.oid = typrelid) = 'c')
+            UNION ALL SELECT tableoid, oid, relnamespace FROM pg_class WHERE relname = ANY (words::name[])
+                AND (relkind = 'S' OR relkind = 'v' AND caller.provolatile = 'i')) named (class, oid, namespace)
+        WHERE x.class = 'pg_proc'::regclass AND caller.oid = x.oid AND member.extension IS NULL
+          AND (named.namespace = caller.pronamespace OR (SELECT nspname::text FROM pg_namespace WHERE oid = named.namespace) = ANY (words || '{public}'))
     ) next (class, oid)
     WHERE next.oid >= 16384
 ), own AS MATERIALIZED (
     SELECT class, oid FROM needed x
     WHERE NOT EXISTS (SELECT FROM pg_depend WHERE classid = x.class AND objid = x.oid AND deptype = 'e')
+), whole_row_check AS MATERIALIZED (
+    -- What it calls may take the table's row type, and so cannot be made before the table.
+    SELECT c.oid FROM own JOIN pg_constraint c USING (oid) WHERE class = c.tableoid AND contype = 'c' AND conrelid <> 0 AND (0 = ANY (conkey) OR EXISTS (
+        SELECT FROM pg_depend call JOIN pg_depend taken ON (taken.classid, taken.objid) = (call.refclassid, call.refobjid)
+        JOIN pg_type t ON (t.tableoid, t.oid) = (taken.refclassid, taken.refobjid)
+        WHERE (call.classid, call.objid) = (c.tableoid, c.oid) AND call.refclassid = 'pg_proc'::regclass
+          AND (SELECT relkind FROM pg_class WHERE oid = t.typrelid) IN ('r', 'p')))
 ), relation AS NOT MATERIALIZED (
     SELECT c.*, n.nspname, jsonb_build_object('schema', n.nspname, 'name', c.relname) AS name
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
@@ -159,6 +178,7 @@
         'published', (SELECT jsonb_object_agg(oid, description) FROM announced WHERE oid IN (SELECT oid FROM own))->c.oid::text,
         'columns', (SELECT coalesce(jsonb_agg(description ORDER BY attnum), '[]') FROM attribute WHERE attrelid = c.oid),
         'partition_key', pg_get_partkeydef(c.oid),
+        'has_row_security', relrowsecurity,
         'bound', pg_get_expr(relpartbound, c.oid),
         'parents', (SELECT coalesce(jsonb_agg(r.name ORDER BY inhseqno), '[]') FROM pg_inherits JOIN relation r ON r.oid = inhparent
                     WHERE inhrelid = c.oid AND inhparent IN (SELECT oid FROM family)),
@@ -181,8 +201,8 @@
            connamespace, conname, (SELECT typowner FROM pg_type WHERE oid = contypid), nullif(conrelid, 0), jsonb_build_object(
         'definition', pg_get_constraintdef(c.oid), 'unique', contype IN ('p', 'u', 'x'), 'not_valid', NOT convalidated,
         'is_inherited', contype = 'c' AND NOT conislocal,
-        'may_read_tables', contype = 'c' AND EXISTS (SELECT FROM pg_depend JOIN pg_proc p ON refclassid = 'pg_proc'::regclass AND p.oid = refobjid
-                                                     WHERE classid = class AND objid = c.oid AND provolatile <> 'i'),
+        'may_read_tables', contype = 'c' AND (c.oid IN (TABLE whole_row_check) OR EXISTS (
+            SELECT FROM pg_depend JOIN pg_proc p ON refclassid = 'pg_proc'::regclass AND p.oid = refobjid WHERE classid = class AND objid = c.oid AND provolatile <> 'i')),
         'is_identity', contype <> 'f' AND EXISTS (SELECT FROM pg_index JOIN pg_class t ON t.oid = indrelid WHERE indexrelid = conindid
                                                   AND (indisreplident OR indisprimary AND t.relreplident = 'd')),
         'inherits', CASE WHEN contype <> 'f' THEN (SELECT inhparent::regclass::text FROM pg_inherits WHERE inhrelid = conindid) END,
@@ -209,7 +229,8 @@
                   UNION ALL SELECT classid, objid FROM pg_depend WHERE refclassid = class AND refobjid = d.oid AND deptype IN ('a', 'i')
                       AND (classid = ANY ('{pg_attrdef,pg_amop,pg_amproc}'::regclass[]) OR classid = 'pg_class'::regclass AND kind = 'composite'
                            OR classid = 'pg_rewrite'::regclass AND deptype = 'i'
-                           OR classid = 'pg_constraint'::regclass AND kind = 'table' AND (SELECT contype FROM pg_constraint WHERE oid = objid) = 'c')
+                           OR classid = 'pg_constraint'::regclass AND kind = 'table' AND (SELECT contype FROM pg_constraint WHERE oid = objid) = 'c'
+                              AND objid NOT IN (TABLE whole_row_check))
                  ) member (class, oid)
             CROSS JOIN LATERAL (SELECT * FROM pg_depend WHERE classid = member.class AND objid = member.oid AND deptype IN ('n', 'a')
                                 -- A base type makes its own functions.
@@ -219,6 +240,9 @@
             LEFT JOIN LATERAL (SELECT * FROM pg_depend WHERE (classid, objid, deptype) = (maker.refclassid, maker.refobjid, 'i')
                                AND classid = 'pg_type'::regclass LIMIT 1) root ON true
         ) ELSE '{}' END,
+        'callers', CASE WHEN class = 'pg_proc'::regclass THEN (
+            SELECT to_jsonb(ARRAY(SELECT rolname FROM pg_roles r WHERE NOT rolsuper AND r.oid >= 16384 AND has_function_privilege(r.oid, d.oid, 'EXECUTE') ORDER BY 1))
+            FROM pg_proc p WHERE p.oid = d.oid AND proacl IS NOT NULL AND NOT EXISTS (SELECT FROM aclexplode(proacl) WHERE grantee = 0)) END,
         'comment', obj_description(d.oid, class::regclass::name)
     ) ORDER BY d.oid), '[]') AS list
     FROM described d

@@ -60,6 +60,9 @@
          JOIN unnest('{SFUNC,FINALFUNC}'::text[], ARRAY[aggtransfn, aggfinalfn]::oid[]) f (word, oid) USING (oid))))]
     FROM own JOIN pg_proc p USING (oid) JOIN pg_aggregate ON aggfnoid = oid WHERE class = p.tableoid
     UNION ALL
+    SELECT class, oid, pronamespace, proname, proowner, ARRAY[pg_get_functiondef(oid)]
+    FROM own JOIN pg_proc p USING (oid) WHERE class = p.tableoid AND prokind IN ('p', 'w')
+    UNION ALL
     SELECT class, oid, 11, format('%s AS %s', castsource::regtype, casttarget::regtype),
            (SELECT typowner FROM pg_type t WHERE t.oid IN (castsource, casttarget) AND castmethod <> 'b' ORDER BY t.oid DESC LIMIT 1),
            ARRAY[format('CREATE CAST (%s AS %s) %s%s', castsource::regtype, casttarget::regtype,

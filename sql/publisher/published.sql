@@ -50,6 +50,11 @@ WITH RECURSIVE chosen AS MATERIALIZED (
             'definition', (SELECT jsonb_build_object('oid', c.oid::bigint, 'last_number', c.relnatts, 'digest', below.digest,
                                                      'columns', coalesce(jsonb_object_agg(attnum, xmin::text::bigint), '{}'))
                            FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped),
+            'partition_identity', CASE WHEN c.relkind = 'p' AND c.relreplident = 'f' THEN (
+                SELECT jsonb_agg(DISTINCT attname) FROM jsonb_object_keys(below.attachments) member
+                JOIN pg_class leaf ON leaf.oid = member::oid AND leaf.relkind = 'r'
+                JOIN pg_index ON indrelid = leaf.oid AND indimmediate AND CASE leaf.relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END
+                JOIN pg_attribute ON attrelid = leaf.oid AND attnum = ANY ((indkey::int2[])[0:indnkeyatts - 1])) END,
             'partial_key', (SELECT coalesce(jsonb_agg(attname) FILTER (WHERE sent.numbers ? attname), '[]') FROM pg_attribute
                             WHERE attrelid = c.oid AND attnum = ANY (identity.attnums) HAVING NOT bool_and(sent.numbers ? attname))),
         'storage', CASE c.relkind WHEN 'p' THEN below.storage ELSE c.relfilenode::text END,
@@ -72,10 +77,11 @@ WITH RECURSIVE chosen AS MATERIALIZED (
                    WHERE attrelid = part.oid AND attnum > 0 AND (classid, objid, deptype) = ('pg_type'::regclass, part.reltype, 'i')
                      AND a.xmin = t.xmin AND a.cmin = t.cmin))), '{}') AS attachments,
                coalesce(string_agg(part.relfilenode::text, ',' ORDER BY part.oid) FILTER (WHERE part.relkind <> 'p'), '') AS storage,
-               -- Moves whenever a column, default, constraint, index, parent or partition does.
+               -- Moves whenever a column, default, constraint, index, parent or partition does, or row security is turned on.
                (SELECT sum(version) FROM unnest(c.oid || ARRAY(SELECT inhrelid FROM tree)) member, LATERAL (
                     SELECT xmin::text::bigint FROM pg_attribute WHERE attrelid = member AND attnum > 0
                     UNION ALL SELECT oid::bigint FROM pg_attrdef WHERE adrelid = member
+                    UNION ALL SELECT 1 FROM pg_class WHERE oid = member AND relrowsecurity
                     UNION ALL SELECT oid::bigint + xmin::text::bigint FROM pg_constraint WHERE conrelid = member
                     UNION ALL SELECT xmin::text::bigint + (SELECT hashtext(relname) FROM pg_class WHERE oid = indexrelid) FROM pg_index WHERE indrelid = member
                     UNION ALL SELECT xmin::text::bigint + (SELECT hashtext(relname) FROM pg_class WHERE oid = member)

@@ -1,4 +1,4 @@
--- Follows published.sql. Every sequence of the database, in the form that src/schema/sequences.rs reads.
+-- Follows published.sql. Every sequence of the database, in the form that src/publisher/sequences.rs reads.
 , family (oid) AS (
     SELECT oid FROM published
     UNION SELECT a.relid FROM published p, pg_partition_ancestors(p.oid) a
@@ -32,8 +32,7 @@ SELECT coalesce(jsonb_agg(s), '[]') FROM (
            CASE WHEN needed THEN 'needed'
                 WHEN c.oid NOT IN (SELECT sequence FROM used)
                      AND c.relnamespace IN (SELECT relnamespace FROM pg_class JOIN family USING (oid)) THEN 'nearby'
-                ELSE 'none' END AS reach,
-           CASE WHEN readable AND (c.relpersistence = 'p' OR NOT pg_is_in_recovery()) THEN pg_sequence_last_value(c.oid) END AS value
+                ELSE 'none' END AS reach
     FROM pg_class c
     LEFT JOIN used ON used.sequence = c.oid AND used.tab IN (TABLE family)
     LEFT JOIN pg_attribute ON attrelid = used.tab AND attnum = used.col

@@ -21,7 +21,7 @@ const IMAGINED: &str = "WITH RECURSIVE pg_publication AS (
 pub fn run(call: &Call) -> Result<Vec<Row>> {
     super::options::require_choices(call)?;
     let objects = if call.text("objects") == Some("all") { Objects::All } else { Objects::Needed };
-    findings(call, call.text("publications"), objects)
+    findings(call, super::options::publications(call).as_deref(), objects)
 }
 
 /// With no `publications`, it is about all that there are, or for all objects about a clone.
@@ -63,6 +63,10 @@ pub(super) fn findings(call: &Call, publications: Option<&str>, objects: Objects
         include_str!("../../sql/check.sql"),
         &[&serde_json::to_value(tables)?, &facts.get(), &is_whole, &bounds.get(), &call.text("two_phase")],
     )?);
+    if let Some(error) = database::locale::difference(&mut connection)? {
+        let severity = if objects == Objects::All { "error" } else { "warning" };
+        findings.push(Row::of(&[&severity, &"locale", &error.message, &error.hint]));
+    }
     if objects == Objects::All {
         findings.extend(dump_findings(&connection)?);
     }

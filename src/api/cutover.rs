@@ -5,8 +5,8 @@ use crate::catalog::{history, prepared};
 use crate::database;
 use crate::error::{Error, Kind, Result};
 use crate::pg::{process, report, spi, xact};
-use crate::publisher::Publisher;
-use crate::publisher::catalog::{self, PUBLISHED};
+use crate::publisher::catalog::PUBLISHED;
+use crate::publisher::{Publisher, position};
 use crate::schema::poll::archive;
 use crate::schema::sequences;
 use std::time::{Duration, Instant};
@@ -19,6 +19,7 @@ pub fn run(subscription: &Subscription, deadline: Option<Instant>) -> Result<Lsn
     subscription.require_catalog("cut over")?;
     require_nothing_parked(subscription)?;
     let mut publisher = Publisher::of(subscription)?.until(deadline).sql()?;
+    position::require_primary(&mut publisher, subscription)?;
     let writers = format!(
         "{PUBLISHED} SELECT string_agg(DISTINCT coalesce('process ' || pid, 'a prepared transaction'), ', ') FROM pg_locks l
          WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND mode IN ('RowExclusiveLock', 'AccessExclusiveLock')
@@ -30,7 +31,7 @@ pub fn run(subscription: &Subscription, deadline: Option<Instant>) -> Result<Lsn
         let before = applied();
         process::poll(Some(Instant::now() + QUIET), || Ok((applied() != before).then_some(())))?;
         let open = publisher.one(&writers, &[&subscription.publications])?;
-        let end = crate::background::to_end(catalog::current_position(&mut publisher))?;
+        let end = crate::background::to_end(position::after_visible_commits(&mut publisher))?;
         // This also follows the schema changes that send no rows.
         if !await_stream(subscription, None, deadline)? {
             break;

@@ -2,16 +2,18 @@
 mod activity;
 mod check;
 mod cutover;
+mod early_slot;
 mod lifecycle;
 mod map;
 mod options;
+mod removal;
 mod steer;
 mod switchover;
 mod take_over;
 mod wait;
 mod whole;
 
-pub use lifecycle::{dropping_database, dropping_extension};
+pub use removal::{dropping_database, dropping_extension};
 
 use crate::catalog::subscription::Subscription;
 use crate::catalog::{control, extension, secrets};
@@ -24,8 +26,9 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 pub fn dispatch(function: &str, call: &Call) -> Result<Reply> {
-    if function == "announce" {
-        secrets::seal_all()?;
+    // An update script may run before the library is preloaded.
+    if function == "seal" {
+        return secrets::seal(&call.required::<String>("secret")?).map(Reply::value);
     }
     if !hooks::is_preloaded() {
         let error = Error::setup(
@@ -84,7 +87,7 @@ fn act(function: &str, call: &Call) -> Result<Reply> {
 fn on_subscription(function: &str, subscription: &Rc<Subscription>, call: &Call) -> Result<Reply> {
     let named = |argument: &str| parse_table(&call.required::<String>(argument)?);
     match function {
-        "unsubscribe" => lifecycle::unsubscribe(subscription, call.required("drop_slot")?).map(void),
+        "unsubscribe" => removal::unsubscribe(subscription, call.required("drop_slot")?).map(void),
         "wait" => wait::wait(subscription, call.optional("lsn")?, deadline(call)?).map(Reply::value),
         "cutover" => cutover::run(subscription, deadline(call)?).map(Reply::value),
         "switchover" => {

@@ -5,8 +5,8 @@ use crate::database::{self, publication};
 use crate::error::{Error, Result};
 use crate::pg::call::Call;
 use crate::pg::{origin, spi};
-use crate::publisher::{Publisher, catalog, replication};
-use crate::row::record;
+use crate::publisher::{Publisher, catalog, position, replication};
+use crate::row::{Param, record};
 use serde_json::{Map, Value};
 
 const CHOICES: [(&str, &[&str]); 5] = [
@@ -29,6 +29,12 @@ pub fn require_choices(call: &Call) -> Result {
     Ok(())
 }
 
+/// As an array literal. One that is given as plain text is the name of one publication.
+pub fn publications(call: &Call) -> Option<String> {
+    let given = call.text("publications")?.trim();
+    if given.starts_with(['{', '[']) { Some(given.into()) } else { vec![given].to_text() }
+}
+
 /// The arguments that are not NULL, as `jsonb_populate_record` takes them.
 pub fn given(call: &Call) -> Result<Map<String, Value>> {
     require_choices(call)?;
@@ -44,18 +50,24 @@ pub fn given(call: &Call) -> Result<Map<String, Value>> {
         jsonb_typeof($3::jsonb) <> 'object'";
     record! { struct Faults { delay: bool, publications: bool, options: bool } }
     let faults: Faults =
-        spi::one(sql, &[&call.text("apply_delay"), &call.text("publications"), &call.text("plugin_options")])?
-            .read()?;
+        spi::one(sql, &[&call.text("apply_delay"), &publications(call), &call.text("plugin_options")])?.read()?;
     let complaints = [
         (faults.delay, "apply_delay must be from 0 to 10 years", "Give an interval such as '1 hour'."),
-        (faults.publications, "publications must be a list of names", "Write it as '{first,second}'."),
+        (
+            faults.publications,
+            "publications must be a list of names",
+            "Write one as 'first', and several as '{first,second}'.",
+        ),
         (faults.options, "plugin_options must be a JSON object", "Write it as '{\"option\": \"value\"}'."),
     ];
     if let Some((_, message, hint)) = complaints.iter().find(|(holds, ..)| *holds) {
         return Err(Error::argument(*message, *hint));
     }
-    let value =
-        |name: &str, text: &str| if name == "plugin_options" { serde_json::from_str(text) } else { Ok(text.into()) };
+    let value = |name: &str, text: &str| match name {
+        "plugin_options" => serde_json::from_str(text),
+        "publications" => Ok(publications(call).into()),
+        _ => Ok(text.into()),
+    };
     let given = call.0.iter().filter_map(|(name, text)| Some((name, text.as_deref()?)));
     given.map(|(name, text)| Ok((name.clone(), value(name, text)?))).collect()
 }
@@ -122,6 +134,10 @@ pub fn check_here(subscription: &Subscription) -> Result {
     }
 }
 
+pub fn require_same_locale(subscription: &Subscription) -> Result {
+    database::locale::difference(&mut Publisher::of(subscription)?.sql()?)?.map_or(Ok(()), Err)
+}
+
 /// With `is_new`, also that the slot is there, or not, as `create_slot` expects.
 pub fn check_there(subscription: &Subscription, is_new: bool) -> Result {
     let mut walsender = Publisher::of(subscription)?.replication().map_err(|error| match error.message.contains("max_wal_senders") {
@@ -143,7 +159,13 @@ pub fn check_there(subscription: &Subscription, is_new: bool) -> Result {
     }
     if subscription.brings_all() {
         database::require_readable(&walsender)?;
+        if Publisher::of(subscription)?.is_this_database(&replication::identify(&mut walsender)?)? {
+            return Err(subscription::feeds_itself("this database cannot be cloned into itself"));
+        }
         Publisher::loopback()?.sql()?;
+        if is_new {
+            require_same_locale(subscription)?;
+        }
     }
     for (option, is_on, least) in [("failover", subscription.failover, 17), ("two_phase", subscription.two_phase, 15)] {
         if is_on && major < least {
@@ -154,7 +176,7 @@ pub fn check_there(subscription: &Subscription, is_new: bool) -> Result {
         }
     }
     if subscription.start_lsn.known().is_some() {
-        let end = crate::publisher::position(subscription, None)?;
+        let end = position::end(subscription, None)?;
         if subscription.start_lsn > end {
             return Err(Error::argument(
                 format!("start_lsn {} is past the end of the publisher's log, {end}", subscription.start_lsn),

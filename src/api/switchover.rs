@@ -13,7 +13,7 @@ use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::text::literal;
 use crate::pg::{hooks, process, report, role, xact};
-use crate::publisher::{Publisher, catalog};
+use crate::publisher::{Publisher, position};
 use crate::schema::create::Within;
 use crate::schema::poll::archive;
 use crate::schema::{Ddl, sequences};
@@ -75,8 +75,9 @@ pub fn run(request: Request<'_>) -> Result<Lsn> {
         return Err(Error::setup(format!("subscription \"{}\" has been switched over", subscription.name), hint));
     }
     request.way_back.map_or(Ok(()), way_back::require_possible)?;
-    request.catch_up()?;
     let server = Publisher::of(subscription)?.until(request.deadline);
+    request.catch_up()?;
+    position::require_primary(&mut server.sql()?, subscription)?;
     let mut fence = claim(&server, subscription, request.deadline)?;
     fence.require_free()?;
     let key = subscription.key();
@@ -148,6 +149,7 @@ impl Request<'_> {
         self.drain(&mut publisher)?;
         way_back.iter_mut().try_for_each(WayBack::advance)?;
 
+        publisher.retries_locks = false;
         publisher.query(&format!("SET lock_timeout = {}", LOCK_WAIT.as_millis()), &[])?;
         let Pause { end, left, synced } = loop {
             match self.pause(fence, &mut publisher, version.text(), &mut large_objects) {
@@ -197,7 +199,7 @@ impl Request<'_> {
             return Err(timed_out(&format!("transactions on the publisher have not ended: {writers}")));
         }
         failpoint::reach("while_fenced")?;
-        let end = to_end(catalog::current_position(publisher))?;
+        let end = to_end(position::after_visible_commits(publisher))?;
         if publisher.one(SCHEMA_VERSION, &[])?.text() != version {
             return Err(Error::setup(
                 "the publisher's schema has changed during the switchover",
@@ -216,7 +218,7 @@ impl Request<'_> {
     }
 
     fn drain(&self, publisher: &mut Connection) -> Result {
-        self.await_position(to_end(catalog::current_position(publisher))?)
+        self.await_position(to_end(position::after_visible_commits(publisher))?)
     }
 
     fn await_position(&self, lsn: Lsn) -> Result {
@@ -318,7 +320,7 @@ pub fn switch_back(subscription: &Subscription, deadline: Option<Instant>) -> Re
         if !way_back::drain(subscription, &mut watcher, deadline)? {
             return Err(late("the old server has not caught up"));
         }
-        way_back::return_sequences(&mut old.connection)?;
+        way_back::return_sequences(&mut Publisher::of(subscription)?.until(deadline).sql()?)?;
         here.raise("")
     };
     if let Err(error) = xact::subtransaction(&mut fence_here) {

@@ -1,5 +1,5 @@
 //! `receiver.take_over`.
-use super::lifecycle::insert;
+use super::lifecycle::draft;
 use super::options;
 use crate::error::{Error, Kind, Result};
 use crate::pg::text::ident;
@@ -42,7 +42,7 @@ pub fn run(name: &str) -> Result {
             "Let it finish its copy, with two_phase off.",
         ));
     }
-    let subscription = insert(name, built_in.options.0)?;
+    let subscription = draft(name, built_in.options.0)?.insert()?;
     options::check_there(&subscription, true)?;
     let mut publisher = Publisher::of(&subscription)?.sql()?;
     let known = "SELECT FROM pg_subscription_rel JOIN pg_subscription s ON s.oid = srsubid WHERE subname = $1::name AND srrelid = to_regclass($2)";

@@ -4,7 +4,8 @@ use crate::catalog::registry::{Entry, State};
 use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Kind, Result};
 use crate::pg::{process, report, spi, xact};
-use crate::{database, publisher, retry};
+use crate::publisher::position;
+use crate::{database, retry};
 use std::time::{Duration, Instant};
 use stream::Lsn;
 
@@ -46,7 +47,7 @@ pub(super) fn await_stream(subscription: &Subscription, lsn: Option<Lsn>, deadli
             && entry.requests.wanted
         {
             asked_at = Some(Instant::now());
-            target = publisher::position(subscription, deadline).map(Some).or_else(|error| {
+            target = position::end(subscription, deadline).map(Some).or_else(|error| {
                 if retry::passes_by_itself(&error) && error.kind != Kind::Local { Ok(None) } else { Err(error) }
             })?;
             request = None;

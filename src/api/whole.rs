@@ -22,7 +22,7 @@ pub fn clone(call: &Call) -> Result {
     let mut given = options::given(call)?;
     given.insert("publications".into(), json!([publication::name_for(call.text("slot_name").unwrap_or(&name))]));
     given.insert("objects".into(), "all".into());
-    let subscription = lifecycle::insert(&name, given)?;
+    let subscription = lifecycle::draft(&name, given)?.insert()?;
     options::check_there(&subscription, true)?;
     let (errors, warnings): (Vec<Row>, Vec<Row>) =
         check::findings(call, None, Objects::All)?.into_iter().partition(|row| row.text() == "error");

@@ -6,6 +6,7 @@
 use super::Triggers;
 use super::binding::{Announced, Binding, Form};
 use super::conflict::Conflicts;
+use super::deferred::Deferred;
 use super::locate::locate;
 use super::park::{self, Parking};
 use super::sets::SetWriter;
@@ -48,6 +49,9 @@ pub struct Batch {
     pub conflicts: Conflicts,
     /// While this is set, changes go there rather than to their tables.
     pub parking: Option<Parking>,
+    pub(super) deferred: Deferred,
+    /// A table with a deferrable constraint has been opened.
+    defers: bool,
     open: Vec<Open>,
     by_id: HashMap<u32, usize>,
     /// The table of the last change, which is usually that of the next.
@@ -71,6 +75,8 @@ impl Batch {
             shapings: HashMap::new(),
             sets: Vec::new(),
             parking: None,
+            deferred: Deferred::default(),
+            defers: false,
             open: Vec::new(),
             by_id: HashMap::new(),
             last: 0,
@@ -159,6 +165,7 @@ impl Batch {
             twin.target.in_turn = true;
             target.in_turn = true;
         }
+        self.defers |= target.observers.defers;
         self.open.push(Open { target, queue: Queue::default() });
         self.by_id.insert(binding.announced.id, self.open.len() - 1);
         Ok(self.open.len() - 1)
@@ -174,6 +181,7 @@ impl Batch {
             }
             size += row.size();
         }
+        let binding = binding.for_change(change);
         if binding.table.mapping.mode != Mode::Mirror {
             self.conflicts.times.entry(super::require_commit(commit)?).or_insert(self.conflicts.remote.time);
         }
@@ -301,7 +309,7 @@ impl Batch {
     fn write_now(&mut self, at: usize, write: impl FnOnce(&mut Target, &mut Conflicts) -> Result) -> Result {
         self.flush()?;
         if !self.open[at].target.observers.exist() {
-            return write_as_owner(&mut self.open[at].target, &mut self.conflicts, write);
+            return write_as_owner(&mut self.open[at].target, &mut self.conflicts, &mut self.deferred, write);
         }
         let mut alone = self.open.swap_remove(at);
         self.set_all_aside();
@@ -310,7 +318,7 @@ impl Batch {
         self.by_id.insert(alone.target.binding.announced.id, 0);
         self.open.push(alone);
         self.triggered = true;
-        write_as_owner(&mut self.open[0].target, &mut self.conflicts, write)
+        write_as_owner(&mut self.open[0].target, &mut self.conflicts, &mut self.deferred, write)
     }
 
     /// Nothing is held.
@@ -342,7 +350,7 @@ impl Batch {
             let write = |target: &mut Target, conflicts: &mut Conflicts| {
                 target.write_queue(&queue, folding.as_ref(), conflicts)
             };
-            write_as_owner(target, &mut self.conflicts, write)?;
+            write_as_owner(target, &mut self.conflicts, &mut self.deferred, write)?;
         }
         for set in &mut self.sets {
             set.flush(&mut self.conflicts).and_then(|()| self.conflicts.store())?;
@@ -350,9 +358,14 @@ impl Batch {
         Ok(())
     }
 
-    /// Deferred triggers run where their source transaction ends, not where the batch does.
+    /// Deferred triggers and constraints act where their source transaction ends, not where the batch does.
     #[inline]
     pub fn end_source_transaction(&mut self) -> Result {
+        if self.defers
+            && (!self.shapings.is_empty() || self.waiting.iter().any(|&at| self.open[at].target.observers.defers))
+        {
+            self.flush()?;
+        }
         if std::mem::take(&mut self.triggered) {
             self.flush()?;
             self.set_all_aside();
@@ -360,7 +373,7 @@ impl Batch {
             let by = if own_writes::user_has_written() { role::caller() } else { role::current() };
             xact::with_fresh_snapshot(|| role::run_as(by, xact::fire_deferred_triggers));
         }
-        Ok(())
+        if self.deferred.is_due() { self.deferred.check() } else { Ok(()) }
     }
 
     /// Each holds locks, of which the server has only so many.
@@ -375,6 +388,7 @@ impl Batch {
         self.set_aside.clear();
         self.shapings.clear();
         self.sets.clear();
+        self.defers = false;
         self.conflicts.times.clear();
         Ok(())
     }
@@ -383,10 +397,14 @@ impl Batch {
 fn write_as_owner(
     target: &mut Target,
     conflicts: &mut Conflicts,
+    deferred: &mut Deferred,
     write: impl FnOnce(&mut Target, &mut Conflicts) -> Result,
 ) -> Result {
     let owner = target.table().ownership();
     xact::with_fresh_snapshot(|| role::run_as_owner(owner, || write(target, conflicts).and_then(|()| target.rest())))?;
     target.tracker.iter_mut().try_for_each(|tracker| tracker.store())?;
+    if target.observers.defers {
+        deferred.collect(target);
+    }
     conflicts.store()
 }

@@ -7,10 +7,12 @@ use crate::pg::codec::RemoteType;
 use crate::pg::text::{self, Name};
 use crate::publisher::catalog::Published;
 use serde::{Deserialize, Serialize};
+use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::rc::Rc;
 use stream::Lsn;
 use stream::message::{self, Message, Relation};
+use stream::tuple::{Change, Value};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Announced {
@@ -93,11 +95,33 @@ pub struct Binding {
     pub form: Form,
     /// Its rows are from a snapshot.
     pub is_rewrite: bool,
+    /// The same, with the partitions' replica identity for its key.
+    #[serde(skip)]
+    pub narrowed: OnceCell<Rc<Binding>>,
 }
 
 impl Binding {
     pub fn new(announced: Announced, table: TableState, form: Form) -> Rc<Binding> {
-        Rc::new(Binding { announced, table, form, is_rewrite: false })
+        Rc::new(Binding { announced, table, form, is_rewrite: false, narrowed: OnceCell::new() })
+    }
+
+    /// A root with `REPLICA IDENTITY FULL` is announced as such, but a change has only its own partition's identity: no
+    /// old row, or one with NULL in all other columns. Searching by the whole of that would miss the row.
+    #[inline]
+    pub fn for_change<'a>(self: &'a Rc<Binding>, change: Change<'_>) -> &'a Rc<Binding> {
+        let Some(identity) = &self.table.membership.partition_identity else { return self };
+        if !self.announced.whole_row || self.is_rewrite || self.form == Form::Transformed {
+            return self;
+        }
+        let is_narrow = |(value, column): (Value<'_>, &Column)| value == Value::Null || identity.contains(&column.name);
+        if !change.old_row().is_none_or(|old| old.values().zip(&self.announced.columns).all(is_narrow)) {
+            return self;
+        }
+        self.narrowed.get_or_init(|| {
+            let mut announced = Announced { whole_row: false, ..self.announced.clone() };
+            announced.columns.iter_mut().for_each(|column| column.key = identity.contains(&column.name));
+            Binding::new(announced, self.table.clone(), self.form)
+        })
     }
 
     pub fn require_same_table(&self, found: Oid) -> Result {
@@ -115,6 +139,6 @@ impl Binding {
     /// For rows from a snapshot, which come before whatever is parked or overlaid.
     pub fn for_rewrite(announced: Announced, state: &TableState) -> Rc<Binding> {
         let table = TableState { mixed_until: Lsn::NONE, has_parked: false, ..state.clone() };
-        Rc::new(Binding { announced, table, form: Form::Published, is_rewrite: true })
+        Rc::new(Binding { announced, table, form: Form::Published, is_rewrite: true, narrowed: OnceCell::new() })
     }
 }

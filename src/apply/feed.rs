@@ -69,6 +69,7 @@ impl Feed<'_> {
     fn attempt<T>(&mut self, units: &[T], push: Push<'_, T>, reason_to_park: Option<(Lsn, &Error)>) -> Result {
         let mut batch = Batch::new(&self.subscription, self.careful);
         batch.conflicts.remote.time = self.source_time;
+        batch.deferred = self.batch.deferred.clone();
         xact::subtransaction(|| {
             if let Some((lsn, error)) = reason_to_park {
                 let route = origins::direct_route(self.subscription.key())?;
@@ -79,12 +80,14 @@ impl Feed<'_> {
             batch.end_source_transaction()?;
             batch.close()
         })?;
+        self.batch.deferred = batch.deferred;
         self.batch.conflicts.copies_wanted.extend(batch.conflicts.copies_wanted.drain());
         Ok(())
     }
 
     /// `lsn` is the place of the last unit.
     pub fn finish(mut self, lsn: Lsn) -> Result {
+        self.batch.deferred.is_mid_transaction = false;
         self.batch.end_source_transaction()?;
         self.batch.close()?;
         self.batch.copy_again_if_wanted(lsn).map(drop)

@@ -20,6 +20,8 @@ pub struct Observers {
     pub checks: bool,
     /// The attributes whose defaults call one.
     pub defaults: Vec<usize>,
+    /// It has a deferrable unique or exclusion constraint, which looks only when the source transaction ends.
+    pub defers: bool,
 }
 
 /// Built-in functions have no rows in `pg_depend`.
@@ -35,7 +37,8 @@ const QUERY: &str = "WITH RECURSIVE tree (oid) AS (SELECT $1::oid UNION SELECT r
                 JOIN calls ON classid = 'pg_constraint'::regclass AND objid = c.oid),
         to_jsonb(ARRAY(SELECT adnum - 1 FROM pg_attrdef d JOIN calls ON classid = d.tableoid AND objid = d.oid WHERE adrelid = $1::oid
                        UNION SELECT attnum - 1 FROM pg_attribute JOIN pg_type t ON t.oid = atttypid AND typdefaultbin IS NOT NULL
-                       JOIN calls ON classid = t.tableoid AND objid = t.oid WHERE attrelid = $1::oid AND NOT atthasdef))
+                       JOIN calls ON classid = t.tableoid AND objid = t.oid WHERE attrelid = $1::oid AND NOT atthasdef)),
+        EXISTS (SELECT FROM tree JOIN pg_index ON indrelid = tree.oid WHERE NOT indimmediate)
     FROM tree JOIN pg_trigger ON tgrelid = tree.oid WHERE tgenabled IN ('A', 'R') AND tgtype & 1 = 1";
 
 /// `defaulted` lists the attributes that take their defaults.
@@ -43,17 +46,18 @@ pub fn of(table: &Table, defaulted: &[usize]) -> Result<Observers> {
     thread_local!(static KNOWN: RefCell<HashMap<Oid, (u64, Observers)>> = RefCell::default());
     let has_user_types = table.attributes.iter().any(|attribute| attribute.type_oid.to_u32() >= FIRST_USER_OID);
     if table.kind == b'r' && !table.has_triggers && !table.has_checks && !has_user_types && defaulted.is_empty() {
-        return Ok(Observers::default());
+        return Ok(Observers { defers: table.indexes.iter().any(|index| index.is_deferrable), ..Observers::default() });
     }
     let version = hooks::catalog_changes();
     let known = KNOWN.with_borrow(|known| known.get(&table.oid).filter(|(seen, _)| *seen == version).cloned());
     let mut observers = match known {
         Some((_, observers)) => observers,
         None => {
-            record! { struct Found { triggers: bool, shapes_inserts: bool, shapes_updates: bool, checks: bool, defaults: Json<Vec<usize>> } }
-            let Found { triggers, shapes_inserts, shapes_updates, checks, defaults } =
+            record! { struct Found { triggers: bool, shapes_inserts: bool, shapes_updates: bool, checks: bool, defaults: Json<Vec<usize>>, defers: bool } }
+            let Found { triggers, shapes_inserts, shapes_updates, checks, defaults, defers } =
                 spi::one(QUERY, &[&table.oid])?.read()?;
-            let observers = Observers { triggers, shapes_inserts, shapes_updates, checks, defaults: defaults.0 };
+            let observers =
+                Observers { triggers, shapes_inserts, shapes_updates, checks, defaults: defaults.0, defers };
             KNOWN.with_borrow_mut(|known| known.insert(table.oid, (version, observers.clone())));
             observers
         }

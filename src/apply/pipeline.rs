@@ -191,10 +191,11 @@ impl Pipeline {
         if self.applier.batch.conflicts.careful && fault != Fault::Transient {
             error = self.applier.locate(error, self.sequencer.last_message());
         }
-        let refused = match Message::parse(self.sequencer.last_message().unwrap_or_default()) {
-            Ok(Message::Change { relation, .. }) => error.lsn.map(|lsn| (relation, lsn)),
+        let last_changed = match Message::parse(self.sequencer.last_message().unwrap_or_default()) {
+            Ok(Message::Change { relation, .. }) => Some(relation),
             _ => None,
         };
+        let refused = error.remote_table.or(last_changed).zip(error.lsn);
         let stopping_conflict = self.applier.roll_back();
         let recovery = self.sequencer.failed(fault, Instant::now());
         match recovery {

@@ -9,8 +9,8 @@ use crate::catalog::secrets;
 use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::catalog::tables::TableState;
 use crate::error::{Error, Result};
-use crate::pg::spi;
 use crate::pg::text::{self, Name};
+use crate::pg::{spi, xact};
 use std::collections::HashMap;
 use std::rc::Rc;
 use stream::message::{Begin, Message};
@@ -71,9 +71,10 @@ impl Stash {
 struct Unit<'a> {
     announced: Rc<Announced>,
     lsn: Lsn,
-    /// 0 from version 0.1.0.
     time: i64,
     messages: Vec<Message<'a>>,
+    /// The next unit is of the same source transaction.
+    is_continued: bool,
 }
 
 /// Applies and empties the stash of a table that has just gone live. If that shows a need to copy it again, the rest
@@ -82,26 +83,40 @@ pub fn replay(subscription: &Rc<Subscription>, table: &TableState, is_final: &dy
     let mut feed = Feed::new(subscription, subscription.on_conflict != OnConflict::Stop, i64::MAX);
     feed.is_final = is_final;
     let mut last = table.from_lsn;
-    let mut after = String::from("0");
-    let next =
-        "SELECT id, messages FROM receiver.stash WHERE table_id = $1::integer AND id > $2::bigint ORDER BY id LIMIT 1";
-    while let Some((id, chunk)) = spi::blob(next, &[&table.id, &after])? {
-        after = id;
-        let opened = chunk.strip_prefix(&SEALED).map(secrets::open_before_restart).transpose()?;
-        let Some(chunk) = opened.unwrap_or(Some(chunk)) else {
+    let mut next = read_chunk(table, "0")?;
+    while let Some((id, chunk)) = next {
+        let Some(chunk) = chunk else {
             feed.finish(last)?;
             let reason = "the server has restarted, and with that lost the changes that waited for its copy";
             table.clone().copy_again(subscription, reason, last)?;
             return table.forget_stash();
         };
+        next = read_chunk(table, &id)?;
+        let following = next.as_ref().and_then(|(_, chunk)| chunk.as_deref()).map(units).transpose()?;
+        let mut following = following.and_then(|units| Some(units.first()?.lsn));
         let mut units = units(&chunk)?;
         units.retain(|unit| unit.lsn >= table.from_lsn);
+        for unit in units.iter_mut().rev() {
+            unit.is_continued = following.replace(unit.lsn) == Some(unit.lsn);
+        }
         last = units.last().map_or(last, |unit| unit.lsn);
         feed.write(&units, &|unit| unit.lsn, &|units, batch| push(subscription, units, batch))?;
     }
     feed.finish(last)?;
+    if table.has_parked {
+        xact::with_fresh_snapshot(|| park::note_rows_found(subscription, table))?;
+    }
     park::restore_order(subscription.id)?;
     table.forget_stash()
+}
+
+/// The ID of the next chunk, and its messages unless their key is lost.
+fn read_chunk(table: &TableState, after: &str) -> Result<Option<(String, Option<Vec<u8>>)>> {
+    let sql =
+        "SELECT id, messages FROM receiver.stash WHERE table_id = $1::integer AND id > $2::bigint ORDER BY id LIMIT 1";
+    let Some((id, chunk)) = spi::blob(sql, &[&table.id, &after])? else { return Ok(None) };
+    let opened = chunk.strip_prefix(&SEALED).map(secrets::open_before_restart).transpose()?;
+    Ok(Some((id, opened.unwrap_or(Some(chunk)))))
 }
 
 fn units(chunk: &[u8]) -> Result<Vec<Unit<'_>>> {
@@ -120,7 +135,13 @@ fn units(chunk: &[u8]) -> Result<Vec<Unit<'_>>> {
                 let announced = announced.as_ref().ok_or_else(|| Error::protocol("a stashed change to no table"))?;
                 match units.last_mut().filter(|unit| unit.lsn == lsn && Rc::ptr_eq(&unit.announced, announced)) {
                     Some(unit) => unit.messages.push(message),
-                    None => units.push(Unit { announced: Rc::clone(announced), lsn, time, messages: vec![message] }),
+                    None => units.push(Unit {
+                        announced: Rc::clone(announced),
+                        lsn,
+                        time,
+                        messages: vec![message],
+                        is_continued: false,
+                    }),
                 }
             }
         }
@@ -130,7 +151,7 @@ fn units(chunk: &[u8]) -> Result<Vec<Unit<'_>>> {
 
 fn push(subscription: &Subscription, units: &[Unit<'_>], batch: &mut Batch) -> Result {
     let mut relations = Relations::default();
-    for Unit { announced, lsn, time, messages } in units {
+    for Unit { announced, lsn, time, messages, is_continued } in units {
         if relations.announced(announced.id) != Some(announced) {
             relations.announce((**announced).clone());
         }
@@ -140,8 +161,8 @@ fn push(subscription: &Subscription, units: &[Unit<'_>], batch: &mut Batch) -> R
             else {
                 continue;
             };
-            // Under a mode nothing is compared by it.
-            if binding.table.mapping.mode.end_column().is_some() && *time != 0 {
+            // A table that keeps old rows dates its versions by the commit.
+            if binding.table.mapping.mode.end_column().is_some() {
                 batch.conflicts.remote.time = *time;
             }
             match *message {
@@ -149,6 +170,7 @@ fn push(subscription: &Subscription, units: &[Unit<'_>], batch: &mut Batch) -> R
                 _ => batch.truncate(&[Rc::clone(binding)], *lsn, false)?,
             }
         }
+        batch.deferred.is_mid_transaction = *is_continued;
         batch.end_source_transaction()?;
     }
     Ok(())

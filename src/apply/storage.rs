@@ -1,5 +1,6 @@
 //! A local table to write to, plain or partitioned.
 use crate::error::{Error, Kind, Result};
+use crate::pg::heap::recheck::Places;
 use crate::pg::heap::{Heap, KeyKind, best_index};
 use crate::pg::router::Router;
 use crate::pg::table::{self, Table};
@@ -25,6 +26,8 @@ pub struct Storage {
     key_kind: KeyKind,
     /// The key alone says which partition a row is in.
     key_routes: bool,
+    /// On the publisher the key is unique only within each partition.
+    pub is_key_per_partition: bool,
     /// An index of the table itself finds rows by the key.
     is_indexed: bool,
     updates: Updates,
@@ -51,6 +54,7 @@ impl Storage {
             key,
             key_kind,
             key_routes: is_unique == Some(true) || is_whole,
+            is_key_per_partition: false,
             is_indexed: is_unique.is_some(),
             updates: Updates::default(),
             entry_bytes: 0,
@@ -171,14 +175,23 @@ impl Storage {
             let heap = self.route(key)?;
             return Ok(self.find_in(heap, key, lock)?.then_some(heap));
         }
+        let mut found = None;
         for partition in crate::catalog::sources::leaves(self.root().oid)? {
             self.relieve();
             let heap = self.heap_of(partition)?;
-            if self.find_in(heap, key, lock)? {
+            if !self.find_in(heap, key, lock)? {
+                continue;
+            }
+            if !self.is_key_per_partition {
                 return Ok(Some(heap));
             }
+            if found.replace(partition).is_some() {
+                return Err(ambiguous_key(self.root().oid));
+            }
         }
-        Ok(None)
+        // A rest in between has let go of the row.
+        let Some(heap) = found.map(|partition| self.heap_of(partition)).transpose()? else { return Ok(None) };
+        Ok(self.find_in(heap, key, lock)?.then_some(heap))
     }
 
     #[inline]
@@ -230,6 +243,13 @@ impl Storage {
             Some(_) => std::mem::take(&mut self.active).into_iter().for_each(|heap| self.with(heap, Heap::rest)),
             None => self.heaps[0].rest(),
         }
+    }
+
+    /// By heap, the rows written since this was last asked that a deferrable constraint may yet refuse.
+    pub fn take_suspects(&mut self) -> impl Iterator<Item = (Oid, Places)> {
+        let taken =
+            self.heaps.iter_mut().filter_map(|heap| Some((heap.table().oid, std::mem::take(heap.suspects.as_mut()?))));
+        taken.filter(|(_, places)| !places.is_empty())
     }
 
     /// The plain tables that are open.

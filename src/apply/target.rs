@@ -1,6 +1,7 @@
 //! A published table matched to the local one, for the length of one local transaction.
 use super::binding::{Announced, Binding, Form, remote_type};
 use super::locate::locate;
+use super::narrowing::Narrowing;
 use super::observers::{self, Observers};
 use super::storage::Storage;
 use super::transform::Transform;
@@ -37,6 +38,9 @@ struct Mapped {
     /// Reads the key of a row that is to be found, if `decoder` might refuse that.
     key_decoder: Option<Decoder>,
     is_key: bool,
+    /// A unique index finds the row without it.
+    is_spare: bool,
+    narrowing: Option<Narrowing>,
     /// The column is of a type to which it matters in what time zone a value's text is.
     drops_time_zone: bool,
 }
@@ -72,7 +76,7 @@ impl Target {
         let table = Table::open(locate(subscription, &binding.table.local)?);
         binding.require_same_table(table.oid)?;
         let binding = if binding.needs_transform() { Transform::new(subscription, &binding)?.binding } else { binding };
-        let columns = Columns::match_up(&binding, &table, subscription.format)?;
+        let mut columns = Columns::match_up(&binding, &table, subscription.format)?;
         let is_stored = |at: usize| !table.attributes[at].name.is_empty() && !table.attributes[at].generated;
         let local: Vec<usize> =
             (0..table.attributes.len()).filter(|&at| is_stored(at) && !columns.published[at]).collect();
@@ -101,21 +105,31 @@ impl Target {
             || local.iter().any(|&at| table.attributes[at].not_null)
             || !defaulted.is_empty()
             || !columns.mapped.iter().all(|column| column.decoder.is_lossless());
+        let deciding_index = deciding_index.map(|index| index.oid);
+        let has_unique_key = key_index.is_some();
+        let spare: Vec<bool> = columns.attributes().map(|at| has_unique_key && !identifies(at)).collect();
+        columns.mapped.iter_mut().zip(spare).for_each(|(column, is_spare)| column.is_spare = is_spare);
+        let tracker = binding.table.is_guest.then(|| Tracker::open(&binding.table, &table)).transpose()?;
+        let row = Values::nulls(&table);
+        let key_values = Values::nulls(&table);
+        let mut storage = Storage::open(table, key, if end.is_some() { KeyKind::WholeRow } else { columns.key_kind });
+        storage.is_key_per_partition =
+            binding.table.membership.partition_identity.is_some() && !binding.announced.whole_row;
         Ok(Target {
-            tracker: binding.table.is_guest.then(|| Tracker::open(&binding.table, &table)).transpose()?,
-            deciding_index: deciding_index.map(|index| index.oid),
+            tracker,
+            deciding_index,
             may_refuse_versions,
-            has_unique_key: key_index.is_some(),
+            has_unique_key,
             key_fault,
             versions: versions.map(Box::new),
             in_turn: observers.exist() || has_volatile_default,
             observers,
             has_local_columns: !local.is_empty(),
             defaulted,
-            key: Values::nulls(&table),
-            row: Values::nulls(&table),
+            key: key_values,
+            row,
             memory: None,
-            storage: Storage::open(table, key, if end.is_some() { KeyKind::WholeRow } else { columns.key_kind }),
+            storage,
             columns,
             binding,
         })
@@ -201,7 +215,8 @@ impl Columns {
                     hint,
                 ));
             }
-            let decoder = Decoder::new(local.type_oid, local.typmod, &remote, column.typmod);
+            let decoder =
+                Decoder::new(local.type_oid, local.typmod, &remote, column.typmod).passing_unvalidated_checks()?;
             mapped.push(Mapped {
                 key_decoder: decoder.for_stored_values(),
                 attribute,
@@ -209,6 +224,8 @@ impl Columns {
                 decoder,
                 remote,
                 is_key: column.key,
+                is_spare: false,
+                narrowing: Narrowing::of(&binding.table, column, local.type_oid, local.typmod),
             });
         }
         let mut published = vec![false; table.attributes.len()];
@@ -238,6 +255,8 @@ impl Columns {
         into.clear();
         let key = self.mapped[..self.key_span].iter_mut().zip(tuple.values()).filter(|(column, _)| column.is_key);
         key.into_iter().try_for_each(|(column, value)| match value {
+            Value::Unchanged if self.key_kind == KeyKind::WholeRow && column.is_spare => Ok(()),
+            Value::Unchanged if self.key_kind == KeyKind::WholeRow => Err(null_key()),
             Value::Unchanged => Err(Error::protocol("a key without its value")),
             Value::Null if self.key_kind == KeyKind::Unique => Err(null_key()),
             value => column.read(value, into, Reading::Key),
@@ -300,13 +319,13 @@ impl Mapped {
             Value::Binary(bytes) if decoder.read_binary(bytes, into, self.attribute) => {}
             Value::Binary(_) => return Err(Error::protocol("a binary value of the wrong length")),
         }
-        Ok(())
+        self.narrowing.as_ref().map_or(Ok(()), |narrowing| narrowing.require_kept(value))
     }
 }
 
 /// A built-in type's binary value goes to a column of another type by way of its text.
 #[cold]
-fn as_text(remote: &RemoteType, bytes: &[u8]) -> Result<Vec<u8>> {
+pub(super) fn as_text(remote: &RemoteType, bytes: &[u8]) -> Result<Vec<u8>> {
     if !remote.travels_in_binary() {
         return Err(needs_text());
     }

@@ -53,7 +53,7 @@ pub fn claim(subscription: i32, pairs: &[(&Entry, &Entry)]) -> Result {
 /// Forgets the objects that are gone, since an OID can come round again.
 pub fn keep_only(subscription: i32, present: &[Entry]) -> Result {
     let oids: Vec<u32> = present.iter().map(|entry| entry.id.oid).collect();
-    let sql = "DELETE FROM receiver.brought WHERE subscription = $1::integer AND class <> 'pg_authid'::regclass
+    let sql = "DELETE FROM receiver.brought WHERE subscription = $1::integer
         AND NOT EXISTS (SELECT FROM unnest($2::oid[]) present WHERE present = object)";
     spi::execute(sql, &[&subscription, &oids])
 }
@@ -61,7 +61,7 @@ pub fn keep_only(subscription: i32, present: &[Entry]) -> Result {
 /// `pg_upgrade` gives most kinds of object new OIDs. The next comparison finds them again.
 pub fn forget_renumbered(subscription: i32) -> Result {
     let sql = "DELETE FROM receiver.brought WHERE subscription = $1::integer
-        AND class <> ALL ('{pg_class,pg_type,pg_authid}'::regclass[]::oid[]) RETURNING true";
+        AND class <> ALL ('{pg_class,pg_type}'::regclass[]::oid[]) RETURNING true";
     if spi::one(sql, &[&subscription])?.flag() { fall_due(subscription, Due::Schema) } else { Ok(()) }
 }
 
@@ -70,18 +70,6 @@ pub fn claimed(subscription: i32) -> Result<HashSet<CatalogId>> {
     let sql = "SELECT class, object FROM receiver.brought WHERE subscription = $1::integer";
     let claims: Vec<Claim> = records(spi::query(sql, &[&subscription])?)?;
     Ok(claims.into_iter().map(|Claim { class, oid }| CatalogId { class, oid }).collect())
-}
-
-/// The role has just been created here.
-pub fn claim_role(subscription: i32, name: &str) -> Result {
-    let sql = "INSERT INTO receiver.brought (subscription, class, object)
-        SELECT $1::integer, tableoid, oid FROM pg_authid WHERE rolname = $2::name ON CONFLICT DO NOTHING";
-    spi::execute(sql, &[&subscription, &name])
-}
-
-pub fn roles(subscription: i32) -> Result<HashSet<String>> {
-    let sql = "SELECT rolname FROM pg_authid r JOIN receiver.brought ON (class, object) = (r.tableoid, r.oid) WHERE subscription = $1::integer";
-    Ok(spi::column(sql, &[&subscription])?.into_iter().collect())
 }
 
 pub fn withheld(subscription: i32) -> Result<Vec<String>> {

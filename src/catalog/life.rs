@@ -116,7 +116,7 @@ impl TableState {
 
     /// The table lacks changes that the stream will not bring.
     pub fn missed_changes(&mut self, subscription: &Subscription, reason: &str, lsn: Lsn) -> Result {
-        if subscription.copy_data && subscription.reads_catalog() {
+        if subscription.begins_with_copy() {
             return self.copy_again(subscription, reason, lsn);
         }
         self.warn_of_gap(subscription, reason, "not done, as copy_data is off", lsn)
@@ -175,12 +175,31 @@ pub fn follow_local_tables(subscription: &Subscription, lsn: Lsn) -> Result<bool
     Ok(!changed.is_empty())
 }
 
-/// Everything is about to be copied from a new slot, which starts at `lsn`. The publisher may have been restored from a
-/// backup, so no stored position may be later than that, or it would filter out what is yet to come.
+record! { pub struct Ahead { pub table: i32, pub lsn: Lsn } }
+
+/// The tables that have rows from a snapshot after `lsn`, each with its latest.
+pub fn snapshots_after(subscription: i32, lsn: Lsn) -> Result<Vec<Ahead>> {
+    let sql = "SELECT id, latest FROM receiver.table_state t,
+            LATERAL (SELECT greatest(from_lsn, mixed_until, max(copied_at)) FROM receiver.copy_part WHERE table_id = t.id) snapshots (latest)
+        WHERE subscription = $1::integer AND latest > $2::pg_lsn";
+    records(spi::query(sql, &[&subscription, &lsn])?)
+}
+
+/// Everything is about to be copied from a new slot, which starts at `lsn`.
 pub fn start_history(subscription: i32, lsn: Lsn) -> Result {
     let statements = [
         "UPDATE receiver.table_state SET from_lsn = $2::pg_lsn, mixed_until = '0/0', stale_at = '0/0' WHERE subscription = $1::integer",
         "DELETE FROM receiver.stash WHERE table_id IN (SELECT id FROM receiver.table_state WHERE subscription = $1::integer) AND $2 IS NOT NULL",
+    ];
+    statements.into_iter().try_for_each(|sql| spi::execute(sql, &[&subscription, &lsn]))?;
+    forget_after(subscription, lsn)
+}
+
+/// The publisher's history may differ from ours after `lsn`. A later stored position would filter out what is yet to come.
+pub fn forget_after(subscription: i32, lsn: Lsn) -> Result {
+    let statements = [
+        "UPDATE receiver.table_state SET from_lsn = least(from_lsn, $2::pg_lsn), mixed_until = least(mixed_until, $2::pg_lsn), stale_at = least(stale_at, $2::pg_lsn)
+         WHERE subscription = $1::integer AND greatest(from_lsn, mixed_until, stale_at) > $2::pg_lsn",
         "UPDATE receiver.shape SET lsn = $2::pg_lsn WHERE subscription = $1::integer AND lsn > $2::pg_lsn",
         "UPDATE receiver.remote_object SET lsn = $2::pg_lsn WHERE subscription = $1::integer AND lsn > $2::pg_lsn",
         "UPDATE receiver.parked_transaction SET lsn = $2::pg_lsn - 1 WHERE subscription = $1::integer AND lsn >= $2::pg_lsn",

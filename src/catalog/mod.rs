@@ -10,6 +10,7 @@ pub mod origins;
 pub mod prepared;
 pub mod progress;
 pub mod registry;
+pub mod roles;
 pub mod secrets;
 pub mod shapes;
 pub mod sources;

@@ -1,7 +1,7 @@
 //! How far the start of a subscription has come, and on which server.
 use crate::error::{Error, Result};
 use crate::pg::spi;
-use crate::row::{Field, record};
+use crate::row::{Field, Json, record};
 use stream::Lsn;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,12 +35,18 @@ record! {
     pub struct Progress { pub stage: Stage, pub system_identifier: String, pub timeline: u32, pub resting_lsn: Lsn,
         /// It was started when it came to rest.
         pub was_started: bool,
+        /// Those that the stream was last asked for.
+        pub publications: Json<Option<Vec<String>>>,
+        /// The publisher's position when `alter` named others.
+        pub changeover_lsn: Lsn,
     }
 }
 
 /// `None` until the publisher has been touched.
 pub fn load(subscription: i32) -> Result<Option<Progress>> {
-    let sql = "SELECT stage, system_identifier, timeline, resting_lsn, was_started FROM receiver.progress WHERE subscription = $1::integer";
+    let sql =
+        "SELECT stage, system_identifier, timeline, resting_lsn, was_started, to_jsonb(publications), changeover_lsn
+        FROM receiver.progress WHERE subscription = $1::integer";
     spi::one(sql, &[&subscription])?.found()
 }
 
@@ -48,6 +54,17 @@ pub fn store(subscription: i32, stage: Stage, system_identifier: &str, timeline:
     let sql = "INSERT INTO receiver.progress VALUES ($1::integer, $2, $3, $4::bigint)
         ON CONFLICT (subscription) DO UPDATE SET stage = $2, system_identifier = $3, timeline = $4::bigint, resting_lsn = NULL";
     spi::execute(sql, &[&subscription, &stage.name(), &system_identifier, &timeline])
+}
+
+/// The tables' memberships are now those of these publications.
+pub fn set_publications(subscription: i32, publications: &Vec<String>) -> Result {
+    let sql = "UPDATE receiver.progress SET publications = $2::text[], changeover_lsn = NULL WHERE subscription = $1::integer";
+    spi::execute(sql, &[&subscription, publications])
+}
+
+pub fn set_changeover(subscription: i32, lsn: Option<Lsn>) -> Result {
+    let sql = "UPDATE receiver.progress SET changeover_lsn = $2::pg_lsn WHERE subscription = $1::integer";
+    spi::execute(sql, &[&subscription, &lsn])
 }
 
 pub fn rest_at(subscription: i32, lsn: Lsn) -> Result {

@@ -162,6 +162,8 @@ pub struct Worker {
     pub running: bool,
     /// The publisher's walsender is streaming to it.
     pub is_connected: bool,
+    /// The conninfo leads to this very database.
+    pub is_own_publisher: bool,
     /// No further helper may join it.
     pub is_exiting: bool,
     /// How the last worker ended, if it had no time to record that itself.

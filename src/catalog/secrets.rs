@@ -5,7 +5,6 @@
 //! moves every sequence on a little does not change it.
 use crate::error::{Error, Kind, Result};
 use crate::pg::{shared, spi, text};
-use crate::row::{record, records};
 use chacha20poly1305::aead::Aead;
 use chacha20poly1305::{ChaCha20Poly1305, KeyInit, Nonce};
 
@@ -64,21 +63,6 @@ pub fn open_before_restart(bytes: &[u8]) -> Result<Option<Vec<u8>>> {
     Ok(bytes
         .split_first_chunk::<NONCE_BYTES>()
         .and_then(|(nonce, sealed)| cipher.decrypt(&Nonce::from(*nonce), sealed).ok()))
-}
-
-/// Seals what version 0.1.0 stored, in place or in a dump.
-pub fn seal_all() -> Result {
-    for column in ["conninfo", "capture_secret"] {
-        let plain = format!(
-            "SELECT id, {column} FROM receiver.subscription WHERE {column} <> '' AND NOT starts_with({column}, $1) FOR UPDATE"
-        );
-        record! { struct Plain { id: i32, secret: String } }
-        for Plain { id, secret } in records(spi::dynamic(&plain, &[&MARK])?)? {
-            let sql = format!("UPDATE receiver.subscription SET {column} = $2 WHERE id = $1::integer");
-            spi::dynamic(&sql, &[&id, &seal(&secret)?])?;
-        }
-    }
-    Ok(())
 }
 
 pub fn lost(what: &str, hint: String) -> Error {

@@ -84,6 +84,37 @@ pub struct Subscription {
     pub started: bool,
 }
 
+macro_rules! select {
+    ($rows:literal) => {
+        concat!(
+            "SELECT to_jsonb(s) || jsonb_build_object(
+                'owner_oid', owner::oid::bigint,
+                'owner_is_superuser', EXISTS (SELECT FROM pg_roles WHERE oid = owner AND rolsuper),
+                'delay_micros', (extract(epoch FROM apply_delay) * 1e6)::bigint,
+                'created_micros', (extract(epoch FROM created_at - '2000-01-01 00:00+00') * 1e6)::bigint,
+                'started', EXISTS (SELECT FROM receiver.started WHERE subscription = s.id AND database = $1::oid))
+            FROM ",
+            $rows
+        )
+    };
+}
+
+/// A subscription that is not stored yet, so that the transaction has written nothing for it.
+pub struct Draft {
+    /// Its `id` is 0.
+    pub subscription: Subscription,
+    row: Value,
+}
+
+impl Draft {
+    pub fn insert(self) -> Result<Subscription> {
+        let sql = "INSERT INTO receiver.subscription SELECT * FROM jsonb_populate_record(NULL::receiver.subscription,
+            $1::jsonb || jsonb_build_object('id', nextval('receiver.subscription_id_seq')))";
+        spi::execute(sql, &[&self.row])?;
+        Subscription::named(&self.subscription.name)
+    }
+}
+
 impl Subscription {
     pub fn by_id(id: i32) -> Result<Option<Subscription>> {
         Ok(Subscription::select(Some(id), None)?.pop())
@@ -105,38 +136,35 @@ impl Subscription {
     }
 
     /// An option that is not given takes its default from the signature of `receiver.subscribe`.
-    pub fn insert(name: &str, owner: Oid, given: Map<String, Value>) -> Result<Subscription> {
+    pub fn draft(name: &str, owner: Oid, given: Map<String, Value>) -> Result<Draft> {
         let signature = "SELECT string_agg(format('%s AS %I', coalesce(pg_get_function_arg_default(oid, n::integer), 'NULL'), argument), ', ')
             FROM pg_proc, unnest(proargnames) WITH ORDINALITY a (argument, n) WHERE oid = 'receiver.subscribe'::regproc";
         let format = given.get("format").and_then(Value::as_str);
         let derived = json!({
-            "name": name, "slot_name": name, "publications": [], "plugin": default_plugin(format == Some("raw")), "plugin_options": {},
+            "id": 0, "name": name, "slot_name": name, "publications": [], "plugin": default_plugin(format == Some("raw")), "plugin_options": {},
             "declared": false, "capturing": false, "owner": owner.to_u32().to_string(),
         });
         let sql = format!(
-            "INSERT INTO receiver.subscription SELECT s.* FROM (SELECT {}) defaults, jsonb_populate_record(NULL::receiver.subscription,
-                to_jsonb(defaults) || $1::jsonb || $2::jsonb || jsonb_build_object('id', nextval('receiver.subscription_id_seq'), 'created_at', now())) s",
+            "SELECT to_jsonb(defaults) || $1::jsonb || $2::jsonb || jsonb_build_object('created_at', now()) FROM (SELECT {}) defaults",
             spi::one(signature, &[])?.text()
         );
-        spi::dynamic(&sql, &[&derived, &sealed(given)?])?;
-        Subscription::named(name)
+        let row: Value = crate::row::first(spi::dynamic(&sql, &[&derived, &sealed(given)?])?).json()?;
+        let sql = select!("jsonb_populate_record(NULL::receiver.subscription, $2::jsonb) s");
+        Ok(Draft { subscription: Subscription::open(spi::one(sql, &[&shared::database(), &row])?)?, row })
     }
 
     fn select(id: Option<i32>, name: Option<&str>) -> Result<Vec<Subscription>> {
-        let sql = "SELECT to_jsonb(s) || jsonb_build_object(
-                'owner_oid', owner::oid::bigint,
-                'owner_is_superuser', EXISTS (SELECT FROM pg_roles WHERE oid = owner AND rolsuper),
-                'delay_micros', (extract(epoch FROM apply_delay) * 1e6)::bigint,
-                'created_micros', (extract(epoch FROM created_at - '2000-01-01 00:00+00') * 1e6)::bigint,
-                'started', EXISTS (SELECT FROM receiver.started WHERE subscription = s.id AND database = $3::oid))
-            FROM receiver.subscription s WHERE id = coalesce($1::integer, id) AND name = coalesce($2, name) ORDER BY id";
-        let open = |row: Row| {
-            let mut subscription: Subscription = row.json()?;
-            secrets::open(&mut subscription.conninfo)?;
-            subscription.capture_secret.iter_mut().try_for_each(secrets::open)?;
-            Ok(subscription)
-        };
-        spi::query(sql, &[&id, &name, &shared::database()])?.into_iter().map(open).collect()
+        let sql = select!(
+            "receiver.subscription s WHERE id = coalesce($2::integer, id) AND name = coalesce($3, name) ORDER BY id"
+        );
+        spi::query(sql, &[&shared::database(), &id, &name])?.into_iter().map(Subscription::open).collect()
+    }
+
+    fn open(row: Row) -> Result<Subscription> {
+        let mut subscription: Subscription = row.json()?;
+        secrets::open(&mut subscription.conninfo)?;
+        subscription.capture_secret.iter_mut().try_for_each(secrets::open)?;
+        Ok(subscription)
     }
 
     /// Has the subscription read again if its owner has become a superuser since, or has ceased to be one.
@@ -163,6 +191,11 @@ impl Subscription {
     /// Whether the publisher's catalog says which tables to expect.
     pub fn reads_catalog(&self) -> bool {
         self.format == Format::Pgoutput && self.speaks_sql()
+    }
+
+    /// Whether the tables' first rows come by a copy, which holds all that was written before the slot.
+    pub fn begins_with_copy(&self) -> bool {
+        self.copy_data && self.reads_catalog()
     }
 
     pub fn follows_schema(&self) -> bool {
@@ -241,6 +274,13 @@ pub fn needs_commit_times() -> Error {
     Error::setup(
         "on_conflict => 'latest_wins' needs track_commit_timestamp",
         "Set track_commit_timestamp = on on this server, and restart it.",
+    )
+}
+
+pub fn feeds_itself(message: impl Into<String>) -> Error {
+    Error::setup(
+        message,
+        "The conninfo leads to this very database. Give that of another, or map each table to one that is not published.",
     )
 }
 

@@ -21,14 +21,14 @@ pub struct Membership {
     pub versions: BTreeMap<String, Version>,
     /// No publication sends its deletes, or none its truncates, so this side has rows that the publisher no longer does.
     pub keeps_deleted: bool,
-    // The next three are left out when unset, so that a copy planned by version 0.1.0 is seen to be of the same table.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub skips_inserts: bool,
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub skips_updates: bool,
+    /// `alter` has named publications that send fewer kinds of change, and the stream has not caught up since.
+    pub is_provisional: bool,
     /// The columns of its replica identity that are sent, if some are not.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub partial_key: Option<Vec<String>>,
+    /// For a root with `REPLICA IDENTITY FULL`: the identity's columns of those partitions that have a key instead.
+    pub partition_identity: Option<Vec<String>>,
     /// By OID.
     pub partitions: BTreeMap<String, Attachment>,
     /// The published columns' numbers, which the stream does not show.
@@ -36,7 +36,7 @@ pub struct Membership {
     pub definition: Definition,
 }
 
-/// Enough of a table's rows in the publisher's catalog to see that it has been altered. Version 0.1.0 has none.
+/// Enough of a table's rows in the publisher's catalog to see that it has been altered.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Definition {
@@ -60,7 +60,14 @@ impl Membership {
     }
     /// Whether the table is meant to differ from the publisher's.
     pub fn omits_changes(&self) -> bool {
-        self.keeps_deleted || self.skips_inserts || self.skips_updates
+        self.omits_more_than(&Membership::default())
+    }
+
+    /// Whether it leaves out a kind of change that `other` sends.
+    pub fn omits_more_than(&self, other: &Membership) -> bool {
+        self.keeps_deleted && !other.keeps_deleted
+            || self.skips_inserts && !other.skips_inserts
+            || self.skips_updates && !other.skips_updates
     }
 }
 
@@ -168,9 +175,12 @@ pub fn register(subscription: &Subscription, remote: &Name, oid: u32, phase: Pha
     if !mapping.constants.is_empty() {
         mapping::require_own_constants(&mapping, remote, &local)?;
     }
-    // In a mesh every node holds every row, so its subscriptions do not divide a table among themselves.
     let is_published = "SELECT EXISTS (SELECT FROM pg_publication WHERE puballtables)
         OR EXISTS (SELECT FROM pg_publication_tables WHERE schemaname = $1::name AND tablename = $2::name)";
+    if local == *remote && subscription.key().with(|entry| entry.worker.is_own_publisher) {
+        return Err(super::subscription::feeds_itself(format!("table {local} would be applied to itself")));
+    }
+    // In a mesh every node holds every row, so its subscriptions do not divide a table among themselves.
     let divides = subscription.origin == Origin::Any
         || local != *remote
         || !spi::one(is_published, &[&local.schema, &local.name])?.flag();

@@ -5,15 +5,16 @@
 pub mod rewrite;
 pub mod shaped;
 
+use crate::apply::binding::remote_type;
 use crate::catalog::registry::Key;
 use crate::catalog::sources;
 use crate::catalog::tables::TableState;
 use crate::error::{Error, Result};
-use crate::pg::libpq::Connection;
-use crate::pg::text::{self, Name, ident, quoted};
-use crate::pg::{report, shared, spi};
-use crate::publisher::Publisher;
-use crate::publisher::catalog::{self, Published};
+use crate::pg::rounding::Rounding;
+use crate::pg::text::{self, ident, quoted};
+use crate::pg::{Oid, report, shared, spi};
+use crate::publisher::Reader;
+use crate::publisher::catalog::Published;
 use crate::publisher::replication::Snapshot;
 use crate::row::{Param, Record, Row, list, record, records};
 use std::cmp::Ordering;
@@ -22,18 +23,17 @@ use stream::Lsn;
 
 const RANGES: u32 = 1 << 13;
 const FETCH: usize = 10_000;
-/// The settings under which values here have the text that they have after [`begin_at`] there.
+/// The settings under which values here have the text that they have from [`reader_at`].
 pub const SAME_TEXT: [(&str, &str); 2] = [("TimeZone", "UTC"), ("search_path", "")];
 
-pub fn begin_at(reader: &mut Connection, snapshot: &Snapshot) -> Result {
-    reader.expects_long_commands = true;
-    reader.query(&format!("{}; SET TimeZone = 'UTC'", Publisher::begin_at(&snapshot.name)), &[]).map(drop)
+pub fn reader_at(reader: Reader, snapshot: &Snapshot) -> Reader {
+    reader.at(snapshot).with("SET LOCAL TimeZone = 'UTC'")
 }
 
 /// A published table as of `lsn`.
 pub struct Snapshotted<'a> {
-    /// After [`begin_at`].
-    pub reader: &'a mut Connection,
+    /// From [`reader_at`].
+    pub reader: &'a mut Reader,
     pub table: &'a Published,
     pub lsn: Lsn,
 }
@@ -91,7 +91,7 @@ struct Side {
 }
 
 pub struct Comparison {
-    name: Name,
+    table: Published,
     /// Empty if the table has no key.
     pub key: Vec<String>,
     /// The select list that reads the publisher's rows for a repair.
@@ -110,25 +110,33 @@ pub struct Comparison {
 
 impl Comparison {
     /// Locks the tables on the publisher, and compares their ranges. The round trips are those of one table.
-    pub fn begin(reader: &mut Connection, tables: &[(&Published, &TableState)]) -> Result<Vec<Comparison>> {
+    pub fn begin(reader: &mut Reader, tables: &[(&Published, &TableState)]) -> Result<Vec<Comparison>> {
         let published: Vec<&Published> = tables.iter().map(|&(table, _)| table).collect();
-        catalog::require_pinned(&published, reader.query(&catalog::pinning(&published), &[]))?;
+        reader.pin(&published)?;
         let probe =
             "SELECT hashtextextended('a probe of byte order' COLLATE \"C\", 0) || current_setting('server_encoding')";
-        let same_hash = reader.one(probe, &[])?.0 == spi::one(probe, &[])?.0;
+        let same_hash = reader.connection.one(probe, &[])?.0 == spi::one(probe, &[])?.0;
         let new = |&(table, state): &(&Published, &TableState)| Comparison::new(table, state, same_hash);
         let mut all = tables.iter().map(new).collect::<Result<Vec<Comparison>>>()?;
 
-        // Both servers scan at once.
-        let summaries: Vec<String> = all.iter().enumerate().map(|(at, one)| one.summary(at, &one.there)).collect();
-        reader.send(&summaries.join(" UNION ALL "), &[])?;
         let (mut here, mut there) = (Sums::new(), Sums::new());
+        let mut summaries = Vec::new();
+        for (at, one) in all.iter().enumerate() {
+            let summary = one.summary(at, &one.there);
+            if reader.needs_definer(&one.table) {
+                add_up(&mut there, reader.query(&one.table, &summary)?)?;
+            } else {
+                summaries.push(summary);
+            }
+        }
+        // Both servers scan at once.
+        reader.connection.send(&summaries.join(" UNION ALL "), &[])?;
         for (at, one) in all.iter().enumerate() {
             for (owner, side) in &one.here {
                 add_up(&mut here, spi::planned_as(*owner, || spi::read(&one.summary(at, side), &[]))?)?;
             }
         }
-        add_up(&mut there, reader.rows()?)?;
+        add_up(&mut there, reader.connection.rows()?)?;
         for (place @ &(at, range), (rows, _)) in &there {
             let one = all.get_mut(at).ok_or_else(|| Error::protocol("a table that was not asked for"))?;
             one.rows += rows;
@@ -153,10 +161,10 @@ impl Comparison {
     fn new(table: &Published, state: &TableState, same_hash: bool) -> Result<Comparison> {
         let sql = "SELECT attname, CASE WHEN atttypid < 10000 THEN format_type(atttypid, atttypmod)
                     WHEN typbasetype BETWEEN 1 AND 9999 THEN format_type(typbasetype, typtypmod) END,
-                attnum = ANY (conkey), format_type(atttypid, atttypmod)
+                attnum = ANY (conkey), format_type(atttypid, atttypmod), atttypid, atttypmod
             FROM pg_attribute JOIN pg_type t ON t.oid = atttypid LEFT JOIN pg_constraint ON conrelid = attrelid AND contype = 'p'
             WHERE attrelid = $1::regclass AND attnum > 0 AND NOT attisdropped";
-        record! { struct Local { name: String, built_in_type: Option<String>, is_key: bool, type_name: String } }
+        record! { struct Local { name: String, built_in_type: Option<String>, is_key: bool, type_name: String, type_oid: Oid, typmod: i32 } }
         let local: Vec<Local> = records(spi::query(sql, &[&state.local.quoted()])?)?;
         let primary: Vec<String> =
             local.iter().filter(|column| column.is_key).map(|column| column.name.clone()).collect();
@@ -182,18 +190,10 @@ impl Comparison {
             let value = local_type
                 .and_then(|local_type| across_time_zones(state, &name, &column.type_name, local_type))
                 .unwrap_or(name.clone());
-            // Where the types differ, the publisher's value is read as applying it would read it.
             let there = local_type.map_or(name.clone(), |local_type| {
-                let read = |local_type: &str| format!("format('%s', {value})::{local_type}");
-                // A cast cuts any value short, where input cuts only spaces.
-                let read = match local_type.starts_with("character varying") {
-                    true if local_type.ends_with(')') => {
-                        format!("{} || rtrim(substr({text}, length({0}) + 1))", read(local_type), text = read("text"))
-                    }
-                    true => read("text"),
-                    false => read(local_type),
-                };
-                format!("CASE WHEN num_nulls({name}) = 0 THEN {read} END")
+                let rounding = Rounding::of(here.type_oid, here.typmod, &remote_type(column), column.typmod);
+                let exact_type = rounding.and_then(|rounding| rounding.exact_type_name());
+                format!("CASE WHEN num_nulls({name}) = 0 THEN {} END", as_applied(&value, local_type, exact_type))
             });
             fetched.push(value);
             columns.push((key.is_empty() || key.contains(&column.name), [name, there]));
@@ -222,7 +222,7 @@ impl Comparison {
             fetched: fetched.join(", "),
             carried: Vec::new(),
             key,
-            name: table.name.clone(),
+            table: table.clone(),
         })
     }
 
@@ -247,12 +247,16 @@ impl Comparison {
     }
 
     /// Compares the rows of the ranges that differ. Like `begin`, it reads this side under the active snapshot.
-    pub fn run(&self, reader: &mut Connection, found: &mut dyn FnMut(Difference) -> Result) -> Result<Tally> {
+    pub fn run(&self, reader: &mut Reader, found: &mut dyn FnMut(Difference) -> Result) -> Result<Tally> {
         let (mut tally, ranges) = (Tally { rows: self.rows, ..Tally::default() }, &self.ranges);
         if ranges.is_empty() {
             return Ok(tally);
         }
-        report::notice(format!("{}: {} of {RANGES} key ranges differ; comparing their rows", self.name, ranges.len()));
+        report::notice(format!(
+            "{}: {} of {RANGES} key ranges differ; comparing their rows",
+            self.table.name,
+            ranges.len()
+        ));
         let ranges = text::literal(&ranges.to_text().unwrap_or_default());
         let digests = |side: &Side, carried: &[String]| {
             let carried: String = carried.iter().map(|name| format!(", {}", quoted(name))).collect();
@@ -263,8 +267,7 @@ impl Comparison {
                 self.range(side)
             )
         };
-        let mut declare =
-            Some(format!("CLOSE ALL; DECLARE digests NO SCROLL CURSOR FOR {};", digests(&self.there, &[])));
+        let mut unopened = Some(digests(&self.there, &[]));
         let mut here = Vec::new();
         for (owner, side) in &self.here {
             here.push((spi::planned_as(*owner, || spi::Cursor::open(&digests(side, &self.carried)))?, Feed::default()));
@@ -272,8 +275,9 @@ impl Comparison {
         let mut there = Feed::default();
         loop {
             here.iter_mut().try_for_each(|(cursor, feed)| feed.fill(|| cursor.fetch(FETCH)))?;
-            there.fill(|| {
-                reader.query(&format!("{} FETCH {FETCH} FROM digests", declare.take().unwrap_or_default()), &[])
+            there.fill(|| match unopened.take() {
+                Some(query) => reader.open_cursor(&self.table, &query, FETCH),
+                None => reader.fetch(FETCH),
             })?;
             let feeds = here.iter_mut().map(|(_, feed)| feed).filter(|feed| feed.key().is_some());
             let next = feeds.min_by(|a, b| a.key().cmp(&b.key()));
@@ -295,6 +299,26 @@ impl Comparison {
         }
         here.into_iter().for_each(|(cursor, _)| cursor.close());
         Ok(tally)
+    }
+}
+
+/// SQL for the publisher that reads a value as applying it would. One that `local_type` would round stays as it is, and
+/// so differs from every value here: `exact_type` holds both.
+fn as_applied(value: &str, local_type: &str, exact_type: Option<String>) -> String {
+    let sent = format!("format('%s', {value})");
+    let read = format!("{sent}::{local_type}");
+    match exact_type {
+        Some(exact) => {
+            let kept = format!("format('%s', {read})");
+            let comparable = if local_type.starts_with("money") { &read } else { &kept };
+            format!("CASE WHEN {comparable}::{exact} = {sent}::{exact} THEN {kept} ELSE {sent} END")
+        }
+        // A cast cuts any value short, where input cuts only the padding of a `character`.
+        None if local_type.starts_with("character") && local_type.ends_with(')') => {
+            format!("format('%s', {read}) || rtrim(substr({sent}, length(format('%s', {read})) + 1))")
+        }
+        None if local_type.starts_with("character varying") => sent,
+        None => read,
     }
 }
 

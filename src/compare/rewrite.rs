@@ -8,7 +8,7 @@ use crate::catalog::tables::TableState;
 use crate::error::{Error, Result};
 use crate::pg::tempfile::TempFile;
 use crate::pg::{Oid, erase, role, spi, text};
-use crate::row::Field;
+use crate::row::{Field, Param};
 use std::collections::HashMap;
 use std::rc::Rc;
 use stream::spool::Spool;
@@ -99,11 +99,14 @@ pub fn table(
     remove(&mut extra, extra_triggers)?;
     remove(&mut replaced, Triggers::Skip)?;
 
-    let fetch = format!(
-        "SELECT tableoid, ctid, {} FROM {} AND ctid = ANY ($2::tid[]) AND (tableoid, ctid) IN (SELECT * FROM unnest($1::oid[], $2::tid[]))",
-        comparison.fetched,
-        table.rows()
-    );
+    let fetching = |oids: Vec<u32>, ctids: Vec<String>| {
+        let [oids, ctids] = [oids.to_text(), ctids.to_text()].map(|array| text::literal(&array.unwrap_or_default()));
+        format!(
+            "SELECT tableoid, ctid, {} FROM {} AND ctid = ANY ({ctids}::tid[]) AND (tableoid, ctid) IN (SELECT * FROM unnest({oids}::oid[], {ctids}::tid[]))",
+            comparison.fetched,
+            table.rows()
+        )
+    };
     let mut scratch = Vec::new();
     for (mut wanted, binding, is_update) in
         [(to_update, &binding, true), (to_replace, &with_carried, false), (to_insert, &binding, false)]
@@ -118,7 +121,7 @@ pub fn table(
             }
             let (oids, ctids): (Vec<u32>, Vec<String>) =
                 carried.keys().map(|place| (place.heap, place.ctid.clone())).unzip();
-            let rows = source.reader.query(&fetch, &[&oids, &ctids])?;
+            let rows = source.reader.query(table, &fetching(oids, ctids))?;
             role::with_settings(&as_in_stream, || {
                 for mut row in rows {
                     let published = row.0.split_off(row.0.len().min(2));

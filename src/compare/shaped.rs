@@ -7,6 +7,7 @@ use super::rewrite::{Differing, Rules};
 use super::{Snapshotted, Tally};
 use crate::apply::batch::Batch;
 use crate::apply::binding::{Announced, Binding};
+use crate::apply::narrowing::Narrowing;
 use crate::apply::transform::Transform;
 use crate::catalog::sources;
 use crate::catalog::subscription::Subscription;
@@ -14,8 +15,7 @@ use crate::catalog::tables::TableState;
 use crate::error::{Error, Result};
 use crate::pg::tempfile::TempFile;
 use crate::pg::text::{self, quoted};
-use crate::pg::{role, spi};
-use crate::publisher::catalog;
+use crate::pg::{Oid, role, spi};
 use crate::row::{Param, Row, list, record};
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
@@ -43,6 +43,8 @@ struct Sides<'a, 'b> {
     digests: String,
     /// A query of the same for arrays of values, which are read as applying them would.
     digesting: String,
+    /// By column. A row that one of these would round differs from every row here.
+    narrowings: Vec<Option<Narrowing>>,
 }
 
 /// The rows that have to be deleted, updated and inserted, in that order.
@@ -59,8 +61,11 @@ pub fn rewrite(
     state: &TableState,
     rules: Rules,
 ) -> Result<Tally> {
-    let now =
-        source.reader.one("SELECT (extract(epoch FROM now() - '2000-01-01 00:00+00') * 1e6)::bigint", &[])?.value()?;
+    let now = source
+        .reader
+        .connection
+        .one("SELECT (extract(epoch FROM now() - '2000-01-01 00:00+00') * 1e6)::bigint", &[])?
+        .value()?;
     let (lsn, mut repairs) = (source.lsn, Repairs::default());
     let mut sides = Sides::new(subscription, source, state)?;
     let tally = sides.run(subscription, Some(&mut repairs))?;
@@ -116,9 +121,12 @@ impl<'a, 'b> Sides<'a, 'b> {
             format!("hashtextextended(ROW({names})::text COLLATE \"C\", 0)")
         };
         let digests = format!("{}, {}", digest(false), digest(true));
-        let sql = "SELECT format_type(coalesce(nullif(typbasetype, 0), atttypid), greatest(typtypmod, atttypmod)) FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
+        let sql = "SELECT format_type(coalesce(nullif(typbasetype, 0), atttypid), greatest(typtypmod, atttypmod)), atttypid, atttypmod
+            FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
             WHERE attrelid = $1::regclass AND attname = $2::name";
+        record! { struct Local { type_name: String, type_oid: Oid, typmod: i32 } }
         let mut casts = Vec::new();
+        let mut narrowings = Vec::new();
         for (at, column) in columns.iter().enumerate() {
             let missing = || {
                 Error::setup(
@@ -126,32 +134,24 @@ impl<'a, 'b> Sides<'a, 'b> {
                     "Call receiver.wait first.",
                 )
             };
-            let type_name = spi::one(sql, &[&state.local.quoted(), &column.name])?
-                .value::<Option<String>>()?
-                .ok_or_else(missing)?;
+            let Local { type_name, type_oid, typmod } =
+                spi::one(sql, &[&state.local.quoted(), &column.name])?.found()?.ok_or_else(missing)?;
+            narrowings.push(Narrowing::of(state, column, type_oid, typmod));
             casts.push(format!("c{at}::{type_name} AS {}", quoted(&column.name)));
         }
         let (arrays, names) =
             (list(0..casts.len(), |at| format!("${}::text[]", at + 1)), list(0..casts.len(), |at| format!("c{at}")));
         let digesting =
             format!("SELECT {digests} FROM (SELECT {} FROM unnest({arrays}) texts ({names})) given", casts.join(", "));
-        catalog::require_pinned(&[source.table], source.reader.query(&catalog::pinning(&[source.table]), &[]))?;
-        Ok(Sides { source, state, transform, digests, digesting })
+        source.reader.pin(&[source.table])?;
+        Ok(Sides { source, state, transform, digests, digesting, narrowings })
     }
 
     fn each_published(&mut self, mut take: impl FnMut(Digests, &Texts) -> Result) -> Result {
-        let (reader, table) = (&mut *self.source.reader, self.source.table);
-        reader.query(
-            &format!(
-                "CLOSE ALL; DECLARE published NO SCROLL CURSOR FOR SELECT {} FROM {}",
-                table.column_list(),
-                table.rows()
-            ),
-            &[],
-        )?;
+        let table = self.source.table;
+        let query = format!("SELECT {} FROM {}", table.column_list(), table.rows());
         let mut bytes = Vec::new();
-        loop {
-            let fetched = reader.query(&format!("FETCH {FETCH} FROM published"), &[])?;
+        self.source.reader.each(table, &query, FETCH, |fetched| {
             let rows: Vec<Texts> = self.transform.as_owner(|transform| {
                 let text =
                     |value: Value<'_>| if let Value::Text(bytes) = value { Some(text::decode(bytes)) } else { None };
@@ -170,11 +170,22 @@ impl<'a, 'b> Sides<'a, 'b> {
                 (0..width).map(|at| rows.iter().map(|row| row[at].as_deref()).collect()).collect();
             let params: Vec<&dyn Param> = columns.iter().map(|column| column as &dyn Param).collect();
             let digests = role::run_as_owner(self.transform.owner, || spi::dynamic(&self.digesting, &params))?;
-            digests.into_iter().zip(&rows).try_for_each(|(digests, row)| take(digests.read()?, row))?;
-            if fetched.len() < FETCH {
-                return Ok(());
+            for (digests, row) in digests.into_iter().zip(&rows) {
+                let mut digests: Digests = digests.read()?;
+                let mut is_kept = true;
+                for (narrowing, value) in self.narrowings.iter().zip(row) {
+                    if let (Some(narrowing), Some(value)) = (narrowing, value) {
+                        is_kept &= narrowing.keeps(Value::Text(&text::encode(value)))?;
+                    }
+                }
+                if !is_kept {
+                    digests.row = !digests.row;
+                    digests.key = if table.key().is_empty() { !digests.key } else { digests.key };
+                }
+                take(digests, row)?;
             }
-        }
+            Ok(())
+        })
     }
 
     /// Under the active snapshot. `take` gets each row's values too, if they are wanted.

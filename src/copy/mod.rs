@@ -18,8 +18,8 @@ use crate::catalog::tables::TableState;
 use crate::error::Result;
 use crate::orders::{self, Task};
 use crate::pg::{process, report};
-use crate::publisher::Publisher;
 use crate::publisher::replication::Snapshot;
+use crate::publisher::{Publisher, Reader};
 use std::rc::Rc;
 
 pub enum Scope {
@@ -33,8 +33,10 @@ pub enum Scope {
 pub fn run(subscription: &Rc<Subscription>, snapshot: Option<&Snapshot>, scope: Scope) -> Result {
     let key = subscription.key();
     control::dismiss(key, |entry| entry.copiers[1..].iter().map(|helper| helper.pid).collect())?;
-    let mut reader = Publisher::of(subscription)?.sql()?;
-    reader.expects_long_commands = true;
+    let mut reader = Reader::open(&Publisher::of(subscription)?)?;
+    if let Some(snapshot) = snapshot {
+        reader = reader.at(snapshot);
+    }
     let is_first = matches!(scope, Scope::First);
     let parts = plan::prepare(subscription, &mut reader, snapshot, scope)?;
     key.with(|entry| entry.status.state = if is_first { State::Copying } else { entry.status.state });

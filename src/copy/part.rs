@@ -12,10 +12,9 @@ use crate::catalog::tables::{self, Phase, TableState};
 use crate::error::{Error, Result};
 use crate::failpoint;
 use crate::pg::codec::RemoteType;
-use crate::pg::libpq::Connection;
 use crate::pg::{process, report, spi, xact};
-use crate::publisher::Publisher;
-use crate::publisher::catalog::{self, Published};
+use crate::publisher::Reader;
+use crate::publisher::catalog::Published;
 use crate::publisher::replication::Snapshot;
 use crate::row::{Json, record, records};
 use crate::schema::object::Object;
@@ -60,7 +59,7 @@ const UNCOPIED: &str = "SELECT id, table_id, source, condition FROM receiver.cop
     WHERE id > $2::bigint AND copied_at IS NULL AND (SELECT subscription = $1::integer AND state = 'copying' FROM receiver.table_state t WHERE t.id = table_id)";
 
 /// Takes parts until none is free.
-pub fn work(subscription: &Rc<Subscription>, reader: &mut Connection, snapshot: &Snapshot, lane: Lane) -> Result {
+pub fn work(subscription: &Rc<Subscription>, reader: &mut Reader, snapshot: &Snapshot, lane: Lane) -> Result {
     let next = format!(
         "{UNCOPIED} AND coalesce((source->>'group')::bigint % {} = {}, true) ORDER BY id LIMIT 1 FOR UPDATE SKIP LOCKED",
         lane.of, lane.number
@@ -88,7 +87,7 @@ pub fn work(subscription: &Rc<Subscription>, reader: &mut Connection, snapshot: 
             let copy = || {
                 let group = part.source.0.group;
                 if group.is_some() && std::mem::replace(&mut fetched_group, group) != group {
-                    fetched = fetch_group(subscription, reader, snapshot, &part)?;
+                    fetched = fetch_group(subscription, reader, &part)?;
                 }
                 copy_part(subscription, reader, snapshot, &state, &part, fetched.remove(&part.id), &progress)
             };
@@ -117,21 +116,16 @@ pub fn work(subscription: &Rc<Subscription>, reader: &mut Connection, snapshot: 
 }
 
 /// The rows of a small table and of the rest of its group, by part.
-fn fetch_group(
-    subscription: &Subscription,
-    reader: &mut Connection,
-    snapshot: &Snapshot,
-    first: &Part,
-) -> Result<HashMap<i64, Fetched>> {
+fn fetch_group(subscription: &Subscription, reader: &mut Reader, first: &Part) -> Result<HashMap<i64, Fetched>> {
     let sql = format!("SELECT * FROM ({UNCOPIED} ORDER BY id LIMIT 1000) p WHERE source->>'group' = $3 ORDER BY id");
     let parts: Vec<Part> = records(spi::dynamic(&sql, &[&subscription.id, &(first.id - 1), &first.source.0.group])?)?;
     let tables: Vec<&Published> = parts.iter().map(|part| &part.source.0.table).collect();
-    Ok(parts.iter().map(|part| part.id).zip(request::small_tables(reader, snapshot, &tables)?).collect())
+    Ok(parts.iter().map(|part| part.id).zip(request::small_tables(reader, &tables)?).collect())
 }
 
 fn copy_part(
     subscription: &Rc<Subscription>,
-    reader: &mut Connection,
+    reader: &mut Reader,
     snapshot: &Snapshot,
     state: &TableState,
     part: &Part,
@@ -142,8 +136,8 @@ fn copy_part(
     if state.replace_rows {
         // Finds out before the old rows go, rather than after.
         if fetched.is_none() {
-            let sql = format!("{}; {}; COMMIT", Publisher::begin_at(&snapshot.name), catalog::pinning(&[published]));
-            catalog::require_pinned(&[published], reader.query(&sql, &[]))?;
+            reader.pin(&[published])?;
+            reader.rest()?;
         }
         if let Some(rows) = super::replace::old_rows(subscription, snapshot, state, &part.source.0)? {
             return Ok(rows);
@@ -153,18 +147,19 @@ fn copy_part(
     let (mut takes_binary, mut has_key) = (false, false);
     if !sources::takes_sql(&state.local)? {
         let target = Target::open(subscription, Rc::clone(&binding))?;
-        (takes_binary, has_key) = (target.takes_binary(reader.server_major()), target.has_unique_key);
+        (takes_binary, has_key) = (target.takes_binary(reader.connection.server_major()), target.has_unique_key);
         target.close();
     }
     // A parked row is kept as text, which an enum's binary value does not give.
     // Nor could an expression read it.
-    let is_readable = |remote: RemoteType| remote.travels_in_binary() && !remote.differs_in(reader.server_major());
+    let is_readable =
+        |remote: RemoteType| remote.travels_in_binary() && !remote.differs_in(reader.connection.server_major());
     takes_binary &= subscription.on_error == OnError::Stop && !state.mapping.may_hide()
         || published.columns.iter().map(remote_type).all(is_readable);
     let fetched = fetched.filter(|fetched| takes_binary || fetched.format == Format::Text);
     let format = match &fetched {
         Some(fetched) => fetched.format,
-        None if takes_binary => Format::Binary,
+        None if takes_binary && !reader.needs_definer(published) => Format::Binary,
         None => Format::Text,
     };
 
@@ -209,7 +204,7 @@ fn copy_part(
     };
     match fetched {
         Some(fetched) => frame::unpack(&fetched.messages).flatten().try_for_each(&mut take)?,
-        None => request::part(reader, snapshot, published, part.condition.as_deref(), format, take)?,
+        None => request::part(reader, published, part.condition.as_deref(), format, take)?,
     }
     write(&mut held)?;
     feed.finish(snapshot.lsn)?;

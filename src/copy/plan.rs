@@ -9,16 +9,15 @@ use crate::catalog::tables::{self, Phase, TableState};
 use crate::catalog::{brought, shapes, sources};
 use crate::database;
 use crate::error::{Error, Result};
-use crate::pg::libpq::Connection;
 use crate::pg::{spi, xact};
-use crate::publisher::Publisher;
+use crate::publisher::Reader;
 use crate::publisher::catalog::{self, Published};
 use crate::publisher::replication::Snapshot;
 use crate::row::record;
 use crate::schema::create::{self, Within};
 use crate::schema::object::{self, Kind, Object};
 use crate::schema::store::Awaits;
-use crate::schema::{Ddl, follow, poll};
+use crate::schema::{Ddl, follow, named, poll};
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use stream::Lsn;
@@ -38,29 +37,31 @@ struct Job {
 /// Returns how many parts there are to copy.
 pub fn prepare(
     subscription: &Rc<Subscription>,
-    reader: &mut Connection,
+    reader: &mut Reader,
     snapshot: Option<&Snapshot>,
     scope: Scope,
 ) -> Result<usize> {
-    match snapshot {
-        Some(snapshot) => reader.query(&Publisher::begin_at(&snapshot.name), &[]).map(drop)?,
-        None => reader.query("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", &[]).map(drop)?,
-    }
     let ddl = Ddl { subscription, lsn: snapshot.map_or(Lsn::NONE, |snapshot| snapshot.lsn) };
-    xact::transaction(|| catalog::require_publications(reader, &subscription.publications))?;
-    let published = catalog::published(reader, &subscription.publications)?;
+    let published = reader.read(|publisher| {
+        xact::transaction(|| catalog::require_publications(publisher, &subscription.publications))?;
+        catalog::published(publisher, &subscription.publications)
+    })?;
     let is_first = matches!(scope, Scope::First);
     let jobs = xact::transaction(|| match_up(ddl, published, scope))?;
     if let Some(job) = jobs.iter().find(|job| !job.exists && !subscription.create_tables) {
         return Err(follow::missing_table(&job.state.local));
     }
     if subscription.brings_all() {
-        xact::transaction(|| database::sync::before_tables(ddl, reader, is_first))?;
+        xact::transaction(|| database::sync::before_tables(ddl, &mut reader.connection, is_first))?;
     }
     let keys = |exists: bool| {
         Vec::from_iter(jobs.iter().filter(|job| job.exists == exists).map(|job| object::table_key(job.table.oid)))
     };
-    let missing = object::describe(reader, subscription, &keys(false))?;
+    let describe = |reader: &mut Reader, keys: &Vec<String>| match keys.is_empty() {
+        true => Ok(Vec::new()),
+        false => reader.read(|publisher| object::describe(publisher, subscription, keys)),
+    };
+    let missing = describe(reader, &keys(false))?;
     let unfinished =
         xact::transaction(|| ddl.store().unfinished_tables(jobs.iter().map(|job| job.table.oid).collect()))?;
     let mut wanted = keys(true);
@@ -68,7 +69,7 @@ pub fn prepare(
         let replaced = jobs.iter().filter(|job| job.exists && job.may_be_ours && subscription.polls_schema());
         wanted = replaced.map(|job| object::table_key(job.table.oid)).collect();
     }
-    let present = object::describe(reader, subscription, &wanted)?;
+    let present = describe(reader, &wanted)?;
     if subscription.polls_schema() {
         xact::transaction(|| poll::before_copy(ddl, &missing).and_then(|()| poll::before_copy(ddl, &present)))?;
     }
@@ -95,6 +96,10 @@ pub fn prepare(
     if subscription.brings_all() && !missing.is_empty() {
         database::sync::before_rows(ddl, reader, &missing)?;
     }
+    if subscription.create_tables && snapshot.is_some() {
+        let keys = named::in_values(reader, jobs.iter().map(|job| &job.table))?;
+        named::create(ddl, &describe(reader, &keys)?)?;
+    }
 
     let sizes = split::sizes(reader, jobs.iter().map(|job| job.table.oid).collect())?;
     let (mut parts, mut groups) = (0, split::Groups::default());
@@ -115,7 +120,6 @@ pub fn prepare(
             Ok(())
         })?;
     }
-    reader.query("COMMIT", &[])?;
     Ok(parts)
 }
 
@@ -215,7 +219,7 @@ fn waits_for_stream(subscription: &Subscription, state: &TableState, table: &Pub
 /// With no size, the table's rows are not copied. Returns how many parts are left.
 fn plan_table(
     ddl: Ddl<'_>,
-    reader: &mut Connection,
+    reader: &mut Reader,
     mut state: TableState,
     source: Source,
     size: Option<Size>,

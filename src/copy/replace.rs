@@ -14,8 +14,8 @@ use crate::compare::rewrite::{self, Differing, Rules};
 use crate::compare::{SAME_TEXT, Snapshotted};
 use crate::error::{Error, Kind, Result};
 use crate::pg::{role, spi, xact};
-use crate::publisher::Publisher;
 use crate::publisher::replication::Snapshot;
+use crate::publisher::{Publisher, Reader};
 use crate::retry;
 use crate::schema::{self, Ddl, poll};
 use std::rc::Rc;
@@ -106,8 +106,7 @@ fn merge(subscription: &Rc<Subscription>, snapshot: &Snapshot, state: &TableStat
         removes_extra: Some(if state.is_resync { Triggers::Skip } else { Triggers::Fire }),
     };
     // Of its own, since a failure here can leave it in the middle of a query.
-    let mut reader = Publisher::of(subscription)?.sql()?;
-    crate::compare::begin_at(&mut reader, snapshot)?;
+    let mut reader = crate::compare::reader_at(Reader::open(&Publisher::of(subscription)?)?, snapshot);
     let mut source = Snapshotted { reader: &mut reader, table: &source.table, lsn: snapshot.lsn };
     let run = || Ok::<_, Error>(rewrite::table(subscription, &mut source, state, rules)?.rows);
     role::with_settings(&SAME_TEXT, || xact::with_fresh_snapshot(run))

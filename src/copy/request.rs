@@ -2,11 +2,12 @@
 use crate::apply::binding::remote_type;
 use crate::error::{Kind, Result};
 use crate::pg::libpq::{Buffer, Connection, Outcome, Received};
-use crate::publisher::Publisher;
+use crate::pg::text;
+use crate::publisher::Reader;
 use crate::publisher::catalog::{self, Published};
-use crate::publisher::replication::Snapshot;
+use crate::row::Row;
 use crate::settings;
-use stream::frame;
+use stream::{copy, frame};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Format {
@@ -20,21 +21,19 @@ pub struct Fetched {
     pub messages: Vec<u8>,
 }
 
-/// Each is a transaction of its own, so that we never hold one table's lock while we wait for another's.
-fn statements(
-    snapshot: &Snapshot,
-    table: &Published,
-    condition: Option<&str>,
-    format: Format,
-    setting: &str,
-) -> String {
+/// Rows that are fetched at a time from a table that COPY cannot read.
+const FETCH: usize = 1000;
+
+fn selecting(table: &Published, condition: Option<&str>) -> String {
+    format!("SELECT {} FROM {} AND {}", table.column_list(), table.rows(), condition.unwrap_or("true"))
+}
+
+/// Each is a transaction of its own.
+fn statements(reader: &Reader, table: &Published, condition: Option<&str>, format: Format) -> String {
     format!(
-        "{}; {setting}; {}; COPY (SELECT {} FROM {} AND {}) TO STDOUT (FORMAT {}); COMMIT;",
-        Publisher::begin_at(&snapshot.name),
-        catalog::pinning(&[table]),
-        table.column_list(),
-        table.rows(),
-        condition.unwrap_or("true"),
+        "{}; COPY ({}) TO STDOUT (FORMAT {}); COMMIT;",
+        reader.pinning(&[table]),
+        selecting(table, condition),
         if format == Format::Binary { "binary" } else { "text" }
     )
 }
@@ -51,33 +50,47 @@ fn read_copy(reader: &mut Connection, mut take: impl FnMut(&[u8]) -> Result) -> 
     }
 }
 
+/// The format is text for a table that [needs a definer](Reader::needs_definer).
 pub fn part(
-    reader: &mut Connection,
-    snapshot: &Snapshot,
+    reader: &mut Reader,
     table: &Published,
     condition: Option<&str>,
     format: Format,
-    take: impl FnMut(&[u8]) -> Result,
+    mut take: impl FnMut(&[u8]) -> Result,
 ) -> Result {
-    reader.send(&statements(snapshot, table, condition, format, ""), &[])?;
-    catalog::require_pinned(&[table], reader.await_copy())?;
-    read_copy(reader, take)?;
-    reader.rows().map(drop)
+    if reader.needs_definer(table) {
+        let mut take_row = |row: &Row| {
+            let values: Vec<_> = row.0.iter().map(|value| value.as_deref().map(text::encode)).collect();
+            take(&copy::text_line(values.iter().map(Option::as_deref)))
+        };
+        reader.pin(&[table])?;
+        reader.each(table, &selecting(table, condition), FETCH, |rows| rows.iter().try_for_each(&mut take_row))?;
+        return reader.rest();
+    }
+    let statements = statements(reader, table, condition, format);
+    let connection = &mut reader.connection;
+    let pinned = connection
+        .until_unlocked(|connection| connection.send(&statements, &[]).and_then(|()| connection.await_copy()));
+    catalog::require_pinned(&[table], pinned)?;
+    read_copy(connection, take)?;
+    connection.rows().map(drop)
 }
 
 /// Returns the rows of these tables, as far as they can be had at once. Whatever is wrong with the next is for [`part`]
 /// to meet, and to report.
-pub fn small_tables(reader: &mut Connection, snapshot: &Snapshot, tables: &[&Published]) -> Result<Vec<Fetched>> {
+pub fn small_tables(reader: &mut Reader, tables: &[&Published]) -> Result<Vec<Fetched>> {
+    let tables = &tables[..tables.iter().position(|table| reader.needs_definer(table)).unwrap_or(tables.len())];
     let format_of = |table: &Published| {
         let mut types = table.columns.iter().map(remote_type);
-        let is_safe = types.all(|remote| remote.travels_in_binary() && !remote.differs_in(reader.server_major()));
+        let is_safe =
+            types.all(|remote| remote.travels_in_binary() && !remote.differs_in(reader.connection.server_major()));
         if is_safe { Format::Binary } else { Format::Text }
     };
     let formats: Vec<Format> = tables.iter().map(|table| format_of(table)).collect();
-    let ask = |(table, &format): (&&Published, &Format)| {
-        statements(snapshot, table, None, format, "SET LOCAL lock_timeout = '100 ms'")
-    };
-    reader.send(&tables.iter().zip(&formats).map(ask).collect::<String>(), &[])?;
+    let script: String =
+        tables.iter().zip(&formats).map(|(table, &format)| statements(reader, table, None, format)).collect();
+    let reader = &mut reader.connection;
+    reader.send(&script, &[])?;
 
     // Compressed values may take far more here than the tables do there.
     let mut room = Some(settings::batch_memory() / 4);

@@ -1,10 +1,13 @@
 //! Cuts a large table into parts, and puts small ones together.
 use crate::error::Result;
-use crate::pg::libpq::Connection;
 use crate::pg::text::{literal, quoted};
-use crate::publisher::catalog::{self, Published};
+use crate::publisher::Reader;
+use crate::publisher::catalog::Published;
 use crate::row::{record, records};
 use std::collections::HashMap;
+
+/// Their partitions stay locked until the statement ends.
+const SIZED_TOGETHER: usize = 200;
 
 const PART_BYTES: u64 = 32 << 20;
 const MOST_PARTS: u64 = 256;
@@ -42,16 +45,21 @@ record! {
     pub struct Size { table: u32, bytes: u64, pub rows: u64, blocks: u64 }
 }
 
-pub fn sizes(reader: &mut Connection, tables: Vec<u32>) -> Result<HashMap<u32, Size>> {
+pub fn sizes(reader: &mut Reader, tables: Vec<u32>) -> Result<HashMap<u32, Size>> {
     let sql = "SELECT t, coalesce(sum(pg_table_size(c.oid)), 0), sum(greatest(c.reltuples::bigint, pg_stat_get_live_tuples(c.oid))),
             coalesce(max(pg_relation_size(c.oid)), 0) / current_setting('block_size')::integer
         FROM unnest($1::oid[]) t JOIN pg_class c ON c.oid = ANY (ARRAY(SELECT relid::oid FROM pg_partition_tree(t)) || t) AND c.relkind = 'r'
         GROUP BY t";
-    Ok(records::<Size>(reader.query(sql, &[&tables])?)?.into_iter().map(|size| (size.table, size)).collect())
+    let mut sizes = HashMap::new();
+    for some in tables.chunks(SIZED_TOGETHER) {
+        let rows = reader.read(|connection| connection.query(sql, &[&some.to_vec()]))?;
+        sizes.extend(records::<Size>(rows)?.into_iter().map(|size| (size.table, size)));
+    }
+    Ok(sizes)
 }
 
 /// Rows move between blocks but not between keys, so only ranges of the key can be finished under another snapshot.
-pub fn conditions(reader: &mut Connection, table: &Published, size: Size, workers: u64) -> Result<Vec<Option<String>>> {
+pub fn conditions(reader: &mut Reader, table: &Published, size: Size, workers: u64) -> Result<Vec<Option<String>>> {
     let mut count = size.bytes.div_ceil(PART_BYTES).min(MOST_PARTS);
     if count < 2 {
         return Ok(vec![None]);
@@ -64,20 +72,21 @@ pub fn conditions(reader: &mut Connection, table: &Published, size: Size, worker
         LEFT JOIN (SELECT attname, correlation FROM pg_stats WHERE schemaname = $2::name AND tablename = $3::name) s USING (attname)
         WHERE indrelid = $1::oid AND (indisreplident OR indisprimary) ORDER BY indisreplident DESC";
     record! { struct Key { column: String, is_scattered: bool, schema: String } }
-    let key: Option<Key> = reader.one(leading, &[&table.oid, &table.name.schema, &table.name.name])?.found()?;
+    reader.pin(&[table])?;
+    let key: Option<Key> =
+        reader.connection.one(leading, &[&table.oid, &table.name.schema, &table.name.name])?.found()?;
     let (column, schema, bounds): (String, &str, Vec<String>) = match key.as_ref().filter(|_| !table.key().is_empty()) {
         Some(key) => {
             // Each range of a scattered key reads most of the table's pages.
             count = if key.is_scattered { count.min(2 * workers) } else { count };
-            let (column, only) = (quoted(&key.column), if table.partitioned { "" } else { "ONLY " });
+            let column = quoted(&key.column);
             let sql = format!(
                 "SELECT DISTINCT ON (tile) key FROM (SELECT {column} AS key, ntile({count}) OVER (ORDER BY {column}) AS tile
-                 FROM {only}{} TABLESAMPLE SYSTEM ({})) tiles WHERE tile > 1 ORDER BY tile, key",
-                table.name.quoted(),
+                 FROM {} TABLESAMPLE SYSTEM ({})) tiles WHERE tile > 1 ORDER BY tile, key",
+                table.relation(),
                 (100.0 * (SAMPLED_BYTES_A_PART * count) as f64 / size.bytes as f64).min(100.0),
             );
-            reader.query(&catalog::planning(&[table]), &[])?;
-            (column, &key.schema, reader.query(&sql, &[])?.iter().map(|row| literal(row.text())).collect())
+            (column, &key.schema, reader.query(table, &sql)?.iter().map(|row| literal(row.text())).collect())
         }
         None => (
             "ctid".into(),
@@ -85,6 +94,7 @@ pub fn conditions(reader: &mut Connection, table: &Published, size: Size, worker
             (1..count).map(|part| format!("'({},0)'", size.blocks * part / count)).collect(),
         ),
     };
+    reader.rest()?;
     let range = |part: usize| {
         let from = part.checked_sub(1).map(|before| format!("{column} OPERATOR({schema}.>=) {}", bounds[before]));
         let to = bounds.get(part).map(|bound| format!("{column} OPERATOR({schema}.<) {bound}"));

@@ -1,14 +1,17 @@
 //! Roles, and the owner, rights and settings of the database itself: what `pg_dump` leaves to `pg_dumpall`.
 //!
-//! Roles belong to the whole server, so one that was here before is never altered.
+//! Roles belong to the whole server. One that a subscription to the same publisher has created follows the publisher's.
+//! One that was here before is never altered, and what differs in it is named.
 use super::Finding;
-use crate::catalog::brought;
+use super::reading::respell;
+use super::roles::{self, LOGIN, Roles, SUPERUSER};
+use crate::catalog;
 use crate::catalog::subscription::Subscription;
 use crate::error::Result;
 use crate::pg::libpq::Connection;
 use crate::pg::text::ident;
-use crate::pg::{shared, spi};
-use crate::schema::Ddl;
+use crate::pg::{role, shared, spi, version};
+use crate::schema::{Ddl, trust};
 use serde::Deserialize;
 use std::collections::{HashMap, HashSet};
 
@@ -29,36 +32,59 @@ struct Fact {
 #[derive(Deserialize)]
 struct Cluster {
     facts: Vec<Fact>,
-    /// Those that a managed service has for its own ends.
-    providers_roles: Vec<String>,
-    login_roles: Vec<String>,
+    roles: Roles,
+    #[serde(skip)]
+    shows_passwords: bool,
 }
 
 struct Step<'a> {
     fact: &'a Fact,
     difference: &'static str,
-    /// `None` if it is for a person to decide.
-    statement: Option<&'a str>,
+    statements: Vec<&'a str>,
+    /// Why it is for a person to take.
+    left_for: Option<String>,
+    /// It does not keep a switchover from going ahead, if it is left.
+    is_excused: bool,
 }
 
-fn query(reads_passwords: bool) -> String {
-    let passwords = if reads_passwords { "SELECT oid, rolpassword FROM pg_authid" } else { "SELECT NULL::oid, NULL" };
-    include_str!("../../sql/publisher/cluster.sql").replace("@passwords@", passwords)
+fn query(shows_passwords: bool, major: u32) -> String {
+    let passwords = if shows_passwords { "SELECT oid, rolpassword FROM pg_authid" } else { "SELECT NULL::oid, NULL" };
+    let parameters =
+        if major >= 15 { "SELECT parname, paracl FROM pg_parameter_acl" } else { "SELECT NULL, NULL::aclitem[]" };
+    include_str!("../../sql/publisher/cluster.sql")
+        .replace("@passwords@", passwords)
+        .replace("@parameters@", parameters)
 }
 
-/// The publisher's, and whether its passwords can be read.
-fn source(publisher: &mut Connection) -> Result<(Cluster, bool)> {
-    let reads_passwords =
-        publisher.one("SELECT has_column_privilege('pg_authid', 'rolpassword', 'SELECT')", &[])?.flag();
-    Ok((publisher.one(&query(reads_passwords), &[&shared::database_name()])?.json()?, reads_passwords))
-}
+impl Cluster {
+    fn there(publisher: &mut Connection) -> Result<Cluster> {
+        let shows_passwords =
+            publisher.one("SELECT has_column_privilege('pg_authid', 'rolpassword', 'SELECT')", &[])?.flag();
+        let sql = query(shows_passwords, publisher.server_major() as u32);
+        Ok(Cluster {
+            shows_passwords,
+            ..publisher.one(&sql, &[&shared::database_name()])?.json::<Cluster>()?.respelled()
+        })
+    }
 
-fn copy() -> Result<Cluster> {
-    crate::pg::role::with_settings(&crate::compare::SAME_TEXT, || {
-        spi::dynamic(&query(true), &[&shared::database_name()])
-    })?
-    .remove(0)
-    .json()
+    fn here() -> Result<Cluster> {
+        let read = || spi::dynamic(&query(true, version::MAJOR), &[&shared::database_name()]);
+        Ok(crate::row::first(role::with_settings(&crate::compare::SAME_TEXT, read)?).json::<Cluster>()?.respelled())
+    }
+
+    fn respelled(mut self) -> Cluster {
+        for fact in &mut self.facts {
+            [&mut fact.make].into_iter().chain(&mut fact.change).chain(&mut fact.remove).for_each(respell);
+            if fact.kind == "acl" {
+                respell(&mut fact.name);
+            }
+        }
+        self
+    }
+
+    fn by_name(&self) -> HashMap<(&str, &str), &Fact> {
+        self.facts.iter().map(|fact| ((fact.kind.as_str(), fact.name.as_str()), fact)).collect()
+    }
 }
 
 /// A library that is missing here would keep everybody out.
@@ -73,106 +99,188 @@ fn can_update(extension: &Fact) -> Result<bool> {
     Ok(spi::one(sql, &[&extension.name, &extension.make])?.flag())
 }
 
-fn steps<'a>(subscription: &Subscription, source: &'a Cluster, copy: &'a Cluster) -> Result<Vec<Step<'a>>> {
-    let by_name = |cluster: &'a Cluster| -> HashMap<(&str, &str), &Fact> {
-        cluster.facts.iter().map(|fact| ((fact.kind.as_str(), fact.name.as_str()), fact)).collect()
-    };
-    let (wanted, present) = (by_name(source), by_name(copy));
-    let ours = brought::roles(subscription.id)?;
-    let is_ours = |role: &String| {
-        ours.contains(role) || wanted.contains_key(&("role", role)) && !present.contains_key(&("role", role))
-    };
-    let mut steps = Vec::new();
-    for fact in source.facts.iter().filter(|fact| !loads_library(fact)) {
-        let may_change = if fact.roles.is_empty() { subscription.brings_all() } else { fact.roles.iter().any(is_ours) };
-        let (difference, statement) = match present.get(&(&fact.kind, &fact.name)) {
-            Some(here) if here.make == fact.make => continue,
-            _ if fact.kind == "extension version" && !can_update(fact)? => continue,
-            Some(_) => ("unlike", fact.change.as_ref().unwrap_or(&fact.make)),
-            None => ("missing", &fact.make),
-        };
-        if may_change || fact.kind == "membership" && difference == "missing" {
-            steps.push(Step { fact, difference, statement: may_change.then_some(statement) });
-        }
+const WAS_HERE: &str = "the role was here before, and is left as it is";
+
+/// The roles of both servers.
+struct Sides<'a> {
+    source: &'a Cluster,
+    copy: &'a Cluster,
+    claimed: HashSet<String>,
+    /// This server's own administrator, who is not expected to be like the publisher's.
+    bootstrap: String,
+}
+
+impl<'a> Sides<'a> {
+    fn new(subscription: &Subscription, source: &'a Cluster, copy: &'a Cluster) -> Result<Sides<'a>> {
+        Ok(Sides {
+            source,
+            copy,
+            claimed: catalog::roles::claimed(subscription.id)?,
+            bootstrap: role::name(role::BOOTSTRAP),
+        })
     }
-    for fact in copy.facts.iter().filter(|fact| !wanted.contains_key(&(&fact.kind, &fact.name))) {
-        // The database's own settings may have been made for this server.
-        let may_change = match fact.roles.is_empty() {
-            true => subscription.brings_all() && fact.kind == "acl",
-            false => {
-                fact.roles.iter().any(is_ours) && fact.roles.iter().all(|role| role.starts_with("pg_") || is_ours(role))
+
+    /// Whether a role follows the publisher's, or will once it has been created.
+    fn is_ours(&self, role: &str) -> bool {
+        self.claimed.contains(role) || self.source.roles.contains_key(role) && !self.copy.roles.contains_key(role)
+    }
+
+    /// Whether the publisher says what this role should be.
+    fn is_known_there(&self, role: &str) -> bool {
+        role.starts_with("pg_")
+            || self.claimed.contains(role)
+            || self.source.roles.get(role).is_some_and(|role| !role.is_providers)
+    }
+
+    fn steps(&self, subscription: &Subscription) -> Result<Vec<Step<'a>>> {
+        let (wanted, present) = (self.source.by_name(), self.copy.by_name());
+        let mut steps = Vec::new();
+        for fact in self.source.facts.iter().filter(|fact| !loads_library(fact)) {
+            let here = present.get(&(&fact.kind, &fact.name));
+            if here.is_none_or(|here| here.make != fact.make) && (fact.kind != "extension version" || can_update(fact)?)
+            {
+                steps.extend(self.toward(subscription, fact, here.copied()));
             }
+        }
+        let extra = self.copy.facts.iter().filter(|fact| !wanted.contains_key(&(&fact.kind, &fact.name)));
+        steps.extend(extra.filter_map(|fact| self.away_from(subscription, fact)));
+        Ok(steps)
+    }
+
+    /// For what the publisher has, and this side lacks or has otherwise.
+    fn toward(&self, subscription: &Subscription, fact: &'a Fact, here: Option<&'a Fact>) -> Option<Step<'a>> {
+        let (difference, statements) = match here {
+            None => ("missing", vec![fact.make.as_str()]),
+            // A second grant only adds to the first.
+            Some(here) if fact.make.starts_with("GRANT ") => {
+                ("unlike", here.remove.iter().chain([&fact.make]).map(String::as_str).collect())
+            }
+            Some(_) => ("unlike", vec![fact.change.as_ref().unwrap_or(&fact.make).as_str()]),
         };
-        if let Some(statement) = fact.remove.as_deref().filter(|_| may_change) {
-            steps.push(Step { fact, difference: "extra", statement: Some(statement) });
+        let step = Step { fact, difference, statements, left_for: None, is_excused: false };
+        let is_ours = fact.roles.iter().any(|role| self.is_ours(role));
+        match (fact.kind.as_str(), &fact.roles[..]) {
+            (_, []) => subscription.brings_all().then_some(step),
+            ("membership", [_, group]) if is_ours => {
+                let gain = roles::gain(group, &self.source.roles, &self.copy.roles, &|role| self.is_ours(role));
+                Some(Step { left_for: gain, ..step })
+            }
+            _ if is_ours => Some(step),
+            ("membership", _) => {
+                Some(Step { left_for: Some("both roles were here before, and are left as they are".into()), ..step })
+            }
+            (_, [role]) if *role == self.bootstrap || !self.is_known_there(role) => None,
+            (kind, [role, ..]) => {
+                let namesakes = self.copy.roles.get(role).zip(self.source.roles.get(role));
+                let is_wider =
+                    kind == "role" && namesakes.is_some_and(|(here, there)| here.powers_beyond(there).next().is_some());
+                Some(Step { left_for: Some(WAS_HERE.into()), is_excused: !is_wider, ..step })
+            }
         }
     }
-    Ok(steps)
+
+    /// For what only this side has.
+    fn away_from(&self, subscription: &Subscription, fact: &'a Fact) -> Option<Step<'a>> {
+        let step = Step {
+            fact,
+            difference: "extra",
+            statements: vec![fact.remove.as_deref()?],
+            left_for: None,
+            is_excused: false,
+        };
+        match (fact.kind.as_str(), &fact.roles[..]) {
+            // The database's own settings may have been made for this server.
+            (kind, []) => (subscription.brings_all() && kind == "acl").then_some(step),
+            ("password", _) if !self.source.shows_passwords => None,
+            (_, roles) if !roles.iter().all(|role| self.is_known_there(role)) => None,
+            (_, roles) if roles.iter().any(|role| self.is_ours(role)) => Some(step),
+            (_, [role, ..]) if *role == self.bootstrap => None,
+            (kind, _) => Some(Step {
+                left_for: Some(WAS_HERE.into()),
+                is_excused: !["membership", "right on setting"].contains(&kind),
+                ..step
+            }),
+        }
+    }
 }
 
 impl Step<'_> {
+    /// Its statements may hold a password, or a key of the application's.
+    fn is_secret(&self) -> bool {
+        ["password", "setting"].contains(&self.fact.kind.as_str())
+    }
+
     fn finding(&self) -> Finding {
-        let advice = match self.statement {
-            Some(_) => String::new(),
-            None => {
-                format!(": both roles were here before, and are left as they are. To add it, run {}", self.fact.make)
-            }
+        let advice = match &self.left_for {
+            None => String::new(),
+            Some(reason) if self.is_secret() => format!(": {reason}"),
+            Some(reason) => format!(": {reason}. To change that, run {}", self.statements.join("; ")),
         };
-        Finding::new(&self.fact.kind, &self.fact.name, format!("{}{advice}", self.difference))
+        let finding = Finding::new(&self.fact.kind, &self.fact.name, format!("{}{advice}", self.difference));
+        Finding { is_excused: self.is_excused || !self.fact.is_used, ..finding }
+    }
+
+    fn take(&self, ddl: Ddl<'_>) -> Result {
+        let name = ident(&self.fact.name);
+        for statement in &self.statements {
+            match self.fact.kind.as_str() {
+                "password" => ddl.run_secret(statement, &format!("ALTER ROLE {name} PASSWORD '...'"))?,
+                "setting" => ddl.run_secret(
+                    statement,
+                    &format!("SELECT /* {} setting {} */", self.difference, name.replace(['*', '/'], "?")),
+                )?,
+                _ => ddl.run(ddl.subscription.owner(), statement)?,
+            }
+        }
+        if (self.fact.kind.as_str(), self.difference) == ("role", "missing") {
+            catalog::roles::claim(ddl.subscription.id, &self.fact.name)?;
+        }
+        Ok(())
     }
 }
 
-/// What differs, of all that has to do with this database.
+/// What differs, of all that has to do with this database. The connection's time zone is UTC.
 pub(super) fn findings(subscription: &Subscription, publisher: &mut Connection) -> Result<Vec<Finding>> {
-    let (source, copy) = (source(publisher)?.0, copy()?);
-    Ok(steps(subscription, &source, &copy)?.iter().filter(|step| step.fact.is_used).map(Step::finding).collect())
+    let (source, copy) = (Cluster::there(publisher)?, Cluster::here()?);
+    let steps = Sides::new(subscription, &source, &copy)?.steps(subscription)?;
+    Ok(steps.iter().filter(|step| step.fact.is_used).map(Step::finding).collect())
 }
 
 /// Returns what it could not bring. The connection's time zone is UTC.
 pub fn bring(ddl: Ddl<'_>, publisher: &mut Connection) -> Result<Vec<Finding>> {
     let subscription = ddl.subscription;
-    let (source, reads_passwords) = source(publisher)?;
-    let mut left = Vec::new();
-    for step in steps(subscription, &source, &copy()?)? {
-        let run = |statement: &str| match step.fact.kind.as_str() {
-            "password" => ddl.run_secret(statement, &format!("ALTER ROLE {} PASSWORD '...'", ident(&step.fact.name))),
-            // An application's own may be a key.
-            "setting" => ddl.run_secret(
-                statement,
-                &format!(
-                    "SELECT /* {} setting {} */",
-                    step.difference,
-                    ident(&step.fact.name).replace(['*', '/'], "?")
-                ),
-            ),
-            "role" => ddl
-                .run(subscription.owner(), statement)
-                .and_then(|()| brought::claim_role(subscription.id, &step.fact.name)),
-            _ => ddl.run(subscription.owner(), statement),
-        };
-        let finding = match step.statement {
-            Some(statement) => ddl.attempt(|| run(statement))?.map(|error| step.finding().because(&error)),
-            None => step.fact.is_used.then(|| step.finding()),
-        };
-        left.extend(finding.map(|finding| Finding { is_excused: !step.fact.is_used, ..finding }));
+    let source = Cluster::there(publisher)?;
+    let mut copy = Cluster::here()?;
+    if Sides::new(subscription, &source, &copy)?.steps(subscription)?.iter().any(|step| step.left_for.is_none()) {
+        // The clone in another database may be bringing the same roles.
+        role::lock_roles();
+        copy = Cluster::here()?;
     }
-    let ours = brought::roles(subscription.id)?;
+    let sides = Sides::new(subscription, &source, &copy)?;
+    for (name, role) in source.roles.iter().filter(|(name, _)| subscription.brings_all() && !sides.is_ours(name)) {
+        if role.owns_objects && !role.has(SUPERUSER) {
+            trust::require_no_superuser_namesake(subscription, name)?;
+        }
+    }
+    let mut left = Vec::new();
+    for step in sides.steps(subscription)? {
+        if step.left_for.is_none() {
+            left.extend(ddl.attempt(|| step.take(ddl))?.map(|error| step.finding().because(&error)));
+        } else if step.fact.is_used {
+            left.push(step.finding());
+        }
+    }
     let excuse = |kind: &str, object: &str, difference: String| Finding::new(kind, object, difference).excused();
     let with_password: HashSet<String> =
         spi::column("SELECT rolname FROM pg_authid WHERE rolpassword IS NOT NULL", &[])?.into_iter().collect();
-    for role in source
-        .login_roles
-        .iter()
-        .filter(|role| !reads_passwords && ours.contains(*role) && !with_password.contains(*role))
-    {
-        left.push(excuse(
-            "password",
-            role,
-            format!("missing: it cannot be read on the publisher. In psql here, run \\password {}", ident(role)),
-        ));
-    }
-    for role in source.providers_roles.iter().filter(|role| ours.contains(*role)) {
-        left.push(excuse("role", role, "unlike: it is the managed service's, and has no powers here".into()));
+    for (name, role) in source.roles.iter().filter(|(name, _)| sides.is_ours(name)) {
+        if role.is_providers {
+            left.push(excuse("role", name, "unlike: it is the managed service's, and has no powers here".into()));
+        } else if role.has(LOGIN) && !source.shows_passwords && !with_password.contains(name) {
+            let advice =
+                format!("missing: it cannot be read on the publisher. In psql here, run \\password {}", ident(name));
+            left.push(excuse("password", name, advice));
+        }
     }
     for fact in source.facts.iter().filter(|fact| loads_library(fact) && subscription.brings_all()) {
         left.push(excuse(

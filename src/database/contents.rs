@@ -9,6 +9,7 @@ use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::role::{self, Ownership};
 use crate::pg::{Oid, matview, spi, xact};
+use crate::publisher::definers::{Definers, Fetch, Relation};
 use crate::retry;
 use crate::row::{Row, record, records};
 use crate::schema::create::Within;
@@ -18,7 +19,7 @@ use std::collections::HashSet;
 const BUCKETS: u32 = 1 << 14;
 const FETCH: usize = 500;
 
-const LISTED: &str = "SELECT c.oid::regclass, relkind = 'm', relispopulated FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+const LISTED: &str = "SELECT c.oid, c.oid::regclass, relnamespace::regnamespace, relkind = 'm', relispopulated FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
     WHERE (relkind = 'm' OR relkind = 'r' AND relpersistence = 'u') AND nspname !~ '^receiver_ddl_'
       AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e') ORDER BY c.oid";
 
@@ -36,18 +37,26 @@ const UNVALIDATED: &str = "SELECT format('ALTER TABLE %s DROP CONSTRAINT %I', $1
     FROM pg_constraint WHERE conrelid = $1::regclass AND contype = 'c' AND NOT convalidated AND coninhcount = 0";
 
 record! { struct Check { drop: String, add: String, comment: String } }
-record! { struct Remote { name: String, is_view: bool, is_populated: bool } }
+record! { struct Remote { oid: u32, name: String, schema: String, is_view: bool, is_populated: bool } }
 record! { struct Local { oid: Oid, owner: Oid, schema: Oid, is_populated: bool, columns: String, stored_columns: String } }
 
 /// Returns those that it could not bring. The connection's time zone is UTC.
 pub fn bring(subscription: &Subscription, publisher: &mut Connection, within: Within) -> Result<Vec<Finding>> {
     let mut left = Vec::new();
-    for remote in records::<Remote>(publisher.query(LISTED, &[])?)? {
-        publisher.query("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", &[])?;
+    let listed: Vec<Remote> = records(publisher.query(LISTED, &[])?)?;
+    if listed.is_empty() {
+        return Ok(left);
+    }
+    let definers = Definers::load(publisher)?;
+    for remote in &listed {
         let settings = [SAME_TEXT[0], SAME_TEXT[1], ("session_replication_role", "replica")];
-        match within.run(|| {
-            xact::subtransaction(|| role::with_settings(&settings, || relation(subscription, publisher, &remote)))
-        }) {
+        let attempt = |connection: &mut Connection| {
+            connection.query("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", &[])?;
+            let mut source = Source { connection, definers: &definers, remote };
+            within
+                .run(|| xact::subtransaction(|| role::with_settings(&settings, || relation(subscription, &mut source))))
+        };
+        match publisher.until_unlocked(attempt) {
             Err(error) if retry::passes_by_itself(&error) => return Err(error),
             Err(error) => left.push(Finding::new("rows of", &remote.name, "not copied").because(&error.without_rows())),
             Ok(()) => {}
@@ -57,8 +66,18 @@ pub fn bring(subscription: &Subscription, publisher: &mut Connection, within: Wi
     Ok(left)
 }
 
-fn relation(subscription: &Subscription, publisher: &mut Connection, remote: &Remote) -> Result {
-    let name = &remote.name;
+/// One relation on the publisher, in a transaction.
+struct Source<'a> {
+    connection: &'a mut Connection,
+    definers: &'a Definers,
+    remote: &'a Remote,
+}
+
+fn relation(subscription: &Subscription, source: &mut Source<'_>) -> Result {
+    let remote = source.remote;
+    let name = &mut remote.name.clone();
+    super::reading::respell(name);
+    let name = &*name;
     // One that is not here is a difference between the schemas.
     let Some(local) = spi::one(LOCAL, &[name, &remote.is_view])?.found::<Local>()? else { return Ok(()) };
     let owner = Ownership { role: local.owner, schema: local.schema };
@@ -75,7 +94,7 @@ fn relation(subscription: &Subscription, publisher: &mut Connection, remote: &Re
                           count(*), sum(hashtext(concat(xmin, ctid)))) FROM ONLY {name}",
         crate::pg::text::literal(name)
     );
-    let there = version_there(publisher, name, &version)?;
+    let there = source.version(&version)?;
     let both = || Ok::<_, Error>(format!("{there} {}", read(&version)?.remove(0).text()));
     if local.is_populated && both()? == brought::version(subscription.id, local.oid.to_u32())? {
         return Ok(());
@@ -88,10 +107,8 @@ fn relation(subscription: &Subscription, publisher: &mut Connection, remote: &Re
     );
     let as_set = |rows: Vec<Row>| rows.into_iter().map(|row| row.0).collect::<HashSet<_>>();
     let present = if local.is_populated { as_set(read(&digests)?) } else { HashSet::new() };
-    let differing: HashSet<String> = as_set(publisher.query(&digests, &[])?)
-        .symmetric_difference(&present)
-        .filter_map(|row| row.first()?.clone())
-        .collect();
+    let differing: HashSet<String> =
+        as_set(source.query(&digests)?).symmetric_difference(&present).filter_map(|row| row.first()?.clone()).collect();
     let chosen = format!(
         "{hash} & {} IN (SELECT unnest('{{{}}}'::bigint[]))",
         BUCKETS - 1,
@@ -99,7 +116,7 @@ fn relation(subscription: &Subscription, publisher: &mut Connection, remote: &Re
     );
     if remote.is_view && (!differing.is_empty() || !local.is_populated) {
         empty()?;
-        fetch(publisher, &format!("SELECT {text} FROM {name}"), |rows| {
+        source.fetch(&format!("SELECT {text} FROM {name}"), |rows| {
             role::run_as_owner(owner, || matview::append(local.oid, rows));
             Ok(())
         })?;
@@ -114,7 +131,7 @@ fn relation(subscription: &Subscription, publisher: &mut Connection, remote: &Re
         );
         let checks: Vec<Check> = records(spi::query(UNVALIDATED, &[name])?)?;
         checks.iter().try_for_each(|check| here(&check.drop).map(drop))?;
-        fetch(publisher, &format!("SELECT {text} FROM ONLY {name} WHERE {chosen}"), |rows| {
+        source.fetch(&format!("SELECT {text} FROM ONLY {name} WHERE {chosen}"), |rows| {
             role::run_as_owner(owner, || spi::dynamic(&insert, &[&rows.to_vec()]).map(drop))
         })?;
         checks.iter().try_for_each(|check| here(&check.add).and_then(|_| here(&check.comment)).map(drop))?;
@@ -122,28 +139,37 @@ fn relation(subscription: &Subscription, publisher: &mut Connection, remote: &Re
     brought::set_version(subscription.id, local.oid.to_u32(), &both()?)
 }
 
-/// TRUNCATE and REFRESH leave nothing for an older snapshot to see.
-fn version_there(publisher: &mut Connection, name: &str, version: &str) -> Result<String> {
-    let found = publisher.one(version, &[])?.value()?;
-    let is_current = "SELECT relfilenode = pg_relation_filenode(oid) FROM pg_class WHERE oid = $1::regclass";
-    if publisher.one(is_current, &[&name])?.flag() {
-        return Ok(found);
+impl Remote {
+    fn relation(&self) -> Relation<'_> {
+        Relation { oid: self.oid, name: &self.name, schema: &self.schema }
     }
-    Err(Error::coded(
-        Kind::Publisher,
-        "40001",
-        format!("{name} was rewritten on the publisher while it was being read"),
-    ))
 }
 
-/// `take` is called at least once.
-fn fetch(publisher: &mut Connection, query: &str, mut take: impl FnMut(&[&str]) -> Result) -> Result {
-    publisher.query(&format!("DECLARE contents NO SCROLL CURSOR FOR {query}"), &[])?;
-    loop {
-        let rows = publisher.query(&format!("FETCH {FETCH} FROM contents"), &[])?;
-        take(&rows.iter().map(Row::text).collect::<Vec<_>>())?;
-        if rows.len() < FETCH {
-            return Ok(());
+impl Source<'_> {
+    fn query(&mut self, query: &str) -> Result<Vec<Row>> {
+        self.definers.query(self.connection, self.remote.relation(), query)
+    }
+
+    /// TRUNCATE and REFRESH leave nothing for an older snapshot to see.
+    fn version(&mut self, query: &str) -> Result<String> {
+        let found = crate::row::first(self.query(query)?).value()?;
+        let is_current = "SELECT relfilenode = pg_relation_filenode(oid) FROM pg_class WHERE oid = $1::regclass";
+        if self.connection.one(is_current, &[&self.remote.name])?.flag() {
+            return Ok(found);
+        }
+        let message = format!("{} was rewritten on the publisher while it was being read", self.remote.name);
+        Err(Error::coded(Kind::Publisher, "40001", message))
+    }
+
+    /// `take` is called at least once.
+    fn fetch(&mut self, query: &str, mut take: impl FnMut(&[&str]) -> Result) -> Result {
+        let mut rows = self.definers.open(self.connection, self.remote.relation(), query, Fetch::Rows(FETCH))?;
+        loop {
+            take(&rows.iter().map(Row::text).collect::<Vec<_>>())?;
+            if rows.len() < FETCH {
+                return Ok(());
+            }
+            rows = self.connection.query(&Fetch::Rows(FETCH).statement(), &[])?;
         }
     }
 }

@@ -75,11 +75,12 @@ pub fn remove_stray(subscription: &Subscription) -> Result {
     Ok(())
 }
 
-/// Keeps our statements from the user's event triggers, which may write rows, and from the log, since one holds a
-/// conninfo. Each as far as the role may.
+/// Keeps our statements from the user's event triggers, which may write rows, and from `pg_stat_statements`, since one
+/// holds a conninfo. Each as far as the role may.
 pub fn act_unseen(connection: &mut Connection) -> Result {
-    let sql = "DO $$ DECLARE setting text[]; BEGIN FOREACH setting SLICE 1 IN ARRAY '{{session_replication_role,replica},
-            {log_statement,none},{log_min_error_statement,panic},{log_min_duration_statement,-1},{pg_stat_statements.track_utility,off}}'::text[] LOOP
+    let sql =
+        "DO $$ DECLARE setting text[]; BEGIN FOREACH setting SLICE 1 IN ARRAY '{{session_replication_role,replica},
+            {pg_stat_statements.track_utility,off}}'::text[] LOOP
         BEGIN PERFORM set_config(setting[1], setting[2], false); EXCEPTION WHEN insufficient_privilege THEN END;
     END LOOP; END $$";
     connection.query(sql, &[]).map(drop)
@@ -88,8 +89,7 @@ pub fn act_unseen(connection: &mut Connection) -> Result {
 impl Fence {
     /// `None` if another session has it until `deadline`.
     pub fn claim(server: &Publisher, subscription: &Subscription, deadline: Option<Instant>) -> Result<Option<Fence>> {
-        let mut connection = server.sql()?;
-        connection.expects_long_commands = true;
+        let mut connection = server.sql_that_waits()?;
         act_unseen(&mut connection)?;
         let claim = format!("SELECT pg_try_advisory_lock({CHANGING})");
         let is_claimed = process::poll(deadline, || Ok(connection.one(&claim, &[])?.flag().then_some(())))?;
@@ -119,7 +119,7 @@ impl Fence {
             .replace("@writing@", WRITING)
             .replace("@label@", &literal(&self.label));
         self.connection.query(&script, &[]).map_err(|error| match error.code.as_str() {
-            "42501" => error.hint("The role in the conninfo needs CREATE on the database."),
+            "42501" if error.hint.is_none() => error.hint("The role in the conninfo needs CREATE on the database."),
             _ => error,
         })?;
         self.lower()
@@ -131,7 +131,7 @@ impl Fence {
             "{PUBLISHED}, family AS (SELECT oid FROM reached UNION SELECT a.relid FROM published, pg_partition_ancestors(oid) a)
              SELECT array_agg(c.oid) FROM pg_class c
              WHERE c.oid >= 16384 AND relkind IN ('r', 'p') AND relpersistence <> 't' AND relnamespace IS DISTINCT FROM to_regnamespace('receiver')
-               AND c.oid NOT IN ({FENCED}) AND (c.oid IN (TABLE family) OR ($2::boolean OR relpersistence = 'u') AND has_table_privilege(c.oid, 'TRIGGER'))"
+               AND c.oid NOT IN ({FENCED} AND tgfoid = '_pg_receiver_fence.before_write'::regproc) AND (c.oid IN (TABLE family) OR ($2::boolean OR relpersistence = 'u') AND has_table_privilege(c.oid, 'TRIGGER'))"
         );
         let create = "CREATE TRIGGER _pg_receiver_fence BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON %s EXECUTE FUNCTION _pg_receiver_fence.before_write()";
         for wait in WAITS.into_iter().chain(WAITS.into_iter().cycle()) {

@@ -42,7 +42,8 @@ impl LargeObjects {
             self.horizon.as_ref().map(|horizon| publisher.one(written, &[horizon])?.value()).transpose()?;
         let (mut left, mut after) = (Vec::new(), 0);
         while after < u32::MAX {
-            let wanted: Vec<LargeObject> = records(publisher.query(LISTED, &[&after, &u32::MAX, &suspects])?)?;
+            let mut wanted: Vec<LargeObject> = records(publisher.query(LISTED, &[&after, &u32::MAX, &suspects])?)?;
+            wanted.iter_mut().flat_map(|object| &mut object.statements.0).for_each(super::reading::respell);
             let until = wanted.last().map_or(u32::MAX, |last| last.oid);
             within.run(|| bring_range(subscription, publisher, &wanted, after..=until, &mut left))?;
             after = until;

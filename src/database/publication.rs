@@ -7,6 +7,12 @@ use crate::publisher::Publisher;
 use crate::publisher::catalog::PUBLISHED;
 use crate::row::{list, record, records};
 
+/// Each holds a lock until the statement ends.
+const TABLES_A_STATEMENT: usize = 200;
+
+/// A statement goes on when the worker that sent it has been ended, and has to be over before the publication is dropped.
+const ONE_AT_A_TIME: &str = "SELECT pg_advisory_xact_lock(1885827698, 3);";
+
 record! {
     /// A row of `sql/publisher/unpublished.sql`.
     struct Unpublished { name: String, holds_rows: bool, is_out_of_reach: bool, fix: Option<String> }
@@ -35,40 +41,66 @@ pub fn ensure(subscription: &Subscription) -> Result {
     let Some(name) = own(subscription) else { return Ok(()) };
     let mut publisher = Publisher::of(subscription)?.sql()?;
     publisher.expects_long_commands = true;
-    if publisher.one("SELECT true FROM pg_publication WHERE pubname = $1::name", &[name])?.flag() {
-        return Ok(());
+    let is_trusted =
+        "SELECT pg_has_role(pubowner, current_user, 'MEMBER') FROM pg_publication WHERE pubname = $1::name";
+    match publisher.one(is_trusted, &[name])?.value()? {
+        Some(true) => {}
+        // Its owner decides which changes are sent.
+        Some(false) => {
+            return Err(Error::setup(
+                format!("publication {name} on the publisher belongs to another role than the conninfo's"),
+                "Drop it there, or check it and give it to that role.",
+            ));
+        }
+        None => create(subscription, &mut publisher, name)?,
     }
-    let mut tables = tables(subscription, &mut publisher)?;
-    tables.retain(|table| !table.is_out_of_reach);
-    if let Some((table, fix)) = tables.iter().find_map(|table| Some((&table.name, table.fix.as_ref()?))) {
-        return Err(Error::setup(
-            format!("table {table} cannot be published as it is"),
-            format!("On the publisher, run {fix}"),
-        ));
+    extend(subscription, &mut publisher)
+}
+
+fn create(subscription: &Subscription, publisher: &mut Connection, name: &str) -> Result {
+    for table in tables(subscription, publisher)?.iter().filter(|table| !table.is_out_of_reach) {
+        if let Some(fix) = &table.fix {
+            return Err(Error::setup(
+                format!("table {} cannot be published as it is", table.name),
+                format!("On the publisher, run {fix}"),
+            ));
+        }
     }
-    let what = match publisher.one("SELECT current_setting('is_superuser')::boolean", &[])?.flag() {
-        true => "FOR ALL TABLES".into(),
-        false if tables.is_empty() => String::new(),
-        false => format!("FOR TABLE {}", list(&tables, |table| format!("ONLY {}", table.name))),
-    };
-    publisher.query(&format!("CREATE PUBLICATION {name} {what}"), &[]).map(drop)
+    let is_superuser = publisher.one("SELECT current_setting('is_superuser')::boolean", &[])?.flag();
+    let what = if is_superuser { "FOR ALL TABLES" } else { "" };
+    publisher.query(&format!("{ONE_AT_A_TIME} CREATE PUBLICATION {name} {what}"), &[]).map(drop)
 }
 
 /// Adds the new tables that can be published without harm.
 pub fn extend(subscription: &Subscription, publisher: &mut Connection) -> Result {
     let Some(name) = own(subscription) else { return Ok(()) };
-    let mut tables = tables(subscription, publisher)?;
-    tables.retain(|table| table.fix.is_none());
-    if tables.is_empty() {
-        return Ok(());
-    }
-    let tables = list(&tables, |table| format!("ONLY {}", table.name));
-    publisher.query(&format!("ALTER PUBLICATION {name} ADD TABLE {tables}"), &[]).map(drop)
+    let tables = tables(subscription, publisher)?.into_iter().filter(|table| table.fix.is_none());
+    add_tables(publisher, name, &tables.map(|table| table.name).collect::<Vec<_>>())
 }
 
+/// Only a statement about one table waits long for its lock, as it has to for autovacuum to give way.
+pub(super) fn add_tables(server: &mut Connection, publication: &str, tables: &[String]) -> Result {
+    let adding = |tables: &[String], wait: &str| {
+        let tables = list(tables, |table| format!("ONLY {table}"));
+        format!("SET LOCAL lock_timeout = '{wait}'; {ONE_AT_A_TIME} ALTER PUBLICATION {publication} ADD TABLE {tables}")
+    };
+    for some in tables.chunks(TABLES_A_STATEMENT) {
+        server.send(&adding(some, "50ms"), &[])?;
+        match server.rows() {
+            Err(error) if error.code == "55P03" => {
+                some.chunks(1).try_for_each(|table| server.query(&adding(table, "1500ms"), &[]).map(drop))?
+            }
+            added => drop(added?),
+        }
+    }
+    Ok(())
+}
+
+/// Also the one that `alter` has taken out of a clone's list.
 pub fn remove(subscription: &Subscription, publisher: &mut Connection) -> Result {
-    own(subscription)
-        .map_or(Ok(()), |name| publisher.query(&format!("DROP PUBLICATION IF EXISTS {name}"), &[]).map(drop))
+    let former = subscription.brings_all().then(|| name_for(&subscription.slot_name));
+    let Some(name) = own(subscription).or(former.as_ref()) else { return Ok(()) };
+    publisher.query(&format!("{ONE_AT_A_TIME} DROP PUBLICATION IF EXISTS {name}"), &[]).map(drop)
 }
 
 pub(super) fn unpublished(subscription: &Subscription, publisher: &mut Connection) -> Result<Vec<Finding>> {

@@ -1,12 +1,26 @@
 //! Reads the entries of either database.
+//!
+//! `pg_dump` locks one relation after another, and would wait for each while it holds the rest. A migration that takes
+//! them in another order would deadlock with it. So it is ended as soon as it waits, and run again once the lock is free.
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::program::{Outcome, Program};
-use crate::pg::{parser, spi, text, version, xact};
+use crate::pg::{parser, process, spi, text, version, xact};
 use crate::publisher::Publisher;
+use crate::row::{Row, record};
 use crate::settings;
-use dump::{Entry, archive};
-use std::time::Instant;
+use description::keywords::{self, Text};
+use dump::Entry;
+use dump::archive::{self, Item};
+use std::time::{Duration, Instant};
+
+/// Well within the second after which a server looks for deadlocks.
+const WATCH_EVERY: Duration = Duration::from_millis(50);
+
+/// Cancels the statement of the `pg_dump` named `$1` if it waits for a lock, and says for which relation's.
+const INTERRUPT: &str = "SELECT awaited, awaited::regclass FROM pg_stat_activity a,
+        LATERAL (SELECT (SELECT relation FROM pg_locks WHERE pid = a.pid AND NOT granted) OFFSET 0) l (awaited)
+    WHERE application_name = $1 AND wait_event_type = 'Lock' AND CASE WHEN awaited IS NOT NULL THEN pg_cancel_backend(pid) END";
 
 /// Constants in definitions are printed in the session's time zone.
 const ONE_TIME_ZONE: &str = "UTC";
@@ -28,58 +42,172 @@ pub fn require_readable(publisher: &Connection) -> Result {
     ))
 }
 
-/// A `pg_dump` that is under way, and a connection that sees the same catalog.
-pub struct Reading {
-    pub connection: Connection,
-    dump: Program,
+/// A database whose schema is being read.
+pub struct Reading<'a> {
+    server: Publisher,
+    connection: Connection,
+    /// The subscription's, which are left out.
+    publications: Vec<String>,
+    /// Queries of those publications, to be answered as of the dump.
+    questions: &'a [String],
+    stage: Stage,
+    /// When a lock first stood in its way.
+    locked_out_at: Option<Instant>,
 }
 
-/// Under its connection's snapshot, which is still open.
+enum Stage {
+    Idle,
+    /// The connection has the snapshot of the program, which goes by this name.
+    Dumping {
+        program: Program,
+        name: String,
+    },
+    LockedOut(Locked),
+    Done(Schema),
+}
+
+record! { struct Locked { oid: u32, name: String } }
+
+#[derive(Default)]
 pub struct Schema {
-    pub connection: Connection,
     pub entries: Vec<Entry>,
+    pub answers: Vec<Row>,
 }
 
-impl Reading {
-    pub fn start(server: &Publisher) -> Result<Reading> {
+/// Reads these side by side, inside a transaction.
+pub fn read<const N: usize>(mut readings: [Reading<'_>; N], deadline: Option<Instant>) -> Result<[Schema; N]> {
+    let mut watched_at = Instant::now();
+    loop {
+        let watches = watched_at.elapsed() >= WATCH_EVERY;
+        if watches {
+            watched_at = Instant::now();
+        }
+        readings.iter_mut().try_for_each(|reading| reading.step(watches))?;
+        let Some(unfinished) = readings.iter().find(|reading| !matches!(reading.stage, Stage::Done(_))) else { break };
+        let is_late = deadline.is_some_and(|deadline| Instant::now() >= deadline);
+        let is_starved = unfinished.locked_out_at.is_some_and(|at| at.elapsed() >= settings::timeout());
+        match &unfinished.stage {
+            Stage::LockedOut(Locked { name, .. }) if is_late || is_starved => {
+                return Err(Error::coded(
+                    Kind::Publisher,
+                    "55P03",
+                    format!("pg_dump cannot read {name}, which a transaction keeps locked"),
+                ));
+            }
+            _ if is_late => return Err(Error::new(Kind::Timeout, "pg_dump has not finished")),
+            Stage::Dumping { program, .. } => program.wait(WATCH_EVERY),
+            _ => process::nap(WATCH_EVERY),
+        }
+    }
+    Ok(readings.map(|reading| if let Stage::Done(schema) = reading.stage { schema } else { Schema::default() }))
+}
+
+impl<'a> Reading<'a> {
+    pub fn of(server: &Publisher, publications: &[String], questions: &'a [String]) -> Result<Reading<'a>> {
         let mut connection = server.sql()?;
         require_readable(&connection)?;
         connection.expects_long_commands = true;
-        let begin = format!(
-            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TimeZone = '{ONE_TIME_ZONE}'; SELECT pg_export_snapshot()"
-        );
-        let snapshot = connection.one(&begin, &[])?;
-        let (conninfo, password) = server.for_program(&format!("-c TimeZone={ONE_TIME_ZONE}"));
+        connection.query(&format!("SET TimeZone = '{ONE_TIME_ZONE}'"), &[])?;
+        let publications = publications.to_vec();
+        Ok(Reading {
+            server: server.clone(),
+            connection,
+            publications,
+            questions,
+            stage: Stage::Idle,
+            locked_out_at: None,
+        })
+    }
+
+    pub fn of_this_database() -> Result<Reading<'a>> {
+        Reading::of(&Publisher::loopback()?, &[], &[])
+    }
+
+    fn step(&mut self, watches: bool) -> Result {
+        match &mut self.stage {
+            Stage::Idle => self.start()?,
+            Stage::Dumping { program, name } => match program.outcome()? {
+                Some(Outcome::Output(bytes)) => match self.finish(&bytes) {
+                    Err(error) if error.kind == Kind::Publisher && error.code == "55P03" => {
+                        self.give_way(Locked { oid: 0, name: "a table".into() })?
+                    }
+                    schema => self.stage = Stage::Done(schema?),
+                },
+                Some(Outcome::Failed(said)) => return Err(failure(&said)),
+                None if watches => {
+                    self.connection.query("SELECT pg_stat_clear_snapshot()", &[])?;
+                    if let Some(locked) = self.connection.one(INTERRUPT, &[name])?.found()? {
+                        self.give_way(locked)?;
+                    }
+                }
+                None => {}
+            },
+            Stage::LockedOut(Locked { oid, .. }) if watches => {
+                let sql = "SELECT FROM pg_locks WHERE relation = $1::oid AND mode = 'AccessExclusiveLock'
+                    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
+                if self.connection.query(sql, &[oid])?.is_empty() {
+                    self.start()?;
+                }
+            }
+            Stage::LockedOut(_) | Stage::Done(_) => {}
+        }
+        Ok(())
+    }
+
+    fn give_way(&mut self, locked: Locked) -> Result {
+        self.stage = Stage::LockedOut(locked);
+        self.locked_out_at.get_or_insert_with(Instant::now);
+        self.connection.query("ROLLBACK", &[]).map(drop)
+    }
+
+    fn start(&mut self) -> Result {
+        let snapshot =
+            self.connection.one("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SELECT pg_export_snapshot()", &[])?;
+        let name = format!("pg_receiver dump {}", snapshot.text());
         let fixed = "--schema-only --format=custom --compress=0 --no-sync --no-password --no-subscriptions -N receiver -N receiver_ddl_* -N";
         let mut arguments: Vec<String> = fixed.split(' ').chain([dump::FENCE]).map(str::to_owned).collect();
         arguments.extend([
             format!("--encoding={}", text::encoding_name()),
-            format!("--lock-wait-timeout={}", settings::timeout().as_millis()),
+            // Its session outlasts it, if it is killed just as it begins to wait.
+            "--lock-wait-timeout=10s".into(),
             format!("--snapshot={}", snapshot.text()),
-            format!("--dbname={conninfo}"),
         ]);
-        Ok(Reading { connection, dump: Program::start("pg_dump", &arguments, password)? })
+        let login = self.server.for_program(&name, &format!("-c TimeZone={ONE_TIME_ZONE}"));
+        self.stage = Stage::Dumping { program: Program::start("pg_dump", &arguments, &login)?, name };
+        Ok(())
     }
 
-    /// Inside a transaction. `publications` are the subscription's.
-    pub fn finish(mut self, publications: &[String], deadline: Option<Instant>) -> Result<Schema> {
+    fn finish(&mut self, archive: &[u8]) -> Result<Schema> {
         let properties = properties(&mut self.connection)?;
-        let bytes = match self.dump.finish(deadline)? {
-            Outcome::Output(bytes) => bytes,
-            Outcome::Failed(said) => return Err(failure(&said)),
-            Outcome::TimedOut => return Err(Error::new(Kind::Timeout, "pg_dump has not finished")),
-        };
-        let items = archive::read(&bytes, text::decode).ok_or_else(|| {
+        let ask = |sql: &String| self.connection.one(sql, &[&self.publications]);
+        let answers = self.questions.iter().map(ask).collect::<Result<_>>()?;
+        self.connection.query("COMMIT", &[])?;
+        let mut items = archive::read(archive, text::decode).ok_or_else(|| {
             Error::setup(
                 "pg_dump has written an archive of an unknown form",
                 "Install the pg_dump of this server's version.",
             )
         })?;
-        let mut entries = dump::entries(&items, publications, &split);
+        items.iter_mut().for_each(respell_item);
+        let mut entries = dump::entries(&items, &self.publications, &split);
         // After the tables, and before what needs their columns or keys.
         let at = entries.iter().rposition(|entry| entry.kind == "TABLE").map_or(entries.len(), |at| at + 1);
         entries.splice(at..at, properties);
-        Ok(Schema { connection: self.connection, entries })
+        Ok(Schema { entries, answers })
+    }
+}
+
+/// A text that either server has printed, as this one reads it.
+pub(super) fn respell(text: &mut String) {
+    *text = keywords::respell(text, Text::Statement, version::MAJOR)
+}
+
+/// `pg_dump` quotes the names that it prints by its own keywords, but takes expressions and types as the server prints them.
+fn respell_item(item: &mut Item) {
+    respell(&mut item.definition);
+    respell(&mut item.drop);
+    if let Some((name, arguments)) = item.name.split_once('(').filter(|_| item.name.ends_with(')')) {
+        item.name = format!("{name}({}", keywords::respell(arguments, Text::Types, version::MAJOR));
     }
 }
 
@@ -87,7 +215,12 @@ impl Reading {
 pub fn properties(connection: &mut Connection) -> Result<Vec<Entry>> {
     let tablespaces: Vec<String> = spi::column("SELECT spcname FROM pg_tablespace", &[])?;
     let rows = connection.query(include_str!("../../sql/publisher/properties.sql"), &[&tablespaces])?;
-    rows.iter().map(|row| row.json()).collect()
+    let mut entries: Vec<Entry> = rows.iter().map(Row::json).collect::<Result<_>>()?;
+    for entry in &mut entries {
+        let relation = entry.relation.iter_mut().map(|(name, _)| name);
+        entry.statements.iter_mut().chain(&mut entry.drop).chain(&mut entry.replace).chain(relation).for_each(respell);
+    }
+    Ok(entries)
 }
 
 /// A script that this version cannot parse stays whole, to fail when it is run.

@@ -8,8 +8,8 @@ use dump::{Entry, rehearsal};
 
 const PRINTED: &str = "WITH relation AS (SELECT * FROM pg_class WHERE relnamespace = $1::regnamespace)
     SELECT string_agg(definition, E'\\n' ORDER BY definition) FROM (
-        SELECT concat(pg_get_viewdef(oid), pg_get_indexdef(oid), reloptions) FROM relation
-        UNION ALL SELECT concat_ws(' ', attname, format_type(atttypid, atttypmod), attcollation, attgenerated, pg_get_expr(adbin, adrelid))
+        SELECT concat(pg_get_viewdef(oid), pg_get_indexdef(oid), pg_get_partkeydef(oid), reloptions) FROM relation
+        UNION ALL SELECT concat_ws(' ', attname, format_type(atttypid, atttypmod), attcollation, attgenerated, attnotnull, pg_get_expr(adbin, adrelid))
         FROM relation r JOIN pg_attribute ON attrelid = r.oid AND attnum > 0 AND NOT attisdropped LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
         UNION ALL SELECT conname || pg_get_constraintdef(oid) FROM pg_constraint WHERE connamespace = $1::regnamespace
         UNION ALL SELECT pg_get_triggerdef(t.oid) FROM relation r JOIN pg_trigger t ON tgrelid = r.oid WHERE NOT tgisinternal
@@ -17,6 +17,7 @@ const PRINTED: &str = "WITH relation AS (SELECT * FROM pg_class WHERE relnamespa
         UNION ALL SELECT concat_ws(' ', polcmd, polpermissive, polroles, 'USING', pg_get_expr(polqual, polrelid), 'CHECK', pg_get_expr(polwithcheck, polrelid))
         FROM relation r JOIN pg_policy ON polrelid = r.oid
         UNION ALL SELECT pg_get_statisticsobjdef(oid) FROM pg_statistic_ext WHERE stxnamespace = $1::regnamespace
+        UNION ALL SELECT (to_jsonb(c) - '{oid,collnamespace,collowner}'::text[])::text FROM pg_collation c WHERE collnamespace = $1::regnamespace
         UNION ALL SELECT pg_get_functiondef(oid) FROM pg_proc WHERE oid >= 16384 AND pronamespace = $1::regnamespace
         UNION ALL SELECT concat_ws(' ', format_type(typbasetype, typtypmod), typcollation, typnotnull, pg_get_expr(typdefaultbin, 0))
         FROM pg_type WHERE oid >= 16384 AND typnamespace = $1::regnamespace AND typtype = 'd') printed (definition)";

@@ -3,12 +3,12 @@ use crate::catalog::subscription::Subscription;
 use crate::catalog::{brought, tables};
 use crate::error::{Error, Kind, Result};
 use crate::pg::text::{self, Name};
-use crate::pg::{Oid, role, spi, table};
+use crate::pg::{Oid, role, spi, table, version};
 use crate::schema::object::{Details, Object, Part};
-use crate::schema::{Ddl, create, statements};
+use crate::schema::{Ddl, create, rights, statements};
 use dump::compare::Difference;
-use dump::{Entry, undo};
-use std::collections::HashMap;
+use dump::{CatalogId, Entry, undo};
+use std::collections::{HashMap, HashSet};
 
 /// The server runs nobody's code for these, and some are not for an ordinary owner to make.
 const FOR_SUPERUSER: [&str; 13] = [
@@ -35,17 +35,55 @@ pub struct Source {
     pub extension_versions: HashMap<String, String>,
 }
 
+/// The tables whose replica identity has a generated column.
+const GENERATED_IDENTITIES: &str = "SELECT DISTINCT attrelid FROM pg_attribute JOIN pg_class c ON c.oid = attrelid
+    WHERE attgenerated <> '' AND NOT attisdropped AND relkind = 'r' AND (relreplident = 'f' OR EXISTS (
+        SELECT FROM pg_index WHERE indrelid = c.oid AND attnum = ANY (indkey) AND CASE relreplident WHEN 'd' THEN indisprimary ELSE indisreplident END))";
+
+/// One of the tables `$1` that version 18 refuses to update, as a publication leaves that column out.
+const UNUPDATABLE: &str = "SELECT leaf::regclass FROM unnest($1::oid[]) leaf, pg_publication p, pg_get_publication_tables(pubname::text) t
+    WHERE (pubupdate OR pubdelete) AND to_jsonb(p)->>'pubgencols' = 'n' AND t.relid IN (SELECT leaf UNION SELECT relid FROM pg_partition_ancestors(leaf))
+      AND NOT EXISTS (SELECT FROM pg_publication_rel r WHERE (prpubid, prrelid) = (p.oid, t.relid) AND to_jsonb(r)->'prattrs' <> 'null')
+    LIMIT 1";
+
 pub struct Steps<'a> {
-    pub ddl: Ddl<'a>,
-    pub source: &'a Source,
+    ddl: Ddl<'a>,
+    source: &'a Source,
+    /// The publisher's functions that not everybody may call.
+    closed: HashSet<CatalogId>,
+    /// Local tables that a publication could make impossible to update.
+    generated_identities: Vec<u32>,
 }
 
 fn refusal(message: &str) -> Error {
     Error::new(Kind::Setup, message)
 }
 
-impl Steps<'_> {
+impl<'a> Steps<'a> {
+    /// `entries` are the publisher's.
+    pub fn new(ddl: Ddl<'a>, source: &'a Source, entries: &[Entry]) -> Result<Steps<'a>> {
+        let closed = entries.iter().filter(|entry| entry.shuts_out_public()).map(|entry| entry.id).collect();
+        let generated_identities =
+            if version::MAJOR >= 18 { spi::column(GENERATED_IDENTITIES, &[])? } else { Vec::new() };
+        Ok(Steps { ddl, source, closed, generated_identities })
+    }
+
     pub fn take(&self, difference: Difference<'_>) -> Result {
+        let is_publishing = difference.entry().kind.starts_with("PUBLICATION") && !self.generated_identities.is_empty();
+        if !is_publishing || matches!(difference, Difference::Extra(_)) {
+            return self.remove_difference(difference);
+        }
+        self.remove_difference(difference)?;
+        let Some(table) = spi::column::<String>(UNUPDATABLE, &[&self.generated_identities])?.pop() else {
+            return Ok(());
+        };
+        Err(refusal(&format!(
+            "this server would refuse to update table {table}, whose replica identity has a generated column"
+        ))
+        .hint("On the publisher, give it a primary key of plain columns, and make that its replica identity."))
+    }
+
+    fn remove_difference(&self, difference: Difference<'_>) -> Result {
         match difference {
             Difference::Missing(entry) => self.require_ours_to_make(entry).and_then(|()| self.make(entry)),
             Difference::Extra(entry) => self.remove(entry),
@@ -91,7 +129,18 @@ impl Steps<'_> {
             let version = statements::extension_version(&entry.name, version)?;
             return self.run(entry, &entry.statements.iter().map(|sql| format!("{sql}{version}")).collect::<Vec<_>>());
         }
-        self.run(entry, &entry.statements)
+        self.run(entry, &entry.statements)?;
+        // Its grants come later, in a transaction of their own.
+        if let Some((word, name)) = entry.grant_target() {
+            rights::close(
+                self.ddl,
+                word,
+                &name,
+                self.owner(entry)?,
+                word == "ROUTINE" && self.closed.contains(&entry.id),
+            )?;
+        }
+        Ok(())
     }
 
     fn replace(&self, source: &Entry, copy: &Entry) -> Result {

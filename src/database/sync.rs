@@ -14,11 +14,11 @@ use crate::compare::SAME_TEXT;
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::{process, role, spi, xact};
-use crate::publisher::Publisher;
-use crate::publisher::catalog::{self, PUBLISHED};
+use crate::publisher::catalog::PUBLISHED;
+use crate::publisher::{Publisher, Reader, position};
 use crate::schema::create::Within;
 use crate::schema::object::{self, Object};
-use crate::schema::{Ddl, sequences};
+use crate::schema::{Ddl, sequences, trust};
 use dump::compare::Difference;
 use dump::{CatalogId, Entry};
 use std::collections::{HashMap, HashSet};
@@ -38,6 +38,7 @@ pub fn is_due(subscription: &Subscription) -> Result<bool> {
 /// Before tables are created: their owners have to be whole roles, and the rest falls due.
 pub fn before_tables(ddl: Ddl<'_>, publisher: &mut Connection, is_first: bool) -> Result {
     ddl.subscription.require_superuser("bring all objects")?;
+    trust::require_no_foreign_relations(ddl.subscription, publisher)?;
     in_one_time_zone(publisher, |publisher| cluster::bring(ddl, publisher))?;
     brought::fall_due(ddl.subscription.id, if is_first { Due::Everything } else { Due::Schema })
 }
@@ -49,13 +50,13 @@ fn in_one_time_zone<T>(publisher: &mut Connection, work: impl FnOnce(&mut Connec
 }
 
 /// Sets what would later take a rewrite, on the tables that have just been `created`.
-pub fn before_rows(ddl: Ddl<'_>, publisher: &mut Connection, created: &[Object]) -> Result {
+pub fn before_rows(ddl: Ddl<'_>, reader: &mut Reader, created: &[Object]) -> Result {
     let created: HashSet<u32> = created.iter().map(|object| object.oid).collect();
     let is_wanted = |entry: &&Entry| {
         ["TABLESPACE", "COMPRESSION", "ACCESS METHOD OF TABLE"].contains(&entry.kind.as_str())
             && created.contains(&entry.id.oid)
     };
-    for sql in xact::transaction(|| reading::properties(publisher))?
+    for sql in xact::transaction(|| reader.read(reading::properties))?
         .iter()
         .filter(is_wanted)
         .flat_map(|entry| &entry.statements)
@@ -76,16 +77,18 @@ pub fn run(subscription: &Subscription) -> Result {
     let server = Publisher::of(subscription)?;
     let mut publisher = server.sql()?;
     publisher.query("SET TimeZone = 'UTC'", &[])?;
-    let mut source = xact::transaction(|| Reading::start(&server)?.finish(&subscription.publications, None))?;
-    let lsn = to_end(catalog::current_position(&mut publisher))?;
+    let questions = [tables_version(), source_facts()];
+    let [source] =
+        xact::transaction(|| reading::read([Reading::of(&server, &subscription.publications, &questions)?], None))?;
+    let lsn = to_end(position::after_visible_commits(&mut publisher))?;
     if !await_stream(subscription, lsn)? {
         return Ok(());
     }
     let ddl = Ddl { subscription, lsn };
-    let mut left = xact::transaction(|| publication::unpublished(subscription, &mut source.connection))?;
+    let mut left = xact::transaction(|| publication::unpublished(subscription, &mut publisher))?;
+    xact::transaction(|| trust::require_no_foreign_relations(subscription, &mut publisher))?;
     left.extend(xact::transaction(|| cluster::bring(ddl, &mut publisher))?);
-    left.extend(align(ddl, &mut source, &mut publisher, is_asked)?);
-    drop(source);
+    left.extend(align(ddl, source, &mut publisher, is_asked)?);
 
     process::show_activity("copying what the stream does not carry", true);
     publisher.expects_long_commands = true;
@@ -116,33 +119,40 @@ fn await_stream(subscription: &Subscription, lsn: Lsn) -> Result<bool> {
     Ok(outcome == Some(true))
 }
 
-/// Returns what still differs. Only a person's call removes what the publisher has never had.
-fn align(ddl: Ddl<'_>, source: &mut Schema, publisher: &mut Connection, is_asked: bool) -> Result<Vec<Finding>> {
-    let subscription = ddl.subscription;
-    let publications = &subscription.publications;
-    let version = format!(
+/// A query that moves when a published table is altered.
+fn tables_version() -> String {
+    format!(
         "{PUBLISHED} SELECT sum(hashtext(concat(description->'name', description #> '{{membership,definition}}'))) FROM announced"
-    );
-    let version_dumped = source.connection.one(&version, &[publications])?;
-    let facts = format!(
+    )
+}
+
+/// A query of a [`Source`].
+fn source_facts() -> String {
+    format!(
         "{PUBLISHED} SELECT json_build_object('streamed', ARRAY(
                  SELECT oid::bigint FROM reached JOIN pg_class USING (oid) WHERE relkind = 'r' AND relpersistence = 'p'
                  UNION SELECT a.relid::oid::bigint FROM published, pg_partition_ancestors(oid) a),
              'extension_versions', (SELECT json_object_agg(extname, extversion) FROM pg_extension))"
-    );
-    let facts: Source = source.connection.one(&facts, &[publications])?.json()?;
-    let steps = Steps { ddl, source: &facts };
+    )
+}
+
+fn altered_meanwhile() -> Error {
+    Error::coded(Kind::Publisher, "40001", "a table was altered on the publisher while the schemas were compared")
+}
+
+/// Returns what still differs. Only a person's call removes what the publisher has never had.
+fn align(ddl: Ddl<'_>, source: Schema, publisher: &mut Connection, is_asked: bool) -> Result<Vec<Finding>> {
+    let subscription = ddl.subscription;
+    let [version_dumped, facts] = &source.answers[..] else { return Err(Error::protocol("a question with no answer")) };
+    let facts: Source = facts.json()?;
+    let steps = xact::transaction(|| Steps::new(ddl, &facts, &source.entries))?;
     let (mut taken, mut failures) = (HashSet::new(), HashMap::<[String; 4], Error>::new());
     let mut round = 0;
     loop {
         round += 1;
-        let copy = xact::transaction(|| Reading::start(&Publisher::loopback()?)?.finish(&[], None))?.entries;
-        if publisher.one(&version, &[publications])?.text() != version_dumped.text() {
-            return Err(Error::coded(
-                Kind::Publisher,
-                "40001",
-                "a table was altered on the publisher while the schemas were compared",
-            ));
+        let [Schema { entries: copy, .. }] = xact::transaction(|| reading::read([Reading::of_this_database()?], None))?;
+        if publisher.one(&tables_version(), &[&subscription.publications])?.text() != version_dumped.text() {
+            return Err(altered_meanwhile());
         }
         let (differences, excuses) = xact::transaction(|| {
             let mut comparison = verify::compare(subscription, &source.entries, &copy)?;
@@ -163,6 +173,8 @@ fn align(ddl: Ddl<'_>, source: &mut Schema, publisher: &mut Connection, is_asked
             Ok((comparison.differences, excuses))
         })?;
         let mut has_changed = false;
+        // The tables whose row security is not in place, and which nobody may be given a right on.
+        let mut unprotected = HashSet::new();
         for &difference in differences.iter().filter(|_| round < ROUNDS) {
             let entry = difference.entry();
             let is_hopeless = excuses.finding(difference).is_none_or(|finding| finding.is_excused);
@@ -173,11 +185,18 @@ fn align(ddl: Ddl<'_>, source: &mut Schema, publisher: &mut Connection, is_asked
             }
             process::show_activity(&format!("bringing {} {}", entry.kind.to_lowercase(), entry.label()), true);
             let failure = patiently(|| {
-                ddl.attempt(|| {
-                    steps.take(difference).and_then(|()| adopt(ddl, &mut source.connection, &facts, difference))
-                })
+                if entry.is_grant()
+                    && !matches!(difference, Difference::Extra(_))
+                    && unprotected.contains(&entry.id.oid)
+                {
+                    return Ok(Some(Error::new(Kind::Setup, "it waits for the table's row security")));
+                }
+                ddl.attempt(|| steps.take(difference).and_then(|()| adopt(ddl, publisher, &facts, difference)))
             })?;
             crate::failpoint::reach("after_object")?;
+            if failure.is_some() && entry.is_row_security() && !matches!(difference, Difference::Extra(_)) {
+                unprotected.extend(entry.relation.as_ref().map(|(_, oid)| *oid));
+            }
             match failure {
                 Some(error) => drop(failures.insert(mark.0, error)),
                 None => has_changed |= taken.insert(mark) || matches!(difference, Difference::Missing(_)),
@@ -226,7 +245,12 @@ fn adopt(ddl: Ddl<'_>, publisher: &mut Connection, source: &Source, difference: 
     if !is_part || matches!(difference, Difference::Extra(_)) || !source.streamed.contains(table) {
         return Ok(());
     }
+    let exists =
+        "SELECT FROM pg_index WHERE indexrelid = $1::oid UNION ALL SELECT FROM pg_constraint WHERE oid = $1::oid";
     let described = object::describe(publisher, ddl.subscription, &vec![object::table_key(*table)])?;
+    if publisher.query(exists, &[oid])?.is_empty() {
+        return Err(altered_meanwhile());
+    }
     for part in described.iter().filter(|part| part.oid == *oid && part.kind().is_part_of_table()) {
         ddl.store().put(part, ddl.lsn, None)?;
         ddl.store().claim(part)?;

@@ -1,9 +1,9 @@
 //! Compares the two schemas.
-use super::reading::Reading;
-use super::{Finding, cluster, publication, rehearsal};
+use super::reading::{self, Reading};
+use super::{Finding, cluster, locale, publication, rehearsal};
 use crate::catalog::brought;
 use crate::catalog::subscription::Subscription;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::pg::spi;
 use crate::publisher::Publisher;
 use dump::compare::{self, Comparison, Difference};
@@ -104,15 +104,20 @@ fn examine(
     note: impl FnOnce(&Comparison<'_>) -> Result,
 ) -> Result<Vec<Finding>> {
     subscription.require_superuser("compare schemas")?;
-    let source = Reading::start(&Publisher::of(subscription)?.until(deadline))?;
-    let copy = Reading::start(&Publisher::loopback()?)?;
-    let mut source = source.finish(&subscription.publications, deadline)?;
-    let copy = copy.finish(&[], deadline)?;
+    let server = Publisher::of(subscription)?.until(deadline);
+    let readings = [Reading::of(&server, &subscription.publications, &[])?, Reading::of_this_database()?];
+    let [source, copy] = reading::read(readings, deadline)?;
     let comparison = compare(subscription, &source.entries, &copy.entries)?;
     note(&comparison)?;
     let excuses = Excuses::of(subscription, &comparison.differences)?;
-    let mut findings = publication::unpublished(subscription, &mut source.connection)?;
-    findings.extend(cluster::findings(subscription, &mut source.connection)?);
+    let mut publisher = server.sql()?;
+    publisher.query("SET TimeZone = 'UTC'", &[])?;
+    let mut findings = publication::unpublished(subscription, &mut publisher)?;
+    findings.extend(cluster::findings(subscription, &mut publisher)?);
+    if subscription.brings_all() {
+        let unlike = |error: Error| Finding::new("database", "locale", "unlike").because(&error);
+        findings.extend(locale::difference(&mut publisher)?.map(unlike));
+    }
     findings.extend(comparison.differences.iter().filter_map(|&difference| excuses.finding(difference)));
     let left_out = super::left_out(subscription.id)?;
     for finding in &mut findings {

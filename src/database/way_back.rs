@@ -3,14 +3,15 @@
 //! A slot cannot be made in a transaction that has written, so this side is set up over a connection to itself. The slot
 //! is made first, and moved past the stream's last rows while the publisher is fenced, so that none of them goes back.
 use super::fence::act_unseen;
+use super::publication;
 use crate::catalog::subscription::{self, Subscription};
 use crate::catalog::{brought, tables};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::text::literal;
-use crate::pg::{process, report, spi};
-use crate::publisher::{Publisher, catalog};
-use crate::row::list;
+use crate::pg::{process, report, role, spi, text, xact};
+use crate::publisher::sequences::LOCKED_TOGETHER;
+use crate::publisher::{Publisher, catalog, position};
 use crate::settings;
 use std::time::{Duration, Instant};
 
@@ -28,13 +29,20 @@ pub struct WayBack {
 }
 
 fn has_extension(old: &mut Connection) -> Result<bool> {
-    let sql = "SELECT CASE WHEN to_regproc('receiver.subscribe') IS NOT NULL AND EXISTS (SELECT FROM pg_settings WHERE name = 'pg_receiver.idle_time')
-        THEN has_function_privilege(to_regproc('receiver.subscribe'), 'EXECUTE') END";
+    // Any role could have made a function of that name.
+    let sql = "SELECT has_function_privilege(objid, 'EXECUTE') FROM pg_extension e JOIN pg_depend ON (refclassid, refobjid, deptype) = (e.tableoid, e.oid, 'e')
+        WHERE extname = 'pg_receiver' AND classid = 'pg_proc'::regclass AND objid = (SELECT to_regproc('receiver.subscribe'))
+          AND EXISTS (SELECT FROM pg_settings WHERE name = 'pg_receiver.idle_time')";
     Ok(old.one(sql, &[])?.flag())
 }
 
 /// Refuses what is sure to fail, before anything is changed.
 pub fn require_possible(conninfo: &str) -> Result {
+    // The old server would apply, with the rights of the role in the conninfo, whatever that database sends.
+    if !role::is_superuser(role::caller()) {
+        return Err(Error::coded(Kind::Setup, "42501", "only a superuser may give a way back")
+            .hint("It has the old server subscribe to whatever database way_back names."));
+    }
     crate::pg::libpq::parse_conninfo(conninfo)?;
     if !spi::one("SELECT current_setting('wal_level') = 'logical'", &[])?.flag() {
         return Err(Error::setup(
@@ -42,7 +50,7 @@ pub fn require_possible(conninfo: &str) -> Result {
             "Run ALTER SYSTEM SET wal_level = logical here, and restart.",
         ));
     }
-    if spi::one("SELECT pg_current_xact_id_if_assigned() IS NOT NULL", &[])?.flag() {
+    if xact::has_written() {
         return Err(Error::setup(
             "a way back cannot be set up in a transaction that has written",
             "Call receiver.switchover in a transaction of its own.",
@@ -59,7 +67,8 @@ impl WayBack {
         deadline: Option<Instant>,
     ) -> Result<WayBack> {
         remove(subscription, old)?;
-        let (name, mut here) = (name(subscription), Publisher::loopback()?.sql()?);
+        let name = name(subscription);
+        let mut here = Publisher::loopback()?.until(deadline).sql()?;
         here.expects_long_commands = true;
         act_unseen(&mut here).and_then(|()| act_unseen(old))?;
         let patience = settings::timeout_until(deadline);
@@ -70,28 +79,18 @@ impl WayBack {
 
     /// Publishes the subscription's tables, and has the old server subscribe without starting.
     pub fn subscribe(&mut self, subscription: &Subscription, old: &mut Connection) -> Result {
-        let (name, conninfo) = (&self.name, literal(&self.conninfo));
+        let name = &self.name;
         let mut tables = tables::all(subscription.id)?;
         tables.retain(|table| table.is_live() && table.local == table.remote && table.mapping.is_plain());
-        if !tables.is_empty() {
-            let tables = list(&tables, |table| format!("ONLY {}", table.local));
-            self.here.query(&format!("ALTER PUBLICATION {name} ADD TABLE {tables}"), &[])?;
-        }
-        let subscribe = match self.has_extension {
-            true => format!(
-                "SELECT receiver.subscribe('{name}', {conninfo}, '{{{name}}}', create_slot => false, copy_data => false, start => false)"
-            ),
-            false => format!(
-                "CREATE SUBSCRIPTION {name} CONNECTION {conninfo} PUBLICATION {name} WITH (create_slot = false, copy_data = false, enabled = false)"
-            ),
-        };
+        let tables: Vec<String> = tables.iter().map(|table| table.local.to_string()).collect();
+        publication::add_tables(&mut self.here, name, &tables)?;
         let advise = |error: Error| {
             match error.code.as_str() {
             "42501" => error.hint("The role in the conninfo has to be a superuser there or, from version 16, a member of pg_create_subscription."),
             _ => error.hint("way_back is this database's conninfo, as the old server reaches it."),
         }
         };
-        old.query(&subscribe, &[]).map_err(|error| advise(error).during("setting up the way back"))?;
+        self.create_subscription(old).map_err(|error| advise(error).during("setting up the way back"))?;
         let has_tables = "SELECT EXISTS (SELECT FROM pg_subscription_rel JOIN pg_subscription s ON s.oid = srsubid WHERE subname = $1::name)";
         if self.has_extension || tables.is_empty() || old.one(has_tables, &[name])?.flag() {
             return Ok(());
@@ -102,9 +101,42 @@ impl WayBack {
         ))
     }
 
+    fn create_subscription(&self, old: &mut Connection) -> Result {
+        let name = &self.name;
+        // The data of a COPY reaches no log, as a statement and its parameters may.
+        old.query("CREATE TEMPORARY TABLE way_back (conninfo text)", &[])?;
+        old.send("COPY pg_temp.way_back FROM STDIN", &[])?;
+        old.await_copy()?;
+        old.put_copy_data(&stream::copy::text_line([Some(&text::encode(&self.conninfo)[..])]));
+        old.end_copy();
+        old.rows()?;
+        let is_superuser = old.one("SELECT current_setting('is_superuser')::boolean", &[])?.flag();
+        let mut run = |sql: String| old.query(&sql, &[]).map(drop);
+        if self.has_extension {
+            run(with_conninfo(&format!(
+                "SELECT receiver.subscribe('{name}', %L, '{{{name}}}', create_slot => false, copy_data => false, start => false)"
+            )))
+        } else if is_superuser {
+            let create = format!(
+                "CREATE SUBSCRIPTION {name} CONNECTION %L PUBLICATION {name} WITH (create_slot = false, copy_data = false, enabled = false)"
+            );
+            run(format!("SET LOCAL log_min_messages = panic; {}", with_conninfo(&create)))
+        } else {
+            // A warning would be logged with the statement around it, so the one that has the conninfo does not connect.
+            // Only an enabled subscription looks its tables up, and meanwhile it has no slot to read.
+            run(format!(
+                "CREATE SUBSCRIPTION {name} CONNECTION 'password=none' PUBLICATION {name} WITH (connect = false, slot_name = 'pg_receiver_none')"
+            ))?;
+            run(with_conninfo(&format!("ALTER SUBSCRIPTION {name} CONNECTION %L")))?;
+            run(format!("ALTER SUBSCRIPTION {name} ENABLE"))?;
+            run(format!("ALTER SUBSCRIPTION {name} REFRESH PUBLICATION WITH (copy_data = false)"))?;
+            run(format!("ALTER SUBSCRIPTION {name} DISABLE; ALTER SUBSCRIPTION {name} SET (slot_name = '{name}')"))
+        }
+    }
+
     /// Moves the slot past all that has been committed here.
     pub fn advance(&mut self) -> Result {
-        let end = crate::background::to_end(catalog::current_position(&mut self.here))?;
+        let end = crate::background::to_end(position::after_visible_commits(&mut self.here))?;
         self.here.query("SELECT pg_replication_slot_advance($1::name, $2::pg_lsn)", &[&self.name, &end]).map(drop)
     }
 
@@ -115,6 +147,15 @@ impl WayBack {
             false => format!("ALTER SUBSCRIPTION {} ENABLE", self.name),
         }
     }
+}
+
+/// Runs `statement` with the conninfo for its `%L`. An error is raised anew, since its context would quote the statement.
+fn with_conninfo(statement: &str) -> String {
+    format!(
+        "DO $$ BEGIN EXECUTE format({}, (TABLE pg_temp.way_back));
+         EXCEPTION WHEN OTHERS OR query_canceled THEN RAISE USING ERRCODE = SQLSTATE, MESSAGE = SQLERRM; END $$",
+        literal(statement)
+    )
 }
 
 /// The statements that have enabled the tables' triggers and rules ALWAYS or REPLICA.
@@ -135,7 +176,7 @@ pub fn remove(subscription: &Subscription, old: &mut Connection) -> Result {
         old.query(&format!("ALTER SUBSCRIPTION {name} DISABLE; ALTER SUBSCRIPTION {name} SET (slot_name = NONE); DROP SUBSCRIPTION {name}"), &[])?;
     }
     let is_here = "SELECT $1::name IN (SELECT pubname FROM pg_publication UNION ALL SELECT slot_name FROM pg_replication_slots WHERE database = current_database())";
-    if !crate::pg::xact::with_fresh_snapshot(|| spi::one(is_here, &[&name]))?.flag() {
+    if !xact::with_fresh_snapshot(|| spi::one(is_here, &[&name]))?.flag() {
         return Ok(());
     }
     if has_extension(old)? {
@@ -162,7 +203,7 @@ pub fn remove(subscription: &Subscription, old: &mut Connection) -> Result {
 
 /// Waits until the old server has all that has been committed here. False on timeout.
 pub fn drain(subscription: &Subscription, here: &mut Connection, deadline: Option<Instant>) -> Result<bool> {
-    let end = crate::background::to_end(catalog::current_position(here))?;
+    let end = crate::background::to_end(position::after_visible_commits(here))?;
     let gone = || {
         Error::setup(
             format!("subscription \"{}\" has no way back", subscription.name),
@@ -176,9 +217,15 @@ pub fn drain(subscription: &Subscription, here: &mut Connection, deadline: Optio
 
 /// Moves the old server's sequences up to those here, since a built-in subscription does not.
 pub fn return_sequences(old: &mut Connection) -> Result {
-    let values = "SELECT coalesce(jsonb_object_agg(oid::regclass, value), '{}') FROM pg_class, pg_sequence_last_value(CASE relkind WHEN 'S' THEN oid END) value
-        WHERE relkind = 'S' AND relpersistence <> 't' AND value IS NOT NULL AND relnamespace::regnamespace::text NOT IN ('receiver', '_pg_receiver_fence')";
+    let listed = "SELECT oid FROM pg_class
+        WHERE relkind = 'S' AND relpersistence <> 't' AND relnamespace::regnamespace::text NOT IN ('receiver', '_pg_receiver_fence')";
+    let values = "SELECT coalesce(jsonb_object_agg(oid::regclass, value), '{}') FROM unnest($1::oid[]) oid, pg_sequence_last_value(oid) value
+        WHERE value IS NOT NULL";
     let set = "SELECT setval(seqrelid, value::bigint) FROM jsonb_each_text($1::jsonb) JOIN pg_sequence ON seqrelid = to_regclass(key)
         WHERE seqcycle OR coalesce(sign(seqincrement) * (value::numeric - pg_sequence_last_value(seqrelid)) > 0, true)";
-    old.query(set, &[&spi::one(values, &[])?.text()]).map(drop)
+    for some in spi::column::<u32>(listed, &[])?.chunks(LOCKED_TOGETHER) {
+        let values = xact::without_keeping_locks(|| spi::one(values, &[&some.to_vec()]))?;
+        old.query(set, &[&values.text()])?;
+    }
+    Ok(())
 }

@@ -72,7 +72,11 @@ unsafe fn arguments(function: sys::Oid, info: sys::FunctionCallInfo) -> Call {
         sys::ReleaseSysCache(row);
         let mut given = Vec::new();
         for (at, argument) in (*info).args.as_slice((*info).nargs as usize).iter().enumerate() {
-            let value = (!argument.isnull).then(|| text::decode(&codec::to_text(*types.add(at), argument.value)));
+            let type_oid = match *types.add(at) {
+                sys::ANYCOMPATIBLEOID => sys::get_fn_expr_argtype((*info).flinfo, at as i32),
+                declared => declared,
+            };
+            let value = (!argument.isnull).then(|| text::decode(&codec::to_text(type_oid, argument.value)));
             given.push((text::from_c(*names.add(at)).unwrap_or_default(), value));
         }
         Call(given)

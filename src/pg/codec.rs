@@ -1,16 +1,15 @@
 //! Values between the wire and datums.
+use super::domain;
 use super::memory::{self, Arena};
 use super::text::{self, Name};
 use super::values::Values;
 use super::version;
+use crate::error::Result;
 use pgrx::pg_sys::{self as sys, Datum, Oid};
 use std::ffi::CStr;
 
 /// Types below this have the same OID on every server.
 const FIRST_UNSTABLE_OID: u32 = 10_000;
-
-/// The latest version whose binary forms have been compared with those before it.
-const NEWEST_PUBLISHER: i32 = 18;
 
 /// The types whose edge values, and arrays, `tests/types.rs` carries between versions in binary.
 #[rustfmt::skip]
@@ -29,7 +28,7 @@ const PROVEN_IN_BINARY: [Oid; 56] = {
 };
 
 /// `oidvector` and `int2vector` have elements too, but are no arrays.
-fn element_or_self(oid: Oid) -> Oid {
+pub(super) fn element_or_self(oid: Oid) -> Oid {
     // SAFETY: catalog look-ups.
     unsafe {
         let element = sys::get_element_type(oid);
@@ -73,7 +72,7 @@ impl RemoteType {
         // From 17, the greatest and least intervals stand for infinity.
         let is_reinterpreted =
             [sys::INTERVALOID, sys::INTERVALARRAYOID].contains(&oid) && (publisher >= 17) != (version::MAJOR >= 17);
-        let is_unproven = publisher > NEWEST_PUBLISHER || !PROVEN_IN_BINARY.contains(&element_or_self(oid));
+        let is_unproven = !PROVEN_IN_BINARY.contains(&element_or_self(oid));
         is_reinterpreted || is_unproven && facts(oid).is_none_or(|facts| facts.has_binary)
     }
 
@@ -151,6 +150,8 @@ pub struct Decoder {
     binary: Binary,
     lossless: bool,
     is_domain: bool,
+    /// Takes the place of the type's own input and checks.
+    unvalidated: Option<domain::Reader>,
     /// The input and receive functions, looked up at first use, with their parameter.
     functions: [Option<(Box<sys::FmgrInfo>, Oid)>; 2],
     /// For what those cache.
@@ -190,17 +191,26 @@ impl Decoder {
             binary,
             lossless,
             is_domain: base != type_oid,
+            unvalidated: None,
             functions: [None, None],
             memory: None,
         }
     }
 
-    /// For a domain, one that passes over its checks. A stored value need not pass one that was never validated.
+    /// For rows that the publisher has stored, which need not pass a domain's check that was never validated.
+    pub fn passing_unvalidated_checks(self) -> Result<Decoder> {
+        let Some(reader) = domain::Reader::of(self.type_oid, self.typmod)? else { return Ok(self) };
+        let (read_as, typmod) = super::nested::base_type(self.type_oid, self.typmod);
+        Ok(Decoder { read_as, typmod, unvalidated: Some(reader), ..self })
+    }
+
+    /// For a domain, one that passes over all its checks, to read the key of a row that is here already.
     pub fn for_stored_values(&self) -> Option<Decoder> {
-        let mut typmod = self.typmod;
-        // SAFETY: a catalog look-up.
-        let read_as = self.is_domain.then(|| unsafe { sys::getBaseTypeAndTypmod(self.type_oid, &mut typmod) })?;
-        Some(Decoder { read_as, typmod, functions: [None, None], memory: None, ..*self })
+        if !self.is_domain || self.unvalidated.is_some() {
+            return None;
+        }
+        let (read_as, typmod) = super::nested::base_type(self.type_oid, self.typmod);
+        Some(Decoder { read_as, typmod, unvalidated: None, functions: [None, None], memory: None, ..*self })
     }
 
     pub fn takes_binary(&self) -> bool {
@@ -248,6 +258,9 @@ impl Decoder {
             return (byte as i8).into();
         }
         text::verify(bytes);
+        if let Some(reader) = &self.unvalidated {
+            return reader.read(bytes);
+        }
         let typmod = self.typmod;
         let (function, parameter) = self.function(false);
         // SAFETY: the string is terminated, and the function is the type's own.
@@ -257,7 +270,10 @@ impl Decoder {
     /// Raises the server's error if the column's domain refuses NULL.
     #[inline]
     pub fn check_null(&mut self) {
-        if self.is_domain {
+        if let Some(reader) = &self.unvalidated {
+            // SAFETY: there is no value.
+            unsafe { reader.check(None) }
+        } else if self.is_domain {
             let typmod = self.typmod;
             let (function, parameter) = self.function(false);
             // SAFETY: a domain's input function takes NULL.
@@ -283,6 +299,8 @@ impl Decoder {
                     sys::StringInfoData { data: terminated(bytes), len: length, maxlen: length + 1, cursor: 0 };
                 // SAFETY: the buffer is a private copy, and the function is the type's own.
                 let datum = unsafe { sys::ReceiveFunctionCall(function, &mut buffer, parameter, typmod) };
+                // SAFETY: with such a reader, the function is the base type's.
+                self.unvalidated.iter().for_each(|reader| unsafe { reader.check(Some(datum)) });
                 (buffer.cursor == length).then_some(datum)
             }
             Binary::Refused => None,
@@ -330,7 +348,18 @@ pub(super) fn varlena(bytes: &[u8]) -> Datum {
 
 /// In the current memory context.
 pub(super) fn from_text(type_oid: Oid, value: &str) -> Datum {
-    Decoder::new(type_oid, -1, &RemoteType::BuiltIn(type_oid), -1).text(&text::encode(value))
+    input(type_oid, -1, &text::encode(value))
+}
+
+/// By the type's input function, in the current memory context.
+pub(super) fn input(type_oid: Oid, typmod: i32, bytes: &[u8]) -> Datum {
+    let (mut function, mut parameter) = (Oid::INVALID, Oid::INVALID);
+    text::verify(bytes);
+    // SAFETY: the string is terminated, and the function is the type's own.
+    unsafe {
+        sys::getTypeInputInfo(type_oid, &mut function, &mut parameter);
+        sys::OidInputFunctionCall(function, terminated(bytes), parameter, typmod)
+    }
 }
 
 /// # Safety

@@ -12,7 +12,8 @@ pub struct Handlers {
     pub request_memory: fn(),
     pub attach_memory: fn(),
     pub dropping_database: fn(u32),
-    pub dropping_extension: fn(),
+    /// Comes before the first of its objects goes.
+    pub dropping_extension: fn() -> Result,
 }
 
 struct Installed {
@@ -97,14 +98,24 @@ unsafe extern "C-unwind" fn on_access(
             report::for_server(|| {
                 if class == sys::DatabaseRelationId {
                     (installed.ours.dropping_database)(object.into());
-                } else if class == sys::ExtensionRelationId
-                    && text::from_c(sys::get_extension_name(object)).as_deref() == Some("pg_receiver")
-                {
-                    (installed.ours.dropping_extension)();
+                } else if part == 0 && goes_with_our_extension(class, object) && !IS_DROPPING.replace(true) {
+                    at_end_or_undo(|| IS_DROPPING.set(false));
+                    (installed.ours.dropping_extension)()?;
                 }
                 Ok(())
             })
         }
+    }
+}
+
+/// Only an update script can drop a member of an extension by itself.
+fn goes_with_our_extension(class: sys::Oid, object: sys::Oid) -> bool {
+    // SAFETY: catalog look-ups inside a transaction.
+    unsafe {
+        let extension =
+            if sys::creating_extension { sys::Oid::INVALID } else { sys::getExtensionOfObject(class, object) };
+        extension != sys::Oid::INVALID
+            && text::from_c(sys::get_extension_name(extension)).as_deref() == Some("pg_receiver")
     }
 }
 
@@ -181,6 +192,7 @@ thread_local! {
     static WATCHING_TRANSACTIONS: Cell<bool> = const { Cell::new(false) };
     static CATALOG_CHANGES: Cell<Option<u64>> = const { Cell::new(None) };
     static IS_GUARDED: Cell<bool> = const { Cell::new(false) };
+    static IS_DROPPING: Cell<bool> = const { Cell::new(false) };
     static PREPARE_ENDS: Cell<bool> = const { Cell::new(false) };
 }
 

@@ -29,12 +29,58 @@ pub fn parse_conninfo(conninfo: &str) -> Result<Options> {
             let hint = "Write it as 'host=db1 dbname=shop user=replicator', with values that hold spaces in quotes, or as a postgresql:// URI.";
             return Err(Error::argument(format!("the conninfo is not a valid connection string{cause}"), hint));
         }
-        let all = (0..).map(|at| &*parsed.add(at)).take_while(|option| !option.keyword.is_null());
-        let options =
-            all.filter_map(|option| Some((text::from_c(option.keyword)?, text::from_c(option.val)?))).collect();
-        pq::PQconninfoFree(parsed);
-        Ok(options)
+        Ok(take_options(parsed, |_| true))
     }
+}
+
+/// The options as libpq would use them, with what a service file and the environment add. `None` if it refuses them.
+pub fn resolve(options: &Options) -> Option<Options> {
+    // Only a connection shows its options. An invalid value stops it before it touches the network.
+    let read_spoiling = |spoiled: &str| {
+        let mut given = options.clone();
+        given.push((spoiled.into(), "?".into()));
+        // SAFETY: libpq takes a null connection, and each is finished once.
+        let mut resolved = unsafe {
+            let raw = start_connecting(&given);
+            // Another program's libpq may be older, and not know every option that has a default here.
+            let resolved =
+                take_options(pq::PQconninfo(raw), |option| text::from_c(option.val) != text::from_c(option.compiled));
+            pq::PQfinish(raw);
+            resolved
+        };
+        resolved.remove(resolved.iter().position(|(name, value)| name == spoiled && value == "?")?);
+        Some(resolved)
+    };
+    let mut resolved = read_spoiling("channel_binding")?;
+    resolved.extend(read_spoiling("gssencmode")?.into_iter().filter(|(name, _)| name == "channel_binding"));
+    resolved.retain(|(name, _)| options.iter().all(|(given, _)| given != name));
+    resolved.extend(options.iter().cloned());
+    Some(resolved)
+}
+
+/// # Safety
+/// `all` is null or libpq's array, which is freed.
+unsafe fn take_options(all: *mut pq::PQconninfoOption, is_wanted: impl Fn(&&pq::PQconninfoOption) -> bool) -> Options {
+    // SAFETY: the array ends at a null keyword.
+    unsafe {
+        let each =
+            (0..).take_while(|_| !all.is_null()).map(|at| &*all.add(at)).take_while(|option| !option.keyword.is_null());
+        let options = each
+            .filter(is_wanted)
+            .filter_map(|option| Some((text::from_c(option.keyword)?, text::from_c(option.val)?)))
+            .collect();
+        pq::PQconninfoFree(all);
+        options
+    }
+}
+
+/// Of options with the same name, the last counts.
+fn start_connecting(options: &Options) -> *mut pq::PGconn {
+    let (names, values): (Vec<CString>, Vec<CString>) =
+        options.iter().map(|(name, value)| (text::to_c(name), text::to_c(value))).unzip();
+    let pointers = |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).chain([null()]).collect::<Vec<_>>();
+    // SAFETY: the arrays end in null, and libpq copies them.
+    unsafe { pq::PQconnectStartParams(pointers(&names).as_ptr(), pointers(&values).as_ptr(), 0) }
 }
 
 /// What the notice receiver has heard from a walsender.
@@ -52,6 +98,9 @@ pub struct Connection {
     pub patience: Duration,
     /// Past that, go on waiting for as long as a second connection finds the command running.
     pub expects_long_commands: bool,
+    /// What has given up its wait for a lock is rolled back and tried again, until `deadline` if there is one.
+    pub retries_locks: bool,
+    pub deadline: Option<Instant>,
     options: Options,
     waiting: Waiting,
 }
@@ -100,18 +149,17 @@ impl Drop for Buffer {
 
 impl Connection {
     pub async fn open(options: &Options, timeout: Duration, waiting: Waiting) -> Result<Connection> {
-        let (names, values): (Vec<CString>, Vec<CString>) =
-            options.iter().map(|(name, value)| (text::to_c(name), text::to_c(value))).unzip();
-        let pointers = |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).chain([null()]).collect::<Vec<_>>();
         let deadline = Instant::now() + timeout;
-        // SAFETY: the arrays end in null. The box outlives the connection that points to it. libpq takes a null connection.
+        let raw = start_connecting(options);
+        // SAFETY: the box outlives the connection that points to it. libpq takes a null connection.
         unsafe {
-            let raw = pq::PQconnectStartParams(pointers(&names).as_ptr(), pointers(&values).as_ptr(), 0);
             let mut connection = Connection {
                 raw,
                 notices: Box::default(),
                 patience: timeout,
                 expects_long_commands: false,
+                retries_locks: false,
+                deadline: None,
                 options: options.clone(),
                 waiting,
             };
@@ -253,8 +301,35 @@ impl Connection {
     }
 
     pub fn query(&mut self, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
-        self.send(sql, params)?;
-        self.rows()
+        let once = |connection: &mut Connection| connection.send(sql, params).and_then(|()| connection.rows());
+        if self.is_in_transaction() { once(self) } else { self.until_unlocked(once) }
+    }
+
+    pub fn is_in_transaction(&self) -> bool {
+        // SAFETY: the connection is alive.
+        unsafe { pq::PQtransactionStatus(self.raw) != pq::PGTransactionStatusType::PQTRANS_IDLE }
+    }
+
+    /// Runs `work`, which begins with no transaction open, and again if it has not got a lock. No lock is held meanwhile.
+    pub fn until_unlocked<T>(&mut self, mut work: impl FnMut(&mut Connection) -> Result<T>) -> Result<T> {
+        let began = Instant::now();
+        let deadline = self.deadline.or((!self.expects_long_commands).then(|| began + self.patience));
+        loop {
+            let error = match work(self) {
+                Err(error) if self.retries_locks && error.kind == Kind::Publisher && error.code == "55P03" => error,
+                outcome => return outcome,
+            };
+            if self.is_in_transaction() {
+                self.query("ROLLBACK", &[])?;
+            }
+            if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                return Err(
+                    error.hint("A transaction there keeps a table or sequence locked. Try again once it has ended.")
+                );
+            }
+            // Each attempt is a line in that server's log.
+            process::nap((began.elapsed() / 4).min(Duration::from_secs(5)));
+        }
     }
 
     pub fn one(&mut self, sql: &str, params: Params<'_>) -> Result<Row> {

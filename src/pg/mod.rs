@@ -7,6 +7,7 @@
 
 pub mod call;
 pub mod codec;
+mod domain;
 pub mod erase;
 pub mod expression;
 pub mod heap;
@@ -16,6 +17,7 @@ pub mod libpq;
 pub mod mailbox;
 pub mod matview;
 pub mod memory;
+mod nested;
 pub mod origin;
 pub mod own_writes;
 pub mod packer;
@@ -26,6 +28,7 @@ pub mod program;
 mod read_ahead;
 pub mod report;
 pub mod role;
+pub mod rounding;
 pub mod router;
 mod search_path;
 pub mod secret;

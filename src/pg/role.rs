@@ -2,6 +2,9 @@
 use super::{text, version};
 use pgrx::pg_sys::{self as sys, Oid};
 
+/// The superuser that `initdb` has made.
+pub const BOOTSTRAP: Oid = Oid::from_u32(10);
+
 /// The role that called a `SECURITY DEFINER` function.
 pub fn caller() -> Oid {
     // SAFETY: reads a process variable.
@@ -76,6 +79,26 @@ fn switch_to<T>(role: Oid, settings: &[(&str, &str)], work: impl FnOnce() -> T) 
         sys::SetUserIdAndSecContext(outer, outer_flags);
         value
     }
+}
+
+/// For a statement of ours that the server refuses inside a `SECURITY DEFINER` function, as it does any that names the
+/// setting `role`. It must run no user's code.
+pub fn outside_definer<T>(work: impl FnOnce() -> T) -> T {
+    let (mut user, mut flags) = (Oid::INVALID, 0);
+    // SAFETY: the user stays the same. An abort restores the flags.
+    unsafe {
+        sys::GetUserIdAndSecContext(&mut user, &mut flags);
+        sys::SetUserIdAndSecContext(user, 0);
+        let value = work();
+        sys::SetUserIdAndSecContext(user, flags);
+        value
+    }
+}
+
+/// Makes those who bring roles take turns, in all databases, until the transaction ends. Nothing else takes this lock.
+pub fn lock_roles() {
+    // SAFETY: takes a lock, inside a transaction.
+    unsafe { sys::LockSharedObject(sys::AuthIdRelationId, Oid::INVALID, 0, sys::ExclusiveLock as i32) }
 }
 
 /// Runs `work` under `settings`, then undoes them and any that it changed.

@@ -42,6 +42,8 @@ pub struct Index {
     pub plain: bool,
     /// Unique or exclusive.
     pub refuses: bool,
+    /// It refuses a row only when it is asked again.
+    pub is_deferrable: bool,
 }
 
 pub struct Definition {
@@ -386,6 +388,7 @@ fn describe_index(oid: Oid) -> Index {
             unique: form.indisunique && form.indimmediate && form.indisready && !form.indisexclusion,
             plain: searchable.len() == keys.len() && (0..keys.len()).all(ordinary),
             refuses: form.indisunique || form.indisexclusion,
+            is_deferrable: !form.indimmediate && form.indisready,
             searchable,
         };
         sys::index_close(index, NO_LOCK);

@@ -119,15 +119,16 @@ pub unsafe fn init_recheck(recheck: *mut sys::EPQState, state: *mut sys::EState)
     })
 }
 
+/// Returns the deferrable indexes in which the row may collide.
 pub unsafe fn insert_index_entries(
     result: *mut sys::ResultRelInfo,
     slot: *mut sys::TupleTableSlot,
     state: *mut sys::EState,
-) {
+) -> *mut sys::List {
     since!(16 {
-        sys::ExecInsertIndexTuples(result, slot, state, false, false, null_mut(), null_mut(), false);
+        sys::ExecInsertIndexTuples(result, slot, state, false, false, null_mut(), null_mut(), false)
     } else {
-        sys::ExecInsertIndexTuples(result, slot, state, false, false, null_mut(), null_mut());
+        sys::ExecInsertIndexTuples(result, slot, state, false, false, null_mut(), null_mut())
     })
 }
 

@@ -177,6 +177,11 @@ pub fn assign_id() -> u32 {
     unsafe { sys::GetTopTransactionId() }.into()
 }
 
+pub fn has_written() -> bool {
+    // SAFETY: reads this process's own state.
+    u32::from(unsafe { sys::GetTopTransactionIdIfAny() }) != 0
+}
+
 pub fn is_current(xid: u32) -> bool {
     // SAFETY: takes any ID.
     unsafe { sys::TransactionIdIsCurrentTransactionId(xid.into()) }

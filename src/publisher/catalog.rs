@@ -24,10 +24,14 @@ pub struct Published {
 }
 
 impl Published {
+    /// It and its partitions, but no table that inherits from it.
+    pub fn relation(&self) -> String {
+        format!("{}{}", if self.partitioned { "" } else { "ONLY " }, self.name.quoted())
+    }
+
     /// What follows FROM to read its published rows, up to a point where `AND …` may be added.
     pub fn rows(&self) -> String {
-        let only = if self.partitioned { "" } else { "ONLY " };
-        format!("{only}{} WHERE ({})", self.name.quoted(), self.membership.filter.as_deref().unwrap_or("true"))
+        format!("{} WHERE ({})", self.relation(), self.membership.filter.as_deref().unwrap_or("true"))
     }
 
     pub fn column_list(&self) -> String {
@@ -41,26 +45,32 @@ impl Published {
     }
 }
 
-/// Statements that plan a query of each table, inside a transaction. The planner reads the functions of a table's
-/// indexes once, and those may name others without their schemas. So that once has a search path.
-pub fn planning(tables: &[&Published]) -> String {
-    let widen = "SELECT set_config('search_path', concat_ws(', ', (SELECT string_agg(substr(setting, 13), ', ') FROM pg_db_role_setting, unnest(setconfig) setting
+/// An expression for the search path under which a table in `schemas` is first planned. The planner reads the functions
+/// of a table's indexes once, and those may name others without their schemas.
+pub(super) fn planning_path(schemas: &str) -> String {
+    format!(
+        "concat_ws(', ', (SELECT string_agg(substr(setting, 13), ', ') FROM pg_db_role_setting, unnest(setconfig) setting
             WHERE starts_with(setting, 'search_path=') AND setdatabase = (SELECT oid FROM pg_database WHERE datname = current_database())),
-        'public', @schemas@, (SELECT string_agg(extnamespace::regnamespace::text, ', ') FROM pg_extension WHERE extnamespace <> 11)), true);";
-    let schemas = literal(&list(tables, |table| crate::pg::text::quoted(&table.name.schema)));
-    let queries: String = tables.iter().map(|table| format!("SELECT FROM {} LIMIT 0;", table.name.quoted())).collect();
-    format!("{} {queries} SET LOCAL search_path = '';", widen.replace("@schemas@", &schemas))
+        'public', nullif({}, ''), (SELECT string_agg(extnamespace::regnamespace::text, ', ') FROM pg_extension WHERE extnamespace <> 11))",
+        literal(schemas)
+    )
 }
 
-/// Statements that lock these tables for the rest of a snapshot's transaction, and check that the snapshot can still read
-/// them. TRUNCATE and the ALTER TABLEs that rewrite would otherwise make one look empty. [`require_pinned`] takes the answer.
-pub fn pinning(tables: &[&Published]) -> String {
-    let locks = planning(tables);
+/// Statements that plan a query of each table, and so lock it, inside a transaction.
+pub(super) fn planning(tables: &[&Published]) -> String {
+    let path = planning_path(&list(tables, |table| crate::pg::text::quoted(&table.name.schema)));
+    let queries: String = tables.iter().map(|table| format!("SELECT FROM {} LIMIT 0;", table.relation())).collect();
+    format!("SELECT set_config('search_path', {path}, true); {queries} SET LOCAL search_path = '';")
+}
+
+/// A query of whether a snapshot can still read these tables, which are locked. TRUNCATE and the ALTER TABLEs that
+/// rewrite would otherwise make one look empty. [`require_pinned`] takes the answer.
+pub(super) fn still_readable(tables: &[&Published]) -> String {
     let row = |(at, table): (usize, &&Published)| {
         format!("({at}, {}, {}::oid, {})", literal(&table.name.quoted()), table.oid, table.partitioned)
     };
     format!(
-        "{locks} SELECT name::regclass = id AND NOT (is_partitioned AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = id AND inhrelid <> ALL (tree)))
+        "SELECT name::regclass = id AND NOT (is_partitioned AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = id AND inhrelid <> ALL (tree)))
             AND (SELECT bool_and(pg_relation_filenode(oid) IS NOT DISTINCT FROM nullif(relfilenode, 0)) FROM pg_class WHERE oid = ANY (tree))
          FROM (VALUES {}) t (n, name, id, is_partitioned), LATERAL (SELECT ARRAY(SELECT relid::oid FROM pg_partition_tree(id)) || id) p (tree)
          ORDER BY n",
@@ -102,7 +112,9 @@ record! {
     pub struct Slot {
         pub plugin: String,
         pub confirmed: Lsn,
-        pub is_lost: bool,
+        /// Why it has been invalidated, in the server's word.
+        pub lost_for: Option<String>,
+        pub is_active: bool,
         pub is_in_this_database: bool,
         /// `None` before version 17.
         pub failover: Option<bool>,
@@ -112,31 +124,11 @@ record! {
 pub fn slot(connection: &mut Connection, name: &str) -> Result<Option<Slot>> {
     // No parameter, so that a walsender can answer too.
     let sql = format!(
-        "SELECT plugin, confirmed_flush_lsn, to_jsonb(s)->>'wal_status' = 'lost', database = current_database(), (to_jsonb(s)->'failover')::boolean
-         FROM pg_replication_slots s WHERE slot_name = {}",
+        "SELECT plugin, confirmed_flush_lsn,
+             coalesce(fields->>'invalidation_reason', CASE WHEN fields->>'conflicting' = 'true' THEN 'conflicting' WHEN wal_status = 'lost' THEN 'wal_removed' END),
+             active, database = current_database(), (fields->'failover')::boolean
+         FROM pg_replication_slots s, to_jsonb(s) fields WHERE slot_name = {}",
         literal(name)
     );
     connection.one(&sql, &[])?.found()
-}
-
-pub(super) const FLUSHED: &str =
-    "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END";
-
-/// How far the publisher's log is on disk, and so can be sent.
-pub fn flushed_position(connection: &mut Connection) -> Result<Lsn> {
-    connection.one(FLUSHED, &[])?.value()
-}
-
-/// A position after every commit so far, that the stream is sure to reach.
-pub async fn current_position(connection: &mut Connection) -> Result<Lsn> {
-    let sql = "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
-        ELSE (SELECT lsn FROM pg_current_wal_insert_lsn() lsn WHERE lsn <= pg_current_wal_flush_lsn()) END";
-    if let Some(lsn) = connection.ask(sql, &[]).await?.value::<Option<Lsn>>()? {
-        return Ok(lsn);
-    }
-    // An asynchronous commit may be unflushed, and nothing need flush it soon. Committing an empty message does.
-    match connection.ask("SELECT pg_logical_emit_message(true, 'pg_receiver', '')", &[]).await {
-        Err(error) if error.code == "42501" => connection.ask(FLUSHED, &[]).await?.value(),
-        answer => answer?.value(),
-    }
 }

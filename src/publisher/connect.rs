@@ -1,11 +1,13 @@
 //! Opens connections, with the session settings that values depend on.
+use super::replication::System;
 use crate::background::to_end;
 use crate::catalog::secrets;
 use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Waiting;
 use crate::pg::libpq::{self, Connection, Options};
-use crate::pg::{spi, text};
+use crate::pg::program::Login;
+use crate::pg::{process, shared, spi, text, xact};
 use crate::settings;
 use std::time::{Duration, Instant};
 
@@ -26,6 +28,11 @@ const NO_STANDBY_WAIT: [(&str, &str); 1] = [("synchronous_commit", "local")];
 const NO_EXCLUSION: [(&str, &str); 1] = [("constraint_exclusion", "off")];
 const LOOPBACK_HINT: &str = "pg_dump has to read this database too. Put \"local all postgres peer\" first in pg_hba.conf \
     here and reload, or put that role's password in the ~/.pgpass of the user that the server runs as.";
+/// A statement that waits for a lock may hold others. It gives up long before the server looks for a deadlock, which
+/// might pick the application's migration as its victim, and is tried again from its start.
+const BRIEF_WAIT: &str = "-c lock_timeout=50ms";
+/// What a later version sends, and what its catalog means, has not been looked into.
+const NEWEST_PUBLISHER: i32 = 18;
 const PER_HOST: [&str; 3] = ["host", "hostaddr", "port"];
 
 impl Publisher {
@@ -49,6 +56,8 @@ impl Publisher {
         if publisher.needs_password && publisher.get("password").is_none_or(str::is_empty) {
             return Err(password_required());
         }
+        // What libpq refuses is reported when it connects.
+        publisher.options = libpq::resolve(&publisher.options).unwrap_or(publisher.options);
         let fixed =
             settings::VALUE_FORMATS.iter().chain(&settings::UNATTENDED).chain(&NO_STANDBY_WAIT).chain(&NO_EXCLUSION);
         let fixed: String = fixed.map(|(name, value)| format!(" -c {name}={}", value.replace(' ', "\\ "))).collect();
@@ -75,16 +84,26 @@ impl Publisher {
         Ok(here)
     }
 
-    /// A conninfo that is fit for another program's command line, and the password that goes with it.
-    pub fn for_program(&self, settings: &str) -> (String, Option<&str>) {
-        let is_shown = |name: &str| {
-            name != "replication" && !["password", "secret", "scram_"].iter().any(|word| name.contains(word))
-        };
-        let option = |(name, value): &(String, String)| {
-            let value = if name == "options" { format!("{value} {settings}") } else { value.clone() };
+    /// For another program, which shows itself as `application` and adds `settings` to the options.
+    pub fn for_program(&self, application: &str, settings: &str) -> Login {
+        let mut theirs = self.with_settings(settings);
+        theirs.set("application_name", application);
+        theirs
+            .options
+            .retain(|(name, value)| !["replication", "service"].contains(&name.as_str()) && !value.is_empty());
+        let is_secret =
+            |(name, _): &(String, String)| ["password", "secret", "scram_"].iter().any(|word| name.contains(word));
+        let (secrets, shown): (Options, Options) = theirs.options.into_iter().partition(is_secret);
+        let quote = |(name, value): &(String, String)| {
             format!("{name}='{}' ", value.replace('\\', "\\\\").replace('\'', "\\'"))
         };
-        (self.options.iter().filter(|(name, _)| is_shown(name)).map(option).collect(), self.get("password"))
+        Login { conninfo: shown.iter().map(quote).collect(), secrets }
+    }
+
+    fn with_settings(&self, settings: &str) -> Publisher {
+        let mut changed = self.clone();
+        changed.set("options", &format!("{} {settings}", self.get("options").unwrap_or_default()));
+        changed
     }
 
     /// Gives up on a silent publisher at about this time, if that is before `pg_receiver.timeout` would.
@@ -106,24 +125,48 @@ impl Publisher {
     }
 
     pub fn replication(&self) -> Result<Connection> {
-        let mut walsender = self.clone();
-        walsender.set("replication", "database");
         // The walsender then says where its slot stands, which shows a gap with no SQL and no race.
-        walsender.set("options", &format!("{} -c client_min_messages=log", self.get("options").unwrap_or_default()));
+        let mut walsender = self.with_settings("-c client_min_messages=log");
+        walsender.set("replication", "database");
         to_end(walsender.open(Waiting::InPlace))
     }
 
     pub fn sql(&self) -> Result<Connection> {
-        to_end(self.open(Waiting::InPlace))
+        let mut connection = to_end(self.with_settings(BRIEF_WAIT).open(Waiting::InPlace))?;
+        connection.retries_locks = true;
+        connection.deadline = self.deadline;
+        Ok(connection)
     }
 
+    /// For one that chooses its own waits for locks, and sees to those that fail.
+    pub fn sql_that_waits(&self) -> Result<Connection> {
+        let mut connection = to_end(self.open(Waiting::InPlace))?;
+        connection.expects_long_commands = true;
+        Ok(connection)
+    }
+
+    /// The worker may be kept from its next step, by a lock here. The server then ends the transaction that it has open.
     pub async fn in_background(&self) -> Result<Connection> {
-        self.open(Waiting::InBackground).await
+        self.with_settings(&format!("{BRIEF_WAIT} -c idle_in_transaction_session_timeout=3s"))
+            .open(Waiting::InBackground)
+            .await
     }
 
-    /// The statements that begin a read-only transaction under an exported snapshot.
-    pub fn begin_at(snapshot: &str) -> String {
-        format!("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT {}", text::literal(snapshot))
+    /// The publisher's database, if it is on this very server. A physical copy has the same identifier and is another.
+    pub fn local_database(&self, system: &System) -> Result<Option<u32>> {
+        if system.identifier != shared::system_identifier().to_string() {
+            return Ok(None);
+        }
+        let mark = format!("pg_receiver {} {}", process::pid(), xact::now());
+        let mut marked = self.clone();
+        marked.set("application_name", &mark);
+        let _connection = marked.replication()?;
+        spi::execute("SELECT pg_stat_clear_snapshot()", &[])?;
+        spi::one("SELECT datid FROM pg_stat_activity WHERE application_name = $1", &[&mark])?.value()
+    }
+
+    pub fn is_this_database(&self, system: &System) -> Result<bool> {
+        Ok(system.database == shared::database_name() && self.local_database(system)? == Some(shared::database()))
     }
 
     /// libpq moves on from a silent host only when it may block, so here each host gets its own attempt.
@@ -146,6 +189,15 @@ impl Publisher {
                     return Err(error.hint("Check the conninfo, that the publisher is running, and its pg_hba.conf."));
                 }
                 Ok(connection) if self.needs_password && !connection.used_password() => return Err(password_required()),
+                Ok(connection) if connection.server_major() > NEWEST_PUBLISHER => {
+                    let major = connection.server_major();
+                    return Err(Error::setup(
+                        format!(
+                            "the publisher is PostgreSQL {major}, and this pg_receiver knows versions up to {NEWEST_PUBLISHER}"
+                        ),
+                        "Install a release of pg_receiver that supports it. This one could misread its publications.",
+                    ));
+                }
                 Ok(mut connection) => {
                     connection.patience = patience;
                     if self.speaks_sql && connection.server_major() >= 17 {

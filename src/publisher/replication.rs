@@ -1,11 +1,12 @@
 //! The commands of the replication protocol.
 use super::Publisher;
+use crate::catalog::origins;
 use crate::catalog::subscription::{Format, Subscription};
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::shared::Text;
 use crate::pg::text::{literal, quoted};
-use crate::pg::{process, xact};
+use crate::pg::{process, report, xact};
 use crate::row::{list, record};
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -85,6 +86,24 @@ pub fn ask_for_snapshot(walsender: &mut Connection, prefix: &str) -> Result {
     walsender.send(&format!("CREATE_REPLICATION_SLOT {name} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT"), &[])
 }
 
+/// The subscription's slot is its own on that server, and it takes one snapshot at a time.
+pub fn copy_slot_prefix(subscription: &Subscription) -> String {
+    format!("pg_receiver_copy_{:08x}", origins::slot_number(&subscription.slot_name))
+}
+
+/// Ends the walsender if `work` fails or is cancelled. One that is making a slot does not notice that its client has gone.
+pub fn ending_on_error<T>(
+    publisher: &Publisher,
+    walsender: &mut Connection,
+    work: impl FnOnce(&mut Connection) -> Result<T>,
+) -> Result<T> {
+    report::catch(|| work(walsender)).inspect_err(|_| {
+        let end =
+            |mut other: Connection| other.query("SELECT pg_terminate_backend($1::integer)", &[&walsender.server_pid()]);
+        let _ = publisher.clone().until(Some(Instant::now())).sql().and_then(end);
+    })
+}
+
 /// A walsender that waits for its snapshot does not notice that its client has gone, and keeps its slot.
 pub fn end_waiting_snapshots(walsender: &mut Connection, prefix: &str) -> Result {
     let sql = format!(
@@ -133,7 +152,11 @@ fn awaited_transaction(
             (SELECT format('prepared as %L', gid) FROM pg_prepared_xacts WHERE transaction = w.transactionid),
             (SELECT concat('process ', pid, ' of role ' || usename, ', open since ' || date_trunc('second', xact_start))
              FROM pg_stat_activity WHERE backend_xid = w.transactionid)))
-        FROM pg_locks w WHERE pid = $1::integer AND NOT granted AND locktype = 'transactionid'";
+        FROM pg_locks w WHERE pid = $1::integer AND NOT granted AND locktype = 'transactionid'
+        UNION ALL SELECT 'waiting for the publisher, a standby, to replay a list of its primary''s running transactions: ' ||
+            CASE WHEN pg_is_wal_replay_paused() THEN 'replay is paused there, so run pg_wal_replay_resume()'
+                 ELSE 'run pg_log_standby_snapshot() on the primary, and let its open transactions end' END
+        WHERE pg_is_in_recovery()";
     let connection = match watcher {
         Some(connection) => connection,
         None => watcher.insert(Publisher::of(subscription)?.sql()?),
@@ -141,7 +164,7 @@ fn awaited_transaction(
     connection.one(sql, &[&walsender])?.value()
 }
 
-fn plugin_hint(error: Error, plugin: &str) -> Error {
+pub fn plugin_hint(error: Error, plugin: &str) -> Error {
     match error.code.as_str() {
         "42501" | "58P01" if plugin != "pgoutput" => error.hint(plugin_advice(plugin)),
         _ => error,

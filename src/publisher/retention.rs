@@ -1,5 +1,5 @@
 //! How much WAL a subscription's slot holds on the publisher, and how much more it may.
-use super::catalog::FLUSHED;
+use super::position::FLUSHED;
 use crate::catalog::registry::Retention;
 use crate::catalog::subscription::Subscription;
 use crate::error::Result;

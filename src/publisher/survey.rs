@@ -1,16 +1,14 @@
 //! What the worker's routine check reads on the publisher, without ever waiting for it.
 use super::Publisher;
-use super::catalog::{self, PUBLISHED, Published};
+use super::catalog::{PUBLISHED, Published};
+use super::position;
+use super::sequences::{self, Sequence};
 use crate::catalog::subscription::Subscription;
 use crate::error::Result;
 use crate::pg::libpq::Connection;
 use crate::pg::text::Name;
-use crate::row::Row;
 use serde::Deserialize;
 use stream::Lsn;
-
-/// Follows [`PUBLISHED`].
-pub const SEQUENCES: &str = include_str!("../../sql/publisher/sequences.sql");
 
 #[derive(Deserialize)]
 pub struct Enum {
@@ -38,8 +36,8 @@ pub struct Survey {
     /// For the rare findings that need further questions.
     pub connection: Connection,
     pub catalog: Catalog,
-    /// The answer to [`SEQUENCES`], whose failure leaves the rest good.
-    pub sequences: Result<Row>,
+    /// A failure to read them leaves the rest good.
+    pub sequences: Result<Vec<Sequence>>,
     /// The catalog differs from the known one, and had done so by this position.
     pub changed_by: Option<Lsn>,
 }
@@ -65,7 +63,7 @@ const CATALOG: &str = "SELECT json_build_object(
 /// Until `finish`, the connection reads under the snapshot of the catalog.
 pub async fn begin(subscription: &Subscription) -> Result<(Connection, Catalog)> {
     let mut connection = Publisher::of(subscription)?.in_background().await?;
-    connection.ask("SET lock_timeout = '50ms'; BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", &[]).await?;
+    connection.ask("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", &[]).await?;
     let sql = format!("{PUBLISHED} {CATALOG}");
     let catalog = connection.ask(&sql, &[&subscription.publications, &subscription.slot_name]).await?.json()?;
     Ok((connection, catalog))
@@ -86,7 +84,7 @@ pub async fn finish(
 ) -> Result<Survey> {
     connection.ask("COMMIT", &[]).await?;
     super::retention::observe(&mut connection, subscription).await?;
-    let sequences = connection.ask(&format!("{PUBLISHED}{SEQUENCES}"), &[&subscription.publications]).await;
-    let changed_by = if has_changed { Some(catalog::current_position(&mut connection).await?) } else { None };
+    let sequences = sequences::needed(&mut connection, &subscription.publications).await;
+    let changed_by = if has_changed { Some(position::after_visible_commits(&mut connection).await?) } else { None };
     Ok(Survey { connection, catalog, sequences, changed_by })
 }

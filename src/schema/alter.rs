@@ -164,6 +164,7 @@ pub fn table(ddl: Ddl<'_>, old: &Object, new: &Object, is_empty: bool, is_shared
         ddl.best_effort("handed over", new, || ddl.hand_over(&name, ddl.new_owner(new)?))?;
     }
     let Some(owner) = relation_owner(&name)? else { return Ok(()) };
+    super::rights::follow_row_security(ddl, new)?;
     let editor = Editor { ddl, table: name.clone(), owner };
     editor.follow(before, now, is_empty, !is_shared)?;
     if name != new.name {

@@ -4,11 +4,10 @@ use super::ddl::Ddl;
 use super::object::{self, Kind, Object, Table};
 use super::store::Awaits;
 use super::{alter, drop, follow, shaped};
-use crate::catalog::life;
 use crate::catalog::registry::Entry;
 use crate::catalog::subscription::{self, Subscription};
 use crate::catalog::tables::{self, Phase, TableState};
-use crate::catalog::{brought, control, shapes, sources};
+use crate::catalog::{brought, control, life, shapes, sources};
 use crate::error::{Error, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::spi;
@@ -28,6 +27,15 @@ fn schema(subscription: &Subscription) -> String {
     subscription::derived_name("receiver_ddl", &subscription.slot_name)
 }
 
+/// With the words that are the same for every publication filled in.
+fn script(subscription: &Subscription) -> String {
+    include_str!("../../sql/publisher/capture.sql")
+        .replace("@brings_all@", &subscription.brings_all().to_string())
+        .replace("@describe@", &object::describing_query())
+        .replace("@schema@", &schema(subscription))
+        .replace("@version@", env!("CARGO_PKG_VERSION"))
+}
+
 pub fn install(publisher: &mut Connection, subscription: &Subscription, secret: &str) -> Result {
     let (schema, publications) = (schema(subscription), subscription.publications.to_text().unwrap_or_default());
     // In hexadecimal, no publication's name can end the function's body.
@@ -36,34 +44,51 @@ pub fn install(publisher: &mut Connection, subscription: &Subscription, secret: 
         &bytea(&text::encode(&publications))[2..],
         text::encoding_name()
     );
-    let script = include_str!("../../sql/publisher/capture.sql")
-        .replace("@brings_all@", &subscription.brings_all().to_string())
-        .replace("@describe@", &object::describing_query());
     let baseline = format!(
         "{PUBLISHED} SELECT {schema}.send(jsonb_build_object('baseline', true, 'objects',
             {schema}.describe($1, ARRAY(SELECT 'pg_class:' || oid FROM published)::text)))"
     );
-    let mut run = || {
-        publisher.query("BEGIN", &[])?;
+    let run = |publisher: &mut Connection| {
+        publisher.query(
+            "BEGIN; SET LOCAL log_parameter_max_length = 0; SET LOCAL log_parameter_max_length_on_error = 0",
+            &[],
+        )?;
         publisher.query("SELECT set_config('receiver_ddl.secret', $1, true) IS NULL", &[&secret])?;
-        publisher.query(&script.replace("@schema@", &schema).replace("@publications@", &constant), &[])?;
+        publisher.query(&script(subscription).replace("@publications@", &constant), &[])?;
         publisher.query(&baseline, &[&publications])?;
         publisher.query("COMMIT", &[]).map(|_| ())
     };
-    run().map_err(|error: Error| {
+    publisher.until_unlocked(run).map_err(|error: Error| {
         if error.code == "42501" { error.hint("Event triggers need a superuser in the conninfo.") } else { error }
     })
 }
 
+/// The version that has installed the triggers, or nothing if it has not said. `None` if there are none: any role could
+/// have made a schema of that name, but only a superuser's counts.
+fn installed_by(publisher: &mut Connection, subscription: &Subscription) -> Result<Option<String>> {
+    let sql = "SELECT coalesce(obj_description(to_regproc(nspname || '.report'), 'pg_proc'), '')
+        FROM pg_namespace JOIN pg_roles r ON r.oid = nspowner WHERE nspname = $1::name AND rolsuper";
+    publisher.one(sql, &[&schema(subscription)])?.value()
+}
+
 /// A publisher that has been restored from a backup may have lost the triggers.
 pub fn reinstall(publisher: &mut Connection, subscription: &Subscription, secret: &str) -> Result {
-    let is_missing = publisher.one("SELECT to_regnamespace($1) IS NULL", &[&schema(subscription)])?.flag();
-    if is_missing { install(publisher, subscription, secret) } else { Ok(()) }
+    if installed_by(publisher, subscription)?.is_none() { install(publisher, subscription, secret) } else { Ok(()) }
+}
+
+/// The triggers of an earlier release describe less than this one has to know.
+pub fn update(publisher: &mut Connection, subscription: &Subscription, secret: &str) -> Result {
+    let is_outdated =
+        installed_by(publisher, subscription)?.is_some_and(|version| version != env!("CARGO_PKG_VERSION"));
+    if is_outdated { install(publisher, subscription, secret) } else { Ok(()) }
 }
 
 pub fn remove(publisher: &mut Connection, subscription: &Subscription) -> Result {
     let schema = schema(subscription);
-    // The farewell only lets the worker forget the secret, so triggers that are broken or gone need not send it.
+    if installed_by(publisher, subscription)?.is_none() {
+        return Ok(());
+    }
+    // The farewell only lets the worker forget the secret, so triggers that are broken need not send it.
     let _ = publisher.query(&format!("SELECT {schema}.send('{{\"released\": true}}')"), &[]);
     publisher.query(&format!("DROP SCHEMA IF EXISTS {schema} CASCADE"), &[]).map(|_| ())
 }
@@ -115,7 +140,7 @@ pub fn apply(subscription: &Subscription, lsn: Lsn, xid: u32, message: &[u8], re
         let is_followed = subscription.follow_ddl && subscription.brings_all();
         return if is_followed { brought::fall_due(subscription.id, brought::Due::Schema) } else { Ok(()) };
     }
-    super::localize::all(subscription.id, &mut report.objects)?;
+    object::receive(subscription, &mut report.objects)?;
     if report.baseline || !subscription.follow_ddl {
         return report.objects.iter().try_for_each(|object| ddl.store().put(object, lsn, None));
     }

@@ -6,6 +6,7 @@ use super::columns;
 use super::ddl::{Ddl, relation_owner};
 use super::object::{Attribute, Details, Kind, Object, Table, table_key};
 use super::poll::{layout, names};
+use super::rights;
 use super::shaped::{self, Adapted};
 use super::statements;
 use super::store::Awaits;
@@ -118,36 +119,30 @@ pub fn tables_and_types(ddl: Ddl<'_>, within: Within) -> Result {
     };
     let mut pending = Vec::new();
     step(&mut || ddl.store().pending(Awaits::Nothing).map(|found| pending = found))?;
+    if !pending.is_empty() {
+        step(&mut || provide_owners(ddl, &pending))?;
+    }
     pending.sort_by_key(|object| (object.kind(), object.depth, object.oid));
     let mut attached = HashMap::<u32, Vec<&Object>>::new();
     for object in pending.iter().filter(|object| matches!(object.kind(), Kind::Check | Kind::Sequence)) {
         attached.entry(object.table_oid).or_default().push(object);
     }
     let wanted: Vec<&Object> = pending.iter().filter(|object| object.kind() != Kind::Check).collect();
-    let needs: Vec<_> =
-        wanted.iter().map(|object| (object.key.as_str(), object.needs.as_deref().unwrap_or_default())).collect();
-    let mut left: Vec<&Object> = order::by_dependencies(&needs).into_iter().map(|at| wanted[at]).collect();
-    // Where dependencies are unknown any order could be wrong, so what fails is tried again while something succeeds.
-    let is_order_known = wanted.iter().all(|object| object.needs.is_some());
-    let failed = loop {
-        let mut failed = Vec::new();
-        for group in left.chunks(OBJECTS_A_TRANSACTION) {
-            step(&mut || {
-                for &object in group {
-                    let attached = match attached.get(&object.oid) {
-                        Some(attached) if object.kind() == Kind::Table => &attached[..],
-                        _ => &[],
-                    };
-                    failed.extend(ddl.attempt(|| create(ddl, object, attached))?.map(|error| (object, error)));
-                }
-                Ok(())
-            })?;
-        }
-        if is_order_known || failed.len() == left.len() || failed.is_empty() {
-            break failed;
-        }
-        left = failed.iter().map(|(object, _)| *object).collect();
-    };
+    let needs: Vec<_> = wanted.iter().map(|object| (object.key.as_str(), object.needs.as_slice())).collect();
+    let ordered: Vec<&Object> = order::by_dependencies(&needs).into_iter().map(|at| wanted[at]).collect();
+    let mut failed = Vec::new();
+    for group in ordered.chunks(OBJECTS_A_TRANSACTION) {
+        step(&mut || {
+            for &object in group {
+                let attached = match attached.get(&object.oid) {
+                    Some(attached) if object.kind() == Kind::Table => &attached[..],
+                    _ => &[],
+                };
+                failed.extend(ddl.attempt(|| create(ddl, object, attached))?.map(|error| (object, error)));
+            }
+            Ok(())
+        })?;
+    }
     if let Some((table, error)) = failed.iter().find(|(object, _)| object.kind() == Kind::Table) {
         let causes = failed.iter().filter(|(object, _)| object.kind() != Kind::Table).take(5);
         let causes: String = causes
@@ -166,13 +161,30 @@ pub fn tables_and_types(ddl: Ddl<'_>, within: Within) -> Result {
     })
 }
 
+/// Before any of these objects is made, so that a closed function can be opened to the owners of those that call it.
+fn provide_owners(ddl: Ddl<'_>, pending: &[Object]) -> Result {
+    let mut seen = HashSet::new();
+    for object in pending {
+        if !seen.contains(&object.owner) && ddl.local_owner(object)?.is_none() {
+            seen.insert(&object.owner);
+            ddl.new_owner(object)?;
+        }
+    }
+    ddl.store()
+        .closed_functions()?
+        .iter()
+        .try_for_each(|function| ddl.attempt(|| rights::admit_callers(ddl, function)).map(drop))
+}
+
 fn create(ddl: Ddl<'_>, object: &Object, attached: &[&Object]) -> Result {
     let is_missing = ddl.local_owner(object)?.is_none();
     ddl.store().set_pending(&object.key, None)?;
     if is_missing {
         ddl.store().claim(object)?;
     }
-    if is_missing && !partition_like_parent(ddl, object)? {
+    if is_missing && partition_like_parent(ddl, object)? {
+        rights::close_created(ddl, object, ddl.new_owner(object)?)?;
+    } else if is_missing {
         let owner = ddl.new_owner(object)?;
         let name = &object.name;
         let (role, home) = match object.kind() {
@@ -189,6 +201,7 @@ fn create(ddl: Ddl<'_>, object: &Object, attached: &[&Object]) -> Result {
             sequences.try_for_each(|options| names::free_sequence(ddl, options))?;
         }
         statements::create(ddl, object, owner, attached)?.iter().try_for_each(|sql| ddl.run_in(role, &home, sql))?;
+        rights::close_created(ddl, object, owner)?;
         match ddl.attempt(|| attach(ddl, object))? {
             // The default partition has yet to give up these rows, and one that is published on its own can wait.
             Some(error) if error.code == "23514" && object.under == object.oid => {

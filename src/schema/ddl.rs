@@ -3,7 +3,7 @@ use super::object::{Details, Object};
 use super::store::Store;
 use super::{dependents, rights};
 use crate::catalog::subscription::Subscription;
-use crate::catalog::{brought, history, mapping};
+use crate::catalog::{history, mapping, roles};
 use crate::error::{self, Error, Result};
 use crate::pg::text::{Name, ident};
 use crate::pg::{Oid, hooks, parser, report, role, spi, table, xact};
@@ -14,6 +14,10 @@ use stream::Lsn;
 
 /// Every reader of a table queues behind a statement that waits for it. Autovacuum gives way after `deadlock_timeout`.
 const BRIEF_WAIT: [(&str, &str); 2] = [("lock_timeout", "400ms"), ("deadlock_timeout", "100ms")];
+
+/// A warning, such as that of version 18 about an MD5 password, is logged with the statement that it is about.
+const UNLOGGED: [(&str, &str); 3] =
+    [("log_min_messages", "panic"), ("client_min_messages", "error"), ("pg_stat_statements.track_utility", "off")];
 
 #[derive(Clone, Copy)]
 pub struct Ddl<'a> {
@@ -37,9 +41,10 @@ impl Ddl<'_> {
         self.run_with(self.subscription.owner(), "", sql, &|| hooks::guarding_superuser(|| spi::dynamic(sql, &[])))
     }
 
-    /// As `run`, as the subscription's owner, for a statement that may hold a password. `shown` stands in for it.
+    /// As `run`, as the subscription's owner, for a statement that may hold a password, and has no expression. `shown` stands in for it.
     pub fn run_secret(&self, sql: &str, shown: &str) -> Result {
-        self.run_with(self.subscription.owner(), "", shown, &|| spi::dynamic(sql, &[]))
+        let run = || role::with_settings(&UNLOGGED, || role::outside_definer(|| spi::dynamic(sql, &[])));
+        self.run_with(self.subscription.owner(), "", shown, &run)
     }
 
     fn run_at(&self, role: Oid, home: &str, sql: &str) -> Result {
@@ -193,7 +198,10 @@ impl Ddl<'_> {
         let Some(name) = &object.owner else { return Ok(ours) };
         if role::by_name(name).is_none() && self.subscription.owner_is_superuser {
             self.run(ours, &format!("CREATE ROLE {} NOLOGIN", ident(name)))?;
-            brought::claim_role(self.subscription.id, name)?;
+            roles::claim(self.subscription.id, name)?;
+        }
+        if self.subscription.owner_is_superuser {
+            super::trust::require_no_superuser_namesake(self.subscription, name)?;
         }
         Ok(role::by_name(name).filter(|&role| role::can_become(ours, role)).unwrap_or(ours))
     }

@@ -9,7 +9,9 @@ use crate::pg::spi;
 use crate::row::{record, records};
 
 /// Each that may go, with the statement that drops it. A view depends on things through its rule.
-const CANDIDATES: &str = "SELECT named.class, named.object, statement
+/// A restrictive policy has a second one, for a stand-in that hides all rows until it is made again.
+const CANDIDATES: &str = "SELECT named.class, named.object, statement,
+        (SELECT format('CREATE POLICY %s AS RESTRICTIVE USING (false)', identity) FROM pg_policy p WHERE (p.tableoid, p.oid) = (named.class, named.object) AND NOT polpermissive)
     FROM receiver.brought, pg_identify_object(class, object, 0), LATERAL (SELECT CASE type
         WHEN 'table constraint' THEN (SELECT format('ALTER TABLE %s DROP CONSTRAINT %I', conrelid::regclass, conname) FROM pg_constraint WHERE oid = object AND contype = 'f')
         WHEN 'statistics object' THEN 'DROP STATISTICS ' || identity
@@ -33,18 +35,22 @@ pub fn clear(ddl: Ddl<'_>, owner: Ownership, sql: &str, error: &Error) -> Result
         return Ok(false);
     }
     let id = ddl.subscription.id;
-    let found = match named_in(id, owner, error.detail.as_deref().unwrap_or_default())? {
-        None => spi::one(TYPED, &[&id, &sql])?.value()?,
-        named => named,
+    let (statement, stand_in) = match named_in(id, owner, error.detail.as_deref().unwrap_or_default())? {
+        Some(named) => (Some(named.statement), named.stand_in),
+        None => (spi::one(TYPED, &[&id, &sql])?.value()?, None),
     };
-    let Some(statement) = found.filter(|statement| statement != sql) else { return Ok(false) };
-    let clear = || ddl.run(ddl.subscription.owner(), &statement).and_then(|()| brought::fall_due(id, Due::Schema));
+    let Some(statement) = statement.filter(|statement| statement != sql) else { return Ok(false) };
+    let clear = || {
+        [statement].iter().chain(&stand_in).try_for_each(|sql| ddl.run(ddl.subscription.owner(), sql))?;
+        brought::fall_due(id, Due::Schema)
+    };
     Ok(ddl.attempt(clear)?.is_none())
 }
 
+record! { struct Candidate { class: u32, object: u32, statement: String, stand_in: Option<String> } }
+
 /// Each line of an error's detail starts with an object, as `pg_describe_object` has it for the role that met the error.
-fn named_in(subscription: i32, owner: Ownership, detail: &str) -> Result<Option<String>> {
-    record! { struct Candidate { class: u32, object: u32, statement: String } }
+fn named_in(subscription: i32, owner: Ownership, detail: &str) -> Result<Option<Candidate>> {
     let candidates: Vec<Candidate> = records(spi::query(CANDIDATES, &[&subscription])?)?;
     let (classes, objects): (Vec<u32>, Vec<u32>) = candidates.iter().map(|one| (one.class, one.object)).unzip();
     let describe =
@@ -52,9 +58,5 @@ fn named_in(subscription: i32, owner: Ownership, detail: &str) -> Result<Option<
     let names = role::run_as_owner(owner, || spi::dynamic(describe, &[&classes, &objects]))?;
     let is_named =
         |name: &str| detail.lines().any(|line| line.strip_prefix(name).is_some_and(|rest| rest.starts_with(' ')));
-    Ok(candidates
-        .into_iter()
-        .zip(names)
-        .find(|(_, name)| name.get().is_some_and(is_named))
-        .map(|(one, _)| one.statement))
+    Ok(candidates.into_iter().zip(names).find(|(_, name)| name.get().is_some_and(is_named)).map(|(one, _)| one))
 }

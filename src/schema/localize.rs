@@ -1,10 +1,13 @@
-//! Gives the publisher's objects the schemas that `map_schema` has chosen, in their names and in their definitions.
+//! Gives the publisher's objects the schemas that `map_schema` has chosen, in their names and in their definitions, and
+//! quotes in those the names that are keywords here.
 //!
 //! It is done as descriptions arrive, so the rest of `schema` sees local names, and a mapped table keeps its partitions.
 use super::object::{Attribute, Details, Kind, Object};
 use crate::catalog::mapping;
 use crate::error::Result;
 use crate::pg::text::Name;
+use crate::pg::version;
+use description::keywords::{self, Text};
 use description::rewrite;
 use std::collections::{HashMap, HashSet};
 
@@ -37,8 +40,9 @@ pub fn all(subscription: i32, objects: &mut [Object]) -> Result {
         }
     }
     for object in objects {
-        let rename = |text: &mut String| *text = rewrite::rename(text, &names);
-        texts(&mut object.details).into_iter().for_each(rename);
+        for (text, _) in texts(&mut object.details) {
+            *text = rewrite::rename(text, &names);
+        }
         if stays(object) {
             continue;
         }
@@ -73,43 +77,70 @@ pub fn with_schema(name: &str, schemas: &HashMap<String, String>) -> Option<Stri
     })
 }
 
-fn of_columns(columns: &mut [Attribute]) -> impl Iterator<Item = &mut String> {
+pub fn respell(object: &mut Object) {
+    let respell = |text: &mut String, kind: Text| *text = keywords::respell(text, kind, version::MAJOR);
+    // An address has types as SQL writes them, but other names as they are.
+    let kept = match &object.details {
+        Details::Other(other) if !["type", "cast"].contains(&other.address.kind.as_str()) => {
+            Some(other.address.names.clone())
+        }
+        _ => None,
+    };
+    texts(&mut object.details).into_iter().for_each(|(text, kind)| respell(text, kind));
+    match (&mut object.details, kept) {
+        (Details::Other(other), Some(names)) => other.address.names = names,
+        (Details::Table(table), _) => table.identity.iter_mut().for_each(|text| respell(text, Text::Statement)),
+        (Details::Key(part) | Details::Index(part), _) => {
+            part.inherits.iter_mut().for_each(|text| respell(text, Text::Statement))
+        }
+        _ => {}
+    }
+}
+
+type Texts<'a> = Vec<(&'a mut String, Text)>;
+
+fn statements<'a>(texts: impl IntoIterator<Item = &'a mut String>) -> impl Iterator<Item = (&'a mut String, Text)> {
+    texts.into_iter().map(|text| (text, Text::Statement))
+}
+
+fn types<'a>(texts: impl IntoIterator<Item = &'a mut String>) -> impl Iterator<Item = (&'a mut String, Text)> {
+    texts.into_iter().map(|text| (text, Text::Types))
+}
+
+fn of_columns(columns: &mut [Attribute]) -> impl Iterator<Item = (&mut String, Text)> {
     columns.iter_mut().flat_map(|column| {
         let optional = [&mut column.default, &mut column.generated, &mut column.sequence];
-        optional.into_iter().flatten().chain([&mut column.type_name])
+        statements(optional.into_iter().flatten()).chain(types([&mut column.type_name]))
     })
 }
 
 /// Those that may name another object.
-fn texts(details: &mut Details) -> Vec<&mut String> {
+fn texts(details: &mut Details) -> Texts<'_> {
     match details {
         Details::Schema
         | Details::Extension
         | Details::Collation { .. }
         | Details::Enum { .. }
         | Details::Sequence { .. } => Vec::new(),
-        Details::Range { definition } => vec![definition],
-        Details::Domain { definition, default, .. } => default.iter_mut().chain([definition]).collect(),
+        Details::Range { definition } => types([definition]).collect(),
+        Details::Domain { definition, default, .. } => statements(default).chain(types([definition])).collect(),
         Details::Composite { columns } => of_columns(columns).collect(),
-        Details::Function { definition, arguments } => vec![definition, arguments],
-        Details::DomainCheck { definition, domain } => vec![definition, domain],
+        Details::Function { definition, arguments } => statements([definition]).chain(types([arguments])).collect(),
+        Details::DomainCheck { definition, domain } => statements([definition]).chain(types([domain])).collect(),
         Details::Other(other) => {
-            let address = other.address.arguments.iter_mut().chain(&mut other.address.names);
-            of_columns(&mut other.columns)
-                .chain(&mut other.statements)
-                .chain(address)
-                .chain([&mut other.identity])
-                .collect()
+            let address =
+                other.address.arguments.iter_mut().chain(&mut other.address.names).chain([&mut other.identity]);
+            of_columns(&mut other.columns).chain(statements(&mut other.statements)).chain(types(address)).collect()
         }
         Details::Table(table) => {
             let published = table.published.iter_mut().flat_map(|published| &mut published.columns);
             of_columns(&mut table.columns)
-                .chain(&mut table.partition_key)
-                .chain(published.map(|column| &mut column.type_name))
+                .chain(statements(&mut table.partition_key))
+                .chain(types(published.map(|column| &mut column.type_name)))
                 .collect()
         }
         Details::Check(part) | Details::Key(part) | Details::Index(part) | Details::ForeignKey(part) => {
-            vec![&mut part.definition]
+            statements([&mut part.definition]).collect()
         }
     }
 }

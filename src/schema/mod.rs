@@ -4,6 +4,7 @@
 //! here: from the description alone to create an object, from the last two descriptions to alter one.
 mod alter;
 pub mod capture;
+pub mod changeover;
 mod columns;
 pub mod create;
 mod ddl;
@@ -12,6 +13,7 @@ mod drop;
 pub mod expressions;
 pub mod follow;
 mod localize;
+pub mod named;
 pub mod object;
 pub mod poll;
 pub mod reconcile;
@@ -20,6 +22,7 @@ pub mod sequences;
 pub mod shaped;
 pub mod statements;
 pub mod store;
+pub mod trust;
 
 pub use alter::realign;
 pub use columns::lift_unvalidated_checks;

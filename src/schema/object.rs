@@ -26,14 +26,18 @@ pub struct Object {
     /// It was asked for, rather than needed by something that was.
     pub asked: bool,
     pub comment: Option<String>,
-    /// The keys of the objects that have to be created before it. Version 0.1.0 and its triggers do not say.
-    pub needs: Option<Vec<String>>,
+    /// The keys of the objects that have to be created before it.
+    #[serde(default)]
+    pub needs: Vec<String>,
     /// For an extension.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub version: Option<String>,
     /// For a schema, the roles that may use it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub users: Vec<String>,
+    /// For a function that not everybody may call, the roles that may.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub callers: Option<Vec<String>>,
     /// The table that it is, or belongs to.
     pub table: Option<Name>,
     pub table_oid: u32,
@@ -56,10 +60,11 @@ impl Object {
             owner: None,
             asked: false,
             comment: None,
-            needs: None,
+            needs: Vec::new(),
             version: None,
             remote_schema: None,
             users: Vec::new(),
+            callers: None,
             table: None,
             table_oid: 0,
             under: 0,
@@ -144,11 +149,18 @@ pub fn describe(connection: &mut Connection, subscription: &Subscription, keys: 
         return Ok(Vec::new());
     }
     let mut objects: Vec<Object> = connection.one(&describing_query(), &[&subscription.publications, keys])?.json()?;
-    let mut localize = || super::localize::all(subscription.id, &mut objects);
+    let mut take_in = || receive(subscription, &mut objects);
     if xact::is_open() {
-        localize()?
+        take_in()?
     } else {
-        xact::transaction(localize)?
+        xact::transaction(take_in)?
     }
     Ok(objects)
+}
+
+/// Every description passes here as it arrives, whoever has asked for it.
+pub fn receive(subscription: &Subscription, objects: &mut [Object]) -> Result {
+    objects.iter_mut().for_each(super::localize::respell);
+    super::localize::all(subscription.id, objects)?;
+    super::trust::require_no_foreign_code(subscription, objects)
 }

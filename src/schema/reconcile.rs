@@ -106,20 +106,19 @@ fn gap_between(subscription: &Subscription, old: &Membership, new: &Membership) 
     } else if subscription.capture_secret.is_none() && new.numbers.iter().any(is_replaced) {
         Some("another column has taken the name of one that it had")
     } else {
-        was_interrupted(subscription, old, new).then_some(INTERRUPTED)
+        was_interrupted(old, new).then_some(INTERRUPTED)
     }
 }
 
-const INTERRUPTED: &str = "its publications may not have sent all its changes for a while";
+pub(super) const INTERRUPTED: &str = "its publications may not have sent all its changes for a while";
 
 /// Whether no publication is known to have had the table, and sent the same kinds of change, all the time in between.
-fn was_interrupted(subscription: &Subscription, old: &Membership, new: &Membership) -> bool {
+fn was_interrupted(old: &Membership, new: &Membership) -> bool {
     let is_cut = |(name, paths): (&String, &Vec<u64>)| {
         let is_relisted = new.entries.get(name).is_none_or(|now| paths.iter().all(|path| !now.contains(path)));
         let versions = old.versions.get(name).zip(new.versions.get(name));
         let is_changed_back = versions.is_some_and(|(then, now)| then.options == now.options && then.row != now.row);
-        // Whoever names other publications with `alter` vouches for the change-over.
-        subscription.publications.contains(name) && (is_relisted || is_changed_back)
+        is_relisted || is_changed_back
     };
     !old.entries.is_empty() && old.entries.iter().all(is_cut)
 }
@@ -130,7 +129,7 @@ pub fn copy_interrupted(subscription: &Subscription, published: &[Published], ls
     let mut has_found = false;
     for table in published {
         let Some(mut state) = tables::by_oid(subscription.id, table.oid)?.filter(TableState::is_live) else { continue };
-        if subscription.copy_data && was_interrupted(subscription, &state.membership, &table.membership) {
+        if subscription.copy_data && was_interrupted(&state.membership, &table.membership) {
             state.copy_again(subscription, INTERRUPTED, lsn)?;
             has_found = true;
         }

@@ -1,4 +1,9 @@
-//! Grants are not replicated, so an owner may lack rights here that its objects need, and that it has on the publisher.
+//! The rights on what is created here. The stream carries no grants, so an object is made no more open than it is on the
+//! publisher, and its owner is lent the rights that it needs.
+use super::Ddl;
+use super::ddl::{reference, relation_owner};
+use super::object::{Details, Kind, Object};
+use crate::catalog::brought::{self, Due};
 use crate::catalog::subscription::Subscription;
 use crate::error::Result;
 use crate::pg::text::ident;
@@ -50,4 +55,61 @@ pub fn with_lent(
     work()?;
     let mut lent = rights.iter().filter(|right| !right.is_kept);
     lent.try_for_each(|right| spi::dynamic(&format!("REVOKE {} FROM {name}", right.what), &[]).map(drop))
+}
+
+/// Takes back what default privileges have given on a new object, and with `shuts_out_public` what everybody has on a
+/// function. `word` and `name` are as REVOKE has them. True if there may have been any.
+pub fn close(ddl: Ddl<'_>, word: &str, name: &str, owner: Oid, shuts_out_public: bool) -> Result<bool> {
+    let sql = "SELECT string_agg(DISTINCT CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END, ', ') FROM (
+            SELECT grantee FROM pg_default_acl, aclexplode(defaclacl) WHERE $4::boolean AND grantee <> $2::oid AND (grantee <> 0 OR $1 <> 'ROUTINE')
+              AND defaclobjtype = CASE $1 WHEN 'TABLE' THEN 'r' WHEN 'SEQUENCE' THEN 'S' WHEN 'ROUTINE' THEN 'f' WHEN 'SCHEMA' THEN 'n' END::\"char\"
+            UNION ALL SELECT 0 WHERE $3::boolean) given";
+    // Unless the database is a clone, its default privileges are the user's own choice.
+    let grantees: Option<String> =
+        spi::one(sql, &[&word, &owner, &shuts_out_public, &ddl.subscription.brings_all()])?.value()?;
+    let Some(grantees) = grantees else { return Ok(false) };
+    ddl.run(ddl.subscription.owner(), &format!("REVOKE ALL ON {word} {name} FROM {grantees}")).map(|()| true)
+}
+
+/// For an object that has just been created from its description. In a whole database its grants come last, with its policies.
+pub fn close_created(ddl: Ddl<'_>, object: &Object, owner: Oid) -> Result {
+    let (word, name) = match &object.details {
+        Details::Schema => ("SCHEMA", reference(object)),
+        Details::Sequence { .. } => ("SEQUENCE", reference(object)),
+        Details::Table(_) => ("TABLE", ddl.table_of(object)?.to_string()),
+        _ if object.key.starts_with("pg_proc:") => ("ROUTINE", reference(object)),
+        _ if object.key.starts_with("pg_class:") && object.kind() == Kind::Other => ("TABLE", reference(object)),
+        _ => return Ok(()),
+    };
+    if close(ddl, word, &name, owner, object.callers.is_some())? && ddl.subscription.brings_all() {
+        brought::fall_due(ddl.subscription.id, Due::Schema)?;
+    }
+    admit_callers(ddl, object)?;
+    follow_row_security(ddl, object)
+}
+
+/// Lets the roles call a closed function that may on the publisher, as far as they exist here: their tables need it.
+pub fn admit_callers(ddl: Ddl<'_>, function: &Object) -> Result {
+    let Some(callers) = &function.callers else { return Ok(()) };
+    let sql = "SELECT string_agg(quote_ident(rolname), ', ') FROM pg_roles r, to_regprocedure($2) routine
+        WHERE rolname = ANY ($1::name[]) AND NOT has_function_privilege(r.oid, routine, 'EXECUTE')
+          AND NOT EXISTS (SELECT FROM receiver.brought WHERE (class, object) = ('pg_proc'::regclass, routine))";
+    let name = reference(function);
+    let Some(lacking) = spi::one(sql, &[callers, &name])?.value::<Option<String>>()? else { return Ok(()) };
+    ddl.run(ddl.subscription.owner(), &format!("GRANT EXECUTE ON ROUTINE {name} TO {lacking}"))
+}
+
+/// In a whole database, hides a table's rows as soon as the publisher is known to. Its policies then open them again.
+pub fn follow_row_security(ddl: Ddl<'_>, object: &Object) -> Result {
+    if !ddl.subscription.brings_all() || !object.as_table().is_some_and(|table| table.has_row_security) {
+        return Ok(());
+    }
+    let table = ddl.table_of(object)?;
+    let is_open =
+        spi::one("SELECT NOT relrowsecurity FROM pg_class WHERE oid = to_regclass($1)", &[&table.quoted()])?.flag();
+    if let Some(owner) = relation_owner(&table)?.filter(|_| is_open) {
+        ddl.run_in(owner, &table.schema, &format!("ALTER TABLE {table} ENABLE ROW LEVEL SECURITY"))?;
+        brought::fall_due(ddl.subscription.id, Due::Schema)?;
+    }
+    Ok(())
 }

@@ -3,46 +3,19 @@ use super::create::{self, Within};
 use super::ddl::Ddl;
 use super::localize::with_schema;
 use super::object;
+use crate::background::to_end;
 use crate::catalog::mapping;
 use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
-use crate::pg::spi;
-use crate::publisher::catalog::PUBLISHED;
-use crate::publisher::survey::SEQUENCES;
-use crate::row::{Row, record, records};
-use serde::{Deserialize, Serialize};
+use crate::pg::{spi, xact};
+use crate::publisher::sequences::{self, LOCKED_TOGETHER, Reach, Sequence};
+use crate::row::{record, records};
 use std::collections::HashSet;
 
 pub const OUT_OF_RANGE: &str = "22003";
 /// Planning a union takes more than linear time.
 const READ_TOGETHER: usize = 25;
-
-/// What a sequence has to do with the publications.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Reach {
-    /// A published table or schema has it, or a default, trigger or function names it.
-    Needed,
-    /// No table has it, but it shares a schema with a published one, so their application may draw from it.
-    Nearby,
-    None,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Sequence {
-    oid: u32,
-    name: String,
-    /// The published table that uses it, and the column that owns it.
-    tab: Option<u32>,
-    col: Option<String>,
-    reach: Reach,
-    readable: bool,
-    standalone: bool,
-    /// `None` if it has not been called since it was made or restarted.
-    value: Option<i64>,
-    called: Option<bool>,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Effort {
@@ -78,16 +51,21 @@ record! {
     }
 }
 
-/// Beside the stream: sets the needed sequences that are here and have been called. `listed` answers [`SEQUENCES`].
-pub fn keep_up(subscription: &Subscription, listed: &Row) -> Result {
-    set(subscription, listed.json()?, Effort::Routine).map(drop)
+/// Beside the stream: sets the needed sequences that are here and have been called.
+pub fn keep_up(subscription: &Subscription, listed: Vec<Sequence>) -> Result {
+    set(subscription, listed, Effort::Routine).map(drop)
 }
 
 /// For an application that is about to use them.
 pub fn sync(subscription: &Subscription, publisher: &mut Connection) -> Result<Synced> {
-    let mut all: Vec<Sequence> =
-        publisher.one(&format!("{PUBLISHED}{SEQUENCES}"), &[&subscription.publications])?.json()?;
-    all.iter_mut().filter(|_| subscription.brings_all()).for_each(Sequence::widen_reach);
+    let mut all =
+        publisher.until_unlocked(|publisher| to_end(sequences::list(publisher, &subscription.publications)))?;
+    if subscription.brings_all() {
+        all.iter_mut().for_each(Sequence::widen_reach);
+    }
+    let mut wanted: Vec<&mut Sequence> =
+        all.iter_mut().filter(|sequence| sequence.is_wanted(Effort::Thorough)).collect();
+    publisher.until_unlocked(|publisher| to_end(sequences::read_values(publisher, &mut wanted)))?;
     // One that has been set or restarted and not called since shows its value only when it is read as a table.
     let is_unread = |sequence: &&mut Sequence| sequence.is_wanted(Effort::Thorough) && sequence.value.is_none();
     for some in all.iter_mut().filter(is_unread).collect::<Vec<_>>().chunks_mut(READ_TOGETHER) {
@@ -127,30 +105,50 @@ fn set(subscription: &Subscription, mut all: Vec<Sequence>, effort: Effort) -> R
     }
     let mut left: Vec<String> = all.iter().map(|sequence| sequence.name.clone()).collect();
     let mut failure = all.iter().find(|sequence| sequence.reach == Reach::Needed && !sequence.readable).map(unreadable);
-    let wanted: Vec<Sequence> = all.into_iter().filter(|sequence| sequence.is_wanted(effort)).collect();
-    let (wanted, is_thorough) = (serde_json::to_value(wanted)?, effort == Effort::Thorough);
-    let here: Vec<Local> =
-        records(spi::query(LOCAL, &[&subscription.id, &wanted, &subscription.owner(), &is_thorough])?)?;
+    let mut wanted: Vec<Sequence> = all.into_iter().filter(|sequence| sequence.is_wanted(effort)).collect();
+    // The sequences of one column are looked up together.
+    wanted.sort_by(|one, other| (one.tab, &one.col).cmp(&(other.tab, &other.col)));
+    let columns: Vec<&[Sequence]> =
+        wanted.chunk_by(|one, next| one.col.is_some() && (one.tab, &one.col) == (next.tab, &next.col)).collect();
     let mut moved = 0;
-    for local in here.iter().filter(|local| local.is_behind) {
-        let (name, value) = (&local.name, local.value.unwrap_or_default());
-        if !local.can_be_set {
-            let message = format!("sequence {name} cannot be set to the publisher's value, {value}");
-            let hint = "Widen it with ALTER SEQUENCE, or grant the subscription's owner UPDATE on it.";
-            failure.get_or_insert(Error::coded(Kind::Setup, OUT_OF_RANGE, message).hint(hint));
-            continue;
-        }
-        // One that has been restarted and not yet called has no last value, but may be ahead all the same.
-        let before = if local.ascends { "<" } else { ">" };
-        let behind = if local.may_go_back { "<>" } else { before };
-        let sql = format!(
-            "SELECT setval($1::regclass, $2::bigint, $3::boolean) FROM {name} WHERE last_value {behind} $2::bigint OR last_value = $2::bigint AND NOT is_called AND $3::boolean"
-        );
-        moved += spi::dynamic(&sql, &[&name, &value, &local.called])?.len() as u64;
+    let mut matched = HashSet::new();
+    for some in columns.chunks(LOCKED_TOGETHER) {
+        let some = serde_json::to_value(some.iter().copied().flatten().collect::<Vec<&Sequence>>())?;
+        // No roll-back undoes `setval`.
+        xact::without_keeping_locks(|| {
+            let is_thorough = effort == Effort::Thorough;
+            for local in
+                records::<Local>(spi::query(LOCAL, &[&subscription.id, &some, &subscription.owner(), &is_thorough])?)?
+            {
+                if local.is_behind && !local.can_be_set {
+                    failure.get_or_insert_with(|| out_of_range(&local));
+                } else if local.is_behind {
+                    moved += u64::from(move_up(&local)?);
+                }
+                matched.insert(local.remote_name);
+            }
+            Ok(())
+        })?;
     }
-    let matched: HashSet<&str> = here.iter().map(|local| local.remote_name.as_str()).collect();
-    left.retain(|name| !matched.contains(name.as_str()));
+    left.retain(|name| !matched.contains(name));
     failure.map_or(Ok(Synced { moved, left }), Err)
+}
+
+/// One that has been restarted and not yet called has no last value, but may be ahead all the same.
+fn move_up(local: &Local) -> Result<bool> {
+    let before = if local.ascends { "<" } else { ">" };
+    let behind = if local.may_go_back { "<>" } else { before };
+    let sql = format!(
+        "SELECT setval($1::regclass, $2::bigint, $3::boolean) FROM {} WHERE last_value {behind} $2::bigint OR last_value = $2::bigint AND NOT is_called AND $3::boolean",
+        local.name
+    );
+    Ok(!spi::dynamic(&sql, &[&local.name, &local.value, &local.called])?.is_empty())
+}
+
+fn out_of_range(Local { name, value, .. }: &Local) -> Error {
+    let message = format!("sequence {name} cannot be set to the publisher's value, {}", value.unwrap_or_default());
+    Error::coded(Kind::Setup, OUT_OF_RANGE, message)
+        .hint("Widen it with ALTER SEQUENCE, or grant the subscription's owner UPDATE on it.")
 }
 
 fn unreadable(Sequence { name, .. }: &Sequence) -> Error {

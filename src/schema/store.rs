@@ -63,6 +63,14 @@ impl Store {
         spi::documents(sql, &[&self.0])
     }
 
+    /// Those that have been created here, and that not everybody may call.
+    pub fn closed_functions(&self) -> Result<Vec<Object>> {
+        spi::documents(
+            ours!("starts_with(key, 'pg_proc:') AND pending_for IS NULL AND definition ? 'callers'"),
+            &[&self.0],
+        )
+    }
+
     pub fn our_partitions(&self) -> Result<Vec<Object>> {
         spi::documents(ours!("definition->>'bound' IS NOT NULL"), &[&self.0])
     }

@@ -11,17 +11,17 @@ use crate::compare::{self, Snapshotted};
 use crate::error::{Error, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::{hooks, process, report, spi, xact};
-use crate::publisher::Publisher;
 use crate::publisher::catalog::{self, Published};
 use crate::publisher::replication::{self, Snapshot};
+use crate::publisher::{Publisher, Reader, position};
 use std::time::{Duration, Instant};
 use stream::Lsn;
 
 const NOTICE_AFTER: Duration = Duration::from_secs(2);
 
 pub struct Aligned {
-    /// In a transaction under the publisher's snapshot.
-    pub reader: Connection,
+    /// Under the publisher's snapshot.
+    pub reader: Reader,
     pub published: Vec<Published>,
     pub lsn: Lsn,
     /// The stream has applied all that is before the snapshot.
@@ -95,21 +95,19 @@ pub fn with_both_sides<T>(
     work: impl FnOnce(&mut Aligned) -> Result<T>,
 ) -> Result<T> {
     let (publisher, key) = (Publisher::of(subscription)?, subscription.key());
-    let mut reader = publisher.sql()?;
+    let mut reader = Reader::open(&publisher)?;
+    let leased = if keep_holding { tables } else { &[] };
     let (holding, _walsender, snapshot) = loop {
         let (mut walsender, holding) = (publisher.replication()?, Holding::take(key)?);
-        let taken = report::catch(|| take_snapshot(&mut walsender, &mut reader, &holding));
-        if taken.is_err() {
-            // A walsender that waits does not notice that its client has gone, and would keep its slot.
-            let _ = publisher.clone().until(Some(Instant::now())).sql().and_then(|mut other| {
-                other.query("SELECT pg_terminate_backend($1::integer)", &[&walsender.server_pid()])
-            });
+        if !leased.is_empty() {
+            position::require_followed(&mut walsender, subscription)?;
         }
-        if let Some(snapshot) = taken? {
+        let take = |walsender: &mut Connection| take_snapshot(walsender, &mut reader.connection, &holding);
+        if let Some(snapshot) = replication::ending_on_error(&publisher, &mut walsender, take)? {
             break (holding, walsender, snapshot);
         }
     };
-    compare::begin_at(&mut reader, &snapshot)?;
+    let mut reader = compare::reader_at(reader, &snapshot);
     holding.set(Some(snapshot.lsn));
     let has_arrived = arrives(subscription, snapshot.lsn)?;
     if !has_arrived {
@@ -122,7 +120,7 @@ pub fn with_both_sides<T>(
         report::notice("the subscription is not streaming, so changes that it has not applied count as differences");
     }
     // Not earlier, since the stream may need a lease to get here; nor later, since the last holder's rows have to show.
-    for table in tables.iter().filter(|_| keep_holding) {
+    for table in leased {
         let mut table = table.clone();
         table.take_lease()?;
         if table.from_lsn > snapshot.lsn {
@@ -140,7 +138,7 @@ pub fn with_both_sides<T>(
     }
     xact::with_fresh_snapshot(|| {
         let _holding = keep_holding.then_some(holding);
-        let published = catalog::published(&mut reader, &subscription.publications)?;
+        let published = reader.read(|publisher| catalog::published(publisher, &subscription.publications))?;
         work(&mut Aligned { reader, published, lsn: snapshot.lsn, has_arrived })
     })
 }
@@ -150,7 +148,7 @@ fn take_snapshot(walsender: &mut Connection, reader: &mut Connection, holding: &
     let (mut allowed, mut notice_at) = (Lsn::NONE, Some(Instant::now() + NOTICE_AFTER));
     replication::ask_for_snapshot(walsender, &format!("pg_receiver_{}", process::pid()))?;
     process::poll(None, || {
-        let position = catalog::flushed_position(reader)?;
+        let position = position::flushed(reader)?;
         if reader.one("SELECT pg_blocking_pids($1::integer) <> '{}'", &[&walsender.server_pid()])?.flag() {
             allowed = position;
             holding.set(Some(allowed));

@@ -9,12 +9,12 @@ use crate::catalog::tables::{self, Phase, TableState};
 use crate::catalog::{control, origins, sources};
 use crate::compare::{Comparison, SAME_TEXT, Snapshotted, Tally, shaped};
 use crate::copy::split;
-use crate::error::{Error, Kind, Result};
-use crate::pg::libpq::Connection;
+use crate::error::{Error, Result};
 use crate::pg::text::Name;
 use crate::pg::{report, role, xact};
-use crate::publisher::Publisher;
 use crate::publisher::catalog::{self, Published};
+use crate::publisher::{Publisher, Reader};
+use crate::retry;
 use crate::row::Row;
 use crate::schema::poll::archive::{self, Kept};
 use align::Aligned;
@@ -48,7 +48,7 @@ fn chosen(subscription: &Subscription, table: Option<Name>) -> Result<Vec<TableS
 
 /// Each large table alone, and runs of small ones together.
 fn groups<'a>(
-    reader: &mut Connection,
+    reader: &mut Reader,
     published: &'a [Published],
     states: &'a [TableState],
 ) -> Result<Vec<Vec<(&'a Published, &'a TableState)>>> {
@@ -116,9 +116,7 @@ fn tallies(subscription: &Subscription, states: &[TableState]) -> Result<Vec<Tal
             )
         });
         // A table that was rewritten meanwhile gets a new snapshot.
-        round.or_else(
-            |error| if error.kind == Kind::Reconnect || error.code == "40001" { Ok(()) } else { Err(error) },
-        )?;
+        round.or_else(|error| if retry::was_rewritten(&error) { Ok(()) } else { Err(error) })?;
     }
     Ok(tallies)
 }

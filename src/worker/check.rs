@@ -211,7 +211,7 @@ impl Check {
             if catalog.subscribes && origins::has_subscribers()? {
                 return Ok(());
             }
-            sequences::keep_up(&subscription, &sequences?)
+            sequences::keep_up(&subscription, sequences?)
         });
         // The sequence may be about to be widened here too.
         let may_pass = |error: &Error| error.code == sequences::OUT_OF_RANGE && findings.has_others();

@@ -50,7 +50,9 @@ fn declare() -> Result {
         let given = json!({
             "conninfo": declared.conninfo, "publications": publications, "slot_name": declared.slot_name, "format": format, "declared": true,
         });
-        return Subscription::insert("default", role::current(), serde_json::from_value(given)?)?.set_started(true);
+        return Subscription::draft("default", role::current(), serde_json::from_value(given)?)?
+            .insert()?
+            .set_started(true);
     };
     let sql = "UPDATE receiver.subscription
         SET conninfo = $1, publications = $2::text[], slot_name = $3, format = $4, plugin = CASE format WHEN $4 THEN plugin ELSE $5 END

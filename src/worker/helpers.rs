@@ -7,8 +7,8 @@ use crate::catalog::tables::{self, Phase};
 use crate::error::{Error, Kind, Result};
 use crate::pg::mailbox::Mailbox;
 use crate::pg::{process, report, xact};
-use crate::publisher::Publisher;
 use crate::publisher::replication::{self, Snapshot};
+use crate::publisher::{Publisher, Reader, position};
 use crate::{copy, database, retry};
 use std::rc::Rc;
 
@@ -43,8 +43,8 @@ pub fn with_snapshot(subscription: &Subscription, work: impl FnOnce(&Snapshot) -
     process::show_activity("taking a snapshot, once the publisher's open transactions have ended", true);
     let mut walsender = Publisher::of(subscription)?.replication()?;
     walsender.expects_long_commands = true;
-    // The subscription's slot is its own on that server, and it takes one snapshot at a time.
-    let prefix = format!("pg_receiver_copy_{:08x}", origins::slot_number(&subscription.slot_name));
+    let prefix = replication::copy_slot_prefix(subscription);
+    xact::transaction(|| position::require_followed(&mut walsender, subscription))?;
     replication::end_waiting_snapshots(&mut walsender, &prefix)?;
     replication::ask_for_snapshot(&mut walsender, &prefix)?;
     work(&replication::await_snapshot(&mut walsender, subscription)?)
@@ -103,9 +103,9 @@ pub fn copy_parts(key: Key, leader: i32, lane: copy::Lane, name: String, lsn: u6
     // The process that started this one takes up whatever it leaves, and reports the error if it meets it too.
     let _ = xact::attempt(|| {
         mark_copy(key, lane.number)?;
-        let mut reader = Publisher::of(&subscription)?.sql()?;
-        reader.expects_long_commands = true;
-        copy::work(&subscription, &mut reader, &Snapshot { name, lsn: stream::Lsn(lsn) }, lane)
+        let snapshot = Snapshot { name, lsn: stream::Lsn(lsn) };
+        let mut reader = Reader::open(&Publisher::of(&subscription)?)?.at(&snapshot);
+        copy::work(&subscription, &mut reader, &snapshot, lane)
     });
     Ok(())
 }

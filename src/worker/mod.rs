@@ -2,6 +2,7 @@
 mod check;
 mod discovery;
 mod helpers;
+mod history;
 mod launcher;
 mod link;
 mod monitor;

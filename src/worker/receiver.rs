@@ -3,7 +3,7 @@ use super::session::{self, Memory};
 use super::{Outcome, resting};
 use crate::catalog::registry::{Failure, Key, State};
 use crate::catalog::subscription::Subscription;
-use crate::catalog::{control, extension, history, origins, prepared, progress, secrets, sweep};
+use crate::catalog::{control, extension, history, origins, prepared, progress, sweep};
 use crate::error::{Error, Kind, Result};
 use crate::pg::shared::Text;
 use crate::pg::{hooks, origin, process, report, spi, xact};
@@ -30,7 +30,6 @@ pub fn run(key: Key) -> Result<Outcome> {
         prepared::give_up_all(key, "the subscription has been removed")?;
         return xact::transaction(|| sweep::subscription(key)).map(|()| Outcome::Gone);
     };
-    xact::transaction(secrets::seal_all)?;
     xact::transaction(|| settle_predecessor(&subscription))?;
     if !subscription.started {
         xact::flush();

@@ -1,7 +1,8 @@
 //! Everything before the stream: the slot, the first copy, and the proof that no change has been missed.
+use super::history::{self, gap};
 use crate::apply::commit_at;
 use crate::background::to_end;
-use crate::catalog::progress::{self, Progress, Stage};
+use crate::catalog::progress::{self, Stage};
 use crate::catalog::registry::{Entry, State};
 use crate::catalog::subscription::{Format, OnConflict, Subscription};
 use crate::catalog::tables::{self, Phase};
@@ -11,10 +12,10 @@ use crate::database::publication;
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::text::{self, literal};
-use crate::pg::{origin, process, spi, table, xact};
+use crate::pg::{origin, process, report, spi, table, xact};
 use crate::publisher::replication::{self, Snapshot, System};
 use crate::publisher::{Publisher, catalog, retention};
-use crate::schema::capture;
+use crate::schema::{capture, changeover};
 use std::rc::Rc;
 use stream::Lsn;
 use stream::route::{Hop, Route};
@@ -31,9 +32,14 @@ pub struct Started {
 pub fn start(subscription: &Rc<Subscription>, binary: bool) -> Result<Started> {
     let key = subscription.key();
     require_usable(subscription)?;
-    let mut walsender = Publisher::of(subscription)?.replication()?;
+    let publisher = Publisher::of(subscription)?;
+    let mut walsender = publisher.replication()?;
     let system = replication::identify(&mut walsender)?;
-    key.with(|entry| entry.status.publisher_lsn = system.position);
+    let is_own_publisher = xact::transaction(|| publisher.is_this_database(&system))?;
+    key.with(|entry| {
+        entry.status.publisher_lsn = system.position;
+        entry.worker.is_own_publisher = is_own_publisher;
+    });
     to_end(retention::observe(&mut walsender, subscription))?;
     if subscription.start_lsn > xact::transaction(|| origins::position(key))? {
         prepared::give_up_all(key, "start_lsn may have passed over its end")?;
@@ -50,7 +56,14 @@ pub fn start(subscription: &Rc<Subscription>, binary: bool) -> Result<Started> {
         commit_at(position.known(), 0).map(|_| xact::flush())
     };
     store(stage, position)?;
+    xact::transaction(|| changeover::follow(subscription, stage, position))?;
 
+    let capture_secret = subscription.capture_secret.as_ref().filter(|_| subscription.capturing);
+    if let Some(secret) = capture_secret
+        && let Err(error) = xact::transaction(|| capture::update(&mut publisher.sql()?, subscription, secret))
+    {
+        report::warning(&error.during("updating the capture triggers, which go on as they are"));
+    }
     let mut snapshot = None;
     if stage == Stage::CreatingSlot {
         process::show_activity("creating the slot, once the publisher's open transactions have ended", true);
@@ -58,8 +71,8 @@ pub fn start(subscription: &Rc<Subscription>, binary: bool) -> Result<Started> {
         xact::transaction(|| prepared::remove_all(key.id))?;
         replication::drop_slot(&mut walsender, &subscription.slot_name)?;
         xact::transaction(|| publication::ensure(subscription))?;
-        if let Some(secret) = subscription.capture_secret.as_ref().filter(|_| subscription.capturing) {
-            xact::transaction(|| capture::reinstall(&mut Publisher::of(subscription)?.sql()?, subscription, secret))?;
+        if let Some(secret) = capture_secret {
+            xact::transaction(|| capture::reinstall(&mut publisher.sql()?, subscription, secret))?;
         }
         let created = replication::create_slot(&mut walsender, subscription)?;
         xact::transaction(|| life::start_history(key.id, created.lsn))?;
@@ -147,7 +160,7 @@ fn resume(subscription: &Subscription, walsender: &mut Connection, system: &Syst
         let message = "the subscription's position was not kept: it was running when this database was dumped";
         return Err(gap(subscription, message.into()));
     }
-    require_same_history(subscription, walsender, system, &progress, position)?;
+    history::require_same(subscription, walsender, system, &progress, position)?;
     Ok((progress.stage, position.max(subscription.start_lsn)))
 }
 
@@ -195,29 +208,6 @@ fn take_requests(subscription: &Subscription) -> Result<bool> {
     Ok(is_all)
 }
 
-fn require_same_history(
-    subscription: &Subscription,
-    walsender: &mut Connection,
-    system: &System,
-    progress: &Progress,
-    position: Lsn,
-) -> Result {
-    let (ours, theirs) = (&progress.system_identifier, &system.identifier);
-    if ours != theirs {
-        let message = format!("the publisher is another server: its system identifier is {theirs}, not {ours}");
-        return Err(gap(subscription, message));
-    }
-    let end = match system.timeline == progress.timeline {
-        true => system.position,
-        false => replication::end_of_timeline(walsender, progress.timeline, system.timeline)?.unwrap_or_default(),
-    };
-    if position > end && position != subscription.start_lsn {
-        let cause = format!("changes up to {position} are applied here, but its history of them ends at {end}");
-        return Err(gap(subscription, format!("the publisher has gone back in time: {cause}")));
-    }
-    Ok(())
-}
-
 /// Returns how far the slot has been acknowledged.
 fn open_stream(subscription: &Subscription, walsender: &mut Connection, position: Lsn, binary: bool) -> Result<Lsn> {
     let name = &subscription.slot_name;
@@ -225,8 +215,8 @@ fn open_stream(subscription: &Subscription, walsender: &mut Connection, position
     if subscription.speaks_sql() {
         let slot = catalog::slot(walsender, name)?
             .ok_or_else(|| gap(subscription, format!("replication slot \"{name}\" does not exist on the publisher")))?;
-        if slot.is_lost {
-            let cause = "the publisher has removed log that it needs";
+        if let Some(reason) = &slot.lost_for {
+            let cause = cause_of_loss(reason);
             return Err(gap(subscription, format!("replication slot \"{name}\" has been invalidated: {cause}")));
         }
         if slot.failover == Some(false) && subscription.failover {
@@ -260,10 +250,18 @@ fn open_stream(subscription: &Subscription, walsender: &mut Connection, position
     Ok(confirmed)
 }
 
-fn gap(subscription: &Subscription, message: String) -> Error {
-    let name = literal(&subscription.name);
-    Error::new(Kind::Gap, message).hint(match subscription.reads_catalog() {
-        true => format!("To give up all rows here for the publisher's, and go on from a new slot, run SELECT receiver.resync({name})."),
-        false => format!("Load the tables again, then SELECT receiver.unsubscribe({name}) and subscribe anew."),
-    })
+/// `reason` is as `pg_replication_slots` has it.
+fn cause_of_loss(reason: &str) -> &str {
+    match reason {
+        "wal_removed" => "the publisher has removed log that it needs, as max_slot_wal_keep_size allows",
+        "idle_timeout" => "it was unused for longer than the publisher's idle_replication_slot_timeout",
+        "rows_removed" => {
+            "the primary has removed catalog rows that it needs, which hot_standby_feedback and a primary_slot_name prevent"
+        }
+        "wal_level_insufficient" => "the primary's wal_level has been lowered below logical",
+        "conflicting" => {
+            "it conflicted with recovery, for lack of hot_standby_feedback and a primary_slot_name, or of wal_level = logical on the primary"
+        }
+        other => other,
+    }
 }

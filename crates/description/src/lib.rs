@@ -6,6 +6,7 @@
 
 pub mod diff;
 pub mod identify;
+pub mod keywords;
 pub mod order;
 pub mod rewrite;
 pub mod widen;
@@ -92,6 +93,8 @@ pub struct Table<N, P> {
     pub options: String,
     /// What follows `REPLICA IDENTITY`.
     pub identity: Option<String>,
+    #[serde(default)]
+    pub has_row_security: bool,
 }
 
 impl<N, P> Default for Table<N, P> {
@@ -105,6 +108,7 @@ impl<N, P> Default for Table<N, P> {
             partitions: Vec::new(),
             options: String::new(),
             identity: None,
+            has_row_security: false,
         }
     }
 }
@@ -143,7 +147,8 @@ pub struct Part {
     pub is_identity: bool,
     /// For an index of a partitioned table: some partition does not have it yet.
     pub not_valid: bool,
-    /// A check calls a user's function that is not immutable, and so may read other tables.
+    /// A check calls a user's function that is not immutable, and so may read other tables; or one that takes the whole row,
+    /// and so is made after the table.
     pub may_read_tables: bool,
     /// A check that its table has only from a parent.
     pub is_inherited: bool,

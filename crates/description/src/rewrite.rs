@@ -6,7 +6,7 @@ fn is_part_of_name(character: char) -> bool {
 }
 
 /// The length of the string or quoted name that `text` starts with.
-fn quoted_length(text: &str, quote: char) -> usize {
+pub(crate) fn quoted_length(text: &str, quote: char) -> usize {
     let mut end = 0;
     while text[end..].starts_with(quote) {
         end += text[end + 1..].find(quote).map_or(text.len() - end, |at| at + 2);
@@ -14,7 +14,7 @@ fn quoted_length(text: &str, quote: char) -> usize {
     end
 }
 
-fn name_length(text: &str) -> usize {
+pub(crate) fn name_length(text: &str) -> usize {
     if text.starts_with('"') {
         quoted_length(text, '"')
     } else {

@@ -63,9 +63,15 @@ pub fn compare<'a>(source: &'a [Entry], copy: &'a [Entry], is_equivalent: Equiva
     }
     let mut extra: Vec<usize> = unpaired.into_values().flatten().collect();
     extra.sort_unstable_by(|one, other| other.cmp(one));
-    // As in a restore: nobody gets a right before the policies are there, and no event trigger sees the rest being made.
-    others.sort_by_key(|difference| (difference.entry().kind == "EVENT TRIGGER", difference.entry().is_grant()));
-    let differences = extra.into_iter().map(|at| Difference::Extra(&copy[at])).chain(others).collect();
+    let mut differences: Vec<Difference<'_>> =
+        extra.into_iter().map(|at| Difference::Extra(&copy[at])).chain(others).collect();
+    // Nothing is opened before all that closes is there, and no event trigger sees the rest being made.
+    differences.sort_by_key(|difference| match difference {
+        Difference::Extra(entry) => u8::from(entry.hides_rows()),
+        _ if difference.entry().kind == "EVENT TRIGGER" => 3,
+        _ if difference.entry().is_grant() => 2,
+        _ => 0,
+    });
     Comparison { differences: without_properties_of_the_absent(differences), pairs }
 }
 

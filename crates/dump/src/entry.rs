@@ -116,6 +116,35 @@ impl Entry {
         matches!(self.kind.as_str(), "ACL" | "DEFAULT ACL")
     }
 
+    pub fn is_row_security(&self) -> bool {
+        matches!(self.kind.as_str(), "POLICY" | "ROW SECURITY" | "FORCED ROW SECURITY")
+    }
+
+    /// Whether rows are hidden that would not be without it.
+    pub fn hides_rows(&self) -> bool {
+        let is_restrictive = |sql: &String| scan::split(sql, " AS RESTRICTIVE").is_some();
+        self.is_row_security() && (self.kind != "POLICY" || self.statements.iter().any(is_restrictive))
+    }
+
+    /// It as GRANT and REVOKE name it, if default privileges can open it.
+    pub fn grant_target(&self) -> Option<(&'static str, String)> {
+        let word = match self.kind.as_str() {
+            "SCHEMA" => return Some(("SCHEMA", scan::quoted(&self.name))),
+            "SEQUENCE" => "SEQUENCE",
+            "FUNCTION" | "PROCEDURE" | "AGGREGATE" => "ROUTINE",
+            _ if self.is_relation() => "TABLE",
+            _ => return None,
+        };
+        let name = self.drop.as_ref()?.strip_prefix(&format!("DROP {} ", self.kind))?;
+        Some((word, name.replace("(*)", "()").replace(" ORDER BY ", ", ").replace("(ORDER BY ", "(")))
+    }
+
+    /// For the entry of an object's rights.
+    pub fn shuts_out_public(&self) -> bool {
+        self.kind == "ACL"
+            && self.statements.iter().any(|sql| sql.starts_with("REVOKE ") && sql.ends_with(" FROM PUBLIC"))
+    }
+
     pub fn has_own_owner(&self) -> bool {
         OWNED.contains(&self.kind.as_str())
     }

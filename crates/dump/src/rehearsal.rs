@@ -30,8 +30,11 @@ pub fn of(entry: &Entry, schema: &str) -> Option<Rehearsal> {
             statements: vec![format!("CREATE VIEW {schema}.rehearsal AS {query}")],
         });
     }
+    if let Some(rehearsal) = of_stand_in(entry, statement, schema) {
+        return Some(rehearsal);
+    }
     let mut statement = statement.to_owned();
-    if matches!(entry.kind.as_str(), "FUNCTION" | "PROCEDURE" | "DOMAIN" | "STATISTICS") {
+    if matches!(entry.kind.as_str(), "FUNCTION" | "PROCEDURE" | "DOMAIN" | "STATISTICS" | "COLLATION") {
         statement = format!("CREATE {} {schema}.{}", entry.kind, scan::split(&statement, ".")?.1);
     } else if entry.relation.is_none() || !may_have_expression(entry, &statement) {
         return None;
@@ -53,4 +56,39 @@ pub fn of(entry: &Entry, schema: &str) -> Option<Rehearsal> {
     let suffix = if is_validated { " NOT VALID" } else { "" };
     statements.push(redirect(&statement)? + suffix);
     Some(Rehearsal { unrehearsed: suffix.into(), statements })
+}
+
+/// For an expression that is tried on something made in the place of what it belongs to.
+fn of_stand_in(entry: &Entry, statement: &str, schema: &str) -> Option<Rehearsal> {
+    let stand_in = format!("{schema}.rehearsal");
+    let (unrehearsed, statements) = match entry.kind.as_str() {
+        "CHECK CONSTRAINT" => {
+            let (domain, check) = scan::split(statement.strip_prefix("ALTER DOMAIN ")?, "ADD CONSTRAINT ")?;
+            let validity = if check.ends_with(" NOT VALID") { "" } else { " NOT VALID" };
+            (
+                validity,
+                vec![
+                    format!("CREATE DOMAIN {stand_in} AS {domain}"),
+                    format!("ALTER DOMAIN {stand_in} ADD CONSTRAINT {check}{validity}"),
+                ],
+            )
+        }
+        "FOREIGN TABLE" => {
+            let (table, server) = scan::split(scan::split(statement, " (\n")?.1, "\nSERVER ")?;
+            (server, vec![format!("CREATE TABLE {stand_in} ({table}")])
+        }
+        "PARTITION KEY" => {
+            let key = scan::split(statement, " PARTITION BY ")?.1;
+            ("", vec![format!("CREATE TABLE {stand_in} (LIKE {}) PARTITION BY {key}", entry.relation.as_ref()?.0)])
+        }
+        "PUBLICATION TABLE" => {
+            let (listing, filter) = scan::split(statement, " WHERE ")?;
+            let table = scan::split(listing, " ADD TABLE ONLY ")?.1;
+            let table = scan::split(table, " (").map_or(table, |(table, _)| table);
+            let check = format!("ALTER TABLE {stand_in} ADD CONSTRAINT filter CHECK {filter} NOT VALID");
+            (listing, vec![format!("CREATE TABLE {stand_in} (LIKE {table})"), check])
+        }
+        _ => return None,
+    };
+    Some(Rehearsal { unrehearsed: unrehearsed.into(), statements })
 }

@@ -17,6 +17,11 @@ impl Db {
         Db::new(self.conninfo.clone())
     }
 
+    /// A connection to the same database, as another role.
+    pub fn as_role(&self, role: &str) -> Db {
+        Db::new(format!("{} user={role}", self.conninfo))
+    }
+
     /// Each row with its columns joined by `|`; or the error with its detail and hint.
     pub fn try_rows(&self, sql: &str) -> Result<Vec<String>, String> {
         let describe =

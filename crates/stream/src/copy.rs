@@ -45,6 +45,29 @@ pub fn text_row<'a>(line: &[u8], columns: usize, buffer: &'a mut Vec<u8>) -> Par
     Ok(row.finish())
 }
 
+/// The line that [`text_row`] reads as these values.
+pub fn text_line<'a>(values: impl IntoIterator<Item = Option<&'a [u8]>>) -> Vec<u8> {
+    let mut line = Vec::new();
+    for (at, value) in values.into_iter().enumerate() {
+        line.extend((at > 0).then_some(b'\t'));
+        let Some(value) = value else {
+            line.extend(br"\N");
+            continue;
+        };
+        for &byte in value {
+            match byte {
+                b'\\' => line.extend(br"\\"),
+                b'\t' => line.extend(br"\t"),
+                b'\n' => line.extend(br"\n"),
+                b'\r' => line.extend(br"\r"),
+                plain => line.push(plain),
+            }
+        }
+    }
+    line.push(b'\n');
+    line
+}
+
 /// `COPY TO` writes no octal or hexadecimal escapes.
 fn unescape(field: &[u8], out: &mut Vec<u8>) -> Parsed<()> {
     out.clear();

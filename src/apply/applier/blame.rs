@@ -14,6 +14,11 @@ impl Applier {
         error.lsn = Some(lsn);
         let name =
             |id: &u32| self.relations.announced(*id).map_or_else(|| id.to_string(), |table| table.name.to_string());
+        if let Some(table) = error.remote_table.as_ref().map(name) {
+            return error.during(format!(
+                "checking the deferrable constraints of table {table}, in the source transaction that commits at {lsn}"
+            ));
+        }
         let (doing, key) = match Message::parse(message.unwrap_or_default()) {
             Ok(Message::Change { relation, change }) => {
                 let key = |table: &Announced| {

@@ -5,7 +5,7 @@
 mod retry;
 mod turn;
 
-pub use retry::{note_retry, retry};
+pub use retry::{note_retry, note_rows_found, retry};
 pub use turn::{behind, earlier_freeing, require_turn};
 
 use super::binding::Binding;
@@ -80,16 +80,9 @@ impl Parking {
             identity_full: table.whole_row,
             ..Stored::default()
         };
-        let look = || {
-            let mut target = Target::open(&self.subscription, Rc::clone(binding))?;
-            let row = role::run_as_owner(target.table().ownership(), || target.peek(change.identity()))?;
-            target.close();
-            Ok(row)
-        };
-        // The key may be the very value that cannot be read here.
-        let found = (!is_insert && binding.table.is_live())
-            .then(|| xact::subtransaction(|| role::with_settings(&ONE_TIME_ZONE, look)).ok()?)
-            .flatten();
+        // A table that is being copied has its rows looked up once it is live.
+        let found =
+            if is_insert || !binding.table.is_live() { None } else { look_up(&self.subscription, binding, change) };
         Keys::of(binding, change)?.hold(self.id, binding.table.id)?;
         self.store(&[&binding.table], &stored, found)
     }
@@ -113,6 +106,17 @@ impl Parking {
         let tables: Vec<i32> = tables.iter().map(|table| table.id).collect();
         spi::execute(sql, &[&self.id, &self.changes, &tables, &serde_json::to_value(change)?, &found])
     }
+}
+
+/// The row that a change is about. The key may be the very value that cannot be read here.
+fn look_up(subscription: &Subscription, binding: &Rc<Binding>, change: Change<'_>) -> Option<Json> {
+    let look = || {
+        let mut target = Target::open(subscription, Rc::clone(binding))?;
+        let row = role::run_as_owner(target.table().ownership(), || target.peek(change.identity()))?;
+        target.close();
+        Ok(row)
+    };
+    xact::subtransaction(|| role::with_settings(&ONE_TIME_ZONE, look)).ok()?
 }
 
 record! {

@@ -119,27 +119,13 @@ impl Retry<'_> {
             return self.batch.empty(&tables.iter().collect::<Vec<_>>(), self.lsn, stored.restart_identity);
         }
         let Some(table) = tables.pop() else { return Ok(()) };
-        let empty = Map::new();
-        let [key, new] = [&stored.key, &stored.new].map(|row| row.as_ref().and_then(Json::as_object));
-        let (in_key, in_new) = (key.unwrap_or(&empty), new.unwrap_or(&empty));
-        let names = in_key.keys().chain(in_new.keys().filter(|name| !in_key.contains_key(*name)));
-        // An insert is stored with no key, but may have to take a deleted row over.
-        let takes_over = key.is_none() && table.mapping.mode == Mode::SoftDelete && !stored.identity_full;
-        let local_key = if takes_over { unique_key(&table)? } else { Vec::new() };
-        let columns = names.map(|name| (name.clone(), in_key.contains_key(name) || local_key.contains(name)));
-        let announced = Announced::untyped(table.id as u32, table.remote.clone(), stored.identity_full, columns);
+        let announced = stored.announced(&table)?;
         let binding = match self.binding.take() {
             Some(binding) if binding.announced == announced => binding,
             _ => Binding::new(announced, table, Form::Transformed),
         };
-        let (mut old_bytes, mut new_bytes) = (Vec::new(), Vec::new());
-        let old = key.map(|key| tuple(&binding.announced, key, &mut old_bytes));
-        let change = match (old, new.map(|new| tuple(&binding.announced, new, &mut new_bytes))) {
-            (None, Some(new)) => Change::Insert { new },
-            (old, Some(new)) => Change::Update { old, new },
-            (Some(old), None) => Change::Delete { old },
-            (None, None) => return Ok(()),
-        };
+        let mut bytes = Default::default();
+        let Some(change) = stored.change(&binding.announced, &mut bytes) else { return Ok(()) };
         self.batch.push(self.binding.insert(binding), self.lsn.into(), change)
     }
 
@@ -172,6 +158,61 @@ impl Retry<'_> {
         }
         Ok(())
     }
+}
+
+impl Stored {
+    fn rows(&self) -> [Option<&Map<String, Json>>; 2] {
+        [&self.key, &self.new].map(|row| row.as_ref().and_then(Json::as_object))
+    }
+
+    /// The table, with the columns that this change has.
+    fn announced(&self, table: &TableState) -> Result<Announced> {
+        let empty = Map::new();
+        let [key, new] = self.rows();
+        let in_key = key.unwrap_or(&empty);
+        let names = in_key.keys().chain(new.unwrap_or(&empty).keys().filter(|name| !in_key.contains_key(*name)));
+        // An insert is stored with no key, but may have to take a deleted row over.
+        let takes_over = key.is_none() && table.mapping.mode == Mode::SoftDelete && !self.identity_full;
+        let local_key = if takes_over { unique_key(table)? } else { Vec::new() };
+        let columns = names.map(|name| (name.clone(), in_key.contains_key(name) || local_key.contains(name)));
+        Ok(Announced::untyped(table.id as u32, table.remote.clone(), self.identity_full, columns))
+    }
+
+    fn change<'a>(&self, table: &Announced, bytes: &'a mut [Vec<u8>; 2]) -> Option<Change<'a>> {
+        let [key, new] = self.rows();
+        let [old_bytes, new_bytes] = bytes;
+        let old = key.map(|key| tuple(table, key, old_bytes));
+        match (old, new.map(|new| tuple(table, new, new_bytes))) {
+            (None, Some(new)) => Some(Change::Insert { new }),
+            (old, Some(new)) => Some(Change::Update { old, new }),
+            (old, None) => old.map(|old| Change::Delete { old }),
+        }
+    }
+}
+
+/// For a table that has just gone live. Changes that were parked during its copy could not note their rows then, and
+/// a retry would take each of those rows for one that has been written here since.
+pub fn note_rows_found(subscription: &Subscription, table: &TableState) -> Result {
+    let next = "SELECT parked, position, change FROM receiver.parked_change JOIN receiver.parked_transaction ON id = parked
+        WHERE (parked, position) > ($3::bigint, $4::bigint) AND tables = ARRAY[$1::integer] AND lsn >= $2::pg_lsn AND found IS NULL AND change ? 'key'
+        ORDER BY parked, position LIMIT 1";
+    let note =
+        "UPDATE receiver.parked_change SET found = $3::jsonb WHERE (parked, position) = ($1::bigint, $2::bigint)";
+    record! { struct Next { parked: i64, position: i64, change: row::Json<Stored> } }
+    let mut after = (0, 0);
+    while let Some(Next { parked, position, change }) =
+        spi::one(next, &[&table.id, &table.from_lsn, &after.0, &after.1])?.found()?
+    {
+        after = (parked, position);
+        let binding = Binding::new(change.0.announced(table)?, table.clone(), Form::Transformed);
+        let mut bytes = Default::default();
+        let found = change
+            .0
+            .change(&binding.announced, &mut bytes)
+            .and_then(|change| super::look_up(subscription, &binding, change));
+        spi::execute(note, &[&parked, &position, &found])?;
+    }
+    Ok(())
 }
 
 fn tuple<'a>(table: &Announced, row: &Map<String, Json>, buffer: &'a mut Vec<u8>) -> Tuple<'a> {

@@ -8,6 +8,7 @@ mod statements;
 
 use super::binding::Binding;
 use super::conflict::Conflicts;
+use super::narrowing::Narrowing;
 use super::render;
 use crate::catalog::history::Conflict;
 use crate::catalog::mapping::Mode;
@@ -27,6 +28,8 @@ pub struct SetWriter {
     on_conflict: OnConflict,
     statements: Statements,
     shards: Shards,
+    /// By published column.
+    narrowings: Vec<Option<Narrowing>>,
 }
 
 /// What some changes to one key amount to.
@@ -64,7 +67,16 @@ impl SetWriter {
         // A copy and a repair compare first, and so need no position.
         let parked = conflicts.since.as_ref().map(|since| since.parked);
         let shards = Shards::open(state, &statements, parked, !binding.is_rewrite)?;
-        Ok(SetWriter { binding, queue: Queue::default(), on_conflict: subscription.on_conflict, statements, shards })
+        let columns = binding.announced.columns.iter().zip(statements.types());
+        let narrowings = columns.map(|(column, (oid, typmod))| Narrowing::of(state, column, oid, typmod)).collect();
+        Ok(SetWriter {
+            binding,
+            queue: Queue::default(),
+            on_conflict: subscription.on_conflict,
+            statements,
+            shards,
+            narrowings,
+        })
     }
 
     fn row(&self, tuple: Tuple<'_>) -> Row {
@@ -259,6 +271,11 @@ impl SetWriter {
     pub fn push(&mut self, commit: CommitAt, change: Change<'_>) -> Result {
         super::require_commit(commit)?;
         super::target::require_readable(&self.binding.announced, change)?;
+        for row in [change.old_row(), change.new_row()].into_iter().flatten() {
+            for (narrowing, value) in self.narrowings.iter().zip(row.values()) {
+                narrowing.iter().try_for_each(|narrowing| narrowing.require_kept(value))?;
+            }
+        }
         self.queue.push(commit, change);
         Ok(())
     }

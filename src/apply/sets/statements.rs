@@ -43,13 +43,16 @@ record! {
         is_simple: bool,
         is_generated: bool,
         is_partition_key: bool,
+        type_oid: Oid,
+        typmod: i32,
     }
 }
 
 const COLUMNS: &str = "SELECT attname, format_type(b.oid, -1), b.oid < 10000 AND b.typarray <> 0 AND b.typdelim = ',' AND b.typtype = 'b' AND b.oid = t.oid AND b.typname !~ '^(reg|xml|json$)' AND b.typcategory <> 'G',
         attgenerated <> '', EXISTS (
             SELECT FROM pg_partition_tree($1::oid) JOIN pg_partitioned_table ON partrelid = relid JOIN pg_attribute k ON k.attrelid = relid
-            WHERE k.attname = a.attname AND (k.attnum = ANY (partattrs) OR strpos(partexprs, ':varattno ' || k.attnum || ' ') > 0))
+            WHERE k.attname = a.attname AND (k.attnum = ANY (partattrs) OR strpos(partexprs, ':varattno ' || k.attnum || ' ') > 0)),
+        atttypid, atttypmod
     FROM pg_attribute a JOIN pg_type t ON t.oid = atttypid JOIN pg_type b ON b.oid = coalesce(nullif(t.typbasetype, 0), t.oid)
     WHERE attrelid = $1::oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum";
 
@@ -113,6 +116,11 @@ impl Statements {
             moves_by_update: kind == b'v' && has_unique_key,
             needs_origin_role: kind == b'v' && spi::one(has_code, &[&oid])?.flag(),
         })
+    }
+
+    /// The type and modifier of each published column, in their order.
+    pub fn types(&self) -> impl Iterator<Item = (Oid, i32)> {
+        self.columns.iter().map(|column| (column.type_oid, column.typmod))
     }
 
     pub fn whole(&self) -> Part {

@@ -8,6 +8,7 @@ mod census;
 mod entries;
 mod lookup;
 mod prefetch;
+pub mod recheck;
 mod sharing;
 mod updated;
 
@@ -66,6 +67,8 @@ pub struct Heap {
     /// After an update, the slot holds the new version as it is stored, and says whether that needs index entries.
     shows_new_versions: bool,
     recheck: Box<sys::EPQState>,
+    /// The rows that a deferrable constraint may yet refuse. `None` if it has none.
+    pub suspects: Option<recheck::Places>,
 }
 
 impl Heap {
@@ -100,6 +103,7 @@ impl Heap {
             shows_new_versions: !table.has_triggers
                 && unsafe { (*table.executor().relation).rd_tableam == sys::GetHeapamTableAmRoutine() },
             recheck,
+            suspects: table.indexes.iter().any(|index| index.is_deferrable).then(Default::default),
             table,
         }
     }
@@ -116,7 +120,8 @@ impl Heap {
         if table.has_triggers {
             // SAFETY: the slot holds a row of this table.
             let insert = || unsafe { sys::ExecSimpleRelationInsert(result, state, self.stage(table.staged(), row)) };
-            return statement(table, insert);
+            statement(table, insert);
+            return note_suspect(&mut self.suspects, table.staged());
         }
         let slot = table.loose_slot(self.buffered);
         // SAFETY: materializing frees the slot from the memory of `row`.
@@ -189,8 +194,10 @@ impl Heap {
             for slot in slots {
                 self.insert_entries.iter_mut().chain(&mut self.late_entries).for_each(|entries| entries.add(slot));
                 // The executor passes over the indexes that are being sorted.
-                if sorted < (*result).ri_NumIndices as usize {
-                    version::insert_index_entries(result, slot.raw, state);
+                if sorted < (*result).ri_NumIndices as usize
+                    && !version::insert_index_entries(result, slot.raw, state).is_null()
+                {
+                    note_suspect(&mut self.suspects, slot);
                 }
                 census_of(&mut self.lookup).into_iter().for_each(|census| census.add(slot));
                 table.forget_row();
@@ -318,6 +325,7 @@ impl Heap {
             let needs_entries = !self.shows_new_versions || u32::from(stored().t_infomask2) & sys::HEAP_ONLY_TUPLE == 0;
             if needs_entries {
                 self.rows_with_entries += 1;
+                note_suspect(&mut self.suspects, table.staged());
                 self.late_entries
                     .iter_mut()
                     .chain(&mut self.kept_entries)
@@ -345,7 +353,8 @@ impl Heap {
             sys::ExecSimpleRelationDelete(from.result, from.state, &mut *self.recheck, found);
             sys::ExecSimpleRelationInsert(into.result, into.state, to.stage(to.table.staged(), row));
             to.table.forget_row();
-        })
+        });
+        note_suspect(&mut to.suspects, to.table.staged());
     }
 
     /// As `delete_found`, but fires no trigger.
@@ -437,6 +446,17 @@ impl Heap {
 fn finish(entries: &mut Option<SortedEntries>, table: &Table) {
     if let Some(entries) = entries.take() {
         entries::finish(vec![entries], table);
+    }
+}
+
+/// A BEFORE trigger may have turned the row away, and then the slot has no place, or that of an earlier row.
+#[inline]
+fn note_suspect(suspects: &mut Option<recheck::Places>, slot: Slot<'_>) {
+    if let Some(suspects) = suspects
+        && !slot.is_empty()
+        && slot.place().0.ip_posid != 0
+    {
+        suspects.push(slot.place());
     }
 }
 

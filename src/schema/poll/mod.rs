@@ -30,8 +30,8 @@ use crate::catalog::tables::{self, Definition, TableState};
 use crate::error::{Error, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::xact;
-use crate::publisher::catalog::{self, Published};
-use crate::publisher::{Publisher, survey};
+use crate::publisher::catalog::Published;
+use crate::publisher::{Publisher, position, survey};
 use std::collections::HashMap;
 use stream::Lsn;
 
@@ -58,7 +58,7 @@ impl Described {
     pub fn ask(subscription: &Subscription, oid: u32) -> Result<Described> {
         let mut publisher = Publisher::of(subscription)?.sql()?;
         let objects = object::describe(&mut publisher, subscription, &vec![object::table_key(oid)])?;
-        Ok(Described { oid, objects, lsn: to_end(catalog::current_position(&mut publisher))? })
+        Ok(Described { oid, objects, lsn: to_end(position::after_visible_commits(&mut publisher))? })
     }
 
     /// `None` once it is dropped, or out of the publications.
@@ -121,7 +121,7 @@ impl Findings {
         let mut objects = Vec::new();
         if !keys.is_empty() {
             objects = publisher.ask(&object::describing_query(), &[&subscription.publications, &keys]).await?.json()?;
-            xact::transaction(|| super::localize::all(subscription.id, &mut objects))?;
+            xact::transaction(|| object::receive(subscription, &mut objects))?;
         }
         let detached = survey::detached(publisher, partitions.iter().map(|partition| partition.oid).collect()).await?;
         Ok(Findings { objects, asked, detached })
@@ -145,6 +145,7 @@ pub fn tables_reached(ddl: Ddl<'_>, findings: &Findings, altered: &[(u32, Defini
         if !state.is_live() {
             continue;
         }
+        objects.iter().try_for_each(|object| super::rights::follow_row_security(ddl, object))?;
         create_needs(ddl, &findings.objects, &objects)?;
         if layout::has_misrouted(ddl, &state, &objects)? || !layout::follow(ddl, &state, &objects, When::Reached)? {
             state.copy_again(ddl.subscription, layout::CHANGED, ddl.lsn)?;
@@ -165,7 +166,7 @@ fn create_needs(ddl: Ddl<'_>, all: &[Object], family: &[Object]) -> Result {
     let mut needed: Vec<&String> = Vec::new();
     for table in family.iter().filter(|object| object.kind() == Kind::Table) {
         if ddl.store().ours(&table.key)?.is_some() {
-            needed.extend(table.needs.iter().flatten());
+            needed.extend(&table.needs);
         }
     }
     let mut is_lacking = false;

@@ -1,8 +1,7 @@
 //! Frees a name here that the publisher has passed on to another object.
-use crate::catalog::mapping;
 use crate::catalog::registry::Entry;
 use crate::catalog::tables::{self, Phase, TableState};
-use crate::catalog::{control, shapes, sources};
+use crate::catalog::{control, mapping, shapes, sources};
 use crate::error::Result;
 use crate::pg::text::{self, Name, ident};
 use crate::pg::{Oid, process, spi};

@@ -5,8 +5,7 @@ use crate::catalog::tables::{self, TableState};
 use crate::error::{Error, Kind, Result};
 use crate::pg::text::ident;
 use crate::pg::{Oid, spi, xact};
-use crate::publisher::Publisher;
-use crate::publisher::catalog;
+use crate::publisher::{Publisher, catalog, position};
 use crate::retry;
 use crate::schema::columns::{self, Editor};
 use crate::schema::ddl::{Ddl, relation_owner};
@@ -28,7 +27,7 @@ struct Inquiry {
 impl Inquiries {
     /// `error` has refused a change to the publisher's table `oid`, committed at `lsn`.
     pub fn is_worth_asking(&self, subscription: &Subscription, oid: u32, lsn: Lsn, error: &Error) -> bool {
-        retry::may_be_outdated(subscription, error)
+        (retry::may_be_outdated(subscription, error) || retry::lacks_named_object(subscription, error))
             && self.find(oid, lsn, error).is_none_or(|known| !known.is_exhausted)
     }
 
@@ -39,6 +38,11 @@ impl Inquiries {
     /// The first time, follows what the publisher has relaxed; the second time, may choose a new copy. No local
     /// transaction is open, and the change is to be tried again.
     pub fn ask(&mut self, subscription: &Subscription, oid: u32, lsn: Lsn, error: &Error) -> Result {
+        if retry::lacks_named_object(subscription, error) {
+            self.0.retain(|_, inquiry| lsn < inquiry.through);
+            self.0.insert(key(oid, error), Inquiry { through: Lsn(lsn.0.saturating_add(1)), is_exhausted: true });
+            return crate::schema::named::create_for(subscription, lsn, error);
+        }
         let is_repeat = self.find(oid, lsn, error).is_some();
         let through = xact::transaction(|| {
             let described = Described::ask(subscription, oid)?;
@@ -62,8 +66,9 @@ impl Inquiries {
 
 /// Only the names of types and constraints make a refusal another one. What users' code raises may have values in it.
 fn key(oid: u32, error: &Error) -> (u32, String) {
-    let has_names =
-        !error.is_users_own && (error.code.starts_with("23") || ["enum_in", ""].contains(&error.routine.as_str()));
+    let has_names = !error.is_users_own
+        && (["23", "42", "3F"].iter().any(|class| error.code.starts_with(class))
+            || ["enum_in", ""].contains(&error.routine.as_str()));
     (oid, if has_names { error.message.clone() } else { format!("{} {}", error.code, error.routine) })
 }
 
@@ -213,7 +218,7 @@ impl Confirmed {
             return Ok(());
         };
         let mut publisher = Publisher::of(subscription)?.sql()?;
-        let through = catalog::flushed_position(&mut publisher)?;
+        let through = position::flushed(&mut publisher)?;
         let sql = "SELECT bool_and(CASE split_part(key, ':', 1) WHEN 'pg_class' THEN EXISTS (SELECT FROM pg_index WHERE indexrelid = id AND indisvalid)
                                    ELSE EXISTS (SELECT FROM pg_constraint WHERE oid = id) END)
             FROM unnest($1::text[]) key, CAST(split_part(key, ':', 2) AS oid) id";

@@ -73,6 +73,14 @@ proptest! {
     #![proptest_config(crate::seeded(5000))]
 
     #[test]
+    fn a_line_of_copy_text_is_read_as_it_was_written(values in vec(proptest::option::of("[\\\\\t\n\rN.é]{0,4}"), 1..5)) {
+        let values = || values.iter().map(|value| value.as_deref().map(str::as_bytes));
+        let mut buffer = Vec::new();
+        let row = copy::text_row(&copy::text_line(values()), values().len(), &mut buffer).unwrap();
+        prop_assert!(row.values().eq(values().map(|value| value.map_or(Value::Null, Value::Text))));
+    }
+
+    #[test]
     fn a_message_cut_short_or_padded_is_an_error(mut bytes in encoded_message()) {
         for length in 0..bytes.len() {
             prop_assert_eq!(Message::parse(&bytes[..length]), Err(Malformed::Truncated));

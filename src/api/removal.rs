@@ -1,0 +1,179 @@
+//! Removes a subscription, and what it has made on the publisher: by `unsubscribe`, or with the extension or the database.
+use crate::catalog::progress::{self, Progress, Stage};
+use crate::catalog::registry::{self, Key};
+use crate::catalog::subscription::Subscription;
+use crate::catalog::{control, extension, origins, prepared};
+use crate::database::fence::{self, Fence};
+use crate::database::{self, publication};
+use crate::error::{Error, Result};
+use crate::orders::{self, Task};
+use crate::pg::text::literal;
+use crate::pg::{hooks, process, report, role, shared, spi, xact};
+use crate::publisher::{Publisher, replication};
+use crate::schema::capture;
+use std::time::Instant;
+use stream::Lsn;
+
+const KEEP_SLOT: &str =
+    "To remove the subscription all the same, use drop_slot => false, and drop the slot on the publisher yourself.";
+
+pub fn unsubscribe(subscription: &Subscription, drop_slot: bool) -> Result {
+    if subscription.declared && !subscription.conninfo.is_empty() {
+        return Err(Error::setup(
+            "subscription \"default\" is declared in postgresql.conf",
+            "Empty pg_receiver.conn_string and reload first; or use receiver.stop.",
+        ));
+    }
+    if subscription.declared && drop_slot {
+        let hint =
+            format!("Drop slot {} on the publisher, then unsubscribe with drop_slot => false.", subscription.slot_name);
+        return Err(Error::setup("the publisher of subscription \"default\" is no longer known", hint));
+    }
+    let was_running = |progress: Progress| {
+        progress.stage != Stage::CreatingSlot
+            && (progress.resting_lsn == Lsn::NONE || progress.was_started && !subscription.started)
+    };
+    if drop_slot
+        && progress::load(subscription.id)?.is_some_and(was_running)
+        && origins::position(subscription.key())? == Lsn::NONE
+    {
+        return Err(Error::setup(
+            "the subscription was running when this database was dumped, so the original may still need its slot",
+            KEEP_SLOT,
+        ));
+    }
+    let is_switched_over = fence::is_recorded(subscription)?;
+    if is_switched_over {
+        report::notice(
+            "the publisher stays fenced; DROP SCHEMA _pg_receiver_fence CASCADE there lets it be written to",
+        );
+    }
+    database::release_withheld(subscription)?;
+    subscription.set_started(false)?;
+    spi::execute("DELETE FROM receiver.subscription WHERE id = $1::integer", &[&subscription.id])?;
+    let (subscription, definer) = (subscription.clone(), role::current());
+    // Dropping a slot cannot be rolled back, so it is the last thing before the commit.
+    hooks::before_commit(move || {
+        control::suspend(subscription.key());
+        role::run_as(definer, || {
+            if subscription.two_phase || prepared::listing(subscription.key())?.is_some() {
+                roll_back_prepared(&subscription)?;
+            }
+            if !drop_slot {
+                return Ok(());
+            }
+            await_worker_exit(subscription.key())?;
+            // One that has made no slot leaves that name's slot to whoever has.
+            if subscription.create_slot && xact::with_fresh_snapshot(|| progress::load(subscription.id))?.is_none() {
+                return Ok(());
+            }
+            clean_publisher(&subscription, is_switched_over).map_err(|error| error.hint(KEEP_SLOT))
+        })
+    });
+    Ok(())
+}
+
+fn await_worker_exit(key: Key) -> Result {
+    process::poll(None, || Ok(key.with(|entry| entry.worker.pid == 0).then_some(()))).map(drop)
+}
+
+/// Their outcome will never come. If this transaction fails after all, their stored changes are still there.
+fn roll_back_prepared(subscription: &Subscription) -> Result {
+    await_worker_exit(subscription.key())?;
+    let Some(gids) = prepared::listing(subscription.key())? else { return Ok(()) };
+    report::warning(&Error::setup(
+        format!("transactions that are still prepared on the publisher are rolled back here: {gids}"),
+        "If they commit there, this database lacks their changes.",
+    ));
+    // A transaction cannot end another. With no worker slot free, the worker that cleans up does it.
+    let Ok(helper) = orders::spawn(subscription.key(), &subscription.name, Task::RollBack) else { return Ok(()) };
+    process::poll(Some(Instant::now() + crate::settings::timeout()), || Ok(helper.has_ended().then_some(()))).map(drop)
+}
+
+/// The worker has exited. It reads none of the extension's tables, which may be gone.
+fn clean_publisher(subscription: &Subscription, is_switched_over: bool) -> Result {
+    let publisher = Publisher::of(subscription)?;
+    let mut walsender = publisher.replication()?;
+    if subscription.speaks_sql() {
+        // A walsender that is still creating the slot does not notice that its client has gone.
+        let sql = "SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots WHERE slot_name = $1::name AND confirmed_flush_lsn IS NULL";
+        publisher.sql()?.query(sql, &[&subscription.slot_name])?;
+        replication::end_waiting_snapshots(&mut walsender, &replication::copy_slot_prefix(subscription))?;
+    }
+    // First, since it fails if a copy of this database streams from the slot, and that one needs the rest too.
+    replication::drop_slot(&mut walsender, &subscription.slot_name)?;
+    if subscription.speaks_sql() {
+        let mut connection = publisher.sql()?;
+        if subscription.capturing {
+            capture::remove(&mut connection, subscription)?;
+        }
+        publication::remove(subscription, &mut connection)?;
+        if !is_switched_over {
+            Fence::claim(&publisher, subscription, Some(Instant::now()))?.iter_mut().try_for_each(Fence::lift)?;
+        }
+    }
+    Ok(())
+}
+
+/// Its workers would make DROP DATABASE fail. If it fails all the same, they come back.
+pub fn dropping_database(database: u32) {
+    abandon(database, &[]).into_iter().for_each(control::suspend);
+    control::discover_at_commit();
+}
+
+/// The extension's tables are locked, and still there.
+pub fn dropping_extension() -> Result {
+    let cleaned = role::run_as(role::current(), clean_up_at_commit)?;
+    for key in abandon(shared::database(), &cleaned).into_iter().filter(|key| key.id != 0) {
+        hooks::after_commit(move || control::restart(key, "", ""));
+    }
+    Ok(())
+}
+
+/// Returns the subscriptions that will leave no slot.
+fn clean_up_at_commit() -> Result<Vec<Key>> {
+    let mut cleaned = Vec::new();
+    if extension::mismatch()?.is_some() {
+        return Ok(cleaned);
+    }
+    for subscription in Subscription::all()?.into_iter().filter(|subscription| !subscription.declared) {
+        let key = subscription.key();
+        if progress::load(key.id)?.is_none() {
+            cleaned.extend(subscription.create_slot.then_some(key));
+            continue;
+        }
+        // In a restored dump or a copy of the database, the slot may be the original's.
+        if !subscription.started && origins::position(key)? == Lsn::NONE {
+            continue;
+        }
+        cleaned.push(key);
+        let is_switched_over = fence::is_recorded(&subscription)?;
+        hooks::before_commit(move || {
+            control::suspend(key);
+            await_worker_exit(key)?;
+            clean_publisher(&subscription, is_switched_over).map_err(|error| {
+                let name = literal(&subscription.name);
+                error.hint(format!(
+                    "To leave its slot on the publisher, first call receiver.unsubscribe({name}, drop_slot => false)."
+                ))
+            })
+        });
+    }
+    Ok(cleaned)
+}
+
+/// Returns the entries of a database, and warns of the slots that they leave.
+fn abandon(database: u32, cleaned: &[Key]) -> Vec<Key> {
+    let left = registry::entries(|key| key.database == database && !cleaned.contains(&key));
+    for (name, slot) in left.iter().filter_map(|entry| entry.name.get().zip(entry.slot_name.get())) {
+        let hint = format!(
+            "It keeps log there until you run SELECT pg_drop_replication_slot({}) on the publisher.",
+            literal(&slot)
+        );
+        report::warning(&Error::setup(
+            format!("subscription \"{name}\" leaves its replication slot \"{slot}\" behind"),
+            hint,
+        ));
+    }
+    registry::entries(|key| key.database == database).iter().filter_map(|entry| entry.key).collect()
+}
