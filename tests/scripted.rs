@@ -162,3 +162,13 @@ fn psql_and_pg_recvlogical_work_against_it() {
     receive(&["--drop-slot"]);
     assert!(t.primary.store().slots.is_empty());
 }
+
+#[test]
+fn a_publisher_of_an_unknown_version_is_refused() {
+    let t = Scripted::new();
+    t.db.run("SELECT receiver.stop('s')");
+    t.primary.store().major = 19;
+    t.db.refuses(&format!("SELECT receiver.subscribe('other', '{}', 'p')", t.primary.conninfo()), "PostgreSQL 19");
+    t.db.run("SELECT receiver.start('s')");
+    t.db.awaits("SELECT state, last_error LIKE '%PostgreSQL 19%' FROM receiver.status", "failed|t");
+}

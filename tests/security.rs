@@ -200,3 +200,40 @@ fn the_log_loses_our_passwords_and_nothing_else() {
         "{log}"
     );
 }
+
+#[test]
+fn a_conninfo_means_what_it_means_to_libpq_for_pg_dump_too() {
+    let t = link();
+    let openssl = |arguments: &str| {
+        let mut command = std::process::Command::new("openssl");
+        assert!(
+            command.args(arguments.split(' ')).current_dir(t.publisher.path("data")).output().unwrap().status.success()
+        );
+    };
+    openssl("req -x509 -nodes -newkey rsa:2048 -subj /CN=postgres -out server.crt -keyout server.key");
+    openssl("rsa -in server.key -aes256 -passout pass:tangerine -out locked.key");
+    let [key, locked, certificate] =
+        ["server.key", "locked.key", "server.crt"].map(|name| t.publisher.path(&format!("data/{name}")));
+    [&key, &locked].iter().for_each(|path| t.publisher.hand_over(path));
+    t.source.run(&format!("{TABLE}; INSERT INTO x VALUES (1); CREATE VIEW v AS TABLE x"));
+    t.source.run("CREATE ROLE mover LOGIN REPLICATION NOINHERIT IN ROLE postgres");
+    std::fs::write(
+        t.publisher.path("data/pg_hba.conf"),
+        "hostssl all mover all trust clientcert=verify-ca\nhost all postgres all trust",
+    )
+    .unwrap();
+    t.publisher.configure(&[("ssl", "on"), ("ssl_ca_file", "server.crt")]);
+    t.publisher.restart(libc::SIGINT);
+    let service = format!(
+        "[old]\nhost=127.0.0.1\nport={}\ndbname=postgres\nuser=mover\noptions=-c role=postgres\nsslcert={}\nsslkey={}\n",
+        t.publisher.port,
+        certificate.display(),
+        locked.display()
+    );
+    std::fs::write(t.subscriber.path(".pg_service.conf"), service).unwrap();
+    t.call("clone", "'service=old sslpassword=tangerine'");
+    t.sync();
+    t.call("switchover", "");
+    t.same(&["v"]);
+    assert!(!t.subscriber.log().contains("tangerine"));
+}

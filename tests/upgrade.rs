@@ -42,7 +42,7 @@ const NAMES: [&str; 6] = ["captured", "parked", "mapped", "packed", "halfway", "
 #[test]
 fn subscriptions_of_the_first_release_survive_a_crash_and_the_update() {
     let mut t = released("RELEASE_0_1_PG_BIN");
-    t.copy.run("CREATE ROLE operator; GRANT EXECUTE ON FUNCTION receiver.wait, receiver.alter TO operator");
+    t.copy.run("CREATE ROLE operator LOGIN; GRANT EXECUTE ON FUNCTION receiver.wait, receiver.alter TO operator");
     assert_eq!(t.copy.one("SELECT extversion FROM pg_extension WHERE extname = 'pg_receiver'"), "0.1.0");
     let wait = |t: &Link, name: &str| {
         assert_eq!(t.copy.one(&format!("SELECT receiver.wait('{name}', timeout => '120 s')")), "t")

@@ -7,7 +7,8 @@ use std::time::Duration;
 use stream::Lsn;
 
 pub fn serve(socket: TcpStream, store: &Shared) -> io::Result<()> {
-    let mut wire = Wire::accept(socket)?;
+    let major = store.lock().major;
+    let mut wire = Wire::accept(socket, major)?;
     let mut temporary = Vec::new();
     let mut answer_all = || loop {
         wire.send(&wire::message(b'Z', b"I"))?;

@@ -34,6 +34,8 @@ pub(crate) struct Transaction {
 }
 
 pub struct Store {
+    /// The version that it claims to be.
+    pub major: u32,
     pub system_identifier: u64,
     pub timeline: u32,
     /// The content of the current timeline's history file.
@@ -58,6 +60,7 @@ pub struct Store {
 impl Default for Store {
     fn default() -> Store {
         Store {
+            major: 15,
             system_identifier: 7_000_000_000_000_000_001,
             timeline: 1,
             history: String::new(),

@@ -44,7 +44,7 @@ pub fn complete(command: &str) -> Vec<u8> {
 
 impl Wire {
     /// Turns down encryption, and lets anyone in.
-    pub fn accept(mut socket: TcpStream) -> io::Result<Wire> {
+    pub fn accept(mut socket: TcpStream, major: u32) -> io::Result<Wire> {
         socket.set_nodelay(true)?;
         loop {
             let mut header = [0; 8];
@@ -57,7 +57,7 @@ impl Wire {
             }
         }
         let settings = [
-            "server_version\x0015.0",
+            &format!("server_version\0{major}.0"),
             "client_encoding\0UTF8",
             "integer_datetimes\0on",
             "standard_conforming_strings\0on",
