@@ -43,8 +43,8 @@ WHERE key <> 'pg_receiver' AND coalesce(installed_version <> value, NOT EXISTS (
 UNION ALL
 SELECT 'warning', key, 'the extension stays behind, unless a published table needs it through a function or a type',
        format('CREATE EXTENSION %I;  -- here, if the application uses it', key)
-FROM jsonb_each($2::jsonb->'extension_users') JOIN pg_available_extensions e ON e.name = key
-WHERE NOT $3::boolean AND installed_version IS NULL AND NOT EXISTS (SELECT FROM jsonb_array_elements($1::jsonb) t WHERE value @> (t->'oid'))
+FROM jsonb_each($2::jsonb->'extension_users') u (key, users) JOIN pg_available_extensions e ON e.name = key
+WHERE NOT $3::boolean AND installed_version IS NULL AND NOT EXISTS (SELECT FROM jsonb_array_elements($1::jsonb) t WHERE users @> (t->'oid'))
 UNION ALL
 SELECT 'warning', 'encoding', format('the database has %s on the publisher and %s here, so a text that this one cannot hold stops the subscription', there, here),
        '-- here, create the database like the publisher''s, with TEMPLATE template0'

@@ -98,9 +98,14 @@
         'name', a.attname,
         'type', format_type(a.atttypid, a.atttypmod) || CASE WHEN a.attcollation <> t.typcollation THEN ' COLLATE ' || a.attcollation::regcollation ELSE '' END,
         'type_oid', a.atttypid::bigint,
-        'not_null', a.attnotnull AND NOT EXISTS (
-            SELECT FROM pg_constraint WHERE conrelid = a.attrelid AND contype = 'n' AND conkey[1] = a.attnum AND NOT convalidated),
-        'not_null_name', (SELECT conname FROM pg_constraint WHERE conrelid = a.attrelid AND contype = 'n' AND conkey[1] = a.attnum),
+        'not_null', a.attnotnull AND coalesce(k.convalidated, true),
+        'not_null_name', k.conname,
+        'not_null_is_local', coalesce(k.conislocal, false),
+        -- Before version 18 only a child that lacks it shows this.
+        'not_null_no_inherit', coalesce(k.connoinherit, a.attnotnull AND EXISTS (
+            SELECT FROM pg_inherits JOIN pg_attribute heir ON heir.attrelid = inhrelid
+            WHERE inhparent = a.attrelid AND heir.attname = a.attname AND NOT heir.attnotnull
+              AND (SELECT relkind FROM pg_class WHERE oid = a.attrelid) <> 'p')),
         'inherited', NOT a.attislocal,
         'default', CASE WHEN a.attgenerated = '' THEN pg_get_expr(d.adbin, d.adrelid) END,
         'generated', CASE WHEN a.attgenerated <> '' THEN format('(%s) %s', pg_get_expr(d.adbin, d.adrelid), CASE a.attgenerated WHEN 's' THEN 'STORED' ELSE 'VIRTUAL' END) END,
@@ -122,6 +127,7 @@
     FROM pg_attribute a
     JOIN pg_type t ON t.oid = a.atttypid
     LEFT JOIN pg_attrdef d ON d.adrelid = a.attrelid AND d.adnum = a.attnum
+    LEFT JOIN pg_constraint k ON k.conrelid = a.attrelid AND k.contype = 'n' AND k.conkey[1] = a.attnum
     WHERE a.attnum > 0 AND NOT a.attisdropped
 )@others@, described (class, oid, kind, namespace, name, owner, parent, details) AS (
     SELECT class, oid, 'other', namespace, name::text, owner, NULL::oid, jsonb_build_object(
@@ -149,6 +155,7 @@
         'columns', (SELECT coalesce(jsonb_agg(description ORDER BY attnum), '[]') FROM attribute WHERE attrelid = t.typrelid),
         'default', pg_get_expr(typdefaultbin, 0),
         'not_null', typnotnull,
+        'not_null_name', (SELECT min(conname::text) FROM pg_constraint WHERE contypid = t.oid AND contype = 'n'),
         'definition', CASE typtype
             WHEN 'd' THEN format_type(typbasetype, typtypmod) || CASE WHEN typcollation <> (SELECT b.typcollation FROM pg_type b WHERE b.oid = t.typbasetype)
                                                                       THEN ' COLLATE ' || typcollation::regcollation ELSE '' END

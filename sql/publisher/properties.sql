@@ -21,9 +21,11 @@ WITH relation AS (
                                                                     CASE attgenerated WHEN 's' THEN 'STORED' ELSE 'VIRTUAL' END) END,
                format('%sDROP COLUMN %I', alter_all, attname), CASE WHEN attgenerated <> '' THEN format('%sSET EXPRESSION AS (%s)', each, expression) END
         WHERE is_table
-        UNION ALL SELECT 2, 'NOT NULL', '', each || 'SET NOT NULL', each || 'DROP NOT NULL', NULL
-        WHERE is_table AND attnotnull AND NOT EXISTS (
-            SELECT FROM pg_constraint WHERE conrelid = attrelid AND contype = 'n' AND conkey[1] = attnum AND NOT convalidated)
+        -- From version 18 it has a name, which only the table that does not inherit it can change.
+        UNION ALL SELECT 2, 'NOT NULL', '', CASE WHEN coninhcount = 0 THEN format('%sADD CONSTRAINT %I %s', alter_all, conname, pg_get_constraintdef(k.oid))
+                                                 ELSE each || 'SET NOT NULL' END, each || 'DROP NOT NULL', NULL
+        FROM (SELECT) one_row LEFT JOIN pg_constraint k ON conrelid = attrelid AND contype = 'n' AND conkey[1] = attnum
+        WHERE is_table AND attnotnull AND coalesce(convalidated, true)
         UNION ALL SELECT 4, 'DEFAULT', '', one || 'SET DEFAULT ' || expression, one || 'DROP DEFAULT', NULL
         WHERE expression IS NOT NULL AND attgenerated = ''
         UNION ALL SELECT 4, 'IDENTITY', '', make, each || 'DROP IDENTITY IF EXISTS', make

@@ -151,6 +151,8 @@ pub struct Requests {
     pub checks: u64,
     /// Counts the calls of `sync_schema`.
     pub syncs: u64,
+    /// The worker should store its position at once, though no change has moved it. It takes this back.
+    pub stores_position: bool,
     pub hold: Option<Hold>,
 }
 

@@ -8,10 +8,10 @@ use crate::compare::SAME_TEXT;
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::role::{self, Ownership};
-use crate::pg::{Oid, matview, spi, xact};
+use crate::pg::{Oid, domain, matview, spi, xact};
 use crate::publisher::definers::{Definers, Fetch, Relation};
 use crate::retry;
-use crate::row::{Row, record, records};
+use crate::row::{Param, Row, record, records};
 use crate::schema::create::Within;
 use std::collections::HashSet;
 
@@ -23,7 +23,7 @@ const LISTED: &str = "SELECT c.oid, c.oid::regclass, relnamespace::regnamespace,
     WHERE (relkind = 'm' OR relkind = 'r' AND relpersistence = 'u') AND nspname !~ '^receiver_ddl_'
       AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e') ORDER BY c.oid";
 
-const LOCAL: &str = "SELECT c.oid, relowner, relnamespace, relispopulated,
+const LOCAL: &str = "SELECT c.oid, relowner, relnamespace, reltype, (SELECT typarray FROM pg_type WHERE oid = reltype), relispopulated,
         string_agg(format('\"%s\"', replace(attname, '\"', '\"\"')), ', ' ORDER BY attnum),
         string_agg(quote_ident(attname), ', ' ORDER BY attnum) FILTER (WHERE attgenerated = '')
     FROM pg_class c LEFT JOIN pg_attribute ON attrelid = c.oid AND attnum > 0 AND NOT attisdropped
@@ -34,11 +34,11 @@ const LOCAL: &str = "SELECT c.oid, relowner, relnamespace, relispopulated,
 const UNVALIDATED: &str = "SELECT format('ALTER TABLE %s DROP CONSTRAINT %I', $1::regclass, conname),
         format('ALTER TABLE %s ADD CONSTRAINT %I %s', $1::regclass, conname, pg_get_constraintdef(oid)),
         format('COMMENT ON CONSTRAINT %I ON %s IS %L', conname, $1::regclass, obj_description(oid, 'pg_constraint'))
-    FROM pg_constraint WHERE conrelid = $1::regclass AND contype = 'c' AND NOT convalidated AND coninhcount = 0";
+    FROM pg_constraint WHERE conrelid = $1::regclass AND contype IN ('c', 'n') AND NOT convalidated AND coninhcount = 0";
 
 record! { struct Check { drop: String, add: String, comment: String } }
 record! { struct Remote { oid: u32, name: String, schema: String, is_view: bool, is_populated: bool } }
-record! { struct Local { oid: Oid, owner: Oid, schema: Oid, is_populated: bool, columns: String, stored_columns: String } }
+record! { struct Local { oid: Oid, owner: Oid, schema: Oid, row_type: Oid, array_type: Oid, is_populated: bool, columns: String, stored_columns: String } }
 
 /// Returns those that it could not bring. The connection's time zone is UTC.
 pub fn bring(subscription: &Subscription, publisher: &mut Connection, within: Within) -> Result<Vec<Finding>> {
@@ -116,8 +116,9 @@ fn relation(subscription: &Subscription, source: &mut Source<'_>) -> Result {
     );
     if remote.is_view && (!differing.is_empty() || !local.is_populated) {
         empty()?;
+        let reader = domain::Reader::new(local.row_type, -1)?;
         source.fetch(&format!("SELECT {text} FROM {name}"), |rows| {
-            role::run_as_owner(owner, || matview::append(local.oid, rows));
+            role::run_as_owner(owner, || matview::append(local.oid, &reader, rows));
             Ok(())
         })?;
         role::with_settings(&[("client_min_messages", "warning")], || {
@@ -126,13 +127,16 @@ fn relation(subscription: &Subscription, source: &mut Source<'_>) -> Result {
     } else if !differing.is_empty() {
         here(&format!("DELETE FROM ONLY {name} WHERE {chosen}"))?;
         let insert = format!(
-            "INSERT INTO {name} ({0}) OVERRIDING SYSTEM VALUE SELECT {0} FROM unnest($1::text[]::{name}[])",
+            "INSERT INTO {name} ({0}) OVERRIDING SYSTEM VALUE SELECT {0} FROM unnest($1)",
             local.stored_columns
         );
+        let reader = domain::Reader::new(local.array_type, -1)?;
         let checks: Vec<Check> = records(spi::query(UNVALIDATED, &[name])?)?;
         checks.iter().try_for_each(|check| here(&check.drop).map(drop))?;
         source.fetch(&format!("SELECT {text} FROM ONLY {name} WHERE {chosen}"), |rows| {
-            role::run_as_owner(owner, || spi::dynamic(&insert, &[&rows.to_vec()]).map(drop))
+            role::run_as_owner(owner, || {
+                spi::with_value(&insert, &reader, &rows.to_vec().to_text().unwrap_or_default())
+            })
         })?;
         checks.iter().try_for_each(|check| here(&check.add).and_then(|_| here(&check.comment)).map(drop))?;
     }

@@ -11,7 +11,7 @@ const PRINTED: &str = "WITH relation AS (SELECT * FROM pg_class WHERE relnamespa
         SELECT concat(pg_get_viewdef(oid), pg_get_indexdef(oid), pg_get_partkeydef(oid), reloptions) FROM relation
         UNION ALL SELECT concat_ws(' ', attname, format_type(atttypid, atttypmod), attcollation, attgenerated, attnotnull, pg_get_expr(adbin, adrelid))
         FROM relation r JOIN pg_attribute ON attrelid = r.oid AND attnum > 0 AND NOT attisdropped LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
-        UNION ALL SELECT conname || pg_get_constraintdef(oid) FROM pg_constraint WHERE connamespace = $1::regnamespace
+        UNION ALL SELECT conname || pg_get_constraintdef(oid) FROM pg_constraint WHERE connamespace = $1::regnamespace AND contype <> 'n'
         UNION ALL SELECT pg_get_triggerdef(t.oid) FROM relation r JOIN pg_trigger t ON tgrelid = r.oid WHERE NOT tgisinternal
         UNION ALL SELECT pg_get_ruledef(w.oid) FROM relation r JOIN pg_rewrite w ON ev_class = r.oid
         UNION ALL SELECT concat_ws(' ', polcmd, polpermissive, polroles, 'USING', pg_get_expr(polqual, polrelid), 'CHECK', pg_get_expr(polwithcheck, polrelid))

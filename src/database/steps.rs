@@ -7,7 +7,7 @@ use crate::pg::{Oid, role, spi, table, version};
 use crate::schema::object::{Details, Object, Part};
 use crate::schema::{Ddl, create, rights, statements};
 use dump::compare::Difference;
-use dump::{CatalogId, Entry, undo};
+use dump::{CatalogId, Entry, not_null, undo};
 use std::collections::{HashMap, HashSet};
 
 /// The server runs nobody's code for these, and some are not for an ordinary owner to make.
@@ -148,6 +148,9 @@ impl<'a> Steps<'a> {
             let schema =
                 source.statements.first().and_then(|sql| sql.rsplit_once(" WITH SCHEMA ")).unwrap_or_default().1;
             return self.run(source, &[format!("ALTER EXTENSION {} SET SCHEMA {schema}", text::quoted(&source.name))]);
+        }
+        if source.kind == "NOT NULL" {
+            return self.run(source, &not_null::realign(source, copy));
         }
         if source.kind == "PARTITION KEY" {
             return Err(refusal("a table's partition key cannot be changed"));

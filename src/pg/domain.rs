@@ -12,7 +12,7 @@ const UNVALIDATED: &str = "WITH RECURSIVE domain (oid) AS (
     SELECT conname FROM domain JOIN pg_constraint ON contypid = domain.oid GROUP BY conname HAVING NOT bool_or(convalidated)";
 
 pub struct Reader {
-    type_oid: Oid,
+    pub(super) type_oid: Oid,
     /// The type and modifier under all domains.
     base: (Oid, i32),
     /// The names of the checks to pass over.
@@ -37,7 +37,7 @@ impl Reader {
         Ok(Some(Reader::new(type_oid, typmod)?).filter(Reader::passes_over_any))
     }
 
-    fn new(type_oid: Oid, typmod: i32) -> Result<Reader> {
+    pub fn new(type_oid: Oid, typmod: i32) -> Result<Reader> {
         let base = nested::base_type(type_oid, typmod);
         let unvalidated = if base.0 == type_oid { Vec::new() } else { spi::column(UNVALIDATED, &[&type_oid])? };
         let parts = match nested::layout(base.0) {
@@ -60,7 +60,7 @@ impl Reader {
     }
 
     /// In the current memory context.
-    pub fn read(&self, literal: &[u8]) -> Datum {
+    pub(super) fn read(&self, literal: &[u8]) -> Datum {
         let value = match &self.parts {
             Parts::None => codec::input(self.base.0, self.base.1, literal),
             Parts::Elements(element) => element.read_array(literal),
@@ -127,7 +127,7 @@ impl Reader {
     ///
     /// # Safety
     /// The value is of the base type.
-    pub unsafe fn check(&self, value: Option<Datum>) {
+    pub(super) unsafe fn check(&self, value: Option<Datum>) {
         if self.type_oid == self.base.0 {
             return;
         }

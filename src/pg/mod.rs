@@ -7,7 +7,7 @@
 
 pub mod call;
 pub mod codec;
-mod domain;
+pub mod domain;
 pub mod erase;
 pub mod expression;
 pub mod heap;

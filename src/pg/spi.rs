@@ -51,6 +51,20 @@ pub fn dynamic(sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
     once(sql, params, false, read_rows)
 }
 
+/// Runs a statement whose `$1` is what `reader` makes of `literal`, with the reader's type.
+pub fn with_value(sql: &str, reader: &super::domain::Reader, literal: &str) -> Result {
+    let (sql, mut type_oid) = (text::to_c(sql), reader.type_oid);
+    // SAFETY: SPI is connected, and there is one parameter, which is of that type and not NULL.
+    run(
+        &[],
+        |_| (),
+        |_, _, _| unsafe {
+            let mut value = reader.read(&text::encode(literal));
+            sys::SPI_execute_with_args(sql.as_ptr(), 1, &mut type_oid, &mut value, std::ptr::null(), false, 0)
+        },
+    )
+}
+
 /// Runs a query under the active snapshot, where the others take a new one.
 pub fn read(sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
     once(sql, params, true, read_rows)

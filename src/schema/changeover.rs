@@ -3,6 +3,7 @@
 //! The new list holds from the stream's position on, however far behind that is. The routine check acts only once the
 //! stream has caught up, and by then the list may have been changed back.
 use super::reconcile::INTERRUPTED;
+use crate::catalog::origins;
 use crate::catalog::progress::{self, Stage};
 use crate::catalog::registry::State;
 use crate::catalog::subscription::Subscription;
@@ -26,13 +27,19 @@ const OLDER_THAN_SLOT: &str = "SELECT pubname FROM pg_publication p, pg_replicat
 
 /// For `alter`, while the stream still runs under the list of `old`.
 pub fn prepare(old: &Subscription) -> Result {
-    let status = || old.key().with(|entry| entry.status);
+    let key = old.key();
     let mut drained_to = None;
-    if old.started && old.reads_catalog() && status().state == State::Streaming {
+    if old.started && old.reads_catalog() && key.with(|entry| entry.status.state) == State::Streaming {
         let deadline = Some(Instant::now() + DRAIN);
         // The old conninfo may lead nowhere by now, and then nothing is known.
         if let Ok(end) = position::end(old, deadline) {
-            drained_to = process::poll(deadline, || Ok((status().applied_lsn >= end).then_some(end)))?;
+            drained_to = process::poll(deadline, || {
+                process::wake(key.with(|entry| {
+                    entry.requests.stores_position = entry.status.applied_lsn >= end;
+                    entry.worker.pid
+                }));
+                Ok((origins::position(key)? >= end).then_some(end))
+            })?;
         }
     }
     progress::set_changeover(old.id, drained_to)

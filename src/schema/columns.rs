@@ -2,7 +2,6 @@
 use super::ddl::{Ddl, relation_owner};
 use super::object::{Attribute, Details, Kind, Object, Part, Table, is_sent, replicated_columns};
 use super::poll::names;
-
 use super::store::Awaits;
 use crate::catalog::{self, sources::ONE_TIME_ZONE};
 use crate::error::Result;
@@ -68,10 +67,7 @@ pub fn definition(table: &Table, column: &Attribute, is_mapped: bool) -> String 
         (_, _, Some(identity)) if table.bound.is_none() => text += &format!(" {identity}"),
         _ => {}
     }
-    if let Some(name) = column.not_null_name.as_ref().filter(|_| column.not_null) {
-        text += &format!(" CONSTRAINT {}", ident(name));
-    }
-    text + if column.not_null { " NOT NULL" } else { "" }
+    text + &super::not_null::clause(column)
 }
 
 fn identity(column: &Attribute, is_mapped: bool) -> Option<String> {
@@ -109,7 +105,7 @@ impl Editor<'_> {
 
     /// For a column that the publisher no longer sends, so that inserts can go on without it.
     pub fn relax(&self, column: &str) -> Result {
-        self.ddl.attempt(|| self.alter(&format!("ALTER COLUMN {} DROP NOT NULL", ident(column)))).map(drop)
+        self.ddl.attempt(|| self.drop_not_null(column)).map(drop)
     }
 
     /// Rows that are there already read as they do on the publisher, unless it computed a value for each.
@@ -135,7 +131,7 @@ impl Editor<'_> {
         catalog::columns::added(&self.table, &column.name, value.as_deref())?;
         self.set_default(column)?;
         if constrain && column.not_null {
-            self.alter(&format!("ALTER COLUMN {name} SET NOT NULL"))?;
+            self.set_not_null(column)?;
         }
         match identity(column, false) {
             Some(identity) if constrain => self.alter(&format!("ALTER COLUMN {name} ADD {identity}")),
@@ -295,8 +291,8 @@ impl Editor<'_> {
                     self.set_default(column)?;
                 }
                 ColumnStep::SetDefault => self.set_default(column)?,
-                ColumnStep::SetNotNull(true) if !here.not_null => set("SET NOT NULL")?,
-                ColumnStep::SetNotNull(false) if here.not_null => set("DROP NOT NULL")?,
+                ColumnStep::SetNotNull(true) if !here.not_null => self.set_not_null(column)?,
+                ColumnStep::SetNotNull(false) if here.not_null => self.drop_not_null(&column.name)?,
                 ColumnStep::AddIdentity if !here.is_identity && !here.inherited => {
                     set("DROP DEFAULT")?;
                     column.sequence.iter().try_for_each(|options| names::free_sequence(self.ddl, options))?;
@@ -321,7 +317,7 @@ pub fn lift(ddl: Ddl<'_>, table: &Name, kind: Kind, until: Awaits) -> Result {
     let sql = "SELECT c.oid, conname, nspname, relname, relowner, pg_get_constraintdef(c.oid)
         FROM pg_constraint c JOIN pg_class t ON t.oid = conrelid JOIN pg_namespace n ON n.oid = relnamespace
         WHERE to_regclass($1) IN (conrelid, confrelid) AND conparentid = 0
-          AND CASE WHEN $2::boolean THEN contype = 'f' ELSE contype = 'c' AND NOT convalidated AND coninhcount = 0 END";
+          AND CASE WHEN $2::boolean THEN contype = 'f' ELSE contype IN ('c', 'n') AND NOT convalidated AND coninhcount = 0 END";
     record! { struct Constraint { oid: u32, name: String, schema: String, table: String, owner: Oid, definition: String } }
     for found in records::<Constraint>(spi::query(sql, &[&table.quoted(), &(kind == Kind::ForeignKey)])?)? {
         let (name, table) = (Name::new(&found.schema, &found.name), Name::new(&found.schema, &found.table));

@@ -3,6 +3,7 @@
 //! What has to be created is first stored as pending, in one transaction, and crossed off as it is made. So a crash
 //! cannot leave a table that looks like the user's own but lacks its indexes.
 use super::columns;
+use super::columns::Editor;
 use super::ddl::{Ddl, relation_owner};
 use super::object::{Attribute, Details, Kind, Object, Table, table_key};
 use super::poll::{layout, names};
@@ -201,6 +202,11 @@ fn create(ddl: Ddl<'_>, object: &Object, attached: &[&Object]) -> Result {
             sequences.try_for_each(|options| names::free_sequence(ddl, options))?;
         }
         statements::create(ddl, object, owner, attached)?.iter().try_for_each(|sql| ddl.run_in(role, &home, sql))?;
+        if let Some(child) = object.as_table().filter(|table| table.bound.is_none() && !table.parents.is_empty())
+            && ddl.table_of(object)? == *name
+        {
+            Editor { ddl, table: name.clone(), owner }.match_not_nulls(child)?;
+        }
         rights::close_created(ddl, object, owner)?;
         match ddl.attempt(|| attach(ddl, object))? {
             // The default partition has yet to give up these rows, and one that is published on its own can wait.

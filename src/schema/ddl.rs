@@ -96,12 +96,6 @@ impl Ddl<'_> {
         rights::with_lent(self.subscription, role, home, referenced, || self.run_at(role, home, sql))
     }
 
-    /// As far back as the log goes.
-    pub fn has_run(&self, statement: &str) -> Result<bool> {
-        let sql = "SELECT EXISTS (SELECT FROM receiver.statement_log WHERE subscription = $1::integer AND statement = $2 AND outcome = 'applied')";
-        Ok(spi::one(sql, &[&self.subscription.id, &statement])?.flag())
-    }
-
     pub fn hand_over(&self, table: &Name, owner: Oid) -> Result {
         self.run(self.subscription.owner(), &format!("ALTER TABLE {table} OWNER TO {}", ident(&role::name(owner))))
     }

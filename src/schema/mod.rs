@@ -14,6 +14,7 @@ pub mod expressions;
 pub mod follow;
 mod localize;
 pub mod named;
+mod not_null;
 pub mod object;
 pub mod poll;
 pub mod reconcile;

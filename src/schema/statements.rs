@@ -1,7 +1,7 @@
 //! The statements that create an object from its description.
-use super::columns;
 use super::ddl::{Ddl, reference};
 use super::object::{Attribute, Details, Kind, Object, Table, has_column_list, replicated_columns};
+use super::{columns, not_null};
 use crate::catalog::mapping::Mapping;
 use crate::error::Result;
 use crate::pg::text::{Name, ident, literal};
@@ -30,9 +30,14 @@ pub fn create(ddl: Ddl<'_>, object: &Object, owner: Oid, attached: &[&Object]) -
             let attribute = |column: &Attribute| format!("{} {}", ident(&column.name), column.type_name);
             format!("CREATE TYPE {name} AS ({})", list(columns, attribute))
         }
-        Details::Domain { definition, default, not_null } => {
+        Details::Domain { definition, default, not_null, not_null_name } => {
             let default = default.as_ref().map(|default| format!(" DEFAULT {default}")).unwrap_or_default();
-            format!("CREATE DOMAIN {name} AS {definition}{default}{}", if *not_null { " NOT NULL" } else { "" })
+            let constraint =
+                not_null_name.as_ref().map(|name| format!(" CONSTRAINT {}", ident(name))).unwrap_or_default();
+            format!(
+                "CREATE DOMAIN {name} AS {definition}{default}{constraint}{}",
+                if *not_null { " NOT NULL" } else { "" }
+            )
         }
         Details::Sequence { definition, .. } => format!("CREATE SEQUENCE {name} {definition}"),
         Details::Function { definition, .. } => definition.clone(),
@@ -89,7 +94,11 @@ fn table(ddl: Ddl<'_>, object: &Object, table: &Table, attached: &[&Object]) -> 
         let generated = column.generated.clone().filter(|_| !is_repeated);
         columns::definition(table, &Attribute { generated, ..column.clone() }, is_mapped)
     };
-    let mut create = format!("CREATE TABLE {name} ({})", list(columns.map(definition).chain(checks), |part| part));
+    // The constraint of an inherited column can be given its own name only now.
+    let not_nulls =
+        replicated_columns(table).filter(|column| inherits && column.inherited).filter_map(not_null::of_its_own);
+    let parts = columns.map(definition).chain(checks).chain(not_nulls);
+    let mut create = format!("CREATE TABLE {name} ({})", list(parts, |part| part));
     if inherits {
         create += &format!(" INHERITS ({})", list(&table.parents, |parent| parent.to_string()));
     }
@@ -102,11 +111,8 @@ fn table(ddl: Ddl<'_>, object: &Object, table: &Table, attached: &[&Object]) -> 
     let mut statements = vec![create];
     for column in replicated_columns(table) {
         let mut actions: Vec<String> = column.storage.iter().map(|storage| format!("SET STORAGE {storage}")).collect();
-        if let Some(inherited) = above.iter().find(|here| here.name == column.name && inherits && column.inherited) {
+        if inherits && column.inherited {
             actions.extend(column.default.iter().map(|default| format!("SET DEFAULT {default}")));
-            if inherited.not_null != column.not_null {
-                actions.push(format!("{} NOT NULL", if column.not_null { "SET" } else { "DROP" }));
-            }
         }
         for action in actions {
             statements.push(format!("ALTER TABLE ONLY {name} ALTER COLUMN {} {action}", ident(&column.name)));

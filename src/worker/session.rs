@@ -259,7 +259,7 @@ impl Session {
         Ok(())
     }
 
-    fn show(&self, is_well: bool) {
+    fn show(&mut self, is_well: bool) {
         let sequencer = &self.pipeline.sequencer;
         let positions = sequencer.acks.positions();
         let behind_since = sequencer.oldest().or(sequencer.newest().filter(|_| self.pace.in_backlog()));
@@ -274,6 +274,9 @@ impl Session {
             status.queue_depth = depth;
             status.behind_since = behind_since;
             status.set_applied(positions.applied);
+            if std::mem::take(&mut entry.requests.stores_position) {
+                self.urgency = Urgency::Asked;
+            }
         });
     }
 

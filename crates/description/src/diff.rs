@@ -183,7 +183,8 @@ pub fn column<'a>(old: &Attribute, new: &'a Attribute) -> Vec<ColumnStep<'a>> {
     if old.default != new.default && new.generated.is_none() && new.identity.is_none() {
         steps.push(ColumnStep::SetDefault);
     }
-    if old.not_null != new.not_null {
+    // One that was never validated has a name all the same.
+    if old.not_null != new.not_null || !new.not_null && old.not_null_name.is_some() && new.not_null_name.is_none() {
         steps.push(ColumnStep::SetNotNull(new.not_null));
     }
     match (&old.identity, &new.identity) {

@@ -33,6 +33,8 @@ pub enum Details<N, P> {
         definition: String,
         default: Option<String>,
         not_null: bool,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        not_null_name: Option<String>,
     },
     Composite {
         columns: Vec<Attribute>,
@@ -168,6 +170,10 @@ pub struct Attribute {
     pub not_null: bool,
     /// From version 18, NOT NULL is a constraint with a name.
     pub not_null_name: Option<String>,
+    /// The table has that constraint of its own, whatever its parents have.
+    pub not_null_is_local: bool,
+    /// Its children need not have it.
+    pub not_null_no_inherit: bool,
     pub inherited: bool,
     pub default: Option<String>,
     pub generated: Option<String>,

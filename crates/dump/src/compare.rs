@@ -1,5 +1,5 @@
 //! Pairs the entries of two databases.
-use crate::Entry;
+use crate::{Entry, not_null};
 use std::collections::{HashMap, HashSet};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -80,6 +80,9 @@ fn differ<'a>(source: &'a Entry, copy: &'a Entry, is_equivalent: Equivalence<'_>
     match (source.kind.as_str(), source.statements.split_first(), copy.statements.split_first()) {
         // Their properties are entries of their own.
         ("TABLE" | "SEQUENCE" | "SCHEMA", ..) => {}
+        ("NOT NULL", ..) => {
+            return (!not_null::realign(source, copy).is_empty()).then_some(Difference::Unlike { source, copy });
+        }
         _ if source.is_grant() => {
             return (as_set(source) != as_set(copy)).then_some(Difference::Unlike { source, copy });
         }

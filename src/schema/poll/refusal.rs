@@ -3,7 +3,6 @@ use super::{Described, When, definition, layout, parts, tables_in, types};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, TableState};
 use crate::error::{Error, Kind, Result};
-use crate::pg::text::ident;
 use crate::pg::{Oid, spi, xact};
 use crate::publisher::{Publisher, catalog, position};
 use crate::retry;
@@ -132,7 +131,8 @@ fn allow_null(
         let Some(table) = layout::local_name(ddl, object)? else { continue };
         let Some(owner) = relation_owner(&table)? else { continue };
         let mut stored = ddl.store().ours(&object.key)?;
-        for here in columns::local_columns(&table)?.iter().filter(|here| here.not_null) {
+        let editor = Editor { ddl, table, owner };
+        for here in columns::local_columns(&editor.table)?.iter().filter(|here| here.not_null) {
             let now = name_now(&here.name).and_then(|name| new.columns.iter().find(|column| column.name == name));
             let is_named = error.quotes(&here.name) || now.is_some_and(|now| error.quotes(&now.name));
             if !(is_named && is_altered(&here.name) || now.is_some_and(|now| !now.not_null)) {
@@ -142,12 +142,15 @@ fn allow_null(
                 Some(Details::Table(old)) => {
                     let is_it =
                         |was: &&mut Attribute| now.map_or(was.name == here.name, |now| was.number == now.number);
-                    old.columns.iter_mut().find(is_it).is_some_and(|was| std::mem::take(&mut was.not_null))
+                    old.columns
+                        .iter_mut()
+                        .find(is_it)
+                        .is_some_and(|was| std::mem::take(&mut was.not_null) | was.not_null_name.take().is_some())
                 }
-                _ => ddl.has_run(&format!("ALTER TABLE {table} ALTER COLUMN {} SET NOT NULL", ident(&here.name)))?,
+                _ => editor.has_set_not_null(&here.name)?,
             };
             if is_ours {
-                Editor { ddl, table: table.clone(), owner }.relax(&here.name)?;
+                editor.relax(&here.name)?;
                 stored.iter().try_for_each(|stored| ddl.store().amend(&stored.key, stored))?;
             }
         }

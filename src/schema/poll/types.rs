@@ -54,8 +54,13 @@ fn change(ddl: Ddl<'_>, old: Object, new: &Object, when: When<'_>) -> Result {
             Details::Enum { labels: labels_for_now(before, labels, when) }
         }
         (Details::Sequence { .. }, ..) | (.., When::Reached) => new.details.clone(),
-        (Details::Domain { not_null: was, .. }, Details::Domain { definition, default, not_null }, _) => {
-            Details::Domain { definition: definition.clone(), default: default.clone(), not_null: *was && *not_null }
+        (Details::Domain { not_null: was, .. }, Details::Domain { definition, default, not_null, .. }, _) => {
+            Details::Domain {
+                definition: definition.clone(),
+                default: default.clone(),
+                not_null: *was && *not_null,
+                not_null_name: None,
+            }
         }
         (Details::Composite { .. } | Details::Other(_), _, When::Refused(error)) if error.routine != "record_in" => {
             old.details.clone()

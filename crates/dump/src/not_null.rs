@@ -1,0 +1,23 @@
+//! The entries of NOT NULL, whose statements have a constraint's name only from version 18.
+use crate::{Entry, scan};
+
+/// What is before `ADD CONSTRAINT`, the name, and whether children inherit it.
+fn parts(entry: &Entry) -> Option<(&str, &str, bool)> {
+    let (alter, constraint) = scan::split(entry.statements.first()?, "ADD CONSTRAINT ")?;
+    let (name, column) = scan::split(constraint, " NOT NULL ")?;
+    Some((alter, name, scan::split(column, " NO INHERIT").is_none()))
+}
+
+/// The statements that make the copy's like the source's. There are none if either has no name of its own.
+pub fn realign(source: &Entry, copy: &Entry) -> Vec<String> {
+    let Some(((alter, name, is_inherited), (_, old_name, was_inherited))) = parts(source).zip(parts(copy)) else {
+        return Vec::new();
+    };
+    // Renaming reaches the children that inherit it, and fails if theirs have other names.
+    let steps = [
+        (was_inherited && !is_inherited).then(|| format!("{alter}ALTER CONSTRAINT {old_name} NO INHERIT")),
+        (name != old_name).then(|| format!("{alter}RENAME CONSTRAINT {old_name} TO {name}")),
+        (is_inherited && !was_inherited).then(|| format!("{alter}ALTER CONSTRAINT {name} INHERIT")),
+    ];
+    steps.into_iter().flatten().collect()
+}
