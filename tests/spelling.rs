@@ -82,6 +82,22 @@ fn what_a_server_stores_otherwise_than_it_was_given_is_no_difference() {
 }
 
 #[test]
+fn rights_and_roles_that_are_printed_in_another_way_are_no_difference() {
+    let t = from_oldest_to_newest();
+    t.source.run(&format!(
+        "CREATE ROLE second; CREATE ROLE first; {TABLE}; CREATE POLICY pair ON x TO second, first USING (true);
+         CREATE TABLE y(id int PRIMARY KEY); ALTER TABLE x OWNER TO first; ALTER TABLE y OWNER TO first;
+         REVOKE TRUNCATE ON x FROM first; REVOKE ALL ON y FROM first; GRANT ALL ON x TO second;
+         ALTER DEFAULT PRIVILEGES FOR ROLE first REVOKE DELETE ON TABLES FROM first;
+         CREATE FUNCTION f(json json) RETURNS int LANGUAGE sql AS 'SELECT 1'; COMMENT ON FUNCTION f IS 'one'; REVOKE ALL ON FUNCTION f FROM PUBLIC"
+    ));
+    whole::start_clone(&t, "", "");
+    switches_over(&t);
+    let rights = "SELECT has_table_privilege('first', 'x', 'TRUNCATE'), has_table_privilege('first', 'x', 'MAINTAIN'), has_function_privilege('first', 'f(json)', 'EXECUTE')";
+    assert_eq!(t.copy.one(rights), "f|t|f");
+}
+
+#[test]
 fn objects_that_only_values_and_bodies_name_are_there_before_the_rows() {
     for whole in [true, false] {
         let t = link();

@@ -80,7 +80,7 @@ fn each_write_reaches_every_node_once() {
 fn a_route_that_is_seen_before_its_slot_exists_is_still_known_later() {
     let (dbs, _nodes) = network(2, "CREATE TABLE x(node int)", &[(0, 1)], "");
     dbs[0].run("SELECT pg_create_physical_replication_slot('filler' || g) FROM generate_series(1, 20) g");
-    dbs[1].run(&format!("SELECT receiver.subscribe('back', '{}', '{{p}}', copy_data => false)", dbs[0].conninfo));
+    dbs[1].run(&format!("SELECT receiver.subscribe('back', '{}', '{{p}}')", dbs[0].conninfo));
     dbs[1].refuses("SELECT receiver.wait('back')", "slots are in use");
     dbs[0].run("SELECT receiver.wait('s10')");
     dbs[0].run("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots");

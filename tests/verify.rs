@@ -95,7 +95,9 @@ fn values_that_the_local_types_have_converted_raise_no_alarm() {
     let t = link();
     t.copy.run("ALTER DATABASE postgres SET TimeZone = 'Asia/Tokyo'");
     t.source.run("CREATE TABLE x(id int PRIMARY KEY, at timestamp, n numeric, v text); INSERT INTO x VALUES (1, '2020-01-01', 1.5, 'ab   ')");
-    t.copy.run("CREATE DOMAIN price AS numeric(10, 2); CREATE TABLE x(id int PRIMARY KEY, at timestamptz, n price, v varchar(3))");
+    t.copy.run(
+        "CREATE DOMAIN price AS numeric(10, 2); CREATE TABLE x(id int PRIMARY KEY, at timestamptz, n price, v char(3))",
+    );
     t.subscribe("");
     let copied = t.copy.one("TABLE x");
     assert_eq!(t.call("verify", ""), ["public.x|0|0|0"]);

@@ -102,10 +102,9 @@
         'not_null_name', k.conname,
         'not_null_is_local', coalesce(k.conislocal, false),
         -- Before version 18 only a child that lacks it shows this.
-        'not_null_no_inherit', coalesce(k.connoinherit, a.attnotnull AND EXISTS (
-            SELECT FROM pg_inherits JOIN pg_attribute heir ON heir.attrelid = inhrelid
-            WHERE inhparent = a.attrelid AND heir.attname = a.attname AND NOT heir.attnotnull
-              AND (SELECT relkind FROM pg_class WHERE oid = a.attrelid) <> 'p')),
+        'not_null_no_inherit', coalesce(k.connoinherit, a.attnotnull AND (SELECT relhassubclass AND relkind <> 'p' FROM pg_class WHERE oid = a.attrelid) AND EXISTS (
+            WITH RECURSIVE tree (oid) AS (SELECT a.attrelid UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = tree.oid)
+            SELECT FROM tree JOIN pg_attribute child ON child.attrelid = tree.oid WHERE child.attname = a.attname AND NOT child.attnotnull)),
         'inherited', NOT a.attislocal,
         'default', CASE WHEN a.attgenerated = '' THEN pg_get_expr(d.adbin, d.adrelid) END,
         'generated', CASE WHEN a.attgenerated <> '' THEN format('(%s) %s', pg_get_expr(d.adbin, d.adrelid), CASE a.attgenerated WHEN 's' THEN 'STORED' ELSE 'VIRTUAL' END) END,

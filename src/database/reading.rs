@@ -206,8 +206,9 @@ pub(super) fn respell(text: &mut String) {
 fn respell_item(item: &mut Item) {
     respell(&mut item.definition);
     respell(&mut item.drop);
+    // Nothing tells an argument's name from its type there, so neither is quoted, as in version 14.
     if let Some((name, arguments)) = item.name.split_once('(').filter(|_| item.name.ends_with(')')) {
-        item.name = format!("{name}({}", keywords::respell(arguments, Text::Types, version::MAJOR));
+        item.name = format!("{name}({}", keywords::respell(arguments, Text::Types, 14));
     }
 }
 

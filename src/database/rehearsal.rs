@@ -14,7 +14,7 @@ const PRINTED: &str = "WITH relation AS (SELECT * FROM pg_class WHERE relnamespa
         UNION ALL SELECT conname || pg_get_constraintdef(oid) FROM pg_constraint WHERE connamespace = $1::regnamespace AND contype <> 'n'
         UNION ALL SELECT pg_get_triggerdef(t.oid) FROM relation r JOIN pg_trigger t ON tgrelid = r.oid WHERE NOT tgisinternal
         UNION ALL SELECT pg_get_ruledef(w.oid) FROM relation r JOIN pg_rewrite w ON ev_class = r.oid
-        UNION ALL SELECT concat_ws(' ', polcmd, polpermissive, polroles, 'USING', pg_get_expr(polqual, polrelid), 'CHECK', pg_get_expr(polwithcheck, polrelid))
+        UNION ALL SELECT concat_ws(' ', polcmd, polpermissive, ARRAY(SELECT unnest(polroles) ORDER BY 1), 'USING', pg_get_expr(polqual, polrelid), 'CHECK', pg_get_expr(polwithcheck, polrelid))
         FROM relation r JOIN pg_policy ON polrelid = r.oid
         UNION ALL SELECT pg_get_statisticsobjdef(oid) FROM pg_statistic_ext WHERE stxnamespace = $1::regnamespace
         UNION ALL SELECT (to_jsonb(c) - '{oid,collnamespace,collowner}'::text[])::text FROM pg_collation c WHERE collnamespace = $1::regnamespace

@@ -76,7 +76,6 @@ pub fn compare<'a>(source: &'a [Entry], copy: &'a [Entry], is_equivalent: Equiva
 }
 
 fn differ<'a>(source: &'a Entry, copy: &'a Entry, is_equivalent: Equivalence<'_>) -> Option<Difference<'a>> {
-    let as_set = |entry: &'a Entry| entry.statements.iter().collect::<HashSet<&String>>();
     match (source.kind.as_str(), source.statements.split_first(), copy.statements.split_first()) {
         // Their properties are entries of their own.
         ("TABLE" | "SEQUENCE" | "SCHEMA", ..) => {}
@@ -84,7 +83,7 @@ fn differ<'a>(source: &'a Entry, copy: &'a Entry, is_equivalent: Equivalence<'_>
             return (!not_null::realign(source, copy).is_empty()).then_some(Difference::Unlike { source, copy });
         }
         _ if source.is_grant() => {
-            return (as_set(source) != as_set(copy)).then_some(Difference::Unlike { source, copy });
+            return (rights(source, source) != rights(copy, source)).then_some(Difference::Unlike { source, copy });
         }
         (_, Some((wanted, wanted_tuning)), Some((present, tuning))) => {
             if wanted != present && !is_equivalent(source, copy) {
@@ -97,6 +96,17 @@ fn differ<'a>(source: &'a Entry, copy: &'a Entry, is_equivalent: Equivalence<'_>
         _ => {}
     }
     (source.has_own_owner() && source.owner != copy.owner).then_some(Difference::OtherOwner { source, copy })
+}
+
+/// The statements of `entry`, to be compared with those of `source`. From version 17 a table's owner also has MAINTAIN,
+/// which it keeps here when an older publisher has revoked some of its other rights.
+fn rights(entry: &Entry, source: &Entry) -> HashSet<String> {
+    const BEFORE_17: &str = "REVOKE SELECT,INSERT,REFERENCES,DELETE,TRIGGER,TRUNCATE,UPDATE ON TABLE";
+    let is_older = source.statements.iter().any(|sql| sql.contains(BEFORE_17));
+    let as_before_17 =
+        |sql: &String| sql.replace("REVOKE ALL ON TABLE", BEFORE_17).replace(",MAINTAIN", "").replace("MAINTAIN,", "");
+    let statements = entry.statements.iter().map(|sql| if is_older { as_before_17(sql) } else { sql.clone() });
+    statements.filter(|sql| !(is_older && sql.contains("GRANT MAINTAIN ON TABLE"))).collect()
 }
 
 /// Columns, defaults and the like come with their relation, and all its parts go or stay with it.

@@ -128,6 +128,10 @@ fn allow_null(
             .map(|(name, _)| name.as_str())
     };
     for (object, new) in tables_in(&described.objects) {
+        // A parent that is published on its own has not refused the row.
+        if ![0, state.remote_oid].contains(&object.under) {
+            continue;
+        }
         let Some(table) = layout::local_name(ddl, object)? else { continue };
         let Some(owner) = relation_owner(&table)? else { continue };
         let mut stored = ddl.store().ours(&object.key)?;
