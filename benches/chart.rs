@@ -8,7 +8,8 @@ const SERIES: [(&str, &str); 2] = [("stock publisher", "#336791"), ("packed stre
 /// Each workload has its speed against the built-in worker, for each of `SERIES`.
 pub fn svg<'a>(workloads: impl Iterator<Item = (&'a str, [f64; 2])>) -> String {
     let text = |x: f64, y: f64, more: &str, words: &str| format!("<text x='{x:.0}' y='{y}' {more}>{words}</text>\n");
-    let (mut body, mut y) = (text(10.0, 18.0, "", "Times as fast as CREATE SUBSCRIPTION:"), 32.0);
+    let mut body = text(10.0, 18.0, "", "Times as fast as CREATE SUBSCRIPTION:");
+    let mut y = 32.0;
     for (at, (name, colour)) in SERIES.iter().enumerate() {
         body += &text(290.0 + 120.0 * at as f64, 18.0, &format!("fill='{colour}' font-weight='bold'"), name);
     }

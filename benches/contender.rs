@@ -26,7 +26,8 @@ impl Contender {
 
     /// Subscribes with no copy, and leaves the subscription stopped.
     pub fn prepare(self, source: &Db, copy: &Db) {
-        let (name, conninfo) = (self.name(), &source.conninfo);
+        let name = self.name();
+        let conninfo = &source.conninfo;
         match self {
             Contender::Receiver(_, options) => {
                 let publications = if options.contains("raw") { "NULL" } else { "'{p}'" };

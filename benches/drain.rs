@@ -72,7 +72,8 @@ fn round(workload: &Workload, route: Route<'_>, contenders: &[Contender], on_cop
         source.awaits("SELECT count(*) FROM pg_replication_slots WHERE active", "0");
         sink::seconds(&publisher, Duration::from_millis(nap))
     };
-    let (expected, sink) = (digests(&source), read(1).min(read(10)));
+    let expected = digests(&source);
+    let sink = read(1).min(read(10));
     let measure = |(contender, cluster): (&Contender, Cluster)| {
         if workload.limit == Limit::Disk {
             cluster.evict();
@@ -80,7 +81,9 @@ fn round(workload: &Workload, route: Route<'_>, contenders: &[Contender], on_cop
         let copy = cluster.db("postgres");
         contender.switch(&copy, true);
         rig::until("there is a worker", || !contender::workers(&copy).is_empty());
-        let (began, mut seen, mut megabytes) = (Instant::now(), HashMap::new(), 0.0_f64);
+        let began = Instant::now();
+        let mut seen = HashMap::new();
+        let mut megabytes = 0.0_f64;
         let mut workers = Vec::new();
         for poll in 0.. {
             let is_done = !copy.one("TABLE marker").is_empty();
@@ -138,7 +141,8 @@ fn table(workloads: &[Workload], route: Route<'_>, contenders: &[Contender]) -> 
                     .product::<f64>()
                     .powf(1.0 / chosen.len() as f64)
             };
-            let (speed, cpu) = (mean(|f| f.wall), mean(|f| f.cpu));
+            let speed = mean(|f| f.wall);
+            let cpu = mean(|f| f.cpu);
             println!("{}, {group} workloads: {speed:.2}x as fast as built_in, on 1/{cpu:.1} of its CPU", names[at]);
         }
     }

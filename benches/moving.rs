@@ -38,7 +38,8 @@ pub fn clone() {
         seconds
     };
     let (theirs, ours): (Vec<f64>, Vec<f64>) = (0..setting("ROUNDS", 3)).map(|_| (once(false), once(true))).unzip();
-    let (theirs, ours) = (median(theirs), median(ours));
+    let theirs = median(theirs);
+    let ours = median(ours);
     println!(
         "pgbench scale 50: pg_dump -j2 and pg_restore -j2 {theirs:.1} s, clone {ours:.1} s, {:.1}x",
         theirs / ours
@@ -48,7 +49,8 @@ pub fn clone() {
 /// Writes to every table in turn on `old`, and on `new` once `old` has refused and `new` is known to be ready.
 /// Returns the longest time between two writes.
 fn longest_gap(old: Db, new: Db, tables: usize, switched: std::sync::mpsc::Receiver<()>) -> Duration {
-    let (mut last, mut longest) = (Instant::now(), Duration::ZERO);
+    let mut last = Instant::now();
+    let mut longest = Duration::ZERO;
     new.run("SELECT");
     for table in (1..=tables).cycle() {
         let insert = format!("INSERT INTO t{table} DEFAULT VALUES");
@@ -70,15 +72,18 @@ pub fn switchover() {
     const TABLES: usize = 1000;
     for has_way_back in [false, true] {
         let once = |_| {
-            let (publisher, subscriber) = (contender::server(Install::ours(), &[]), subscriber());
-            let (source, copy) = (publisher.db("postgres"), subscriber.db("postgres"));
+            let publisher = contender::server(Install::ours(), &[]);
+            let subscriber = subscriber();
+            let source = publisher.db("postgres");
+            let copy = subscriber.db("postgres");
             source.run(&each(
                 TABLES,
                 "EXECUTE format('CREATE TABLE t%s(id bigserial PRIMARY KEY); INSERT INTO t%1$s DEFAULT VALUES', g)",
             ));
             clone_into(&copy, &source);
             let (tell, switched) = std::sync::mpsc::channel();
-            let (old, new) = (source.another(), copy.another());
+            let old = source.another();
+            let new = copy.another();
             let writer = std::thread::spawn(move || longest_gap(old, new, TABLES, switched));
             let way_back = if has_way_back { format!("'{}'", copy.conninfo) } else { "NULL".into() };
             let call = timed(|| copy.run(&format!("SELECT receiver.switchover('s', way_back => {way_back})")));

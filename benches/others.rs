@@ -32,7 +32,8 @@ fn inserts(count: usize) -> Workload {
 pub fn latency() {
     for contender in [Contender::BuiltIn, STOCK] {
         let (publisher, subscriber) = pair();
-        let (source, copy) = (publisher.db("postgres"), subscriber.db("postgres"));
+        let source = publisher.db("postgres");
+        let copy = subscriber.db("postgres");
         source.run("CREATE TABLE beat(id serial PRIMARY KEY); CREATE PUBLICATION p FOR ALL TABLES");
         copy.run("CREATE TABLE beat(id int PRIMARY KEY); CREATE TABLE seen(id int, at timestamptz);
             CREATE FUNCTION stamp() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO public.seen VALUES (NEW.id, clock_timestamp()); RETURN NULL; END';
@@ -61,8 +62,9 @@ pub fn latency() {
         let cpu = || rig::cpu_seconds(contender::workers(&copy)[0]).expect("the worker is alive");
         let before = cpu();
         std::thread::sleep(Duration::from_secs(10));
-        let (median, worst, idle) =
-            (delays[delays.len() / 2], delays[delays.len() * 99 / 100], (cpu() - before) * 10.0);
+        let median = delays[delays.len() / 2];
+        let worst = delays[delays.len() * 99 / 100];
+        let idle = (cpu() - before) * 10.0;
         println!(
             "latency at 1,000 a second, {}: median {median:.2} ms, 99th percentile {worst:.2} ms; idle {idle:.2}% of a core",
             contender.name()
@@ -84,7 +86,8 @@ pub fn scale() {
 pub fn unix_socket() {
     let figures =
         medians(&inserts(setting("SIZE", 200_000) / 2), Route::UnixSocket, &[Contender::BuiltIn, STOCK], "").1;
-    let (theirs, ours) = (figures[0].wall, figures[1].wall);
+    let theirs = figures[0].wall;
+    let ours = figures[1].wall;
     println!("over a Unix socket: {ours:.2} s, built-in {theirs:.2} s, {:.1}x", theirs / ours);
 }
 
@@ -186,7 +189,9 @@ pub fn copy() {
 
 pub fn verify() {
     let (publisher, subscriber) = pair();
-    let (source, copy, rows) = (publisher.db("postgres"), subscriber.db("postgres"), 50 * setting("SIZE", 200_000));
+    let source = publisher.db("postgres");
+    let copy = subscriber.db("postgres");
+    let rows = 50 * setting("SIZE", 200_000);
     source.run(&format!("CREATE TABLE big AS SELECT g AS id, md5(g::text) AS v FROM generate_series(1, {rows}) g; ALTER TABLE big ADD PRIMARY KEY (id)"));
     source.run("CREATE PUBLICATION p FOR ALL TABLES");
     copy.run(&format!("CREATE EXTENSION pg_receiver; SELECT receiver.subscribe('s', '{}', '{{p}}')", source.conninfo));

@@ -69,9 +69,10 @@ fn medians<const N: usize>(round: impl Fn() -> [f64; N]) -> [f64; N] {
 pub fn mappings() {
     let count = setting("SIZE", 200_000) / 2;
     let [mirror, shaped, history, by_trigger] = medians(|| {
-        let (publisher, subscribers) = (publisher(), [(); 4].map(|()| subscriber()));
-        let (source, [mirror, shaped, history, built_in]) =
-            (publisher.db("postgres"), subscribers.each_ref().map(|server| server.db("postgres")));
+        let publisher = publisher();
+        let subscribers = [(); 4].map(|()| subscriber());
+        let source = publisher.db("postgres");
+        let [mirror, shaped, history, built_in] = subscribers.each_ref().map(|server| server.db("postgres"));
         prepare(&source, &mirror, "mirror", "");
         prepare(&source, &shaped, "shaped", r#", '{"tenant": "7", "code": "md5(code)"}'"#);
         prepare(&source, &history, "history", ", mode => 'history'");
@@ -96,9 +97,11 @@ pub fn mappings() {
 pub fn shards() {
     let count = setting("SIZE", 200_000) / 10;
     let [ours, baseline] = medians(|| {
-        let (publisher, subscriber, shards) =
-            (publisher(), subscriber(), [(); 2].map(|()| contender::server(Install::ours(), &[])));
-        let (source, copy) = (publisher.db("postgres"), subscriber.db("postgres"));
+        let publisher = publisher();
+        let subscriber = subscriber();
+        let shards = [(); 2].map(|()| contender::server(Install::ours(), &[]));
+        let source = publisher.db("postgres");
+        let copy = subscriber.db("postgres");
         copy.run(&format!(
             "CREATE EXTENSION postgres_fdw; {} PARTITION BY HASH (id)",
             SALES.replace(" PRIMARY KEY", "")
@@ -129,7 +132,8 @@ pub fn idle() {
     let publisher = contender::server(Install::ours(), &room);
     let subscriber =
         contender::server(Install::ours(), &[&room[..], &[("shared_preload_libraries", "pg_receiver")]].concat());
-    let (source, copy) = (publisher.db("postgres"), subscriber.db("postgres"));
+    let source = publisher.db("postgres");
+    let copy = subscriber.db("postgres");
     source.run(&format!("{SALES}; CREATE PUBLICATION p FOR ALL TABLES"));
     copy.run("CREATE EXTENSION pg_receiver");
     for at in 0..SUBSCRIPTIONS {

@@ -11,7 +11,8 @@ pub fn seconds(publisher: &rig::Cluster, nap: Duration) -> f64 {
     let startup = b"\0\x03\0\0user\0postgres\0replication\0database\0wal_sender_timeout\x000\0\0";
     let began = Instant::now();
     socket.write_all(&[counted(startup), vec![b'Q'], counted(start)].concat()).expect("a write");
-    let (mut buffer, mut tail) = (vec![0; 8 << 20], Vec::new());
+    let mut buffer = vec![0; 8 << 20];
+    let mut tail = Vec::new();
     // The marker's transaction is the last, so only the end of each read need be searched.
     while !tail.windows(8).any(|window| window == b"\0marker\0") {
         std::thread::sleep(nap);

@@ -52,7 +52,7 @@ case $what in
 test)
     if [ $# = 0 ]; then
         lint
-        cargo test --locked -p stream -p description -p dump --tests
+        cargo test --locked -p stream -p description -p dump -p plan --tests
     fi
     on_servers "${PG:-15}" "$@"
     ;;

@@ -1,6 +1,6 @@
 \echo Use "ALTER EXTENSION pg_receiver UPDATE" to load this file. \quit
 
-ALTER TABLE receiver.progress ADD publications text[], ADD changeover_lsn pg_lsn;
+ALTER TABLE receiver.progress ADD publications text[], ADD changeover_lsn pg_lsn, ADD early_slot jsonb;
 UPDATE receiver.progress SET publications = s.publications FROM receiver.subscription s WHERE s.id = subscription;
 
 -- Version 0.1.0 stored its secrets as they were given.
@@ -32,7 +32,121 @@ BEGIN
     END LOOP;
 END
 $$;
-DELETE FROM receiver.brought WHERE class = 'pg_authid'::regclass;
+
+ALTER TABLE receiver.subscription ADD own_publication text;
+UPDATE receiver.subscription
+SET own_publication = (SELECT min(name) FROM unnest(publications) name WHERE name ~ '^pg_receiver_.*_[0-9a-f]{8}$')
+WHERE objects = 'all';
+
+CREATE TABLE receiver.column_place (table_id integer PRIMARY KEY, places jsonb NOT NULL);
+COMMENT ON TABLE receiver.column_place IS 'Internal: published columns whose local ones another source or partition has renamed';
+
+INSERT INTO receiver.column_place
+SELECT t.id, jsonb_object_agg(former, present)
+FROM receiver.table_state t JOIN receiver.former_column USING (local_schema, local_name),
+     LATERAL (SELECT columns FROM receiver.shape WHERE table_id = t.id ORDER BY id DESC LIMIT 1) latest
+WHERE columns @> jsonb_build_array(jsonb_build_object('name', former)) AND NOT columns @> jsonb_build_array(jsonb_build_object('name', present))
+GROUP BY t.id;
+DROP TABLE receiver.former_column;
+
+CREATE TABLE receiver.pending_object (
+    subscription integer,
+    task text,  -- create; restore a constraint that was lifted for a copy; replace one that the publisher has dropped
+    key text,
+    awaits text NOT NULL,  -- nothing, rows, all_tables, successor
+    remote_table bigint NOT NULL,  -- whose rows, or whose next index or constraint, it awaits
+    definition jsonb,  -- unless remote_object has it
+    PRIMARY KEY (subscription, task, key)
+);
+CREATE INDEX ON receiver.pending_object (remote_table);
+COMMENT ON TABLE receiver.pending_object IS 'Internal: the objects that are still to be created';
+
+CREATE TABLE receiver.owned_object (
+    subscription integer,
+    class oid,
+    object oid,  -- 0 if the server has chosen its name
+    key text,  -- of its description in remote_object, if it has one
+    is_created boolean NOT NULL,  -- by this subscription, rather than found here
+    node text,  -- the server and database in which the OID holds
+    address jsonb,  -- finds it in another
+    withheld text[] NOT NULL DEFAULT '{}',  -- statements that wait until the stream ends
+    version text,  -- of the rows of an unlogged table or a materialized view, on both sides
+    PRIMARY KEY (object, class, subscription, key)
+);
+CREATE INDEX ON receiver.owned_object (key) WHERE key <> '';
+COMMENT ON TABLE receiver.owned_object IS 'Internal: the local objects that stand for the publisher''s. All others are the subscriber''s own';
+
+-- Default privileges may have opened the new tables to others.
+DO $$
+DECLARE
+    statement text;
+BEGIN
+    FOR statement IN
+        SELECT DISTINCT format('REVOKE ALL ON %s FROM %s CASCADE', oid::regclass, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
+        FROM pg_class, aclexplode(relacl)
+        WHERE relnamespace = 'receiver'::regnamespace AND relname IN ('column_place', 'pending_object', 'owned_object') AND grantee <> relowner
+    LOOP
+        EXECUTE statement;
+    END LOOP;
+END
+$$;
+
+SELECT pg_extension_config_dump('receiver.column_place', '');
+SELECT pg_extension_config_dump('receiver.pending_object', '');
+SELECT pg_extension_config_dump('receiver.owned_object', '');
+
+INSERT INTO receiver.pending_object
+SELECT subscription, task, key,
+       CASE WHEN task = 'replace' THEN 'successor' WHEN pending_for < 0 THEN 'nothing' WHEN pending_for = 0 THEN 'all_tables' ELSE 'rows' END,
+       CASE task WHEN 'replace' THEN (definition->'table_oid')::bigint ELSE greatest(pending_for, 0) END,
+       CASE task WHEN 'restore' THEN definition
+                 WHEN 'replace' THEN CASE definition->'unique' WHEN 'true' THEN '"key"' ELSE definition->'kind' END END
+FROM receiver.remote_object,
+     LATERAL (SELECT CASE split_part(key, ':', 1) WHEN 'lifted' THEN 'restore' WHEN 'vacancy' THEN 'replace' ELSE 'create' END) t (task)
+WHERE pending_for IS NOT NULL OR task = 'replace';
+DELETE FROM receiver.remote_object WHERE key ~ '^(lifted|vacancy):';
+
+-- The worker finds each of these by its address.
+INSERT INTO receiver.owned_object (subscription, class, object, key, is_created, node, address)
+SELECT o.subscription, 0, 0, key, true, '', coalesce(definition->'address', (
+    SELECT jsonb_build_object('type', type, 'object_names', names, 'object_args', arguments) FROM (VALUES
+        ('{schema}', 'schema', ARRAY[name], '{}'::text[]),
+        ('{extension}', 'extension', ARRAY[name], '{}'),
+        ('{collation}', 'collation', ARRAY[schema, name], '{}'),
+        ('{enum,range,domain,composite}', 'type', ARRAY[format('%I.%I', schema, name)], '{}'),
+        ('{sequence}', 'sequence', ARRAY[schema, name], '{}'),
+        ('{function}', 'function', ARRAY[schema, name], string_to_array(definition->>'arguments', ', ')),
+        ('{domain_check}', 'domain constraint', ARRAY[definition->>'domain'], ARRAY[name]),
+        ('{table}', 'table', ARRAY[table_schema, table_name], '{}'),
+        ('{index}', 'index', ARRAY[table_schema, name], '{}'),
+        ('{check,key,foreign_key}', 'table constraint', ARRAY[table_schema, table_name, name], '{}')) a (kinds, type, names, arguments)
+    WHERE definition->>'kind' = ANY (kinds::text[])))
+FROM receiver.remote_object o
+LEFT JOIN receiver.table_state t ON t.subscription = o.subscription AND to_jsonb(remote_oid) = definition->'table_oid' AND remote_oid <> 0,
+     LATERAL (SELECT definition #>> '{name,schema}', definition #>> '{name,name}',
+                     coalesce(local_schema, definition #>> '{table,schema}'), coalesce(local_name, definition #>> '{table,name}')
+             ) n (schema, name, table_schema, table_name)
+WHERE is_ours AND pending_for IS NULL
+ON CONFLICT DO NOTHING;
+
+-- pg_upgrade keeps only the OIDs of relations and types, and no replication origin.
+INSERT INTO receiver.owned_object
+SELECT subscription, class, object, '', true, '', to_jsonb(address), withheld, version
+FROM receiver.brought, pg_identify_object_as_address(class, object, 0) address
+WHERE class <> 'pg_authid'::regclass AND object_names IS NOT NULL AND (class IN ('pg_class'::regclass, 'pg_type'::regclass) OR EXISTS (
+    SELECT FROM pg_replication_origin, pg_database d
+    WHERE datname = current_database() AND starts_with(roname, format('pg_receiver_%s_%s_', d.oid, subscription))));
+
+INSERT INTO receiver.owned_object (subscription, class, object, key, is_created, node, address)
+SELECT id, classoid, objoid, 'archived', true, '', to_jsonb(pg_identify_object_as_address(classoid, objoid, 0))
+FROM receiver.subscription, pg_description WHERE starts_with(description, 'Replaced on the publisher. pg_receiver drops it');
+
+-- A clone had no large objects but the publisher's.
+INSERT INTO receiver.owned_object (subscription, class, object, key, is_created)
+SELECT id, 'pg_largeobject'::regclass, l.oid, '', true FROM receiver.subscription, pg_largeobject_metadata l WHERE objects = 'all';
+
+DROP TABLE receiver.brought;
+ALTER TABLE receiver.remote_object DROP pending_for, DROP is_ours;
 
 ALTER FUNCTION receiver.subscribe RENAME TO subscribe_before;
 ALTER FUNCTION receiver.alter RENAME TO alter_before;

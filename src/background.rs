@@ -1,6 +1,7 @@
 //! Talks to the publisher a step at a time, between batches, so that the receive loop does not wait for it.
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 pub struct Background<T>(Pin<Box<dyn Future<Output = T>>>);
 
@@ -37,4 +38,9 @@ pub async fn pause() {
     let mut has_paused = false;
     std::future::poll_fn(|_| if std::mem::replace(&mut has_paused, true) { Poll::Ready(()) } else { Poll::Pending })
         .await
+}
+
+/// How long to leave work alone that has been under way for `elapsed`.
+pub fn pause_after(elapsed: Duration) -> Duration {
+    (elapsed / 20).clamp(Duration::from_millis(1), Duration::from_millis(50))
 }

@@ -1,4 +1,5 @@
 //! One error type for what the local server, the publisher and this extension report.
+use crate::sqlstate;
 use std::fmt;
 use stream::Lsn;
 
@@ -25,6 +26,8 @@ pub enum Kind {
     Reconnect,
     /// A table's values cannot be taken in binary.
     NeedsText,
+    /// No fault: the work is to be done again once the publisher has answered a question.
+    Unanswered,
 }
 
 #[derive(Clone, Debug)]
@@ -45,6 +48,8 @@ pub struct Report {
     pub lsn: Option<Lsn>,
     /// The OID of the publisher's table at fault, where that need not be the one that was changed last.
     pub remote_table: Option<u32>,
+    /// A published column that its table here lacks.
+    pub missing_column: Option<String>,
     /// A trigger or function raised it in its own words, under a code of its own choosing.
     pub is_users_own: bool,
     /// The server's function that raised it, which unlike the message is in no user's language.
@@ -58,9 +63,9 @@ impl Error {
 
     pub fn new(kind: Kind, message: impl Into<String>) -> Error {
         let code = match kind {
-            Kind::Network | Kind::Timeout | Kind::Ended => "08006",
-            Kind::Protocol => "08P01",
-            _ => "55000",
+            Kind::Network | Kind::Timeout | Kind::Ended => sqlstate::CONNECTION_FAILURE,
+            Kind::Protocol => sqlstate::PROTOCOL_VIOLATION,
+            _ => sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE,
         };
         Error::coded(kind, code, message)
     }
@@ -70,7 +75,7 @@ impl Error {
     }
 
     pub fn argument(message: impl Into<String>, hint: impl Into<String>) -> Error {
-        Error::coded(Kind::Setup, "22023", message).hint(hint)
+        Error::coded(Kind::Setup, sqlstate::INVALID_PARAMETER_VALUE, message).hint(hint)
     }
 
     pub fn protocol(message: impl fmt::Display) -> Error {
@@ -94,14 +99,48 @@ impl Error {
         self
     }
 
-    /// Whether the message has this name or value by itself, in whatever quotation marks its language has.
+    /// Whether it has one of these codes, or is of one of these classes.
+    pub fn is_any(&self, codes: &[&str]) -> bool {
+        codes.iter().any(|code| self.code.starts_with(code))
+    }
+
+    /// Whether another attempt may succeed with nobody's help.
+    pub fn passes_by_itself(&self) -> bool {
+        match self.kind {
+            Kind::Network | Kind::Timeout | Kind::Ended | Kind::Reconnect | Kind::NeedsText | Kind::Unanswered => true,
+            Kind::Protocol | Kind::Gap | Kind::Setup => false,
+            // A trigger may choose any code, and asks for another attempt with the usual ones.
+            _ if self.is_users_own => self.is_any(&[
+                sqlstate::SERIALIZATION_FAILURE,
+                sqlstate::DEADLOCK_DETECTED,
+                sqlstate::DISK_FULL,
+                sqlstate::OUT_OF_MEMORY,
+                sqlstate::LOCK_NOT_AVAILABLE,
+                sqlstate::QUERY_CANCELED,
+            ]),
+            // Lost connections, deadlocks, exhausted resources, objects in use, shutdowns, timeouts and cancels.
+            Kind::Local | Kind::Publisher => {
+                self.is_any(&[
+                    sqlstate::class::CONNECTION,
+                    sqlstate::IDLE_IN_TRANSACTION_SESSION_TIMEOUT,
+                    sqlstate::class::ROLLBACK,
+                    sqlstate::class::RESOURCES,
+                    sqlstate::OBJECT_IN_USE,
+                    sqlstate::LOCK_NOT_AVAILABLE,
+                    sqlstate::class::OPERATOR_INTERVENTION,
+                ]) && self.code != sqlstate::CONFIGURATION_LIMIT_EXCEEDED
+            }
+        }
+    }
+
+    /// Whether the message has this name or value in quotation marks, of whatever language.
     pub fn quotes(&self, word: &str) -> bool {
-        let is_outside = |next: Option<char>| next.is_none_or(|next| !next.is_alphanumeric() && next != '_');
-        let stands_alone = |(at, _): (usize, &str)| {
-            is_outside(self.message[..at].chars().next_back())
-                && is_outside(self.message[at + word.len()..].chars().next())
+        let is_mark = |next: Option<char>| next.is_some_and(|next| "\"«»„“”「」?".contains(next));
+        let is_quoted = |(at, _): (usize, &str)| {
+            is_mark(self.message[..at].trim_end().chars().next_back())
+                && is_mark(self.message[at + word.len()..].trim_start().chars().next())
         };
-        self.message.match_indices(word).any(stands_alone)
+        self.message.match_indices(word).any(is_quoted)
     }
 
     /// The same error, less whatever may quote a row.
@@ -109,14 +148,30 @@ impl Error {
         let mut public = self.clone();
         public.detail = None;
         public.key = None;
-        let is_of = |classes: &[&str]| classes.iter().any(|class| self.code.starts_with(class));
         let may_quote_value = match self.kind {
             // The parser and the input functions quote what they cannot read.
-            Kind::Local | Kind::Publisher if is_of(&["22", "P0", "42601"]) => true,
+            Kind::Local | Kind::Publisher
+                if self.is_any(&[sqlstate::class::DATA, sqlstate::class::PLPGSQL, sqlstate::SYNTAX_ERROR]) =>
+            {
+                true
+            }
             // A value can become a name or a statement, so only these are known to be free of them.
             Kind::Local => {
                 let is_ddl = self.context.as_deref().is_some_and(|context| context.starts_with("running "));
-                !is_ddl && !is_of(&["08", "21", "23", "25", "40", "42501", "53", "54", "55", "57", "58"])
+                !is_ddl
+                    && !self.is_any(&[
+                        sqlstate::class::CONNECTION,
+                        sqlstate::class::CARDINALITY,
+                        sqlstate::class::CONSTRAINT,
+                        sqlstate::class::TRANSACTION_STATE,
+                        sqlstate::class::ROLLBACK,
+                        sqlstate::INSUFFICIENT_PRIVILEGE,
+                        sqlstate::class::RESOURCES,
+                        sqlstate::class::PROGRAM_LIMIT,
+                        sqlstate::class::PREREQUISITE_STATE,
+                        sqlstate::class::OPERATOR_INTERVENTION,
+                        sqlstate::class::SYSTEM,
+                    ])
             }
             _ => false,
         };
@@ -160,6 +215,6 @@ impl From<stream::Malformed> for Error {
 
 impl From<serde_json::Error> for Error {
     fn from(error: serde_json::Error) -> Error {
-        Error::coded(Kind::Local, "22032", format!("unexpected JSON: {error}"))
+        Error::coded(Kind::Local, sqlstate::INVALID_JSON_TEXT, format!("unexpected JSON: {error}"))
     }
 }

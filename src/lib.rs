@@ -1,22 +1,23 @@
 //! pg_receiver keeps this database a live copy of another. `docs/architecture.md` is the map.
 //!
-//! Imports point down this list, but for the entry points in `pg`, which the server calls by name.
+//! A module imports only those below it in this list, which `tests/layers.rs` checks.
 #![deny(unsafe_code)]
+
+mod entry; // what the server calls by name
 
 mod api; // SQL functions
 
-mod worker; // the launcher, the receive loop, the retry policy
+mod worker; // the launcher and the receive loop
 
 mod verify; // verify and repair
 
-mod copy; // the first copy of a table
+mod copy; // the copy of a table
 
 mod database; // all of a database beside the stream, and the switchover
 
 mod compare; // finding and rewriting the rows that differ
 
-mod apply;
-mod background; // changes to rows
+mod apply; // changes to rows
 
 mod schema; // creating tables and following their changes
 
@@ -24,34 +25,22 @@ mod decoder; // the SQL that the output plugin writes
 
 mod publisher; // connections, replication commands, catalog queries
 
+mod orders; // what a background process is started to do
+
+mod retry; // what an error leads to
+
 mod catalog; // the extension's tables and shared memory
+
+mod failpoint; // faults that tests provoke
+
+mod settings; // postgresql.conf
 
 mod pg; // safe wrappers over the server and libpq
 
-mod error;
-mod failpoint;
-mod orders;
-mod retry;
-mod row;
-mod settings;
+mod row; // the rows and parameters of queries
 
-pgrx::pg_module_magic!();
+mod background; // work that is done a step at a time
 
-/// On a publisher the library is loaded as an output plugin, with no preloading, and then sets nothing up.
-#[allow(unsafe_code)]
-#[pgrx::pg_guard]
-pub extern "C-unwind" fn _PG_init() {
-    if pg::hooks::is_preloading() {
-        settings::define();
-        pg::hooks::install(pg::hooks::Handlers {
-            request_memory: catalog::registry::request_memory,
-            attach_memory: catalog::registry::attach_memory,
-            dropping_database: api::dropping_database,
-            dropping_extension: api::dropping_extension,
-        });
-        // Anything that a worker wrote or acknowledged then would not reach the new cluster.
-        if !pg::hooks::is_being_upgraded() {
-            orders::register_launcher();
-        }
-    }
-}
+mod error; // the one error type
+
+mod sqlstate; // the names of errors' codes

@@ -1,9 +1,5 @@
 //! A row of a query's result, from either server, and the parameters of a query. Both are text.
 use crate::error::{Error, Kind, Result};
-use crate::pg::Oid;
-use crate::pg::erase::Place;
-use crate::pg::role::Ownership;
-use crate::pg::text::Name;
 use serde::de::DeserializeOwned;
 use std::str::FromStr;
 use stream::Lsn;
@@ -35,7 +31,7 @@ pub trait Field: Sized {
     fn read(text: Option<String>) -> Result<Self>;
 }
 
-fn parse<T: FromStr>(text: Option<String>) -> Result<T> {
+pub fn parse<T: FromStr>(text: Option<String>) -> Result<T> {
     let text = text.unwrap_or_default();
     text.parse().map_err(|_| Error::new(Kind::Protocol, format!("unexpected value \"{text}\" in a query's result")))
 }
@@ -51,10 +47,9 @@ macro_rules! fields {
     )+)*};
 }
 fields! {
-    i32, i64, i128, u16, u32, u64, usize, f64, Place => parse;
+    i32, i64, i128, u16, u32, u64, usize, f64 => parse;
     String => |text| Ok(text.unwrap_or_default());
     bool => |text| Ok(text.as_deref() == Some("t"));
-    Oid => |text| parse::<u32>(text).map(Oid::from);
     Lsn => |text| if text.is_some() { parse(text) } else { Ok(Lsn::NONE) };
 }
 
@@ -69,20 +64,6 @@ pub struct Json<T>(pub T);
 impl<T: DeserializeOwned> Field for Json<T> {
     fn read(text: Option<String>) -> Result<Json<T>> {
         Ok(Json(serde_json::from_str(text.as_deref().unwrap_or("null"))?))
-    }
-}
-
-impl Record for Name {
-    fn read(row: Row) -> Result<Name> {
-        record! { struct Qualified { schema: String, name: String } }
-        row.read().map(|Qualified { schema, name }| Name { schema, name })
-    }
-}
-
-impl Record for Ownership {
-    fn read(row: Row) -> Result<Ownership> {
-        record! { struct Both { role: Oid, schema: Oid } }
-        row.read().map(|Both { role, schema }| Ownership { role, schema })
     }
 }
 
@@ -147,12 +128,6 @@ macro_rules! displayed {
     )*};
 }
 displayed!(str, String, bool, i32, i64, u32, u64, usize, f64, Lsn, serde_json::Value);
-
-impl Param for Oid {
-    fn to_text(&self) -> Option<String> {
-        self.to_u32().to_text()
-    }
-}
 
 impl<T: Param + ?Sized> Param for &T {
     fn to_text(&self) -> Option<String> {

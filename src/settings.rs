@@ -47,7 +47,8 @@ pub fn define() {
     GucRegistry::define_enum_guc(c"pg_receiver.format", about, c"", &FORMAT, GucContext::Sighup, plain);
     let about = c"Flush and acknowledge each batch at once, to serve as a synchronous standby.";
     GucRegistry::define_bool_guc(c"pg_receiver.sync_mode", about, c"", &SYNC_MODE, GucContext::Sighup, plain);
-    let (name, about) = (c"pg_receiver.batch_memory", c"Bound on changes received and not yet applied, per worker.");
+    let name = c"pg_receiver.batch_memory";
+    let about = c"Bound on changes received and not yet applied, per worker.";
     GucRegistry::define_int_guc(name, about, c"", &BATCH_MEMORY, 64, 4 << 20, GucContext::Sighup, GucFlags::UNIT_KB);
     time(c"pg_receiver.idle_time", c"Longest nap of a worker.", &IDLE_TIME, 1);
     time(c"pg_receiver.batch_time", c"A batch commits at the first source commit after this long.", &BATCH_TIME, 0);

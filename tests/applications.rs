@@ -262,7 +262,8 @@ fn every_fix_that_check_gives_keeps_the_rows() {
 #[test]
 fn a_schema_change_does_not_queue_readers_behind_a_long_query() {
     let t = streaming("");
-    let (holder, reader) = (t.copy.another(), t.copy.another());
+    let holder = t.copy.another();
+    let reader = t.copy.another();
     let pid = holder.one("BEGIN; TABLE x; SELECT pg_backend_pid()");
     t.source.run("ALTER TABLE x ADD n int; INSERT INTO x VALUES (1)");
     t.fails("retrying", &format!("held by process {pid}"));

@@ -69,10 +69,8 @@ fn history_is_kept_and_strangers_and_unpublished_objects_are_ignored() {
     let trace = "SELECT (SELECT count(*) FROM pg_event_trigger), (SELECT count(*) FROM pg_proc), (SELECT count(*) FROM pg_class), (SELECT count(*) FROM pg_namespace)";
     t.subscribe("");
     t.call("capture_ddl", "");
-    let (schema, before) = (
-        t.source.one("SELECT nspname FROM pg_namespace WHERE nspname LIKE 'receiver_ddl%'"),
-        t.source.one("SELECT pg_current_wal_lsn()"),
-    );
+    let schema = t.source.one("SELECT nspname FROM pg_namespace WHERE nspname LIKE 'receiver_ddl%'");
+    let before = t.source.one("SELECT pg_current_wal_lsn()");
     let forged = format!(
         "SELECT pg_logical_emit_message(true, '{schema}', repeat('0', 64) || '{{\"dropped\": [[\"pg_class:' || 'x'::regclass::oid || '\", 0]]}}')"
     );
@@ -234,7 +232,8 @@ fn tables_that_take_a_name_in_turn_before_any_is_copied_leave_nothing_behind() {
     let t = link();
     t.subscribe("");
     t.call("capture_ddl", "");
-    let (open, later) = (t.source.another(), t.source.another());
+    let open = t.source.another();
+    let later = t.source.another();
     // No copy can begin while this lasts.
     open.run("BEGIN; SELECT pg_current_xact_id()");
     t.source.run("SELECT 1 AS n INTO x");

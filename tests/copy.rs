@@ -144,7 +144,8 @@ fn a_small_table_that_is_locked_and_rewritten_during_its_group_s_copy_loses_no_r
     let t = link();
     let tables = many_small_tables(&t);
     // Tables are created here after the snapshot is taken, so this holds the copy up.
-    let (here, there) = (t.copy.another(), t.source.another());
+    let here = t.copy.another();
+    let there = t.source.another();
     here.run("BEGIN; CREATE TABLE t1()");
     t.create("copy_workers => 2");
     t.copy.awaits("SELECT count(*) FROM pg_locks WHERE NOT granted", "1");

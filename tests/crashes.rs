@@ -35,8 +35,10 @@ fn strike(t: &Link, kind: u8) {
 }
 
 fn endure(faults: usize, kinds: u8, options: &str) {
-    let (t, mut random) = (pgbench(options), fastrand::Rng::with_seed(faults as u64));
-    let (history, mut peak) = ("SELECT count(*) FROM pgbench_history", 0.0_f64);
+    let t = pgbench(options);
+    let mut random = fastrand::Rng::with_seed(faults as u64);
+    let history = "SELECT count(*) FROM pgbench_history";
+    let mut peak = 0.0_f64;
     for _ in 0..faults {
         let traffic = t.traffic(2000);
         let enough = t.source.one(history).parse::<usize>().unwrap() + random.usize(50..400);
@@ -76,7 +78,8 @@ fn faults_with_four_apply_workers() {
     );
     let waiting = "SELECT DISTINCT backend_type FROM pg_stat_activity WHERE wait_event = 'advisory'";
     for kind in [0, 1, 2, 3, 5, 6, 8, 9] {
-        let (gate, backlog) = (t.copy.another(), t.copy.another());
+        let gate = t.copy.another();
+        let backlog = t.copy.another();
         gate.run("SELECT pg_advisory_lock(1)");
         // While the worker waits with the first transaction, the rest gather behind it.
         backlog.run("BEGIN; LOCK x");

@@ -15,7 +15,8 @@ const SCHEMA: &str = "
 
 /// `more` is a further column for an insert, with its value.
 fn statement(random: &mut fastrand::Rng, table: &str, more: Option<(&str, &str)>, truncates: bool) -> String {
-    let (id, n) = (random.u8(..12), random.u8(..16));
+    let id = random.u8(..12);
+    let n = random.u8(..16);
     let (column, value) =
         more.map(|(column, value)| (format!(", {column}"), format!(", '{value}'"))).unwrap_or_default();
     let body = [BIG, "NULL", "'short'"][random.usize(..3)];

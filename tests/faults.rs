@@ -24,7 +24,8 @@ fn a_frozen_publisher_is_noticed() {
 fn a_link_that_goes_silent_under_a_long_command_is_noticed() {
     let t = link_with(&[("pg_receiver.timeout", "1s")]);
     t.source.run(&format!("{TABLE}; INSERT INTO x VALUES (1); CREATE PUBLICATION p FOR ALL TABLES"));
-    let (relay, writer) = (rig::Relay::to(t.publisher.port), t.source.another());
+    let relay = rig::Relay::to(t.publisher.port);
+    let writer = t.source.another();
     writer.run("BEGIN; INSERT INTO x VALUES (2)");
     t.call("subscribe", &format!("'{} port={}', '{{p}}'", t.source.conninfo, relay.port));
     t.fails("", "waiting for transaction");
@@ -51,7 +52,8 @@ fn a_lock_wait_shows_keeps_the_connection_and_yields_to_stop() {
     let t = link_with(&[("wal_sender_timeout", "2s")]);
     t.both(TABLE);
     t.subscribe("");
-    let (holder, sender) = (t.copy.another(), t.source.one("SELECT pid FROM pg_stat_replication"));
+    let holder = t.copy.another();
+    let sender = t.source.one("SELECT pid FROM pg_stat_replication");
     holder.run("BEGIN; LOCK x");
     t.source.run("INSERT INTO x VALUES (1)");
     t.copy.awaits(
@@ -69,7 +71,8 @@ fn a_lock_wait_shows_keeps_the_connection_and_yields_to_stop() {
 fn a_deadlock_and_a_full_disk_are_retried_and_never_parked() {
     let t = streaming("on_error => 'park'");
     t.backlog(&["INSERT INTO x VALUES (1), (2)"]);
-    let (first, second) = (t.copy.another(), t.copy.another());
+    let first = t.copy.another();
+    let second = t.copy.another();
     // The worker waits for `first`, then for `second`, which is by then waiting for it.
     first.run("BEGIN; SELECT FROM x WHERE id = 2 FOR UPDATE");
     second.run("SET deadlock_timeout = '1h'; BEGIN; INSERT INTO x VALUES (3)");
@@ -133,8 +136,8 @@ fn dropping_the_extension_leaves_nothing_and_dropping_the_database_says_that_it_
 fn a_dropped_recreated_advanced_or_invalidated_slot_is_loud_and_resync_is_the_way_out() {
     let t = streaming("");
     t.publisher.reload(&[("max_slot_wal_keep_size", "1MB")]);
-    let (drop, switch) =
-        ("SELECT pg_drop_replication_slot('s')", "SELECT pg_logical_emit_message(true, 'a', ''), pg_switch_wal()");
+    let drop = "SELECT pg_drop_replication_slot('s')";
+    let switch = "SELECT pg_logical_emit_message(true, 'a', ''), pg_switch_wal()";
     for (harm, words) in [
         (vec![drop], "does not exist"),
         (vec![drop, "SELECT pg_create_logical_replication_slot('s', 'pgoutput')"], "ahead of"),

@@ -119,3 +119,47 @@ fn unsubscribing_while_a_clone_waits_leaves_nothing() {
         t.source.awaits(LEFT, "0");
     }
 }
+
+#[test]
+fn a_slot_that_the_call_has_made_is_not_left_behind() {
+    let t = link();
+    t.both(TABLE);
+    t.source.run("CREATE PUBLICATION p FOR TABLE x");
+    let slots = || t.source.rows("SELECT slot_name FROM pg_replication_slots WHERE NOT temporary");
+    let subscribe = |name: &str| {
+        format!("SELECT receiver.subscribe('{name}', '{}', 'p', copy_data => false, start => false)", t.source.conninfo)
+    };
+    t.copy.run(&format!("BEGIN; {}; {}", subscribe("one"), subscribe("two")));
+    t.source.run("SELECT pg_create_physical_replication_slot('two')");
+    t.copy.refuses("COMMIT", "already exists");
+    assert_eq!(slots(), ["two"]);
+    t.source.run("SELECT pg_drop_replication_slot('two')");
+    t.copy.refuses(
+        &format!("{}; SELECT receiver.alter('s', slot_name => 'other')", subscribe("s")),
+        "slot_name cannot change",
+    );
+    for removal in ["DROP EXTENSION pg_receiver", "SELECT receiver.unsubscribe('s'); DROP EXTENSION pg_receiver"] {
+        t.copy.run(&subscribe("s"));
+        t.copy.run(removal);
+        assert_eq!(slots(), [""; 0]);
+        t.copy.run("CREATE EXTENSION pg_receiver");
+    }
+}
+
+#[test]
+fn a_lock_here_keeps_no_unlogged_table_locked_on_the_publisher() {
+    let t = link();
+    t.source.run("CREATE UNLOGGED TABLE u(id int); INSERT INTO u VALUES (1)");
+    start_clone(&t, "", "");
+    t.sync();
+    t.source.run("INSERT INTO u VALUES (2)");
+    let reader = t.copy.another();
+    reader.run("BEGIN; LOCK u IN SHARE MODE");
+    let caller = t.copy.another();
+    let syncing = std::thread::spawn(move || caller.run("SELECT receiver.sync_schema('s')"));
+    t.copy.awaits("SELECT count(*) FROM pg_locks WHERE NOT granted", "1");
+    t.source.run("BEGIN; SET LOCAL lock_timeout = '30s'; LOCK u; COMMIT");
+    reader.run("COMMIT");
+    syncing.join().unwrap();
+    t.same(&["u"]);
+}

@@ -119,7 +119,8 @@ fn a_row_that_is_refused_deep_in_a_run_is_named_and_nothing_of_the_run_stays() {
     ];
     for (constraint, values, round, words) in cases {
         t.copy.run(&format!("ALTER TABLE x ADD CONSTRAINT c {constraint}"));
-        let (before, from) = (t.copy.digest("x"), round * 3000 - 2999);
+        let before = t.copy.digest("x");
+        let from = round * 3000 - 2999;
         let odd = format!("INSERT INTO x(id, word, label) VALUES (-{round}, {values})");
         t.queue(&[&[rows("x", from, from + 1499), odd, rows("x", from + 1500, from + 2999)].join(";")]);
         assert!(t.fails("", words).contains(&format!("-{round}")));

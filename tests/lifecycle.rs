@@ -163,7 +163,8 @@ fn nothing_from_a_lost_history_outlives_the_resync() {
     let t = streaming("on_error => 'park'");
     t.copy.run("ALTER TABLE x ADD CONSTRAINT small CHECK (id < 9)");
     t.source.run("INSERT INTO x VALUES (1, '1')");
-    let (data, backup) = (t.publisher.path("data"), t.publisher.path("backup"));
+    let data = t.publisher.path("data");
+    let backup = t.publisher.path("backup");
     t.publisher.stop(libc::SIGINT);
     assert!(std::process::Command::new("cp").arg("-a").args([&data, &backup]).status().unwrap().success());
     t.publisher.start();
@@ -222,7 +223,7 @@ fn a_table_that_is_abandoned_during_its_first_copy_gets_its_indexes_from_the_nex
     gate.run("ROLLBACK");
     t.subscribe("");
     same_schema(&t, "public");
-    assert_eq!(t.copy.one("SELECT count(*) FROM receiver.remote_object WHERE pending_for IS NOT NULL"), "0");
+    assert_eq!(t.copy.one("SELECT count(*) FROM receiver.pending_object"), "0");
 }
 
 #[test]
@@ -260,4 +261,32 @@ fn a_shared_table_that_is_made_again_gets_the_rows_of_every_source() {
     t.copy.run("SELECT receiver.start('second')");
     t.copy.run("SELECT receiver.wait('second')");
     assert_eq!(t.copy.rows("SELECT id FROM x ORDER BY id"), ["1", "2"]);
+}
+
+#[test]
+fn columns_that_swap_names_during_the_first_copy_keep_their_values() {
+    let t = link();
+    t.both(TABLE);
+    t.source.run(
+        "INSERT INTO x SELECT generate_series(1, 70000); CREATE TABLE y(id int PRIMARY KEY, a int, b int); INSERT INTO y VALUES (1, 1, 2)",
+    );
+    let gate = t.copy.another();
+    gate.run("BEGIN; INSERT INTO x VALUES (1)");
+    t.create("copy_workers => 1");
+    t.copy.awaits(WAITS, "1");
+    t.source.run("ALTER TABLE y RENAME a TO c; ALTER TABLE y RENAME b TO a; ALTER TABLE y RENAME c TO b");
+    gate.run("ROLLBACK");
+    settle(&t);
+    t.same(&["(SELECT a, b FROM y)"]);
+}
+
+#[test]
+fn a_large_table_with_a_composite_key_is_copied_in_parts() {
+    let t = link();
+    t.source.run(
+        "CREATE TYPE pair AS (a int, b int); CREATE TABLE x(id pair PRIMARY KEY, v text);
+         INSERT INTO x SELECT (g, g)::pair, repeat('x', 1900) FROM generate_series(1, 20000) g",
+    );
+    t.subscribe("");
+    t.same(&["x"]);
 }

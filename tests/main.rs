@@ -1,6 +1,7 @@
 //! pg_receiver on real servers: a file a feature. `make test` sets PG_BIN and the other variables that name servers.
 mod applications;
 mod capture;
+mod combinations;
 mod conflicts;
 mod copy;
 mod crashes;
@@ -13,9 +14,11 @@ mod following;
 mod harm;
 mod indexes;
 mod keyless;
+mod layers;
 mod lifecycle;
 mod manual;
 mod migration;
+mod own_objects;
 mod ownership;
 mod packages;
 mod parallel;
@@ -37,6 +40,7 @@ mod spelling;
 mod standbys;
 mod stream;
 mod switchover;
+mod tenants;
 mod topologies;
 mod two_phase;
 mod types;
@@ -82,7 +86,8 @@ fn major(db: &rig::Db) -> u32 {
 
 /// Arms a failpoint on the subscriber, and waits until `provoke` has reached it.
 fn trip(t: &Link, name: &str, action: &str, provoke: impl FnOnce()) {
-    let (draft, armed) = (t.subscriber.path("data/draft"), t.subscriber.path(&format!("data/failpoint.{name}")));
+    let draft = t.subscriber.path("data/draft");
+    let armed = t.subscriber.path(&format!("data/failpoint.{name}"));
     std::fs::write(&draft, action).unwrap();
     let restarts = || t.subscriber.log().matches("ready to accept connections").count();
     let before = restarts();
@@ -108,7 +113,8 @@ fn same_schema(t: &Link, schema: &str) {
             .map(neutral)
             .collect::<Vec<_>>()
     };
-    let (there, here) = (dump(&t.source), dump(&t.copy));
+    let there = dump(&t.source);
+    let here = dump(&t.copy);
     let only = |a: &[String], b: &[String]| a.iter().filter(|line| !b.contains(line)).cloned().collect::<Vec<_>>();
     assert!(there == here, "only on the publisher: {:#?}\nonly here: {:#?}", only(&there, &here), only(&here, &there));
 }

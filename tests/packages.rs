@@ -12,7 +12,8 @@ fn updates_and_replicates(suffix: &str, install: impl Fn(&Path, &Path)) {
     let built = std::fs::read_dir(std::env::var("PACKAGES").unwrap()).unwrap().map(|file| file.unwrap().path());
     let package = built.into_iter().find(|path| path.to_str().unwrap().ends_with(suffix)).unwrap();
     let publisher = rig::Cluster::new(Install::named("OLDEST_PG_BIN"), &[]);
-    let (root, bin) = (publisher.path("root"), "usr/lib/postgresql/15/bin");
+    let root = publisher.path("root");
+    let bin = "usr/lib/postgresql/15/bin";
     run(Command::new("cp")
         .arg("-a")
         .arg(Install::named("RELEASE_0_1_PG_BIN").0.ancestors().nth(5).unwrap())
@@ -44,7 +45,8 @@ fn the_deb_takes_the_place_of_the_first_release() {
         std::fs::create_dir_all(root.join("var/lib/dpkg/updates")).unwrap();
         // With this system's list of packages, its dependencies are checked too.
         std::fs::copy("/var/lib/dpkg/status", root.join("var/lib/dpkg/status")).unwrap();
-        let (within, log) = (format!("--root={}", root.display()), format!("--log={}/dpkg.log", root.display()));
+        let within = format!("--root={}", root.display());
+        let log = format!("--log={}/dpkg.log", root.display());
         run(Command::new("dpkg").args([&within, &log, "--force-not-root", "--install"]).arg(package));
     });
 }

@@ -40,9 +40,11 @@ fn a_call_that_is_cancelled_while_it_makes_the_slot_leaves_none() {
     let t = link();
     t.both(TABLE);
     t.source.run("CREATE PUBLICATION p FOR TABLE x");
-    let (writer, caller) = (t.source.another(), t.copy.another());
+    let writer = t.source.another();
+    let caller = t.copy.another();
     writer.run("BEGIN; INSERT INTO x VALUES (1)");
-    let (pid, conninfo) = (caller.one("SELECT pg_backend_pid()"), t.source.conninfo.clone());
+    let pid = caller.one("SELECT pg_backend_pid()");
+    let conninfo = t.source.conninfo.clone();
     let call = std::thread::spawn(move || {
         caller.refuses(&format!("SELECT receiver.subscribe('s', '{conninfo}', 'p', copy_data => false)"), "canceling")
     });
@@ -219,4 +221,25 @@ fn a_slot_that_has_been_idle_for_too_long_is_foretold_and_explained() {
     });
     t.call("start", "");
     t.fails("failed", "idle_replication_slot_timeout");
+}
+
+#[test]
+fn with_no_copy_what_happens_before_the_first_start_is_noticed() {
+    let t = link();
+    t.both(&format!("{TABLE}; CREATE TABLE y(id int PRIMARY KEY)"));
+    t.source.run("CREATE PUBLICATION p FOR TABLE x, y");
+    t.create("copy_data => false, start => false");
+    for sql in [
+        "ALTER PUBLICATION p DROP TABLE x",
+        "INSERT INTO x VALUES (1)",
+        "ALTER PUBLICATION p ADD TABLE x",
+        "INSERT INTO y VALUES (1)",
+        "ALTER TABLE y RENAME TO z",
+    ] {
+        t.source.run(sql);
+    }
+    t.call("start", "");
+    t.sync();
+    t.same(&["z"]);
+    assert!(t.subscriber.log().contains("table public.x may lack changes"));
 }

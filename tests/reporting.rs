@@ -18,7 +18,9 @@ fn verifies(copy: &Db, name: &str) {
 /// One transaction on `x(id, n, email, body)`.
 fn traffic(random: &mut fastrand::Rng) -> String {
     let statement = |_| {
-        let (id, other, n) = (random.u8(..12), random.u8(..12), random.u16(..));
+        let id = random.u8(..12);
+        let other = random.u8(..12);
+        let n = random.u16(..);
         let body = if random.bool() { BIG } else { "'short'" };
         match random.u8(..40) {
             0 => "TRUNCATE x".into(),
@@ -47,10 +49,8 @@ fn each_mode_gives_what_a_model_in_sql_does_across_crashes() {
         ("history", "FULL"),
     ];
     for (seed, (mode, identity)) in (1..).zip(cases) {
-        let (t, mut random) = (
-            if seed % 2 == 0 { link() } else { Link::new(Install::named("NEWEST_PG_BIN"), &[]) },
-            fastrand::Rng::with_seed(seed),
-        );
+        let t = if seed % 2 == 0 { link() } else { Link::new(Install::named("NEWEST_PG_BIN"), &[]) };
+        let mut random = fastrand::Rng::with_seed(seed);
         t.source.run(&format!(
             "{TRAFFIC_TABLE}; ALTER TABLE x REPLICA IDENTITY {identity}; CREATE ROLE owner; ALTER TABLE x OWNER TO owner;
              INSERT INTO x VALUES (1, 0, 'secret-0', {BIG}); CREATE TABLE last AS TABLE x; ALTER TABLE last ADD PRIMARY KEY (id);
@@ -340,7 +340,8 @@ fn a_mapping_that_cannot_work_is_refused_at_once() {
 
 #[test]
 fn shards_get_each_change_once_whichever_server_crashes() {
-    let (t, mut random) = (link(), fastrand::Rng::with_seed(3));
+    let t = link();
+    let mut random = fastrand::Rng::with_seed(3);
     let shards = [0, 1].map(|_| Cluster::new(Install::ours(), &[]));
     t.source.run(&format!("{TRAFFIC_TABLE}; CREATE TABLE log(id int); ALTER PUBLICATION p ADD TABLE log; INSERT INTO log VALUES (1), (2), (3)"));
     t.copy.run("CREATE EXTENSION postgres_fdw; CREATE TABLE x(id int, n int, email text, body text) PARTITION BY HASH (id); CREATE TABLE log(id int) PARTITION BY HASH (id)");
@@ -406,7 +407,8 @@ fn a_view_is_written_through_as_its_owner() {
 
 #[test]
 fn the_recipes_run() {
-    let (t, shards) = (link(), [0, 1].map(|_| Cluster::new(Install::ours(), &[])));
+    let t = link();
+    let shards = [0, 1].map(|_| Cluster::new(Install::ours(), &[]));
     let mut page =
         std::fs::read_to_string("../docs/reporting.md").unwrap().replace("host=db1 dbname=shop", &t.source.conninfo);
     for (number, shard) in (1..).zip(&shards) {

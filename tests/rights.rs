@@ -54,10 +54,7 @@ fn planning_a_query_runs_no_owners_function_as_the_publishers_superuser() {
 fn what_a_plain_role_has_made_under_our_names_on_the_publisher_is_not_used() {
     let t = link();
     let plain = plain_role(&t.source);
-    plain.run(&format!(
-        "{TABLE}; CREATE SCHEMA _pg_receiver_fence; CREATE SCHEMA receiver; {}",
-        witness("receiver.subscribe()", "int", "1")
-    ));
+    plain.run(&format!("{TABLE}; CREATE SCHEMA _pg_receiver_fence; CREATE SCHEMA receiver"));
     start_clone(&t, "", ", start => false");
     let publication = t.copy.one("SELECT publications[1] FROM receiver.subscription");
     plain.run(&format!("CREATE PUBLICATION {publication} FOR TABLE x WITH (publish = 'insert')"));
@@ -70,7 +67,9 @@ fn what_a_plain_role_has_made_under_our_names_on_the_publisher_is_not_used() {
     plain.run("DROP SCHEMA _pg_receiver_fence");
     t.source.run("ALTER DEFAULT PRIVILEGES GRANT ALL ON SEQUENCES TO plain");
     t.call("sync_schema", "");
-    t.call("switchover", &format!("way_back => '{}'", t.copy.conninfo));
+    plain.run(&witness("receiver.subscribe()", "int", "1"));
+    t.copy.refuses("SELECT receiver.switchover('s')", "function receiver.subscribe()");
+    t.call("switchover", &format!("way_back => '{}', allow_differences => true", t.copy.conninfo));
     plain.refuses("SELECT setval('_pg_receiver_fence.raised', 0)", "permission denied");
     assert_eq!(t.source.one("SELECT count(*) FROM pg_subscription"), "1");
     no_superuser_was_witnessed(&t);
@@ -195,4 +194,35 @@ fn no_password_of_the_way_back_or_of_a_role_reaches_a_log() {
             assert!(!log.contains("quince") && !log.contains(&hash), "{user}");
         }
     }
+}
+
+#[test]
+fn an_extensions_closed_function_arrives_closed() {
+    let t = link();
+    t.source.run("CREATE EXTENSION citext; CREATE TABLE x(id citext PRIMARY KEY); REVOKE EXECUTE ON FUNCTION citext_hash FROM PUBLIC");
+    t.subscribe("");
+    plain_role(&t.copy).refuses("SELECT citext_hash('a')", "permission denied");
+}
+
+#[test]
+fn cutting_a_table_into_parts_runs_no_code_of_its_keys_type() {
+    let t = link();
+    plain_role(&t.source).run(&format!(
+        "{} CREATE DOMAIN d AS int CHECK (public.passes(VALUE)); CREATE TABLE x(id d[] PRIMARY KEY, v text);
+         INSERT INTO x SELECT ARRAY[g]::d[], repeat('x', 1900) FROM generate_series(1, 20000) g",
+        witness("passes(int)", "bool", "true")
+    ));
+    t.subscribe("");
+    no_superuser_was_witnessed(&t);
+    t.same(&["x"]);
+}
+
+#[test]
+fn check_foretells_a_table_that_cannot_be_read_as_its_owner() {
+    let t = link();
+    plain_role(&t.source).run(&format!(
+        "{} {TABLE}; CREATE INDEX ON x ((id + public.one())); ALTER TABLE x ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY",
+        witness("one()", "int", "1")
+    ));
+    t.copy.refuses(&format!("SELECT receiver.clone('s', '{}')", t.source.conninfo), "row security applies to plain");
 }

@@ -39,7 +39,8 @@ fn other_encodings_are_converted_names_and_all() {
         let mut t = link();
         t.source.run(&format!("CREATE DATABASE d ENCODING {from} TEMPLATE template0"));
         t.copy.run(&format!("CREATE DATABASE d ENCODING {to} TEMPLATE template0"));
-        (t.source, t.copy) = (t.publisher.db("d"), t.subscriber.db("d"));
+        t.source = t.publisher.db("d");
+        t.copy = t.subscriber.db("d");
         t.copy.run("CREATE EXTENSION pg_receiver");
         t.source.run("CREATE TABLE café(clé text PRIMARY KEY, été text DEFAULT 'à'); INSERT INTO café VALUES ('ñ')");
         t.subscribe("");

@@ -120,8 +120,9 @@ fn a_resend_is_passed_over_and_another_server_is_refused() {
     t.primary.store().commit(insert(4));
     t.db.awaits("SELECT state, last_error LIKE '%system identifier%' FROM receiver.status", "failed|t");
     let mut store = t.primary.store();
-    (store.system_identifier, store.timeline, store.history) =
-        (store.system_identifier - 1, 2, "1\t0/1000100\tno recovery target\n".into());
+    store.system_identifier -= 1;
+    store.timeline = 2;
+    store.history = "1\t0/1000100\tno recovery target\n".into();
     drop(store);
     t.db.awaits("SELECT state, last_error LIKE '%back in time%' FROM receiver.status", "failed|t");
     assert_eq!(t.db.one("SELECT count(*) FROM x"), "3");

@@ -11,7 +11,8 @@ fn require_password(t: &Link, kind: &str) {
 #[test]
 fn it_connects_by_scram_over_tls_and_never_shows_the_password() {
     let t = link_with(&[("log_statement", "all")]);
-    let (certificate, key) = (t.publisher.path("data/server.crt"), t.publisher.path("data/server.key"));
+    let certificate = t.publisher.path("data/server.crt");
+    let key = t.publisher.path("data/server.key");
     let mut openssl = std::process::Command::new("openssl");
     openssl
         .args(["req", "-x509", "-nodes", "-newkey", "rsa:2048", "-subj", "/CN=127.0.0.1", "-out"])

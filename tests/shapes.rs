@@ -81,7 +81,10 @@ pub fn draw(random: &mut Rng, name: String) -> Shape {
         triggers.push("AFTER UPDATE OF made ON @ FOR EACH ROW EXECUTE FUNCTION note()");
     }
     let has_triggers = random.bool();
-    for (at, trigger) in triggers.iter().enumerate().filter(|_| has_triggers && random.bool()) {
+    for (at, trigger) in triggers.iter().enumerate() {
+        if !(has_triggers && random.bool()) {
+            continue;
+        }
         here += &format!("; CREATE TRIGGER t{at} {trigger}; ALTER TABLE @ ENABLE ALWAYS TRIGGER t{at}");
     }
     // With no key, the built-in worker takes any of the rows that are equal.

@@ -250,3 +250,18 @@ fn a_key_without_overlaps_is_brought_and_finds_its_rows() {
     switches_over(&t);
     t.same(&["rate", "stay"]);
 }
+
+#[test]
+fn names_that_a_later_version_takes_or_changes_are_followed() {
+    let t = from_oldest_to_newest();
+    t.source.run(
+        "CREATE DOMAIN d AS int NOT NULL CONSTRAINT d_not_null CHECK (VALUE > 0); CREATE TABLE y(id d PRIMARY KEY);
+         CREATE FUNCTION f() RETURNS int LANGUAGE sql SET force_parallel_mode = off AS 'SELECT 1';
+         CREATE VIEW v AS SELECT 1; CREATE DOMAIN relation AS regclass; CREATE TABLE x(id int PRIMARY KEY, names relation[]);
+         INSERT INTO x VALUES (1, '{v}')",
+    );
+    whole::start_clone(&t, "", "");
+    switches_over(&t);
+    t.copy.refuses("SELECT (-1)::d", "d_not_null");
+    t.same(&["x"]);
+}

@@ -145,12 +145,14 @@ fn large_transactions_stream_with_savepoints_aborts_and_company() {
 #[test]
 fn memory_is_bounded_by_neither_size_nor_number_of_transactions() {
     let size = |name, default| std::env::var(name).map_or(default, |value| value.parse().unwrap());
-    let (rows, transactions) = (size("MEGABYTES", 300) * 250, size("TRANSACTIONS", 100_000));
+    let rows = size("MEGABYTES", 300) * 250;
+    let transactions = size("TRANSACTIONS", 100_000);
     let t = streaming("");
     let worker = t.worker();
     let peak_through = |sql: &str| {
         t.source.run(sql);
-        let (mut peak, end) = (0.0_f64, t.source.one("SELECT pg_logical_emit_message(true, 'end', '')"));
+        let mut peak = 0.0_f64;
+        let end = t.source.one("SELECT pg_logical_emit_message(true, 'end', '')");
         until("it is applied", || {
             peak = peak.max(rig::private_mb(worker).unwrap());
             t.status(&format!("applied_lsn >= '{end}'")) == "t"
@@ -159,7 +161,8 @@ fn memory_is_bounded_by_neither_size_nor_number_of_transactions() {
     };
     let small =
         each(transactions / 2, "INSERT INTO x VALUES (-(g % 1000) - 1, g) ON CONFLICT (id) DO UPDATE SET v = g");
-    let (first, second) = (peak_through(&small), peak_through(&small));
+    let first = peak_through(&small);
+    let second = peak_through(&small);
     let large =
         peak_through(&format!("INSERT INTO x SELECT g, repeat(md5(g::text), 125) FROM generate_series(1, {rows}) g"));
     println!(
@@ -177,7 +180,8 @@ fn settings_alone_declare_and_withdraw_a_subscription() {
         Install::ours(),
         &[("shared_preload_libraries", "pg_receiver"), ("pg_receiver.publications", "p")],
     );
-    let (db, conninfo) = (node.db("postgres"), format!("{} password=tangerine", t.source.conninfo));
+    let db = node.db("postgres");
+    let conninfo = format!("{} password=tangerine", t.source.conninfo);
     node.reload(&[("pg_receiver.conn_string", &conninfo)]);
     db.run("CREATE EXTENSION pg_receiver");
     db.awaits("SELECT count(*) FROM x", "1");

@@ -213,7 +213,9 @@ fn the_way_back_doubles_nothing_that_triggers_write_and_logs_no_password() {
 fn a_statement_that_is_held_back_with_its_lock_is_let_through_first() {
     let t = cloned();
     t.source.run("INSERT INTO cache VALUES (1); SELECT pg_advisory_lock_shared(1885827698, 1)");
-    let (caller, truncater, has_queued) = (t.copy.another(), t.source.another(), &AtomicBool::new(false));
+    let caller = t.copy.another();
+    let truncater = t.source.another();
+    let has_queued = &AtomicBool::new(false);
     let waiting = "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND NOT granted";
     std::thread::scope(|scope| {
         scope.spawn(move || caller.run("SELECT receiver.switchover('s')"));

@@ -121,9 +121,11 @@ fn three_nodes_converge_under_latest_wins_with_crashes() {
     for (edges, options) in
         [(&RING[..], ", on_conflict => 'latest_wins'"), (&MESH, ", on_conflict => 'latest_wins', origin => 'none'")]
     {
-        let ((dbs, nodes), mut random) = (network(3, TABLE, edges, options), fastrand::Rng::with_seed(5));
+        let (dbs, nodes) = network(3, TABLE, edges, options);
+        let mut random = fastrand::Rng::with_seed(5);
         for step in 0..600 {
-            let (node, id) = (random.usize(..3), random.u32(..5 + step / 20));
+            let node = random.usize(..3);
+            let id = random.u32(..5 + step / 20);
             dbs[node].run(&format!(
                 "INSERT INTO x VALUES ({id}, '{node}.{step}') ON CONFLICT (id) DO UPDATE SET v = excluded.v"
             ));

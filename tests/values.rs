@@ -2,7 +2,7 @@
 use crate::*;
 
 /// The type there, the type here, a value that both hold, and one that only the first does.
-const NARROWED: [(&str, &str, &str, &str); 13] = [
+const NARROWED: [(&str, &str, &str, &str); 20] = [
     ("numeric(9,4)", "numeric(9,1)", "2.5", "2.5001"),
     ("numeric", "numeric(5,0)", "7.0", "7.5"),
     ("float8", "float4", "0.5", "0.123456789012"),
@@ -16,12 +16,19 @@ const NARROWED: [(&str, &str, &str, &str); 13] = [
     ("text", "\"char\"", "a", "ab"),
     ("numeric[]", "numeric(4,1)[]", "{1.5,NULL}", "{1.5,1.55}"),
     ("numeric", "tenths", "1.5", "1.55"),
+    ("tsrange", "daterange", "[2020-01-01,2020-01-02)", "[2020-01-01 10:00,2020-01-01 11:00)"),
+    ("tsmultirange", "datemultirange", "{[2020-01-01,2020-01-02)}", "{[2020-01-01,2020-01-02]}"),
+    ("numrange", "singles", "[0.5,1)", "[0.123456789012,1)"),
+    ("text", "time", "10:00", "2020-01-01 10:00"),
+    ("text", "timestamp", "2020-01-01 10:00", "2020-01-01 10:00+05:17"),
+    ("text", "timetz", "10:00+05", "2020-01-01 10:00+05"),
+    ("bigint", "oid", "1", "-1"),
 ];
 
 #[test]
 fn a_narrower_type_stops_at_the_value_that_it_would_round() {
     let t = link();
-    t.copy.run("CREATE DOMAIN tenths AS numeric(4,1)");
+    t.copy.run("CREATE DOMAIN tenths AS numeric(4,1); CREATE TYPE singles AS RANGE (subtype = float4)");
     for (at, (there, here, kept, _)) in NARROWED.iter().enumerate() {
         t.source
             .run(&format!("CREATE TABLE t{at}(id int PRIMARY KEY, v {there}); INSERT INTO t{at} VALUES (1, '{kept}')"));

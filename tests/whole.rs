@@ -64,7 +64,8 @@ pub fn same_dump(t: &Link) {
     restored.run("pg_dumpall", &["-r", "-f", "roles.sql", "-d", &t.source.conninfo]);
     restored.run("pg_dump", &["-s", "-N", "*receiver*", "-f", "schema.sql", "-d", &t.source.conninfo]);
     restored.run("psql", &["-Xq", "-f", "roles.sql", "-f", "schema.sql"]);
-    let (there, here) = (dump(&restored, &restored.db("postgres")), dump(&t.subscriber, &t.copy));
+    let there = dump(&restored, &restored.db("postgres"));
+    let here = dump(&t.subscriber, &t.copy);
     let only = |a: &[String], b: &[String]| {
         a.iter().filter(|entry| !b.contains(entry)).cloned().collect::<Vec<_>>().join("\n")
     };
@@ -269,12 +270,16 @@ fn sync_schema_drops_nothing_that_holds_data() {
     let left = t.call("sync_schema", "");
     assert_eq!(left.len(), 2, "{left:?}");
     assert!(left.iter().all(|row| row.contains("it holds data")), "{left:?}");
-    assert_eq!(t.copy.one("SELECT *, to_regclass('void'), to_regclass('mine'), ''::hstore FROM x, gone"), "1|1|1|||");
+    assert_eq!(
+        t.copy.one("SELECT *, to_regclass('void'), to_regclass('mine'), ''::hstore FROM x, gone"),
+        "1|1|1||mine|"
+    );
     t.copy.refuses("SELECT receiver.switchover('s')", "public.x kept");
     for row in left {
         t.copy.run(row.rsplit_once("run ").unwrap().1.trim_end_matches('.'));
     }
-    assert_eq!(t.call("verify_schema", ""), ["extension|hstore|extra"]);
+    let own = "extra: it is the subscriber's own";
+    assert_eq!(t.call("verify_schema", ""), [format!("view|public.mine|{own}"), format!("extension|hstore|{own}")]);
     t.call("switchover", "");
 }
 

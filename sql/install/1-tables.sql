@@ -41,7 +41,8 @@ CREATE TABLE receiver.subscription (
     capturing boolean NOT NULL,  -- the publisher has the triggers of capture_ddl
     capture_secret text,  -- kept until the stream has passed their removal
     objects text NOT NULL DEFAULT 'needed',
-    two_phase boolean NOT NULL DEFAULT false
+    two_phase boolean NOT NULL DEFAULT false,
+    own_publication text  -- the one that clone makes on the publisher, and unsubscribe drops
 );
 COMMENT ON TABLE receiver.subscription IS 'Internal: each subscription and its options. Holds encrypted passwords';
 
@@ -57,7 +58,8 @@ CREATE TABLE receiver.progress (
     resting_lsn pg_lsn,  -- the position, while no session is open: unlike a replication origin, it outlasts a dump and pg_upgrade
     was_started boolean NOT NULL DEFAULT false,  -- when that was stored
     publications text[],  -- those that the stream was last asked for
-    changeover_lsn pg_lsn  -- the publisher's position when alter named others
+    changeover_lsn pg_lsn,  -- the publisher's position when alter named others
+    early_slot jsonb  -- until the stream begins on a slot that subscribe has made: this database, and the published tables then
 );
 COMMENT ON TABLE receiver.progress IS 'Internal: how far the start of each subscription has come, and on which server';
 
@@ -90,9 +92,6 @@ CREATE TABLE receiver.schema_map (
 );
 COMMENT ON TABLE receiver.schema_map IS 'Internal: schemas whose tables are applied in another, or in another form';
 
-CREATE TABLE receiver.former_column (local_schema text, local_name text, former text, present text NOT NULL, PRIMARY KEY (local_schema, local_name, former));
-COMMENT ON TABLE receiver.former_column IS 'Internal: columns that some of a table''s tenants have yet to rename';
-
 CREATE TABLE receiver.table_state (
     id serial PRIMARY KEY,
     subscription integer NOT NULL,
@@ -121,6 +120,9 @@ CREATE TABLE receiver.table_state (
 CREATE INDEX ON receiver.table_state (local_name);
 CREATE INDEX ON receiver.table_state (remote_oid);
 COMMENT ON TABLE receiver.table_state IS 'Internal: each published table, and how far its copy is';
+
+CREATE TABLE receiver.column_place (table_id integer PRIMARY KEY, places jsonb NOT NULL);
+COMMENT ON TABLE receiver.column_place IS 'Internal: published columns whose local ones another source or partition has renamed';
 
 CREATE TABLE receiver.resync_request (subscription integer, table_id integer, PRIMARY KEY (subscription, table_id));
 COMMENT ON TABLE receiver.resync_request IS 'Internal: calls of resync that the worker has not yet seen; 0 is all';
@@ -158,14 +160,38 @@ CREATE TABLE receiver.remote_object (
     key text,
     lsn pg_lsn NOT NULL,
     definition jsonb NOT NULL,
-    pending_for bigint,  -- not created yet: waits for the rows of this remote table, of all (0) or none (-1)
-    is_ours boolean NOT NULL DEFAULT false,  -- this subscription has created it here
     PRIMARY KEY (subscription, key)
 );
-CREATE INDEX ON receiver.remote_object (subscription, pending_for) WHERE pending_for IS NOT NULL;
 CREATE INDEX remote_object_by_table ON receiver.remote_object ((definition->'table_oid'));
 CREATE INDEX remote_object_by_name ON receiver.remote_object ((definition->'name'));
 COMMENT ON TABLE receiver.remote_object IS 'Internal: the last known definition of each object on the publisher';
+
+CREATE TABLE receiver.pending_object (
+    subscription integer,
+    task text,  -- create; restore a constraint that was lifted for a copy; replace one that the publisher has dropped
+    key text,
+    awaits text NOT NULL,  -- nothing, rows, all_tables, successor
+    remote_table bigint NOT NULL,  -- whose rows, or whose next index or constraint, it awaits
+    definition jsonb,  -- unless remote_object has it
+    PRIMARY KEY (subscription, task, key)
+);
+CREATE INDEX ON receiver.pending_object (remote_table);
+COMMENT ON TABLE receiver.pending_object IS 'Internal: the objects that are still to be created';
+
+CREATE TABLE receiver.owned_object (
+    subscription integer,
+    class oid,
+    object oid,  -- 0 if the server has chosen its name
+    key text,  -- of its description in remote_object, if it has one
+    is_created boolean NOT NULL,  -- by this subscription, rather than found here
+    node text,  -- the server and database in which the OID holds
+    address jsonb,  -- finds it in another
+    withheld text[] NOT NULL DEFAULT '{}',  -- statements that wait until the stream ends
+    version text,  -- of the rows of an unlogged table or a materialized view, on both sides
+    PRIMARY KEY (object, class, subscription, key)
+);
+CREATE INDEX ON receiver.owned_object (key) WHERE key <> '';
+COMMENT ON TABLE receiver.owned_object IS 'Internal: the local objects that stand for the publisher''s. All others are the subscriber''s own';
 
 CREATE TABLE receiver.parked_transaction (
     id bigserial PRIMARY KEY,
@@ -263,16 +289,6 @@ COMMENT ON TABLE receiver.statement_log IS 'Internal: the rows of receiver.ddl_l
 CREATE TABLE receiver.objects_due (id bigserial PRIMARY KEY, subscription integer NOT NULL, is_everything boolean NOT NULL);
 COMMENT ON TABLE receiver.objects_due IS 'Internal: reasons to compare the two schemas, and to bring what the stream does not';
 
-CREATE TABLE receiver.brought (
-    subscription integer,
-    class oid,
-    object oid,
-    withheld text[] NOT NULL DEFAULT '{}',  -- statements that wait until the stream ends
-    version text,  -- of the rows of an unlogged table or a materialized view, on both sides
-    PRIMARY KEY (subscription, class, object)
-);
-COMMENT ON TABLE receiver.brought IS 'Internal: the local objects that stand for the publisher''s. Not dumped, as OIDs are not';
-
 CREATE TABLE receiver.left_out (
     subscription integer,
     position bigint,
@@ -293,7 +309,7 @@ DECLARE
 BEGIN
     FOR relation IN
         SELECT oid FROM pg_class
-        WHERE relnamespace = 'receiver'::regnamespace AND relkind IN ('r', 'S') AND relname NOT IN ('started', 'own_slot', 'parked_retry', 'brought')
+        WHERE relnamespace = 'receiver'::regnamespace AND relkind IN ('r', 'S') AND relname NOT IN ('started', 'own_slot', 'parked_retry')
     LOOP
         PERFORM pg_extension_config_dump(relation, '');
     END LOOP;

@@ -57,6 +57,15 @@ UNION ALL
 SELECT 'error', tab.name, 'row security would hide rows from the copy', format('ALTER ROLE %s BYPASSRLS;', me.name)
 FROM tab, me WHERE row_security_active(tab.oid)
 UNION ALL
+SELECT 'error', tab.name, format('planning a query of it calls code that a superuser must not run, and %s', obstacle),
+       '-- give the conninfo a role that is no superuser, and has REPLICATION, BYPASSRLS and SELECT'
+FROM jsonb_each_text((@definers@)) definer JOIN tab ON tab.oid = definer.key::oid JOIN pg_roles r ON r.oid = definer.value::oid,
+     LATERAL (SELECT CASE WHEN pg_is_in_recovery() THEN 'a standby cannot run it as another role'
+                          WHEN relrowsecurity AND relforcerowsecurity AND NOT rolbypassrls THEN format('row security applies to %I', rolname)
+                          WHEN NOT (has_schema_privilege(r.oid, relnamespace, 'USAGE') AND has_table_privilege(r.oid, tab.oid, 'SELECT'))
+                          THEN format('%I may not read it', rolname) END) o (obstacle)
+WHERE obstacle IS NOT NULL
+UNION ALL
 SELECT 'error', name, 'the table has no primary key or other replica identity, so UPDATE and DELETE fail on it while it is published',
        CASE WHEN current_setting('server_version_num')::integer >= 180000 AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = leaf.oid AND attgenerated <> '')
             THEN format('-- give %s a primary key of plain columns', name)

@@ -6,7 +6,7 @@
     SELECT c.*, c.oid::regclass::text AS name, c.oid IN (SELECT oid FROM reached) AS is_published,
            EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e') AS is_extensions
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-    WHERE c.oid >= 16384 AND nspname !~ '^(pg_|receiver_ddl_|(receiver|information_schema|_pg_receiver_fence)$)'
+    WHERE c.oid >= 16384 AND nspname !~ '^(pg_.*|receiver|receiver_ddl_.*_[0-9a-f]{8}|information_schema|_pg_receiver_fence)$'
 )
 SELECT 'error', 'publication', 'the publisher is a standby, where no publication can be made', '-- give the conninfo of its primary'
 FROM me WHERE makes_publication AND pg_is_in_recovery()
@@ -21,6 +21,10 @@ SELECT 'error', min(r.name) || CASE WHEN count(*) > 1 THEN format(' and %s more'
 FROM relation r JOIN pg_roles o ON o.oid = relowner, me
 WHERE makes_publication AND relkind IN ('r', 'p') AND relpersistence = 'p' AND NOT is_extensions AND NOT pg_has_role(relowner, 'USAGE')
 GROUP BY relowner, o.rolsuper, me.name
+UNION ALL
+SELECT 'error', 'schema receiver', format('it holds %s, and on the subscriber a schema of that name is the extension''s', min(object)),
+       'ALTER SCHEMA receiver RENAME TO another_name;'
+FROM (@receiver_schema@) own (object) HAVING count(*) > 0
 UNION ALL
 SELECT 'error', r.name, 'the role may not read it, so it cannot be brought',
        format('GRANT USAGE ON SCHEMA %1$s TO %3$s; GRANT SELECT ON %2$s TO %3$s;', relnamespace::regnamespace, r.name, me.name)

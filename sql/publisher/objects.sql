@@ -138,7 +138,12 @@
         SELECT rolname FROM pg_roles r WHERE NOT rolsuper AND r.oid >= 16384 AND has_schema_privilege(r.oid, own.oid, 'USAGE') ORDER BY 1))
     FROM own JOIN pg_namespace USING (oid) WHERE class = 'pg_namespace'::regclass
     UNION ALL
-    SELECT class, oid, 'extension', extnamespace, extname, NULL, NULL, jsonb_build_object('version', extversion)
+    SELECT class, oid, 'extension', extnamespace, extname, NULL, NULL, jsonb_build_object('version', extversion, 'closed', ARRAY(
+        SELECT jsonb_build_array(p.oid::regprocedure::text, ARRAY(
+                   SELECT rolname FROM pg_roles r WHERE NOT rolsuper AND r.oid >= 16384 AND has_function_privilege(r.oid, p.oid, 'EXECUTE') ORDER BY 1))
+        FROM pg_depend JOIN pg_proc p ON (p.tableoid, p.oid) = (classid, objid)
+        WHERE (refclassid, refobjid, deptype) = (class, own.oid, 'e') AND proacl IS NOT NULL AND NOT EXISTS (SELECT FROM aclexplode(proacl) WHERE grantee = 0)
+        ORDER BY p.oid))
     FROM own JOIN pg_extension USING (oid) WHERE class = 'pg_extension'::regclass
     UNION ALL
     SELECT class, oid, 'collation', collnamespace, collname, collowner, NULL, jsonb_build_object('definition', format('(%s, DETERMINISTIC = %s)',
@@ -254,5 +259,5 @@
     FROM described d
     JOIN pg_namespace n ON n.oid = d.namespace
     LEFT JOIN relation t ON t.oid = d.parent
-    WHERE n.nspname NOT IN ('receiver', 'information_schema') AND (kind = 'extension' OR kind = 'other' AND n.nspname = 'pg_catalog' OR n.nspname NOT LIKE 'pg\_%')
+    WHERE n.nspname <> 'information_schema' AND (kind, d.name) <> ('extension', 'pg_receiver') AND (kind = 'extension' OR kind = 'other' AND n.nspname = 'pg_catalog' OR n.nspname NOT LIKE 'pg\_%')
 )

@@ -30,7 +30,8 @@ WITH RECURSIVE chosen AS MATERIALIZED (
     FROM reached r JOIN chosen p ON p.oid = publication, LATERAL (SELECT * FROM pg_class WHERE oid = r.oid OFFSET 0) c
     -- Before version 18 a root may be called unlogged, which says nothing of its partitions.
     WHERE CASE relkind WHEN 'r' THEN relpersistence = 'p' ELSE pubviaroot AND relpersistence <> 't' END
-      AND relnamespace IS DISTINCT FROM to_regnamespace('receiver')
+      AND (relnamespace IS DISTINCT FROM to_regnamespace('receiver')
+           OR NOT EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = c.oid AND deptype = 'e'))
     GROUP BY 1, 2, 3, 4, 5, 6, 7, 8
 ), published AS MATERIALIZED (
     SELECT oid, array_agg(listing) AS listings, jsonb_object_agg(pubname, paths) AS entries, jsonb_object_agg(pubname, version) AS versions,

@@ -44,6 +44,7 @@ SELECT coalesce(jsonb_agg(s), '[]') FROM (
                OR CASE WHEN c.relname ~ '\W' THEN EXISTS (SELECT FROM code WHERE strpos(text, lower(c.relname::text)) > 0)
                        ELSE lower(c.relname::text) IN (TABLE word) END
     ) facts (readable, standalone, needed)
-    WHERE c.relkind = 'S' AND c.relpersistence <> 't' AND c.relnamespace IS DISTINCT FROM to_regnamespace('receiver')
+    WHERE c.relkind = 'S' AND c.relpersistence <> 't' AND (c.relnamespace IS DISTINCT FROM to_regnamespace('receiver')
+           OR NOT EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e'))
       AND c.relnamespace IS DISTINCT FROM to_regnamespace('_pg_receiver_fence')
     ORDER BY c.oid, used.col DESC) s

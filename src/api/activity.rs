@@ -26,8 +26,9 @@ fn timestamp(micros: i64) -> Result<Option<String>> {
 pub fn subscriptions() -> Result<Vec<Row>> {
     let sees_rows = spi::one("SELECT receiver.sees_rows()", &[])?.flag();
     let describe = |entry: &Entry| {
-        let (pid, counts, failure) =
-            (entry.worker.running.then_some(entry.worker.pid), entry.status.counts, &entry.status.failure);
+        let pid = entry.worker.running.then_some(entry.worker.pid);
+        let counts = entry.status.counts;
+        let failure = &entry.status.failure;
         let since = match (entry.status.behind_since.filter(|&time| time > UNDATED), entry.status.state) {
             (None, State::Streaming) => Some(xact::now()),
             (None, _) => Some(entry.status.last_message_at).filter(|&at| at != 0),
@@ -95,12 +96,14 @@ fn lock_wait(entry: &Entry, pids: &[i32]) -> Result<Option<LockWait>> {
 
 fn other_wait(entry: &Entry) -> Option<String> {
     let is_well = entry.status.shown_state() == State::Streaming;
-    entry.status.awaited.get().or(entry.status.awaited_standby.get().filter(|_| is_well))
+    let awaited_standby = if is_well { entry.status.awaited_standby.get() } else { None };
+    entry.status.awaited.get().or(awaited_standby)
 }
 
 pub fn waits() -> Result<Vec<Row>> {
     let describe = |entry: &Entry| {
-        let (retention, status) = (retention(entry), &entry.status);
+        let retention = retention(entry);
+        let status = &entry.status;
         let safe =
             retention.and_then(|retention| retention.lost_at).map(|lsn| lsn.0.saturating_sub(status.publisher_lsn.0));
         let lock = lock_wait(entry, &[entry.applying_pids(), entry.copier_pids()].concat())?;

@@ -5,8 +5,8 @@ use crate::error::{Error, Kind, Result};
 use crate::pg::call::Call;
 use crate::pg::libpq::Connection;
 use crate::pg::{program, role, spi};
-use crate::publisher::Publisher;
 use crate::publisher::catalog::{PUBLISHED, Published};
+use crate::publisher::{Publisher, definers};
 use crate::row::Row;
 
 /// Stands in the catalogs' place for the publication that `clone` would make.
@@ -46,11 +46,15 @@ pub(super) fn findings(call: &Call, publications: Option<&str>, objects: Objects
     let prelude = if named.is_none() { PUBLISHED.replacen("WITH RECURSIVE", IMAGINED, 1) } else { PUBLISHED.into() };
     let publications = named.as_deref().unwrap_or("{clone}");
     let mut ask = |sql: &str| connection.query(&format!("{prelude}{sql}"), &[&publications]);
-    findings.extend(ask(include_str!("../../sql/publisher/check.sql"))?);
-    findings.extend(ask(match is_whole {
-        true => include_str!("../../sql/publisher/check_all.sql"),
-        false => include_str!("../../sql/publisher/check_needed.sql"),
-    })?);
+    findings.extend(ask(&include_str!("../../sql/publisher/check.sql").replace("@definers@", definers::QUERY))?);
+    if is_whole {
+        let receiver_schema = include_str!("../../sql/publisher/receiver_schema.sql");
+        findings.extend(ask(
+            &include_str!("../../sql/publisher/check_all.sql").replace("@receiver_schema@", receiver_schema)
+        )?);
+    } else {
+        findings.extend(ask(include_str!("../../sql/publisher/check_needed.sql"))?);
+    }
     let tables: Vec<Published> =
         ask(" SELECT description FROM announced ORDER BY oid")?.iter().map(Row::json).collect::<Result<_>>()?;
     let bounds = crate::row::first(ask(include_str!("../../sql/publisher/bounds.sql"))?);

@@ -9,6 +9,7 @@ use crate::publisher::catalog::PUBLISHED;
 use crate::publisher::{Publisher, position};
 use crate::schema::poll::archive;
 use crate::schema::sequences;
+use crate::sqlstate;
 use std::time::{Duration, Instant};
 use stream::Lsn;
 
@@ -57,7 +58,7 @@ pub fn run(subscription: &Subscription, deadline: Option<Instant>) -> Result<Lsn
             }
         };
     }
-    Err(Error::coded(Kind::Setup, "55000", format!("cutover timed out: {obstacle}"))
+    Err(Error::coded(Kind::Setup, sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE, format!("cutover timed out: {obstacle}"))
         .hint("Nothing has been changed. Stop the writers on the publisher, and try again."))
 }
 

@@ -10,7 +10,9 @@ use crate::pg::libpq::Connection;
 use crate::pg::text::{literal, quoted};
 use crate::pg::{hooks, process, report, xact};
 use crate::publisher::Publisher;
+use crate::publisher::catalog::{self, Published};
 use crate::publisher::replication::{self, System};
+use std::cell::RefCell;
 use std::time::{Duration, Instant};
 use stream::Lsn;
 
@@ -21,6 +23,19 @@ pub struct EarlySlot {
     name: String,
     system: System,
     lsn: Lsn,
+    /// The first routine check compares the publisher with these, and so notices what the stream has left out until then.
+    tables: Vec<Published>,
+}
+
+thread_local! {
+    /// The subscriptions whose slots this transaction is going to keep.
+    static RESERVED: RefCell<Vec<i32>> = RefCell::default();
+    /// The slots that its commit has made lasting so far.
+    static KEPT: RefCell<Vec<(Connection, String)>> = RefCell::default();
+}
+
+pub fn is_reserved(subscription: &Subscription) -> bool {
+    RESERVED.with_borrow(|reserved| reserved.contains(&subscription.id))
 }
 
 impl EarlySlot {
@@ -41,6 +56,10 @@ impl EarlySlot {
                 "Call receiver.subscribe with these options in a transaction of its own.",
             ));
         }
+        let mut tables = Vec::new();
+        if subscription.reads_catalog() {
+            tables = catalog::published(&mut publisher.sql()?, &subscription.publications)?;
+        }
         let name = format!("pg_receiver_new_{}_{}", walsender.server_pid(), xact::now());
         let command = format!(
             "CREATE_REPLICATION_SLOT {name} TEMPORARY LOGICAL {} NOEXPORT_SNAPSHOT",
@@ -57,20 +76,37 @@ impl EarlySlot {
         };
         let created = replication::ending_on_error(&publisher, &mut walsender, create)
             .map_err(|error| replication::plugin_hint(error, &subscription.plugin))?;
-        Ok(Some(EarlySlot { walsender, name, system, lsn: created.lsn }))
+        Ok(Some(EarlySlot { walsender, name, system, lsn: created.lsn, tables }))
     }
 
     /// Makes it the subscription's, when the transaction commits.
-    pub fn keep(mut self, subscription: &Subscription) -> Result {
+    pub fn keep(self, subscription: &Subscription) -> Result {
         progress::store(subscription.id, Stage::Copying, &self.system.identifier, self.system.timeline)?;
         progress::set_publications(subscription.id, &subscription.publications)?;
         progress::rest_at(subscription.id, self.lsn)?;
-        let (temporary, lasting) = (literal(&self.name), literal(&subscription.slot_name));
-        hooks::before_commit(move || {
-            self.walsender
-                .query(&format!("SELECT pg_copy_logical_replication_slot({temporary}, {lasting}, false)"), &[])?;
-            replication::drop_slot(&mut self.walsender, &self.name)
-        });
+        progress::note_early_slot(subscription.id, &self.tables)?;
+        let id = subscription.id;
+        RESERVED.with_borrow_mut(|reserved| reserved.push(id));
+        hooks::at_end_or_undo(move || RESERVED.with_borrow_mut(|reserved| reserved.retain(|other| *other != id)));
+        hooks::at_end(|| KEPT.with_borrow_mut(Vec::clear));
+        let lasting = subscription.slot_name.clone();
+        hooks::before_commit(move || self.make_lasting(lasting).inspect_err(|_| drop_kept()));
         Ok(())
+    }
+
+    fn make_lasting(mut self, lasting: String) -> Result {
+        let sql =
+            format!("SELECT pg_copy_logical_replication_slot({}, {}, false)", literal(&self.name), literal(&lasting));
+        self.walsender.query(&sql, &[])?;
+        let dropped = replication::drop_slot(&mut self.walsender, &self.name);
+        KEPT.with_borrow_mut(|kept| kept.push((self.walsender, lasting)));
+        dropped
+    }
+}
+
+/// The commit has failed after all.
+fn drop_kept() {
+    for (mut walsender, name) in KEPT.take() {
+        replication::drop_slot(&mut walsender, &name).err().iter().for_each(report::warning);
     }
 }

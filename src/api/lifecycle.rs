@@ -1,8 +1,8 @@
 //! Making, changing and starting subscriptions.
-use super::early_slot::EarlySlot;
+use super::early_slot::{self, EarlySlot};
 use super::options;
-use crate::catalog::subscription::{self, Draft, Format, Subscription};
-use crate::catalog::{brought, control, progress, registry};
+use crate::catalog::subscription::{self, Draft, OnConflict, Subscription};
+use crate::catalog::{control, due, progress, registry};
 use crate::database;
 use crate::database::fence;
 use crate::error::{Error, Kind, Result};
@@ -10,10 +10,12 @@ use crate::pg::call::Call;
 use crate::pg::{report, role, shared, spi};
 use crate::publisher::raw;
 use crate::schema::changeover;
+use crate::sqlstate;
 use serde_json::{Map, Value};
 
 pub fn subscribe(call: &Call) -> Result {
-    let (name, given) = (call.required::<String>("name")?, options::given(call)?);
+    let name = call.required::<String>("name")?;
+    let given = options::given(call)?;
     call.required::<String>("conninfo")?;
     if call.text("start_lsn").is_some() && call.optional("create_slot")? != Some(false) {
         return Err(Error::argument(
@@ -26,9 +28,7 @@ pub fn subscribe(call: &Call) -> Result {
     let slot = EarlySlot::reserve(&draft.subscription)?;
     let subscription = draft.insert()?;
     slot.map_or(Ok(()), |slot| slot.keep(&subscription))?;
-    if subscription.format == Format::Raw {
-        raw::keyless_tables(&subscription)?.inspect(|keyless| report::warning(&keyless.warning));
-    }
+    raw::keyless_tables(&subscription)?.inspect(|keyless| report::warning(&keyless.warning));
     subscription.set_started(call.optional("start")?.unwrap_or(true))
 }
 
@@ -37,8 +37,12 @@ pub(super) fn draft(name: &str, given: Map<String, Value>) -> Result<Draft> {
         return Err(Error::argument("the name of a subscription must be 1 to 63 bytes long", "Choose another name."));
     }
     if Subscription::by_name(name)?.is_some() {
-        return Err(Error::coded(Kind::Setup, "42710", format!("subscription \"{name}\" already exists"))
-            .hint("Change it with receiver.alter, or choose another name."));
+        return Err(Error::coded(
+            Kind::Setup,
+            sqlstate::DUPLICATE_OBJECT,
+            format!("subscription \"{name}\" already exists"),
+        )
+        .hint("Change it with receiver.alter, or choose another name."));
     }
     let elsewhere = registry::entries(|key| key.id != 0 && key.database != shared::database()).len();
     if elsewhere + Subscription::all()?.len() >= registry::MAX_SUBSCRIPTIONS {
@@ -49,19 +53,23 @@ pub(super) fn draft(name: &str, given: Map<String, Value>) -> Result<Draft> {
 }
 
 pub fn alter(call: &Call) -> Result {
-    let (old, mut given) = (Subscription::named(&call.required::<String>("name")?)?, options::given(call)?);
+    let old = Subscription::named(&call.required::<String>("name")?)?;
+    let mut given = options::given(call)?;
     let changes = |options: &[&'static str]| options.iter().copied().find(|option| call.text(option).is_some());
-    if let Some(option) = changes(&["conninfo", "publications", "slot_name", "format"]).filter(|_| old.declared) {
-        return Err(Error::setup(
-            format!("the {option} of subscription \"default\" is set in postgresql.conf"),
-            "Change it there, and reload.",
-        ));
-    }
+    old.require_alterable(|option| call.text(option).is_some())?;
     let is_begun = progress::load(old.id)?.is_some();
-    if let Some(option) = changes(&["format", "plugin", "create_slot"]).filter(|_| is_begun) {
+    if is_begun && let Some(option) = changes(&["format", "plugin", "create_slot"]) {
         return Err(Error::setup(
             format!("{option} cannot change once the subscription has its slot"),
             "Unsubscribe, and subscribe anew.",
+        ));
+    }
+    if early_slot::is_reserved(&old)
+        && let Some(option) = changes(&["conninfo", "slot_name"])
+    {
+        return Err(Error::setup(
+            format!("{option} cannot change in the transaction that makes the slot"),
+            "Give it to receiver.subscribe.",
         ));
     }
     if old.capturing && changes(&["slot_name"]).is_some() {
@@ -84,11 +92,15 @@ pub fn alter(call: &Call) -> Result {
     options::check_here(&new)?;
     if changes(&["conninfo", "publications", "slot_name", "failover", "plugin", "start_lsn", "objects"]).is_some()
         || new.two_phase && !old.two_phase
+        || new.on_conflict == OnConflict::LatestWins && old.on_conflict != new.on_conflict
     {
-        options::check_there(&new, !is_begun && !new.declared)?;
+        options::check_there(&new, !is_begun && new.is_made_by_call())?;
     }
-    if !is_begun && !new.declared {
+    if !is_begun && new.is_made_by_call() {
         EarlySlot::reserve(&new)?.map_or(Ok(()), |slot| slot.keep(&new))?;
+    }
+    if is_begun && old.create_slot && new.slot_name != old.slot_name {
+        report::warning(&super::removal::slot_left(&old.name, &old.slot_name));
     }
     if is_begun && new.publications != old.publications {
         changeover::prepare(&old)?;
@@ -98,17 +110,22 @@ pub fn alter(call: &Call) -> Result {
     }
     if new.brings_all() && !old.brings_all() {
         if !role::is_superuser(role::caller()) {
-            return Err(Error::coded(Kind::Setup, "42501", "only a superuser may set objects => 'all'")
-                .hint("It creates roles, and objects of any owner."));
+            return Err(Error::coded(
+                Kind::Setup,
+                sqlstate::INSUFFICIENT_PRIVILEGE,
+                "only a superuser may set objects => 'all'",
+            )
+            .hint("It creates roles, and objects of any owner."));
         }
         options::require_same_locale(&new)?;
-        brought::fall_due(new.id, brought::Due::Everything)?;
+        due::fall_due(new.id, due::Due::Everything)?;
     }
     let is_started = call.optional("start")?.unwrap_or(new.started);
     if is_started && !new.started { resume(&new) } else { new.set_started(is_started) }
 }
 
 fn resume(subscription: &Subscription) -> Result {
+    subscription.require_startable()?;
     if fence::has_had_way_back(subscription)? {
         return Err(Error::setup(
             format!(
@@ -127,15 +144,9 @@ pub fn set_started(name: Option<&str>, started: bool) -> Result {
     for subscription in chosen.iter().filter(|subscription| subscription.started != started) {
         if !started {
             subscription.set_started(false)?;
-        } else if name.is_none() && fence::has_had_way_back(subscription)? {
-            continue;
-        } else if !(subscription.declared && subscription.conninfo.is_empty()) {
+        } else if name.is_some() || subscription.require_startable().is_ok() && !fence::has_had_way_back(subscription)?
+        {
             resume(subscription)?;
-        } else if name.is_some() {
-            return Err(Error::setup(
-                "subscription \"default\" is no longer declared",
-                "Set pg_receiver.conn_string, and reload.",
-            ));
         }
     }
     Ok(())

@@ -1,8 +1,8 @@
 //! `receiver.map_table` and `map_schema`.
 use crate::apply::binding::Announced;
-use crate::apply::{locate, shaping};
-use crate::catalog::mapping::{Constant, Mapping, Mode};
-use crate::catalog::sources;
+use crate::apply::{locate, transforming};
+use crate::catalog::features;
+use crate::catalog::mapping::{Constant, Mapping};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Phase, TableState};
 use crate::error::{Error, Kind, Result};
@@ -14,6 +14,8 @@ use crate::pg::{codec, report, spi, table, xact};
 use crate::publisher::Publisher;
 use crate::publisher::catalog::{self, Published};
 use crate::schema::expressions;
+use crate::sqlstate;
+use plan::Retention;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
@@ -29,7 +31,7 @@ pub fn table(subscription: &Subscription, call: &Call, remote: &Name, local: &Na
     let mut mapping = given(subscription, call)?;
     let published = published(subscription, &mapping, |name| name == remote)?;
     if mapping.computes() {
-        require_no_heirs(subscription, remote, published.iter().flatten().next())?;
+        require_no_children(subscription, remote, published.iter().flatten().next())?;
     }
     if published.as_ref().is_some_and(Vec::is_empty) {
         report::warning(&Error::setup(
@@ -54,15 +56,19 @@ pub fn table(subscription: &Subscription, call: &Call, remote: &Name, local: &Na
     let sql = "INSERT INTO receiver.table_map SELECT $1::integer, $2, $3, $4, $5, m->'columns', m->'constants', m->>'mode', false, $7::bigint FROM CAST($6 AS jsonb) m
         ON CONFLICT (subscription, remote_schema, remote_name) DO UPDATE SET (local_schema, local_name, columns, constants, mode, is_for_schema, remote_oid)
             = ($4, $5, excluded.columns, excluded.constants, excluded.mode, false, excluded.remote_oid)";
-    let (stored, oid) =
-        (serde_json::to_value(&mapping)?, published.first().filter(|_| !mapping.is_plain()).map(|table| table.oid));
+    let stored = serde_json::to_value(&mapping)?;
+    let oid = if mapping.is_plain() { None } else { published.first().map(|table| table.oid) };
     change(subscription, &published, || {
-        spi::execute(sql, &[&subscription.id, &remote.schema, &remote.name, &local.schema, &local.name, &stored, &oid])
+        spi::execute(
+            sql,
+            &[&subscription.id, &remote.schema, &remote.name, &local.schema, &local.name, &stored, &oid],
+        )?;
+        features::require_compatible(subscription, &features::of_table(subscription, remote)?)
     })
 }
 
 /// Partitions and children that are published under their own names would come as they are.
-fn require_no_heirs(subscription: &Subscription, remote: &Name, published: Option<&Published>) -> Result {
+fn require_no_children(subscription: &Subscription, remote: &Name, published: Option<&Published>) -> Result {
     let sql = "SELECT EXISTS (SELECT FROM pg_inherits JOIN pg_class c ON c.oid = inhparent JOIN pg_namespace n ON n.oid = relnamespace
         WHERE nspname = $1::name AND relname = $2::name)";
     if published.is_some_and(|table| table.partitioned)
@@ -77,8 +83,8 @@ fn require_no_heirs(subscription: &Subscription, remote: &Name, published: Optio
 }
 
 pub fn schema(subscription: &Subscription, call: &Call) -> Result {
-    let (remote, local) =
-        (parse_schema(&call.required::<String>("remote")?)?, parse_schema(&call.required::<String>("local")?)?);
+    let remote = parse_schema(&call.required::<String>("remote")?)?;
+    let local = parse_schema(&call.required::<String>("local")?)?;
     require_owner(subscription, "map a schema")?;
     if local == "receiver" || local == "information_schema" || local.starts_with("pg_") {
         return Err(Error::argument(format!("schema {local} cannot hold replicated tables"), "Name another."));
@@ -133,15 +139,19 @@ fn parse_schema(text: &str) -> Result<String> {
     let mut parts: Vec<String> = spi::one("SELECT to_jsonb(parse_ident($1)::name[])", &[&text])?.json()?;
     let is_not_one =
         || Error::argument(format!("{text} is not the name of a schema"), "Write it as in SQL, such as \"Sales\".");
-    parts.pop().filter(|_| parts.is_empty()).ok_or_else(is_not_one)
+    if parts.len() == 1 { Ok(parts.remove(0)) } else { Err(is_not_one()) }
 }
 
 fn require_owner(subscription: &Subscription, what: &str) -> Result {
     if role::can_become(role::caller(), subscription.owner()) {
         return Ok(());
     }
-    Err(Error::coded(Kind::Setup, "42501", format!("only the subscription's owner may {what}"))
-        .hint("Ask that role, or become a member of it."))
+    Err(Error::coded(
+        Kind::Setup,
+        sqlstate::INSUFFICIENT_PRIVILEGE,
+        format!("only the subscription's owner may {what}"),
+    )
+    .hint("Ask that role, or become a member of it."))
 }
 
 fn given(subscription: &Subscription, call: &Call) -> Result<Mapping> {
@@ -169,6 +179,7 @@ fn given(subscription: &Subscription, call: &Call) -> Result<Mapping> {
     let mapping =
         Mapping { columns: given.into_iter().map(expression).collect::<Result<_>>()?, mode, ..Mapping::default() };
     if !mapping.is_plain() {
+        features::require_compatible(subscription, &features::of_mapping(&mapping))?;
         subscription.require_catalog("compute columns or keep old rows")?;
         require_owner(subscription, "give columns or a mode")?;
     }
@@ -216,7 +227,8 @@ fn take_out_constants(mapping: &mut Mapping, published: &[Published], owner: Own
             return Err(Error::argument(message, "Spell the name as the publisher does, or choose another."));
         }
         let evaluate = || {
-            let (mut expression, mut value) = (Expression::compile(&sql, &[])?, Vec::new());
+            let mut expression = Expression::compile(&sql, &[])?;
+            let mut value = Vec::new();
             let type_name = expression.type_oid.map_or("text".into(), |oid| codec::type_name(oid, -1));
             Ok((expression.evaluate(&[], &mut [], &mut value) == Some(true))
                 .then(|| Constant { value: text::decode(&value), type_name }))
@@ -226,7 +238,9 @@ fn take_out_constants(mapping: &mut Mapping, published: &[Published], owner: Own
                 mapping.columns.remove(&name);
                 mapping.constants.insert(name, constant);
             }
-            Err(error) if error.code != "42703" => return Err(expressions::in_expression(error, &name, "the mapping")),
+            Err(error) if error.code != sqlstate::UNDEFINED_COLUMN => {
+                return Err(expressions::in_expression(error, &name, "the mapping"));
+            }
             _ => {}
         }
     }
@@ -238,13 +252,13 @@ fn change(subscription: &Subscription, published: &[Published], store: impl FnOn
     let before = tables::all(subscription.id)?;
     store()?;
     for table in published {
-        let (local, mapping) =
-            (tables::local_name(subscription.id, &table.name)?, Mapping::of(subscription.id, &table.name)?);
+        let local = tables::local_name(subscription.id, &table.name)?;
+        let mapping = Mapping::of(subscription.id, &table.name)?;
         require_workable(subscription, table, &local, &mapping)?;
     }
     for old in before.iter().filter(|old| old.state != Phase::Unpublished && table::find(&old.local).is_some()) {
-        let (local, new) =
-            (tables::local_name(subscription.id, &old.remote)?, Mapping::of(subscription.id, &old.remote)?);
+        let local = tables::local_name(subscription.id, &old.remote)?;
+        let new = Mapping::of(subscription.id, &old.remote)?;
         if local != old.local {
             report::notice(format!(
                 "table {} keeps its rows and is no longer followed; {} is copied into {local}",
@@ -273,20 +287,15 @@ fn require_workable(subscription: &Subscription, table: &Published, local: &Name
             || exists && !spi::one(is_kept, &[&local.quoted(), &column.name])?.flag();
         let is_short = column.type_name.starts_with("character") && (0..100).contains(&column.typmod);
         if is_lost && !column.key && !is_short && spi::one(may_be_large, &[&column.type_oid])?.flag() {
-            return Err(shaping::not_kept(&Announced::from_catalog(table), at));
+            return Err(transforming::not_kept(&Announced::from_catalog(table), at));
         }
     }
-    if exists && mapping.mode != Mode::Mirror && sources::takes_sql(local)? {
-        return Err(Error::setup(
-            format!("{local} is written by SQL, which keeps no old rows"),
-            "Use mode => 'mirror', or a plain table.",
-        ));
-    }
+    features::require_compatible(subscription, &features::of_table(subscription, &table.name)?)?;
     let unique = "SELECT string_agg(indexrelid::regclass::text, ', ') FROM pg_index WHERE indrelid = to_regclass($1) AND indisunique AND indpred IS NULL
         AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = indrelid AND attnum = ANY (indkey) AND (attname LIKE '\\_valid\\_%' OR attname <> ALL ($2::name[] || $3::name[])))";
     let names = Vec::from_iter(table.columns.iter().map(|column| &column.name));
     match spi::one(unique, &[&local.quoted(), &names, &Vec::from_iter(mapping.constants.keys())])?.get() {
-        Some(indexes) if mapping.mode == Mode::History => Err(Error::setup(
+        Some(indexes) if mapping.mode == Retention::History => Err(Error::setup(
             format!("table {local} cannot hold two versions of a row, because of {indexes}"),
             "Name a new table. Or put in the place of those an index that is not unique.",
         )),
@@ -302,14 +311,14 @@ fn change_in_place(subscription: &Subscription, old: &TableState, new: &Mapping)
             "Name a new table, or drop this one first.",
         ));
     }
-    if old.mapping.mode != Mode::Mirror && new.mode != old.mapping.mode {
+    if old.mapping.mode != Retention::Mirror && new.mode != old.mapping.mode {
         return Err(Error::setup(
             format!("the old rows in table {table} would be lost in another mode"),
             "Name a new table, which leaves this one as it is.",
         ));
     }
     let stays = match new.mode {
-        Mode::Mirror => {
+        Retention::Mirror => {
             "Earlier values stay in its dead rows until VACUUM FULL, and in what is parked or among the conflicts"
         }
         _ => "Its old rows keep the values that they have",

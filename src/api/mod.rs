@@ -91,8 +91,8 @@ fn on_subscription(function: &str, subscription: &Rc<Subscription>, call: &Call)
         "wait" => wait::wait(subscription, call.optional("lsn")?, deadline(call)?).map(Reply::value),
         "cutover" => cutover::run(subscription, deadline(call)?).map(Reply::value),
         "switchover" => {
-            let (way_back, allows_differences) =
-                (call.text("way_back"), call.optional("allow_differences")?.unwrap_or(false));
+            let way_back = call.text("way_back");
+            let allows_differences = call.optional("allow_differences")?.unwrap_or(false);
             switchover::run(switchover::Request {
                 subscription,
                 deadline: deadline(call)?,

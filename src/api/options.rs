@@ -1,6 +1,7 @@
 //! Checks and stores the arguments of `subscribe` and `alter`.
+use crate::catalog::features;
 use crate::catalog::registry::MAX_WORKERS;
-use crate::catalog::subscription::{self, Format, OnConflict, Origin, Subscription};
+use crate::catalog::subscription::{self, OnConflict, Subscription};
 use crate::database::{self, publication};
 use crate::error::{Error, Result};
 use crate::pg::call::Call;
@@ -90,19 +91,12 @@ pub fn check_here(subscription: &Subscription) -> Result {
     if let Some(twin) = Subscription::all()?.into_iter().find(is_twin) {
         return Err(subscription::slot_exists(slot).detail(format!("It belongs to subscription \"{}\".", twin.name)));
     }
-    if subscription.two_phase {
-        if subscription.format == Format::Raw {
-            return Err(Error::argument(
-                "a raw stream has no prepared transactions",
-                "For two_phase, use format => 'pgoutput'.",
-            ));
-        }
-        if spi::one("SELECT current_setting('max_prepared_transactions') = '0'", &[])?.flag() {
-            return Err(Error::setup(
-                "two_phase needs max_prepared_transactions on this server",
-                "Set it to the publisher's value or more, and restart.",
-            ));
-        }
+    features::require_compatible(subscription, &[])?;
+    if subscription.two_phase && spi::one("SELECT current_setting('max_prepared_transactions') = '0'", &[])?.flag() {
+        return Err(Error::setup(
+            "two_phase needs max_prepared_transactions on this server",
+            "Set it to the publisher's value or more, and restart.",
+        ));
     }
     if subscription.brings_all() {
         subscription.require_superuser("bring all objects")?;
@@ -110,23 +104,15 @@ pub fn check_here(subscription: &Subscription) -> Result {
             return Err(Error::argument("objects => 'all' creates tables too", "Leave create_tables on."));
         }
     }
-    match (subscription.format, subscription.publications.is_empty()) {
-        (Format::Pgoutput, true) => Err(Error::argument(
+    match (subscription.stream().has_publications, subscription.publications.is_empty()) {
+        (true, true) => Err(Error::argument(
             "no publication is named",
             "Name at least one, as in '{shop}'. On the publisher: CREATE PUBLICATION shop FOR ALL TABLES.",
         )),
-        (Format::Raw, false) => Err(Error::argument(
+        (false, false) => Err(Error::argument(
             "a raw stream has no publications",
             "Leave publications out, or use format => 'pgoutput'.",
         )),
-        (Format::Raw, _)
-            if subscription.on_conflict == OnConflict::LatestWins || subscription.origin == Origin::None =>
-        {
-            Err(Error::argument(
-                "a raw stream has no commit times and no origins",
-                "For latest_wins or origin => 'none', use format => 'pgoutput'.",
-            ))
-        }
         _ if subscription.on_conflict == OnConflict::LatestWins && !origin::tracks_commit_times() => {
             Err(subscription::needs_commit_times())
         }
@@ -187,13 +173,20 @@ pub fn check_there(subscription: &Subscription, is_new: bool) -> Result {
     if !subscription.speaks_sql() {
         return Ok(());
     }
-    if subscription.format == Format::Pgoutput {
+    if subscription.stream().has_publications {
         // The worker makes that of a clone.
         let mut named = subscription.publications.clone();
         named.retain(|name| Some(name) != publication::own(subscription));
-        catalog::require_publications(&mut Publisher::of(subscription)?.sql()?, &named)?;
+        let mut publisher = Publisher::of(subscription)?.sql()?;
+        catalog::require_publications(&mut publisher, &named)?;
+        if subscription.on_conflict == OnConflict::LatestWins {
+            for table in catalog::published(&mut publisher, &named)? {
+                features::require_compatible(subscription, &features::of_table(subscription, &table.name)?)?;
+            }
+        }
     }
-    let (name, plugin) = (&subscription.slot_name, &subscription.plugin);
+    let name = &subscription.slot_name;
+    let plugin = &subscription.plugin;
     match (catalog::slot(&mut walsender, name)?, subscription.create_slot) {
         _ if !is_new => Ok(()),
         (Some(_), true) => Err(subscription::slot_exists(name)),
@@ -203,7 +196,7 @@ pub fn check_there(subscription: &Subscription, is_new: bool) -> Result {
         )),
         (Some(slot), false)
             if !slot.is_in_this_database
-                || subscription.format == Format::Pgoutput
+                || subscription.stream().has_publications
                     && !["pgoutput", "pg_receiver", plugin].contains(&slot.plugin.as_str()) =>
         {
             Err(Error::setup(

@@ -7,8 +7,8 @@ use crate::database::fence::{self, Fence};
 use crate::database::{self, publication};
 use crate::error::{Error, Result};
 use crate::orders::{self, Task};
-use crate::pg::text::literal;
-use crate::pg::{hooks, process, report, role, shared, spi, xact};
+use crate::pg::text::{Name, literal};
+use crate::pg::{hooks, process, report, role, shared, spi, table, xact};
 use crate::publisher::{Publisher, replication};
 use crate::schema::capture;
 use std::time::Instant;
@@ -18,17 +18,7 @@ const KEEP_SLOT: &str =
     "To remove the subscription all the same, use drop_slot => false, and drop the slot on the publisher yourself.";
 
 pub fn unsubscribe(subscription: &Subscription, drop_slot: bool) -> Result {
-    if subscription.declared && !subscription.conninfo.is_empty() {
-        return Err(Error::setup(
-            "subscription \"default\" is declared in postgresql.conf",
-            "Empty pg_receiver.conn_string and reload first; or use receiver.stop.",
-        ));
-    }
-    if subscription.declared && drop_slot {
-        let hint =
-            format!("Drop slot {} on the publisher, then unsubscribe with drop_slot => false.", subscription.slot_name);
-        return Err(Error::setup("the publisher of subscription \"default\" is no longer known", hint));
-    }
+    subscription.require_removable(drop_slot)?;
     let was_running = |progress: Progress| {
         progress.stage != Stage::CreatingSlot
             && (progress.resting_lsn == Lsn::NONE || progress.was_started && !subscription.started)
@@ -51,12 +41,16 @@ pub fn unsubscribe(subscription: &Subscription, drop_slot: bool) -> Result {
     database::release_withheld(subscription)?;
     subscription.set_started(false)?;
     spi::execute("DELETE FROM receiver.subscription WHERE id = $1::integer", &[&subscription.id])?;
-    let (subscription, definer) = (subscription.clone(), role::current());
+    let subscription = subscription.clone();
+    let definer = role::current();
+    let had_slot = progress::load(subscription.id)?.is_some();
     // Dropping a slot cannot be rolled back, so it is the last thing before the commit.
     hooks::before_commit(move || {
         control::suspend(subscription.key());
         role::run_as(definer, || {
-            if subscription.two_phase || prepared::listing(subscription.key())?.is_some() {
+            // The same transaction may have dropped the extension.
+            let has_tables = table::find(&Name::new("receiver", "progress")).is_some();
+            if has_tables && (subscription.two_phase || prepared::listing(subscription.key())?.is_some()) {
                 roll_back_prepared(&subscription)?;
             }
             if !drop_slot {
@@ -64,7 +58,9 @@ pub fn unsubscribe(subscription: &Subscription, drop_slot: bool) -> Result {
             }
             await_worker_exit(subscription.key())?;
             // One that has made no slot leaves that name's slot to whoever has.
-            if subscription.create_slot && xact::with_fresh_snapshot(|| progress::load(subscription.id))?.is_none() {
+            let has_slot =
+                had_slot || has_tables && xact::with_fresh_snapshot(|| progress::load(subscription.id))?.is_some();
+            if subscription.create_slot && !has_slot {
                 return Ok(());
             }
             clean_publisher(&subscription, is_switched_over).map_err(|error| error.hint(KEEP_SLOT))
@@ -136,14 +132,14 @@ fn clean_up_at_commit() -> Result<Vec<Key>> {
     if extension::mismatch()?.is_some() {
         return Ok(cleaned);
     }
-    for subscription in Subscription::all()?.into_iter().filter(|subscription| !subscription.declared) {
+    for subscription in Subscription::all()?.into_iter().filter(Subscription::is_made_by_call) {
         let key = subscription.key();
         if progress::load(key.id)?.is_none() {
             cleaned.extend(subscription.create_slot.then_some(key));
             continue;
         }
         // In a restored dump or a copy of the database, the slot may be the original's.
-        if !subscription.started && origins::position(key)? == Lsn::NONE {
+        if !subscription.started && origins::position(key)? == Lsn::NONE && !progress::has_unused_slot(key.id)? {
             continue;
         }
         cleaned.push(key);
@@ -166,14 +162,17 @@ fn clean_up_at_commit() -> Result<Vec<Key>> {
 fn abandon(database: u32, cleaned: &[Key]) -> Vec<Key> {
     let left = registry::entries(|key| key.database == database && !cleaned.contains(&key));
     for (name, slot) in left.iter().filter_map(|entry| entry.name.get().zip(entry.slot_name.get())) {
-        let hint = format!(
-            "It keeps log there until you run SELECT pg_drop_replication_slot({}) on the publisher.",
-            literal(&slot)
-        );
-        report::warning(&Error::setup(
-            format!("subscription \"{name}\" leaves its replication slot \"{slot}\" behind"),
-            hint,
-        ));
+        report::warning(&slot_left(&name, &slot));
     }
     registry::entries(|key| key.database == database).iter().filter_map(|entry| entry.key).collect()
+}
+
+pub fn slot_left(subscription: &str, slot: &str) -> Error {
+    Error::setup(
+        format!("subscription \"{subscription}\" leaves its replication slot \"{slot}\" behind"),
+        format!(
+            "It keeps log there until you run SELECT pg_drop_replication_slot({}) on the publisher.",
+            literal(slot)
+        ),
+    )
 }

@@ -1,13 +1,15 @@
 //! The functions that act on a subscription's tables and transactions.
 use crate::apply::park;
+use crate::catalog::features;
 use crate::catalog::subscription::Subscription;
-use crate::catalog::{control, origins, progress, secrets, shapes, tables};
+use crate::catalog::{column_history, control, origins, progress, secrets, tables};
 use crate::error::{Error, Result};
 use crate::pg::text::Name;
 use crate::pg::{hooks, report, role, spi};
 use crate::publisher::Publisher;
 use crate::row::Row;
 use crate::schema::{capture, sequences};
+use plan::features::Feature;
 use std::rc::Rc;
 use stream::Lsn;
 
@@ -89,6 +91,7 @@ pub fn discard_parked(subscription: &Subscription, id: Option<i64>) -> Result<us
 }
 
 pub fn set_capture(subscription: &Subscription, capturing: bool) -> Result {
+    features::require_compatible(subscription, &[Feature::Capture])?;
     subscription.require_catalog("capture DDL")?;
     let secret = match subscription.capture_secret.clone().filter(|secret| !secrets::is_sealed(secret)) {
         None if capturing => spi::one("SELECT gen_random_uuid()::text || gen_random_uuid()", &[])?.0.remove(0),
@@ -115,7 +118,7 @@ pub fn set_capture(subscription: &Subscription, capturing: bool) -> Result {
 
 pub fn schema_at(subscription: &Subscription, lsn: Lsn) -> Result<Vec<Row>> {
     let message = format!("{lsn} is before the subscription's history begins");
-    shapes::at(subscription.id, lsn)?
+    column_history::at(subscription.id, lsn)?
         .ok_or_else(|| Error::argument(message, "Give a position since its first snapshot."))
 }
 

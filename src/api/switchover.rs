@@ -4,6 +4,7 @@
 use super::cutover::{name_left_sequences, require_nothing_parked};
 use super::wait::await_stream;
 use crate::background::to_end;
+use crate::catalog::features;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::{control, prepared, tables};
 use crate::database::fence::{self, Fence};
@@ -17,7 +18,9 @@ use crate::publisher::{Publisher, position};
 use crate::schema::create::Within;
 use crate::schema::poll::archive;
 use crate::schema::{Ddl, sequences};
+use crate::sqlstate;
 use crate::{failpoint, retry};
+use plan::features::Feature;
 use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -52,7 +55,7 @@ pub struct Request<'a> {
 }
 
 fn timed_out(obstacle: &str) -> Error {
-    Error::coded(Kind::Setup, "55000", format!("switchover timed out: {obstacle}"))
+    Error::coded(Kind::Setup, sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE, format!("switchover timed out: {obstacle}"))
         .hint(format!("{UNCHANGED} Try again, with a longer timeout if need be."))
 }
 
@@ -63,7 +66,15 @@ fn claim(server: &Publisher, subscription: &Subscription, deadline: Option<Insta
 
 pub fn run(request: Request<'_>) -> Result<Lsn> {
     let subscription = request.subscription;
+    features::require_compatible(subscription, &[Feature::Switchover])?;
     subscription.require_superuser("switch over")?;
+    if !request.allows_differences {
+        for table in tables::all(subscription.id)?.iter().filter(|table| table.is_live()) {
+            let used = [features::of_table(subscription, &table.remote)?, vec![Feature::Switchover]].concat();
+            features::require_compatible(subscription, &used)
+                .map_err(|error| error.during(format!("checking table {}", table.remote)))?;
+        }
+    }
     if xact::keeps_one_snapshot() {
         return Err(Error::setup(
             "a switchover takes snapshots of its own",
@@ -109,7 +120,11 @@ pub fn run(request: Request<'_>) -> Result<Lsn> {
                     &second.during("removing the fence, which lets writes pass; the worker goes on trying"),
                 );
             }
-            Err(if error.code == "55P03" || error.kind == Kind::Timeout { timed_out(&error.message) } else { error })
+            Err(if error.code == sqlstate::LOCK_NOT_AVAILABLE || error.kind == Kind::Timeout {
+                timed_out(&error.message)
+            } else {
+                error
+            })
         }
     }
 }
@@ -153,7 +168,7 @@ impl Request<'_> {
         publisher.query(&format!("SET lock_timeout = {}", LOCK_WAIT.as_millis()), &[])?;
         let Pause { end, left, synced } = loop {
             match self.pause(fence, &mut publisher, version.text(), &mut large_objects) {
-                Err(error) if error.kind == Kind::Publisher && error.code == "55P03" => {
+                Err(error) if error.kind == Kind::Publisher && error.code == sqlstate::LOCK_NOT_AVAILABLE => {
                     publisher.query("ROLLBACK", &[]).and_then(|_| fence.release())?;
                     if self.deadline.is_some_and(|deadline| Instant::now() + 4 * LOCK_WAIT >= deadline) {
                         return Err(timed_out("REFRESH, TRUNCATE or ALTER keeps locking a relation on the publisher"));
@@ -263,18 +278,19 @@ impl Request<'_> {
 
     /// Returns what it was allowed to leave.
     fn bring_unstreamed(&self, publisher: &mut Connection, large_objects: &mut LargeObjects) -> Result<Vec<Finding>> {
+        let ddl = Ddl {
+            subscription: self.subscription,
+            lsn: self.subscription.key().with(|entry| entry.status.applied_lsn),
+        };
         let mut left = loop {
-            match contents::bring(self.subscription, publisher, Within::ThisTransaction) {
+            match contents::bring(ddl, publisher, Within::ThisTransaction) {
                 Err(error)
                     if retry::was_rewritten(&error)
-                        && self.deadline.is_none_or(|deadline| Instant::now() < deadline) =>
-                {
-                    publisher.query("ROLLBACK", &[])?
-                }
+                        && self.deadline.is_none_or(|deadline| Instant::now() < deadline) => {}
                 left => break left?,
             };
         };
-        left.extend(large_objects.bring(self.subscription, publisher, Within::ThisTransaction)?);
+        left.extend(large_objects.bring(ddl, publisher, Within::ThisTransaction)?);
         self.tolerate(&left).map(|()| left)
     }
 }
@@ -282,7 +298,8 @@ impl Request<'_> {
 pub fn unfence(subscription: &Subscription) -> Result {
     subscription.require_catalog("lift a fence")?;
     fence::record_lifted(subscription)?;
-    let (subscription, definer) = (subscription.clone(), role::current());
+    let subscription = subscription.clone();
+    let definer = role::current();
     // What is done on the publisher cannot be rolled back.
     hooks::before_commit(move || {
         let soon = Some(Instant::now() + crate::settings::timeout());
@@ -306,8 +323,12 @@ pub fn switch_back(subscription: &Subscription, deadline: Option<Instant>) -> Re
     let mut here = claim(&server, subscription, deadline)?;
     here.require_free()?;
     let late = |obstacle: &str| {
-        Error::coded(Kind::Setup, "55000", format!("switch_back timed out: {obstacle}"))
-            .hint("Nothing has been changed. Try again.")
+        Error::coded(
+            Kind::Setup,
+            sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE,
+            format!("switch_back timed out: {obstacle}"),
+        )
+        .hint("Nothing has been changed. Try again.")
     };
     let mut fence_here = || {
         let mut watcher = server.sql()?;

@@ -6,14 +6,19 @@ use crate::pg::text::ident;
 use crate::pg::{report, role, shared, spi};
 use crate::publisher::{Publisher, catalog};
 use crate::row::{Json, record};
+use crate::sqlstate;
 use serde_json::{Map, Value};
 use stream::Lsn;
 
 /// The built-in subscription is left disabled and without its slot, so that dropping it is harmless.
 pub fn run(name: &str) -> Result {
     if !role::is_superuser(role::caller()) {
-        return Err(Error::coded(Kind::Setup, "42501", "only a superuser may take over a built-in subscription")
-            .hint("Its conninfo is secret."));
+        return Err(Error::coded(
+            Kind::Setup,
+            sqlstate::INSUFFICIENT_PRIVILEGE,
+            "only a superuser may take over a built-in subscription",
+        )
+        .hint("Its conninfo is secret."));
     }
     let sql = "SELECT jsonb_build_object('conninfo', subconninfo, 'publications', subpublications, 'slot_name', subslotname, 'create_slot', false,
             'copy_data', false, 'origin', coalesce(to_jsonb(s)->>'suborigin', 'any')),

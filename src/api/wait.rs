@@ -2,10 +2,10 @@
 use crate::catalog::control;
 use crate::catalog::registry::{Entry, State};
 use crate::catalog::subscription::Subscription;
+use crate::database;
 use crate::error::{Error, Kind, Result};
 use crate::pg::{process, report, spi, xact};
 use crate::publisher::position;
-use crate::{database, retry};
 use std::time::{Duration, Instant};
 use stream::Lsn;
 
@@ -30,8 +30,10 @@ pub(super) fn await_stream(subscription: &Subscription, lsn: Option<Lsn>, deadli
             "Commit first, then wait. In psql -c, give each call its own -c.",
         ));
     }
-    let (mut target, mut request) = (lsn, None);
-    let (mut asked_at, mut noticed_at) = (None::<Instant>, Instant::now());
+    let mut target = lsn;
+    let mut request = None;
+    let mut asked_at = None::<Instant>;
+    let mut noticed_at = Instant::now();
     let sees_rows = super::caller_sees_rows()?;
     let last_error = |entry: &Entry| entry.status.failure.shown(sees_rows);
     let is_due = || {
@@ -48,7 +50,7 @@ pub(super) fn await_stream(subscription: &Subscription, lsn: Option<Lsn>, deadli
         {
             asked_at = Some(Instant::now());
             target = position::end(subscription, deadline).map(Some).or_else(|error| {
-                if retry::passes_by_itself(&error) && error.kind != Kind::Local { Ok(None) } else { Err(error) }
+                if error.passes_by_itself() && error.kind != Kind::Local { Ok(None) } else { Err(error) }
             })?;
             request = None;
         }
@@ -68,7 +70,9 @@ pub(super) fn await_stream(subscription: &Subscription, lsn: Option<Lsn>, deadli
                 return Ok(Some(()));
             }
             // The worker has yet to notice, and does at its next check.
-            asked.take_if(|_| entry.status.checked_for >= request);
+            if entry.status.checked_for >= request {
+                *asked = None;
+            }
         }
         if !entry.worker.running && !Subscription::named(&subscription.name)?.started {
             let stopped = Error::setup(

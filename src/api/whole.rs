@@ -9,6 +9,7 @@ use crate::pg::call::Call;
 use crate::pg::{report, role};
 use crate::publisher::Publisher;
 use crate::row::Row;
+use crate::sqlstate;
 use serde_json::json;
 use std::time::Instant;
 
@@ -16,11 +17,17 @@ pub fn clone(call: &Call) -> Result {
     let name = call.required::<String>("name")?;
     call.required::<String>("conninfo")?;
     if !role::is_superuser(role::caller()) {
-        return Err(Error::coded(Kind::Setup, "42501", "only a superuser may clone a database")
-            .hint("It creates roles, and objects of any owner. receiver.subscribe copies tables."));
+        return Err(Error::coded(
+            Kind::Setup,
+            sqlstate::INSUFFICIENT_PRIVILEGE,
+            "only a superuser may clone a database",
+        )
+        .hint("It creates roles, and objects of any owner. receiver.subscribe copies tables."));
     }
     let mut given = options::given(call)?;
-    given.insert("publications".into(), json!([publication::name_for(call.text("slot_name").unwrap_or(&name))]));
+    let own = publication::name_for(call.text("slot_name").unwrap_or(&name));
+    given.insert("publications".into(), json!([own]));
+    given.insert("own_publication".into(), own.into());
     given.insert("objects".into(), "all".into());
     let subscription = lifecycle::draft(&name, given)?.insert()?;
     options::check_there(&subscription, true)?;
@@ -59,7 +66,7 @@ pub fn sync_schema(subscription: &Subscription, deadline: Option<Instant>) -> Re
     let mut publisher = Publisher::of(subscription)?.until(deadline).sql()?;
     database::require_readable(&publisher)?;
     let late = || {
-        Error::coded(Kind::Setup, "55000", "sync_schema timed out")
+        Error::coded(Kind::Setup, sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE, "sync_schema timed out")
             .hint("Its work goes on, and receiver.wait waits for that.")
     };
     // Nothing is published for a subscription that is stopped or has failed.

@@ -10,17 +10,19 @@ use super::deferred::Deferred;
 use super::locate::locate;
 use super::park::{self, Parking};
 use super::sets::SetWriter;
-use super::shaping::Shaping;
 use super::target::{Target, require_readable};
-use crate::catalog::mapping::Mode;
-use crate::catalog::sources;
+use super::transforming::Transforming;
+use crate::catalog::policy;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, TableState};
 use crate::error::{Error, Result};
 use crate::pg::erase::Place;
 use crate::pg::{Oid, own_writes, role, xact};
-use crate::schema::shaped;
+use crate::schema::old_rows;
 use crate::settings;
+use crate::sqlstate;
+use plan::Retention;
+use plan::Storage;
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use stream::queue::Queue;
@@ -44,7 +46,7 @@ enum Sink {
 
 pub struct Batch {
     pub(super) subscription: Rc<Subscription>,
-    pub(super) shapings: HashMap<u32, Shaping>,
+    pub(super) transforming: HashMap<u32, Transforming>,
     sets: Vec<SetWriter>,
     pub conflicts: Conflicts,
     /// While this is set, changes go there rather than to their tables.
@@ -68,11 +70,11 @@ pub struct Batch {
 }
 
 impl Batch {
-    pub fn new(subscription: &Rc<Subscription>, careful: bool) -> Batch {
+    pub fn new(subscription: &Rc<Subscription>, row_by_row: bool) -> Batch {
         Batch {
             subscription: Rc::clone(subscription),
-            conflicts: Conflicts::new(Rc::clone(subscription), careful),
-            shapings: HashMap::new(),
+            conflicts: Conflicts::new(Rc::clone(subscription), row_by_row),
+            transforming: HashMap::new(),
             sets: Vec::new(),
             parking: None,
             deferred: Deferred::default(),
@@ -106,7 +108,7 @@ impl Batch {
         if let Some(at) = self.sets.iter().position(|set| Rc::ptr_eq(&set.binding, binding)) {
             return Ok(Sink::Sql(at));
         }
-        if !sources::takes_sql(&binding.table.local)? {
+        if policy::storage(&binding.table.local)? == Storage::Heap {
             return self.position(binding).map(Sink::Heap);
         }
         if self.sets.iter().any(|set| set.binding.table.id == binding.table.id) {
@@ -119,7 +121,7 @@ impl Batch {
 
     /// Whether the table's changes need not be written in their turn.
     pub(super) fn may_hold(&mut self, binding: &Rc<Binding>) -> Result<bool> {
-        Ok(!self.conflicts.careful && self.target(binding)?.is_none_or(|target| !target.in_turn))
+        Ok(!self.conflicts.row_by_row && self.target(binding)?.is_none_or(|target| !target.in_turn))
     }
 
     #[inline]
@@ -176,13 +178,14 @@ impl Batch {
         let mut size = OVERHEAD;
         for row in [change.old_row(), change.new_row()].into_iter().flatten() {
             if row.columns() != binding.announced.columns.len() {
-                let (columns, table) = (row.columns(), &binding.announced.name);
+                let columns = row.columns();
+                let table = &binding.announced.name;
                 return Err(Error::protocol(format_args!("a row of {columns} columns for table {table}")));
             }
             size += row.size();
         }
         let binding = binding.for_change(change);
-        if binding.table.mapping.mode != Mode::Mirror {
+        if binding.table.mapping.mode != Retention::Mirror {
             self.conflicts.times.entry(super::require_commit(commit)?).or_insert(self.conflicts.remote.time);
         }
         if binding.needs_transform() {
@@ -197,19 +200,19 @@ impl Batch {
             Sink::Heap(at) => at,
             Sink::Sql(at) => {
                 self.sets[at].push(commit, change)?;
-                return if self.conflicts.careful { self.flush() } else { self.count_held(size) };
+                return if self.conflicts.row_by_row { self.flush() } else { self.count_held(size) };
             }
         };
-        if self.conflicts.careful || self.open[at].target.in_turn || size > self.limit {
+        if self.conflicts.row_by_row || self.open[at].target.in_turn || size > self.limit {
             let target = &self.open[at].target;
-            let is_shaped = match change {
-                Change::Insert { .. } => target.observers.shapes_inserts,
-                Change::Update { .. } => target.observers.shapes_updates,
+            let may_be_altered = match change {
+                Change::Insert { .. } => target.observers.alters_inserts,
+                Change::Update { .. } => target.observers.alters_updates,
                 Change::Delete { .. } => false,
             };
-            if is_shaped
+            if may_be_altered
                 && self.conflicts.looks_for_collisions(target)
-                && self.try_as_shaped(binding, commit, change)?
+                && self.try_with_triggers(binding, commit, change)?
             {
                 return Ok(());
             }
@@ -234,7 +237,7 @@ impl Batch {
     }
 
     /// Whether a row collides is known only once its BEFORE triggers have run. False, with all undone, if it does.
-    fn try_as_shaped(&mut self, binding: &Rc<Binding>, commit: CommitAt, change: Change<'_>) -> Result<bool> {
+    fn try_with_triggers(&mut self, binding: &Rc<Binding>, commit: CommitAt, change: Change<'_>) -> Result<bool> {
         self.flush()?;
         self.set_all_aside();
         self.conflicts.is_first_try = true;
@@ -253,7 +256,7 @@ impl Batch {
         self.by_id.clear();
         self.conflicts.records.clear();
         match outcome {
-            Err(error) if error.code == "23505" => Ok(false),
+            Err(error) if error.code == sqlstate::UNIQUE_VIOLATION => Ok(false),
             outcome => outcome.map(|()| true),
         }
     }
@@ -273,15 +276,15 @@ impl Batch {
     pub(super) fn empty(&mut self, tables: &[&TableState], lsn: Lsn, restart_identity: bool) -> Result {
         let mut mirrors = Vec::new();
         for &table in tables {
-            if sources::takes_sql(&table.local)? {
+            if policy::storage(&table.local)? == Storage::Sql {
                 let announced = Announced::untyped(0, table.remote.clone(), false, std::iter::empty());
                 let binding = Binding::new(announced, table.clone(), Form::Transformed);
                 SetWriter::open(&self.subscription, binding, &self.conflicts)?.truncate(lsn)?;
-            } else if table.mapping.mode == Mode::Mirror {
+            } else if table.mapping.mode == Retention::Mirror {
                 mirrors.push(table);
             } else {
                 let owner = crate::pg::table::kind_and_owner(locate(&self.subscription, &table.local)?).1;
-                shaped::end_all_rows(&self.subscription, table, owner, self.conflicts.time_of(lsn.into())?)?;
+                old_rows::end_all(&self.subscription, table, owner, self.conflicts.time_of(lsn.into())?)?;
             }
         }
         super::truncate::truncate(&self.subscription, &mirrors, restart_identity)
@@ -338,8 +341,8 @@ impl Batch {
 
     pub fn flush(&mut self) -> Result {
         self.held = 0;
-        if !self.shapings.is_empty() {
-            self.release_shaped()?;
+        if !self.transforming.is_empty() {
+            self.release_transformed()?;
             self.held = 0;
         }
         self.written = true;
@@ -362,7 +365,7 @@ impl Batch {
     #[inline]
     pub fn end_source_transaction(&mut self) -> Result {
         if self.defers
-            && (!self.shapings.is_empty() || self.waiting.iter().any(|&at| self.open[at].target.observers.defers))
+            && (!self.transforming.is_empty() || self.waiting.iter().any(|&at| self.open[at].target.observers.defers))
         {
             self.flush()?;
         }
@@ -386,7 +389,7 @@ impl Batch {
         self.flush()?;
         self.set_all_aside();
         self.set_aside.clear();
-        self.shapings.clear();
+        self.transforming.clear();
         self.sets.clear();
         self.defers = false;
         self.conflicts.times.clear();

@@ -1,5 +1,5 @@
 //! A table as the stream announced it, tied to where it goes.
-use crate::catalog::shapes::Column;
+use crate::catalog::column_history::Column;
 use crate::catalog::tables::TableState;
 use crate::error::{Error, Kind, Result};
 use crate::pg::Oid;
@@ -56,7 +56,8 @@ impl Announced {
         let bytes = |name: &str| text::encode(name).into_owned();
         let base_type = |column: &Column| {
             let base = column.base.as_ref()?;
-            let (schema, name) = (&bytes(&base.schema), &bytes(&base.name));
+            let schema = &bytes(&base.schema);
+            let name = &bytes(&base.name);
             Some(Message::Type { oid: column.type_oid, schema, name }.to_bytes())
         };
         let column = |column: &Column| message::Column {
@@ -134,7 +135,7 @@ impl Binding {
 
     #[inline]
     pub fn needs_transform(&self) -> bool {
-        self.form == Form::Published && self.table.mapping.computes()
+        self.form == Form::Published && self.table.transform() == plan::Transform::Mapped
     }
     /// For rows from a snapshot, which come before whatever is parked or overlaid.
     pub fn for_rewrite(announced: Announced, state: &TableState) -> Rc<Binding> {

@@ -9,10 +9,11 @@ use super::{park, render};
 use crate::catalog::history::{self, Conflict};
 use crate::catalog::origins;
 use crate::catalog::sources::ONE_TIME_ZONE;
-use crate::catalog::subscription::{Format, OnConflict, Subscription};
+use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::error::{Error, Kind, Result};
 use crate::pg::{Oid, origin, role, table, xact};
 use crate::schema::poll::refusal::Confirmed;
+use crate::sqlstate;
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use stream::route::Route;
@@ -44,7 +45,7 @@ pub struct Since {
 }
 
 pub fn written_since() -> Error {
-    Error::coded(Kind::Local, "23000", "the row has been written here since the transaction was parked")
+    Error::coded(Kind::Local, sqlstate::INTEGRITY_CONSTRAINT_VIOLATION, "the row has been written here since the transaction was parked")
         .hint("To lose the transaction's changes, discard it. To lose the row as it is here, retry it under on_conflict => 'remote_wins'.")
 }
 
@@ -53,7 +54,7 @@ pub struct Conflicts {
     /// The role that may read our tables, while rows are written as their table's owner.
     bookkeeper: Oid,
     /// Lock rows, and look for collisions before writing.
-    pub careful: bool,
+    pub row_by_row: bool,
     pub(super) is_first_try: bool,
     pub unsent_means_default: bool,
     /// A repair overwrites a row whoever wrote it.
@@ -77,15 +78,15 @@ pub struct Conflicts {
 }
 
 impl Conflicts {
-    pub fn new(subscription: Rc<Subscription>, careful: bool) -> Conflicts {
+    pub fn new(subscription: Rc<Subscription>, row_by_row: bool) -> Conflicts {
         Conflicts {
-            careful,
+            row_by_row,
             bookkeeper: role::current(),
             is_first_try: false,
             overrules: false,
             takes_preset_rows: false,
             confirmed: Confirmed::default(),
-            unsent_means_default: subscription.format == Format::Raw,
+            unsent_means_default: !subscription.stream().announces_tables,
             subscription,
             remote: Stamp::default(),
             times: HashMap::new(),
@@ -125,7 +126,7 @@ impl Conflicts {
     #[inline]
     pub(super) fn looks_for_collisions(&self, target: &Target) -> bool {
         let leaves_it_to_triggers = self.is_first_try || self.subscription.on_conflict == OnConflict::Stop;
-        self.careful && !(target.observers.triggers && leaves_it_to_triggers)
+        self.row_by_row && !(target.observers.triggers && leaves_it_to_triggers)
     }
 
     #[inline]
@@ -145,12 +146,15 @@ impl Conflicts {
 
     /// Whether to go on with an update or delete of the found row, which someone else may have written.
     pub(super) fn remote_wins_row(&mut self, target: &mut Target, heap: usize, at: At<'_>) -> Result<bool> {
-        let (policy, writer) = (self.subscription.on_conflict, target.storage.with(heap, |heap| heap.found_writer()));
+        let policy = self.subscription.on_conflict;
+        let writer = target.storage.with(heap, |heap| heap.found_writer());
         let kind = if at.change.new_row().is_some() { "update_origin_differs" } else { "delete_origin_differs" };
         if xact::is_current(writer) || self.since.as_ref().is_some_and(|since| since.retries.contains(&writer)) {
             return Ok(true);
         }
-        let wins = if let Some(since) = self.since.as_ref().filter(|_| policy != OnConflict::LatestWins) {
+        let wins = if let Some(since) = &self.since
+            && policy != OnConflict::LatestWins
+        {
             let now = role::with_settings(&ONE_TIME_ZONE, || target.describe_found(heap).row);
             let is_as_found =
                 |(name, then): (&String, &serde_json::Value)| now.get(name).is_none_or(|now| is_same(then, now));
@@ -210,7 +214,7 @@ impl Conflicts {
         self.record(target, at, kind, wins.map_or("stop", resolution), found.first().map(|first| first.row.clone()))?;
         wins.ok_or_else(|| {
             let index = found.first().map(|first| table::relation_name(first.index)).unwrap_or_default();
-            Error::coded(Kind::Local, "23505", format!("duplicate key value violates unique constraint \"{index}\" (conflict {kind})"))
+            Error::coded(Kind::Local, sqlstate::UNIQUE_VIOLATION, format!("duplicate key value violates unique constraint \"{index}\" (conflict {kind})"))
                 .hint("receiver.conflicts has both rows. Give the one here another key, or choose an on_conflict policy, which loses one of them. Or, to lose all the transaction's changes, call receiver.skip.")
         })
     }
@@ -252,7 +256,8 @@ fn resolution(remote_wins: bool) -> &'static str {
 /// A column that has been widened since may show the same value as text, or with more zeros after the point.
 fn is_same(then: &serde_json::Value, now: &serde_json::Value) -> bool {
     let text = |value: &serde_json::Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    let (before, after) = (text(then), text(now));
+    let before = text(then);
+    let after = text(now);
     let is_padding = |rest: &str| {
         let zeros = if before.contains('.') { Some(rest) } else { rest.strip_prefix('.') };
         before.parse::<f64>().is_ok() && zeros.is_some_and(|zeros| zeros.bytes().all(|digit| digit == b'0'))

@@ -19,7 +19,7 @@ pub type Push<'a, T> = &'a dyn Fn(&[T], &mut Batch) -> Result;
 
 pub struct Feed<'a> {
     subscription: Rc<Subscription>,
-    careful: bool,
+    row_by_row: bool,
     /// When the publisher wrote the rows, as far as `latest_wins` is concerned.
     source_time: i64,
     batch: Batch,
@@ -30,12 +30,12 @@ pub struct Feed<'a> {
 }
 
 impl Feed<'_> {
-    pub fn new(subscription: &Rc<Subscription>, careful: bool, source_time: i64) -> Self {
-        let mut batch = Batch::new(subscription, careful);
+    pub fn new(subscription: &Rc<Subscription>, row_by_row: bool, source_time: i64) -> Self {
+        let mut batch = Batch::new(subscription, row_by_row);
         batch.conflicts.remote.time = source_time;
         Feed {
             subscription: Rc::clone(subscription),
-            careful,
+            row_by_row,
             source_time,
             batch,
             allowance: u64::MAX,
@@ -67,7 +67,7 @@ impl Feed<'_> {
     }
 
     fn attempt<T>(&mut self, units: &[T], push: Push<'_, T>, reason_to_park: Option<(Lsn, &Error)>) -> Result {
-        let mut batch = Batch::new(&self.subscription, self.careful);
+        let mut batch = Batch::new(&self.subscription, self.row_by_row);
         batch.conflicts.remote.time = self.source_time;
         batch.deferred = self.batch.deferred.clone();
         xact::subtransaction(|| {

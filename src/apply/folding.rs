@@ -46,7 +46,8 @@ impl Target {
     /// `None` unless a key that the publisher sends is one row here, and two keys are two.
     pub(super) fn folding(&self) -> Result<Option<Folding>> {
         let Some(key_index) = self.deciding_index else { return Ok(None) };
-        let (table, columns) = (self.table(), &self.binding.announced.columns);
+        let table = self.table();
+        let columns = &self.binding.announced.columns;
         let has_others = table.kind == b'p' || table.indexes.len() > 1;
         let indexed = if has_others { indexed(table.oid, key_index)? } else { Rc::default() };
         let by_column = |holds: &dyn Fn(&Indexed, bool) -> bool| {

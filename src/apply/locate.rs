@@ -3,6 +3,7 @@ use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Kind, Result};
 use crate::pg::text::{Name, ident};
 use crate::pg::{Oid, role, table};
+use crate::sqlstate;
 
 /// Locks the table for writing.
 pub fn locate(subscription: &Subscription, name: &Name) -> Result<Oid> {
@@ -14,8 +15,13 @@ pub fn locate_any(subscription: &Subscription, name: &Name) -> Result<Oid> {
     locate_among(b"rpvf", subscription, name)
 }
 
+/// As `locate`, for an unlogged table or a materialized view.
+pub fn locate_unpublished(subscription: &Subscription, name: &Name) -> Result<Oid> {
+    locate_among(b"rm", subscription, name)
+}
+
 fn locate_among(kinds: &[u8], subscription: &Subscription, name: &Name) -> Result<Oid> {
-    let missing = || Error::coded(Kind::Setup, "42P01", format!("table {name} does not exist here"));
+    let missing = || Error::coded(Kind::Setup, sqlstate::UNDEFINED_TABLE, format!("table {name} does not exist here"));
     let oid = table::find(name).ok_or_else(|| missing().hint("Create it, or name another with receiver.map_table."))?;
     let (kind, owner) = table::kind_and_owner(oid);
     if !kinds.contains(&kind)
@@ -36,7 +42,7 @@ fn locate_among(kinds: &[u8], subscription: &Subscription, name: &Name) -> Resul
 pub fn require_rights(by: Oid, table: Oid, name: &Name) -> Result {
     let refusal = |why: &str, hint: String| {
         let message = format!("role {} may not write to table {name}{why}", ident(&role::name(by)));
-        Err(Error::coded(Kind::Setup, "42501", message).hint(hint))
+        Err(Error::coded(Kind::Setup, sqlstate::INSUFFICIENT_PRIVILEGE, message).hint(hint))
     };
     if !role::may_write(by, table) {
         return refusal("", format!("GRANT SELECT, INSERT, UPDATE, DELETE ON {name} TO {}.", ident(&role::name(by))));

@@ -1,13 +1,14 @@
 //! Stops at a value that a narrower type here would round or cut, as the server's input functions do without a word.
 use super::binding::remote_type;
 use super::target::as_text;
-use crate::catalog::shapes::Column;
+use crate::catalog::column_history::Column;
 use crate::catalog::tables::TableState;
 use crate::error::{Error, Kind, Result};
 use crate::pg::Oid;
 use crate::pg::codec::{self, RemoteType};
 use crate::pg::rounding::Rounding;
 use crate::pg::text::{Name, ident};
+use crate::sqlstate;
 use stream::tuple::Value;
 
 pub struct Narrowing {
@@ -53,7 +54,7 @@ impl Narrowing {
         let message =
             format!("column {column} of table {} is {local_type} here, which would round or cut a value", self.table);
         let columns = serde_json::json!({ &self.column: format!("{column}::{local_type}") });
-        Err(Error::coded(Kind::Local, "22000", message).hint(format!(
+        Err(Error::coded(Kind::Local, sqlstate::DATA_EXCEPTION, message).hint(format!(
             "Widen column {column} of table {}. To round on purpose, give it an expression, with receiver.map_table(..., columns => '{columns}').",
             self.table
         )))

@@ -13,9 +13,9 @@ pub struct Observers {
     /// Row triggers that fire on a replica.
     pub triggers: bool,
     /// One of those comes before inserts, and so may shape the row.
-    pub shapes_inserts: bool,
+    pub alters_inserts: bool,
     /// One of those comes before updates.
-    pub shapes_updates: bool,
+    pub alters_updates: bool,
     /// A check of the table, or of a column's domain, calls a user's function that is not immutable.
     pub checks: bool,
     /// The attributes whose defaults call one.
@@ -53,11 +53,11 @@ pub fn of(table: &Table, defaulted: &[usize]) -> Result<Observers> {
     let mut observers = match known {
         Some((_, observers)) => observers,
         None => {
-            record! { struct Found { triggers: bool, shapes_inserts: bool, shapes_updates: bool, checks: bool, defaults: Json<Vec<usize>>, defers: bool } }
-            let Found { triggers, shapes_inserts, shapes_updates, checks, defaults, defers } =
+            record! { struct Found { triggers: bool, alters_inserts: bool, alters_updates: bool, checks: bool, defaults: Json<Vec<usize>>, defers: bool } }
+            let Found { triggers, alters_inserts, alters_updates, checks, defaults, defers } =
                 spi::one(QUERY, &[&table.oid])?.read()?;
             let observers =
-                Observers { triggers, shapes_inserts, shapes_updates, checks, defaults: defaults.0, defers };
+                Observers { triggers, alters_inserts, alters_updates, checks, defaults: defaults.0, defers };
             KNOWN.with_borrow_mut(|known| known.insert(table.oid, (version, observers.clone())));
             observers
         }

@@ -93,9 +93,11 @@ impl Helpers {
         for (turn, run) in runs.iter().enumerate() {
             let helper = &mut self.helpers[turn % count];
             let mut bindings = Vec::new();
-            for (&id, binding) in round.bindings.iter().filter(|_| turn < count) {
-                if helper.knows.get(&id).is_none_or(|known| !Rc::ptr_eq(known, binding)) {
-                    bindings.push((**binding).clone());
+            if turn < count {
+                for (&id, binding) in round.bindings.iter() {
+                    if helper.knows.get(&id).is_none_or(|known| !Rc::ptr_eq(known, binding)) {
+                        bindings.push((**binding).clone());
+                    }
                 }
             }
             let mut mail = Vec::new();
@@ -180,7 +182,8 @@ impl Round {
                         let (written, keeps_keys) = applier.batch.transformed(&binding)?;
                         // A shard's position has one writer.
                         let Some(target) = applier.batch.target(&written)? else { return Ok(round) };
-                        let is_independent = keeps_keys && target.has_independent_keys()? && !binding.table.is_guest;
+                        let is_independent =
+                            keeps_keys && target.has_independent_keys()? && !binding.table.is_later_source;
                         let key = binding.announced.columns.iter().map(|column| column.key).collect();
                         round.bindings.insert(relation, Rc::clone(&binding));
                         place.insert((target.table().oid.to_u32(), is_independent.then_some(key)))
@@ -206,7 +209,8 @@ impl Round {
 
 /// The life of a helper, whose origin is active.
 pub fn help(subscription: &Rc<Subscription>, mut mailbox: Mailbox) -> Result {
-    let (key, mut bindings) = (subscription.key(), HashMap::new());
+    let key = subscription.key();
+    let mut bindings = HashMap::new();
     while let Some(mail) = mailbox.receive() {
         process::reload_settings();
         let header = frame::unpack(mail).next().transpose()?.unwrap_or_default();
@@ -247,7 +251,8 @@ fn apply(
     messages: &[u8],
     turn: usize,
 ) -> Result<(Lsn, Lsn, Counts)> {
-    let (mut batch, mut counts) = (Batch::new(subscription, false), Counts::default());
+    let mut batch = Batch::new(subscription, false);
+    let mut counts = Counts::default();
     let mut last = Commit { commit_lsn: Lsn::NONE, end_lsn: Lsn::NONE, commit_time: 0 };
     let give_up = || Error::new(Kind::Reconnect, "the run is left for later");
     xact::begin();

@@ -4,10 +4,11 @@ use super::parallel::{Helpers, Round};
 use crate::catalog::history;
 use crate::catalog::prepared::{self, Header};
 use crate::catalog::registry::{Counts, Failure};
-use crate::catalog::subscription::{Format, OnConflict};
+use crate::catalog::subscription::OnConflict;
 use crate::error::{Error, Kind, Result};
 use crate::pg::tempfile::TempFile;
 use crate::pg::{process, report, text, xact};
+use crate::publisher::questions::Desk;
 use crate::retry::Backoff;
 use crate::schema::poll::refusal::Inquiries;
 use crate::{failpoint, retry, settings};
@@ -24,6 +25,7 @@ pub struct Pipeline {
     /// The last batch had collisions, so the next probably has too.
     expects_collisions: bool,
     inquiries: Inquiries,
+    pub questions: Rc<Desk>,
     warnings: Backoff,
 }
 
@@ -36,7 +38,7 @@ impl Pipeline {
             skip: subscription.skip_lsn.known(),
             one_by_one: subscription.on_conflict == OnConflict::LatestWins,
             has_helpers: subscription.apply_workers > 1,
-            is_raw: subscription.format == Format::Raw,
+            is_raw: !subscription.stream().announces_tables,
             prepares: subscription.two_phase,
         };
         Pipeline {
@@ -45,6 +47,7 @@ impl Pipeline {
             helpers: Helpers::default(),
             expects_collisions: false,
             inquiries: Inquiries::default(),
+            questions: Rc::default(),
             warnings: Backoff::default(),
         }
     }
@@ -55,12 +58,21 @@ impl Pipeline {
         let conditions = Conditions { now: Instant::now(), clock: xact::now(), hold, is_awaited };
         self.sequencer.set_memory(settings::batch_memory());
         if self.expects_collisions {
-            self.sequencer.be_careful();
+            self.sequencer.go_row_by_row();
         }
         let collisions = self.applier.batch.conflicts.collisions;
-        while let Err(error) = xact::attempt(|| self.take_steps(&conditions)) {
-            self.recover(error)?;
-        }
+        let questions = Rc::clone(&self.questions);
+        questions.serve(|| {
+            loop {
+                // The transaction whose question is open waits as for a hold, and those before it are committed.
+                let hold = hold.into_iter().chain(questions.awaited()).min();
+                match xact::attempt(|| self.take_steps(&Conditions { hold, ..conditions })) {
+                    Ok(()) => return Ok::<_, Error>(()),
+                    Err(error) => self.recover(error)?,
+                }
+            }
+        })?;
+        questions.forget_before(self.sequencer.position());
         // A roll-back starts the count again.
         self.expects_collisions = ![0, collisions].contains(&self.applier.batch.conflicts.collisions);
         Ok(())
@@ -72,6 +84,7 @@ impl Pipeline {
             match step {
                 Step::Apply(message) => self.applier.apply(message)?,
                 Step::Begin(source) => {
+                    self.questions.turn_to(source.at.lsn());
                     if self.applier.begin(source)? == Begun::NeedsNewBatch {
                         self.sequencer.end_batch();
                     }
@@ -86,6 +99,7 @@ impl Pipeline {
                 Step::Confirm(commit) => {
                     let lsn = commit.commit_lsn;
                     report::debug(format_args!("the transaction that commits at {lsn} was applied early"));
+                    self.questions.turn_to(Some(lsn));
                     self.applier.confirm(commit);
                 }
                 Step::Commit(commit) => {
@@ -99,9 +113,13 @@ impl Pipeline {
                     xact::abort();
                     self.applier.roll_back();
                 }
-                Step::Offer => self.offer()?,
+                Step::Offer => {
+                    self.questions.turn_to(None);
+                    self.offer()?
+                }
                 Step::Store(ToStore { xid, prepare, gid, origin }) => {
-                    let (gid, origin) = (text::decode(gid), origin.map(text::decode));
+                    let gid = text::decode(gid);
+                    let origin = origin.map(text::decode);
                     let header = Header { xid, gid, lsn: prepare.commit_lsn, time: prepare.commit_time, origin };
                     self.applier.store_prepared(&header, &mut self.sequencer)?;
                     self.sequencer.stored();
@@ -157,7 +175,8 @@ impl Pipeline {
 
     fn show(&mut self, counts: Counts) {
         let has_changed_tables = self.applier.has_changed_tables();
-        let (applied, depth) = (self.sequencer.position(), self.sequencer.depth());
+        let applied = self.sequencer.position();
+        let depth = self.sequencer.depth();
         self.applier.relations.position = applied;
         self.applier.subscription.key().with(|entry| {
             let status = &mut entry.status;
@@ -188,7 +207,7 @@ impl Pipeline {
     fn recover(&mut self, mut error: Error) -> Result {
         let subscription = Rc::clone(&self.applier.subscription);
         let fault = retry::fault(&subscription, &error);
-        if self.applier.batch.conflicts.careful && fault != Fault::Transient {
+        if self.applier.batch.conflicts.row_by_row && fault != Fault::Transient {
             error = self.applier.locate(error, self.sequencer.last_message());
         }
         let last_changed = match Message::parse(self.sequencer.last_message().unwrap_or_default()) {
@@ -201,6 +220,7 @@ impl Pipeline {
         match recovery {
             // No later attempt at the same bytes could do better.
             _ if error.kind == Kind::NeedsText => return Err(error),
+            _ if error.kind == Kind::Unanswered => return Ok(()),
             Recovery::Retry => return Ok(()),
             Recovery::Defer(xid) => return self.defer(xid, error),
             Recovery::Park(_) | Recovery::Stop => {}
@@ -209,7 +229,12 @@ impl Pipeline {
             && self.inquiries.is_worth_asking(&subscription, table, lsn, &error)
         {
             self.sequencer.try_again();
-            let asked = self.inquiries.ask(&subscription, table, lsn, &error);
+            self.questions.turn_to(Some(lsn));
+            let asked = match self.inquiries.ask(&subscription, table, lsn, &error) {
+                // The row is refused once more when the answer is in.
+                Err(failure) if failure.kind == Kind::Unanswered => return Ok(()),
+                asked => asked,
+            };
             self.applier.reload_tables();
             subscription.key().with(|entry| entry.status.settled = false);
             return asked.map_err(|failure| {

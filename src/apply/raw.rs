@@ -8,6 +8,7 @@ use crate::error::{Error, Kind, Result};
 use crate::pg::parser::{self, Cell, Statement};
 use crate::pg::table::Table;
 use crate::pg::text::{self, Name};
+use crate::sqlstate;
 use std::collections::HashMap;
 use stream::message::Message;
 use stream::tuple::{Change, Tuple, Value};
@@ -33,7 +34,8 @@ impl Translator {
     pub fn translate(&mut self, subscription: &Subscription, sql: &[u8]) -> Result<Translation> {
         let statement = parser::parse(sql).ok_or_else(|| refusal(sql))?;
         let mut out = Translation { announcements: Vec::new(), messages: Vec::new() };
-        let (mut old, mut new) = (Vec::new(), Vec::new());
+        let mut old = Vec::new();
+        let mut new = Vec::new();
         match statement {
             Statement::Insert { table, rows } => {
                 for mut row in rows {
@@ -78,7 +80,9 @@ impl Translator {
             || table.columns.iter().any(|column| is_key(&column.name).is_some_and(|key| key != column.key))
         {
             // Only an INSERT names every column, so only it shows that one has been dropped.
-            let kept = table.columns.iter().map(|column| &column.name).filter(|_| key.is_some() || values.is_empty());
+            let is_insert = key.is_none() && !values.is_empty();
+            let kept = if is_insert { &[] } else { &table.columns[..] };
+            let kept = kept.iter().map(|column| &column.name);
             let mut columns = Vec::<(String, bool)>::new();
             for name in kept.chain(named()) {
                 if columns.iter().all(|(seen, _)| seen != name) {
@@ -112,7 +116,11 @@ fn name_by_position(subscription: &Subscription, name: &Name, row: &mut [Cell]) 
     let named = row.iter_mut().try_for_each(|(column, _)| names.next().map(|name| *column = name));
     table.close();
     named.ok_or_else(|| {
-        Error::coded(Kind::Local, "42601", format!("an INSERT has more values than table {name} has columns"))
+        Error::coded(
+            Kind::Local,
+            sqlstate::SYNTAX_ERROR,
+            format!("an INSERT has more values than table {name} has columns"),
+        )
     })
 }
 
@@ -124,5 +132,5 @@ fn refusal(sql: &[u8]) -> Error {
         }
         false => "Check the slot's output plugin, or drop this transaction with receiver.skip.",
     };
-    Error::coded(Kind::Local, "42601", message).hint(hint)
+    Error::coded(Kind::Local, sqlstate::SYNTAX_ERROR, message).hint(hint)
 }

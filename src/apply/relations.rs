@@ -1,13 +1,13 @@
 //! The tables that the stream has announced, and what has been worked out about each.
 use super::batch::Batch;
 use super::binding::{Announced, Binding, Form, remote_type};
-use crate::catalog::shapes::Column;
-use crate::catalog::subscription::{Format, Subscription};
-use crate::catalog::tables::Phase;
+use crate::catalog::column_history::Column;
+use crate::catalog::subscription::Subscription;
+use crate::catalog::tables::{self, Phase};
 use crate::error::{Error, Result};
 use crate::pg::text::{self, Name};
 use crate::publisher::raw;
-use crate::schema::follow;
+use crate::schema::{follow, local};
 use std::collections::HashMap;
 use std::rc::Rc;
 use stream::message::Relation;
@@ -45,6 +45,16 @@ enum Following {
 
 fn never_announced(id: u32) -> Error {
     Error::protocol(format_args!("a change to relation {id}, which was never announced"))
+}
+
+/// Whether this is a table of pg_receiver on the publisher. The routine check knows those by their extension, and has an
+/// application's table in that schema copied or refused. Where no copy would follow, the name has to decide.
+fn is_bookkeeping(subscription: &Subscription, name: &Name) -> Result<bool> {
+    if name.schema != "receiver" || tables::by_name(subscription.id, name)?.is_some() {
+        return Ok(false);
+    }
+    let is_of_earlier_release = ["brought", "former_column", "row_source"].contains(&name.name.as_str());
+    Ok(subscription.begins_with_copy() || is_of_earlier_release || local::relation(name)?.is_some())
 }
 
 #[derive(Default)]
@@ -165,13 +175,13 @@ impl Relations {
         let known = &self.known[self.last];
         let Announced { id, name, columns, .. } = &known.announced;
         let is_view = match self.materialized_views.get(name) {
-            _ if subscription.format != Format::Raw => false,
+            _ if subscription.stream().has_publications => false,
             Some(&known) => known,
             None => {
                 *self.materialized_views.entry(name.clone()).or_insert(raw::is_materialized_view(subscription, name)?)
             }
         };
-        if name.schema == "receiver" || is_view {
+        if is_view || is_bookkeeping(subscription, name)? {
             self.known[self.last].followed = true;
             return Ok(());
         }

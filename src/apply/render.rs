@@ -1,6 +1,6 @@
 //! Rows as people read them. Values are their types' text, but for integers and booleans.
 use super::binding::{Announced, remote_type};
-use crate::catalog::shapes::Column;
+use crate::catalog::column_history::Column;
 use crate::pg::table::Table;
 use crate::pg::values::Values;
 use crate::pg::{Oid, codec, text};

@@ -38,7 +38,8 @@ impl Routes {
     }
 
     fn extend(&self, upstream: &Route, are_read: bool) -> Route {
-        Route(upstream.0.iter().filter(|_| are_read).chain([&self.publisher]).copied().collect())
+        let earlier = if are_read { &upstream.0[..] } else { &[] };
+        Route(earlier.iter().chain([&self.publisher]).copied().collect())
     }
 
     /// The route under which to apply what came by `upstream`; `None` if it has come back. Needs a transaction.

@@ -15,7 +15,7 @@ use stream::tuple::{Change, Tuple};
 use stream::window::Window;
 
 /// A scan for all of them costs about as much as this many scans for one.
-const FEWEST_FOR_CENSUS: usize = 4;
+const FEWEST_FOR_KEY_HASH: usize = 4;
 /// A row beyond this takes longer to decode a second time than its entries take to read.
 const LARGEST_FORESEEN: usize = 16 << 10;
 
@@ -33,14 +33,16 @@ impl Target {
         conflicts: &mut Conflicts,
     ) -> Result {
         let overlaps_copy = !queue.is_empty() && queue.get(0).0.is_before(self.binding.table.mixed_until);
-        let mut plan = queue.plan(folding.filter(|_| !overlaps_copy && !conflicts.compares_writers()));
+        let may_fold = !overlaps_copy && !conflicts.compares_writers();
+        let mut plan = queue.plan(if may_fold { folding } else { None });
         let colliding = folding.and_then(|folding| folding.colliding.as_deref()).unwrap_or_default();
-        let takes_census =
-            queue.searches() >= FEWEST_FOR_CENSUS && self.versions.is_none() && self.storage.may_need_census();
-        if takes_census {
-            self.take_census(queue)?;
+        let hashes_keys =
+            queue.searches() >= FEWEST_FOR_KEY_HASH && self.versions.is_none() && self.storage.may_need_key_hash();
+        if hashes_keys {
+            self.build_key_hash(queue)?;
         }
-        let (oid, mut done) = (self.table().oid, 0);
+        let oid = self.table().oid;
+        let mut done = 0;
         let mut window = WINDOWS.with_borrow(|windows| windows.get(&oid).copied()).unwrap_or_default();
         let mut scratch = Vec::new();
         let mut write = |target: &mut Target, chain: &[usize], turn: Turn| {
@@ -73,13 +75,13 @@ impl Target {
             window.record(size, process::bytes_read() - read_before, self.storage.take_updates());
             WINDOWS.with_borrow_mut(|windows| windows.insert(oid, window));
         }
-        if takes_census {
-            self.storage.end_census();
+        if hashes_keys {
+            self.storage.end_key_hash();
         }
         Ok(())
     }
 
-    fn take_census(&mut self, queue: &Queue) -> Result {
+    fn build_key_hash(&mut self, queue: &Queue) -> Result {
         let everywhere = self.step(|target| target.storage.heaps_for_any_key(queue.searches()))?;
         for (_, change) in (0..queue.len()).map(|position| queue.get(position)) {
             if !matches!(change, Change::Insert { .. }) {
@@ -89,13 +91,15 @@ impl Target {
                         Some(heaps) => &heaps[..],
                         None => &[target.storage.route(&target.key)?],
                     };
-                    heaps.iter().for_each(|&heap| target.storage.with(heap, |heap| heap.expect_in_census(&target.key)));
+                    heaps
+                        .iter()
+                        .for_each(|&heap| target.storage.with(heap, |heap| heap.expect_in_key_hash(&target.key)));
                     Ok(())
                 })?;
             }
         }
         self.step(|target| {
-            target.storage.take_census(FEWEST_FOR_CENSUS);
+            target.storage.build_key_hash(FEWEST_FOR_KEY_HASH);
             Ok(())
         })
     }

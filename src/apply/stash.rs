@@ -123,14 +123,18 @@ fn units(chunk: &[u8]) -> Result<Vec<Unit<'_>>> {
     let mut units = Vec::<Unit>::new();
     let mut types = HashMap::new();
     let mut announced = None;
-    let (mut lsn, mut time) = (Lsn::NONE, 0);
+    let mut lsn = Lsn::NONE;
+    let mut time = 0;
     for message in frame::unpack(chunk) {
         match Message::parse(message?)? {
             Message::Type { oid, schema, name } => {
                 types.insert(oid, Name { schema: text::decode(schema), name: text::decode(name) });
             }
             Message::Relation(relation) => announced = Some(Rc::new(Announced::from_message(&relation, &types))),
-            Message::Begin(begin) => (lsn, time) = (begin.commit_lsn, begin.commit_time),
+            Message::Begin(begin) => {
+                lsn = begin.commit_lsn;
+                time = begin.commit_time;
+            }
             message => {
                 let announced = announced.as_ref().ok_or_else(|| Error::protocol("a stashed change to no table"))?;
                 match units.last_mut().filter(|unit| unit.lsn == lsn && Rc::ptr_eq(&unit.announced, announced)) {

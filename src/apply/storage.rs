@@ -7,6 +7,7 @@ use crate::pg::table::{self, Table};
 use crate::pg::values::Values;
 use crate::pg::{Oid, role};
 use crate::settings;
+use crate::sqlstate;
 use std::collections::HashMap;
 use stream::window::Updates;
 
@@ -130,7 +131,7 @@ impl Storage {
         }
     }
 
-    pub fn may_need_census(&self) -> bool {
+    pub fn may_need_key_hash(&self) -> bool {
         !self.is_indexed
     }
 
@@ -145,14 +146,14 @@ impl Storage {
     }
 
     /// Scans each heap that expects at least so many searches.
-    pub fn take_census(&mut self, fewest: usize) {
+    pub fn build_key_hash(&mut self, fewest: usize) {
         for heap in 0..self.heaps.len() {
-            self.with(heap, |heap| heap.take_census(fewest));
+            self.with(heap, |heap| heap.build_key_hash(fewest));
         }
     }
 
-    pub fn end_census(&mut self) {
-        self.heaps.iter_mut().for_each(Heap::end_census)
+    pub fn end_key_hash(&mut self) {
+        self.heaps.iter_mut().for_each(Heap::end_key_hash)
     }
 
     /// Moves the row that was found in `from`.
@@ -273,7 +274,7 @@ impl Storage {
 
 fn ambiguous_key(table: Oid) -> Error {
     let message = format!("several rows of \"{}\" have the key that the publisher sent", table::relation_name(table));
-    Error::coded(Kind::Local, "21000", message).hint(
+    Error::coded(Kind::Local, sqlstate::CARDINALITY_VIOLATION, message).hint(
         "If the publisher has them too, its replica identity has a column that it does not send: set REPLICA IDENTITY FULL there. \
 Then, to give up its rows here for the publisher's, call receiver.resync.",
     )

@@ -1,13 +1,14 @@
 //! A published table matched to the local one, for the length of one local transaction.
 use super::binding::{Announced, Binding, Form, remote_type};
-use super::locate::locate;
+use super::locate::{locate, locate_unpublished};
 use super::narrowing::Narrowing;
 use super::observers::{self, Observers};
 use super::storage::Storage;
 use super::transform::Transform;
 use super::versions::Versions;
+use crate::catalog::format::Traits;
 use crate::catalog::sources::Tracker;
-use crate::catalog::subscription::{Format, Subscription};
+use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::TableState;
 use crate::error::{Error, Kind, Result};
 use crate::pg::Oid;
@@ -18,6 +19,7 @@ use crate::pg::table::{Index, Table};
 use crate::pg::text::ident;
 use crate::pg::values::Values;
 use crate::publisher::catalog::Published;
+use crate::sqlstate;
 use std::rc::Rc;
 use stream::tuple::{Change, Tuple, Value};
 
@@ -73,10 +75,11 @@ pub struct Target {
 
 impl Target {
     pub fn open(subscription: &Subscription, binding: Rc<Binding>) -> Result<Target> {
+        let locate = if binding.table.is_published() { locate } else { locate_unpublished };
         let table = Table::open(locate(subscription, &binding.table.local)?);
         binding.require_same_table(table.oid)?;
         let binding = if binding.needs_transform() { Transform::new(subscription, &binding)?.binding } else { binding };
-        let mut columns = Columns::match_up(&binding, &table, subscription.format)?;
+        let mut columns = Columns::match_up(&binding, &table, subscription.stream())?;
         let is_stored = |at: usize| !table.attributes[at].name.is_empty() && !table.attributes[at].generated;
         let local: Vec<usize> =
             (0..table.attributes.len()).filter(|&at| is_stored(at) && !columns.published[at]).collect();
@@ -109,7 +112,7 @@ impl Target {
         let has_unique_key = key_index.is_some();
         let spare: Vec<bool> = columns.attributes().map(|at| has_unique_key && !identifies(at)).collect();
         columns.mapped.iter_mut().zip(spare).for_each(|(column, is_spare)| column.is_spare = is_spare);
-        let tracker = binding.table.is_guest.then(|| Tracker::open(&binding.table, &table)).transpose()?;
+        let tracker = binding.table.is_later_source.then(|| Tracker::open(&binding.table, &table)).transpose()?;
         let row = Values::nulls(&table);
         let key_values = Values::nulls(&table);
         let mut storage = Storage::open(table, key, if end.is_some() { KeyKind::WholeRow } else { columns.key_kind });
@@ -176,7 +179,7 @@ fn key_fault(subscription: &Subscription, binding: &Binding, table: &Table, key:
         || table.indexes.iter().any(is_rest_generated);
     if *whole_row {
         None
-    } else if is_partial && subscription.format == Format::Pgoutput {
+    } else if is_partial && !subscription.stream().sends_generated {
         Some(Error::setup(
             format!("the replica identity of table {name} has a generated column, which the publisher does not send"),
             format!(
@@ -195,20 +198,23 @@ fn key_fault(subscription: &Subscription, binding: &Binding, table: &Table, key:
 }
 
 impl Columns {
-    fn match_up(binding: &Binding, table: &Table, format: Format) -> Result<Columns> {
-        let (name, mut mapped) = (&binding.table.local, Vec::<Mapped>::new());
+    pub fn match_up(binding: &Binding, table: &Table, stream: &Traits) -> Result<Columns> {
+        let name = &binding.table.local;
+        let mut mapped = Vec::<Mapped>::new();
         for (at, column) in binding.announced.columns.iter().enumerate() {
-            let (remote, column_name) = (remote_type(column), ident(&column.name));
+            let remote = remote_type(column);
+            let column_name = ident(&column.name);
             let is_in_place =
                 table.attributes.get(at).is_some_and(|same| same.name == column.name && !same.name.is_empty());
             let Some(attribute) = (if is_in_place { Some(at) } else { table.position(&column.name) }) else {
                 let message = format!("table {name} has no column {column_name}, which the publisher sends");
                 let hint = format!("ALTER TABLE {name} ADD COLUMN {column_name} {}.", remote.describe(column.typmod));
-                return Err(Error::coded(Kind::Setup, "42703", message).hint(hint));
+                let mut error = Error::coded(Kind::Setup, sqlstate::UNDEFINED_COLUMN, message).hint(hint);
+                error.missing_column = Some(column.name.clone());
+                return Err(error);
             };
             let local = &table.attributes[attribute];
-            // A raw stream may hold generated values. They serve to find rows, and are computed again here.
-            if local.generated && format != Format::Raw {
+            if local.generated && !stream.sends_generated {
                 let hint = format!("ALTER TABLE {name} ALTER COLUMN {column_name} DROP EXPRESSION.");
                 return Err(Error::setup(
                     format!("column {column_name} of {name} is generated here, but the publisher sends its values"),
@@ -230,10 +236,10 @@ impl Columns {
         }
         let mut published = vec![false; table.attributes.len()];
         mapped.iter().for_each(|column| published[column.attribute] = true);
-        let key_kind = match format {
-            _ if binding.announced.whole_row => KeyKind::WholeRow,
-            Format::Pgoutput => KeyKind::Unique,
-            Format::Raw => KeyKind::Unknown,
+        let key_kind = match (binding.announced.whole_row, stream.announces_tables) {
+            (true, _) => KeyKind::WholeRow,
+            (false, true) => KeyKind::Unique,
+            (false, false) => KeyKind::Unknown,
         };
         let key_span = mapped.iter().rposition(|column| column.is_key).map_or(0, |last| last + 1);
         Ok(Columns { mapped, key_span, key_kind, published })
@@ -304,7 +310,10 @@ enum Reading {
 impl Mapped {
     #[inline]
     fn read(&mut self, value: Value<'_>, into: &mut Values, reading: Reading) -> Result {
-        let decoder = self.key_decoder.as_mut().filter(|_| reading == Reading::Key).unwrap_or(&mut self.decoder);
+        let decoder = match (&mut self.key_decoder, reading) {
+            (Some(decoder), Reading::Key) => decoder,
+            _ => &mut self.decoder,
+        };
         match value {
             Value::Unchanged => {}
             Value::Null => into.set_null(self.attribute),

@@ -3,8 +3,9 @@
 //! A value that the stream leaves out stays left out if the expression has no other. A hidden value is in no error.
 use super::binding::{Announced, Binding, Form, remote_type};
 use super::target::needs_text;
-use crate::catalog::mapping;
-use crate::catalog::shapes::Column;
+use crate::catalog::column_history::Column;
+use crate::catalog::columns;
+use crate::catalog::mapping::Mapping;
 use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Kind, Result};
 use crate::pg::codec::Decoder;
@@ -12,8 +13,8 @@ use crate::pg::expression::Expression;
 use crate::pg::role::{self, Ownership};
 use crate::pg::text::{self, ident};
 use crate::pg::{Oid, report, spi};
-use crate::retry;
-use crate::schema::expressions::{compile_for, input_type, owner_of};
+use crate::schema::expressions::{compile, compile_for, input_type, owner_of};
+use crate::schema::tenants;
 use std::rc::Rc;
 use stream::tuple::{Builder, Change, Tuple, Value};
 
@@ -39,13 +40,22 @@ pub struct Lacking(pub Vec<usize>);
 impl Transform {
     pub fn new(subscription: &Subscription, published: &Rc<Binding>) -> Result<Transform> {
         let Binding { announced, table: state, .. } = &**published;
-        let (columns, mapping) = (&announced.columns, &state.mapping);
+        let columns = &announced.columns;
+        let mapping = &state.mapping;
+        // The lock keeps another source from renaming a column while its place is relied on.
+        let policy = state.policy()?;
+        let places = columns::places(state.id)?;
+        let owner = owner_of(subscription, state)?;
         let mut expressions = compile_for(subscription, state, columns)?;
-        let former_names = if mapping.constants.is_empty() {
-            Default::default()
-        } else {
-            mapping::former_names(&state.local, columns.iter().map(|column| &column.name))?
-        };
+        if policy.holds_other_rows() {
+            let generated =
+                Mapping { columns: tenants::computed_columns(state)?.into_iter().collect(), ..Mapping::default() };
+            for (name, expression) in compile(&generated, &state.local, columns, owner, &|_| Ok(false))? {
+                if columns.iter().all(|column| column.name != name) {
+                    expressions.entry(name).or_insert(expression);
+                }
+            }
+        }
         let here: Vec<String> =
             spi::column("SELECT attname FROM pg_attribute WHERE attrelid = to_regclass($1)", &[&state.local.quoted()])?;
         let typed = |name: &str, type_oid: Oid, key: bool| Column {
@@ -80,7 +90,7 @@ impl Transform {
         let used: Vec<usize> = expressions.values().flat_map(Expression::inputs).collect();
         let mut lost_keys = Vec::new();
         for (at, column) in columns.iter().enumerate() {
-            let name = former_names.get(&column.name).unwrap_or(&column.name);
+            let name = &places.local_name(&column.name).to_owned();
             match expressions.remove(&column.name) {
                 Some(expression) => made.push(computed(name, expression, column.key)),
                 None if used.contains(&at) && !here.contains(name) => lost_keys.extend(column.key.then_some(at)),
@@ -91,7 +101,7 @@ impl Transform {
             // It stands in for a part of the key that no column here keeps.
             let is_key = expression.inputs().all(|at| columns[at].key)
                 && (announced.whole_row || expression.inputs().any(|at| lost_keys.contains(&at)));
-            made.push(computed(&name, expression, is_key));
+            made.push(computed(places.local_name(&name), expression, is_key));
         }
         let is_replaced = |at: usize| {
             made.iter().any(|(column, source)| {
@@ -110,11 +120,11 @@ impl Transform {
             ));
         }
         let decoder = |column: &Column| Ok(Decoder::new(input_type(column)?, -1, &remote_type(column), column.typmod));
-        let (shaped, sources) = made.into_iter().unzip();
-        let announced = Announced { columns: shaped, ..announced.clone() };
+        let (transformed, sources) = made.into_iter().unzip();
+        let announced = Announced { columns: transformed, ..announced.clone() };
         Ok(Transform {
             binding: Rc::new(Binding { announced, form: Form::Transformed, ..(**published).clone() }),
-            owner: owner_of(subscription, state)?,
+            owner,
             sources,
             decoders: columns.iter().map(decoder).collect::<Result<_>>()?,
             published: Rc::clone(published),
@@ -160,7 +170,7 @@ impl Transform {
     pub fn as_owner<T>(&mut self, work: impl FnOnce(&mut Transform) -> Result<T>) -> Result<T> {
         let table = self.binding.table.local.clone();
         report::catch(|| role::run_as_owner(self.owner, || work(self))).map_err(|error| {
-            if error.kind != Kind::Local || retry::passes_by_itself(&error) && !error.is_users_own {
+            if error.kind != Kind::Local || error.passes_by_itself() && !error.is_users_own {
                 return error;
             }
             // The row cannot be parked either, for want of a form in which it may be stored.
@@ -173,7 +183,7 @@ impl Transform {
     pub fn apply<'a>(&'a mut self, change: Change<'_>) -> Result<Change<'a>> {
         let Transform { sources, decoders, scratch: [old_bytes, new_bytes, text], binding, .. } = self;
         let columns = &binding.announced.columns;
-        let mut shape = |values: &[Value<'_>], is_key_only: bool, bytes: &'a mut Vec<u8>| {
+        let mut transform = |values: &[Value<'_>], is_key_only: bool, bytes: &'a mut Vec<u8>| {
             let mut row = Builder::new(bytes);
             for (source, column) in sources.iter_mut().zip(columns) {
                 text.clear();
@@ -202,11 +212,11 @@ impl Transform {
                 *value = *earlier;
             }
         }
-        let old = old.map(|old| shape(&old, true, old_bytes)).transpose()?;
+        let old = old.map(|old| transform(&old, true, old_bytes)).transpose()?;
         Ok(match (change, old) {
             (Change::Delete { .. }, Some(old)) => Change::Delete { old },
-            (Change::Insert { .. }, _) => Change::Insert { new: shape(&new, false, new_bytes)? },
-            (_, old) => Change::Update { old, new: shape(&new, false, new_bytes)? },
+            (Change::Insert { .. }, _) => Change::Insert { new: transform(&new, false, new_bytes)? },
+            (_, old) => Change::Update { old, new: transform(&new, false, new_bytes)? },
         })
     }
 }

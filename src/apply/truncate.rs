@@ -33,14 +33,16 @@ pub fn truncate(subscription: &Subscription, tables: &[&TableState], restart_ide
     let mut given = Vec::<u32>::new();
     for &state in tables {
         let oid = locate(subscription, &state.local)?;
-        if sources::is_shared(state)? {
+        if state.policy()?.sharing == plan::Sharing::Tenant {
             sources::clear_unless_merged(state)?;
         } else {
             whole.push(state);
             given.push(oid.into());
         }
     }
-    let (mut oids, mut owners, mut triggered) = (Vec::<Oid>::new(), Vec::<Oid>::new(), Vec::<Oid>::new());
+    let mut oids = Vec::<Oid>::new();
+    let mut owners = Vec::<Oid>::new();
+    let mut triggered = Vec::<Oid>::new();
     record! { struct Member { oid: Oid, owner: Oid, has_triggers: bool } }
     for Member { oid, owner, has_triggers } in records(spi::query(FAMILY, &[&given])?)? {
         oids.push(oid);

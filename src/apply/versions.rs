@@ -4,12 +4,12 @@
 use super::conflict::Conflicts;
 use super::target::Target;
 use super::write::At;
-use crate::catalog::mapping::{Mode, VALID_FROM};
 use crate::catalog::tables::TableState;
 use crate::error::{Error, Result};
 use crate::pg::codec::{Decoder, RemoteType};
 use crate::pg::table::Table;
 use crate::pg::values::Values;
+use plan::Retention;
 use stream::tuple::{Change, Tuple, Value};
 
 const TIMESTAMPTZ: u32 = 1184;
@@ -27,7 +27,7 @@ impl Versions {
     /// `None` for a mirror.
     pub fn open(state: &TableState, table: &Table, identifying: Vec<bool>) -> Result<Option<Versions>> {
         let Some(end) = state.mapping.mode.end_column() else { return Ok(None) };
-        if state.is_guest {
+        if state.is_later_source {
             let message =
                 format!("table {} keeps old rows, and has several sources that nothing tells apart", state.local);
             return Err(Error::setup(message, "Give each a constant column, with receiver.map_table."));
@@ -40,10 +40,10 @@ impl Versions {
                 Error::setup(format!("table {} has no column {name} of type timestamptz", state.local), "Add it.")
             })
         };
-        let is_history = state.mapping.mode == Mode::History;
+        let is_history = state.mapping.mode == Retention::History;
         Ok(Some(Versions {
             end: attribute(end)?,
-            beginning: is_history.then(|| attribute(VALID_FROM)).transpose()?,
+            beginning: is_history.then(|| attribute(Retention::VALID_FROM)).transpose()?,
             decoder: Decoder::new(TIMESTAMPTZ.into(), -1, &RemoteType::BuiltIn(TIMESTAMPTZ.into()), -1),
             identifying: if is_history { Vec::new() } else { identifying },
         }))
@@ -75,7 +75,7 @@ impl Target {
         if let Change::Insert { new } = at.change {
             return self.insert_version(versions, new, time, at, conflicts);
         }
-        let Some(heap) = self.find_current(versions, at.change.identity(), conflicts.careful)? else {
+        let Some(heap) = self.find_current(versions, at.change.identity(), conflicts.row_by_row)? else {
             return conflicts.inserts_missing(self, at).map(drop);
         };
         let is_unseen =

@@ -1,7 +1,7 @@
 //! Makes one change to a table.
 //!
 //! Writes are optimistic: no row is locked and no collision is looked for, since either shows as an error. After one,
-//! the batch is run again carefully, with both, and conflicts are settled by the subscription's policy.
+//! the batch is run again row by row, with both, and conflicts are settled by the subscription's policy.
 use super::conflict::{Conflicts, Found};
 use super::target::Target;
 use crate::error::Result;
@@ -104,7 +104,7 @@ impl Target {
 
     fn update(&mut self, new: Tuple<'_>, at: At<'_>, conflicts: &mut Conflicts) -> Result {
         loop {
-            let Some(heap) = self.find(at.change.identity(), conflicts.careful)? else {
+            let Some(heap) = self.find(at.change.identity(), conflicts.row_by_row)? else {
                 return if conflicts.inserts_missing(self, at)? { self.insert(new, at, conflicts) } else { Ok(()) };
             };
             if conflicts.compares_writers() && !conflicts.remote_wins_row(self, heap, at)? {
@@ -132,7 +132,7 @@ impl Target {
     }
 
     fn delete(&mut self, at: At<'_>, conflicts: &mut Conflicts) -> Result {
-        match self.find(at.change.identity(), conflicts.careful)? {
+        match self.find(at.change.identity(), conflicts.row_by_row)? {
             None => conflicts.inserts_missing(self, at).map(drop)?,
             Some(heap) if !conflicts.compares_writers() || conflicts.remote_wins_row(self, heap, at)? => {
                 self.remove(heap)

@@ -5,10 +5,12 @@
 use super::registry::{self, Entry, Key, State};
 use crate::pg::shared::Text;
 use crate::pg::{hooks, process};
+use crate::sqlstate;
 
 /// False if shared memory has no entry left for it.
 pub fn try_restart(key: Key, name: &str, slot_name: &str) -> bool {
-    let (name, slot_name) = (Text::new(name), Text::new(slot_name));
+    let name = Text::new(name);
+    let slot_name = Text::new(slot_name);
     let launcher = registry::with(|registry| {
         let place = |wanted: Option<Key>| registry.entries.iter().position(|entry| entry.key == wanted);
         let entry = &mut registry.entries[place(Some(key)).or(place(None))?];
@@ -33,7 +35,7 @@ pub fn restart(key: Key, name: &str, slot_name: &str) {
 
 pub fn too_many() -> crate::error::Error {
     let message = format!("a server can have no more than {} subscriptions", registry::MAX_SUBSCRIPTIONS);
-    crate::error::Error::coded(crate::error::Kind::Setup, "54000", message)
+    crate::error::Error::coded(crate::error::Kind::Setup, sqlstate::PROGRAM_LIMIT_EXCEEDED, message)
         .hint("Remove one, or let one carry several publications.")
 }
 

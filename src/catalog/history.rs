@@ -27,7 +27,8 @@ pub fn close_session(subscription: i32, end: Lsn, reason: &str, error: Option<&E
     let sql = "UPDATE receiver.session_log
         SET ended_at = clock_timestamp(), end_lsn = $2::pg_lsn, end_reason = $3, detail = left($4, 4000), public_detail = left($5, 4000)
         WHERE subscription = $1::integer AND ended_at IS NULL";
-    let (whole, public) = (error.map(Error::to_string), error.map(|error| error.without_rows().to_string()));
+    let whole = error.map(Error::to_string);
+    let public = error.map(|error| error.without_rows().to_string());
     spi::execute(sql, &[&subscription, &end.known(), &reason, &whole, &public])
 }
 

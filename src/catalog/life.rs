@@ -3,10 +3,11 @@
 //! An event locks the table's row in `receiver.table_state` until the transaction ends. That lock is the table's lease.
 use super::subscription::{OnConflict, Origin, Subscription};
 use super::tables::{self, TableState};
-use super::{history, origins, shapes, sources};
+use super::{column_history, history, origins, sources};
 use crate::error::{Error, Kind, Result};
 use crate::pg::{report, spi, table};
 use crate::row::{record, records};
+use crate::sqlstate;
 use stream::Lsn;
 use stream::life::{Event, Life};
 
@@ -36,7 +37,7 @@ impl TableState {
     pub fn advance(&mut self, event: Event) -> Result {
         if !self.try_advance(event)? {
             let message = format!("table {} has moved on meanwhile, and is being copied or has gone", self.remote);
-            return Err(Error::coded(Kind::Local, "40001", message));
+            return Err(Error::coded(Kind::Local, sqlstate::SERIALIZATION_FAILURE, message));
         }
         self.save()
     }
@@ -81,7 +82,7 @@ impl TableState {
         self.forget_stash()?;
         self.advance(Event::Left)?;
         // Parked changes have nothing to go on from in a table that was never whole.
-        if was_live { shapes::record(self, lsn, &[]) } else { self.holds_all_before(lsn) }
+        if was_live { column_history::record(self, lsn, &[]) } else { self.holds_all_before(lsn) }
     }
 
     /// Has the table copied again. With `replace_rows` its rows give way to the copy; without, there must be none.
@@ -94,7 +95,7 @@ impl TableState {
     }
 
     /// False where this side may have rows that the publisher lacks.
-    pub fn is_mirror(&self, subscription: &Subscription) -> bool {
+    pub fn may_replace_rows(&self, subscription: &Subscription) -> bool {
         !self.membership.omits_changes()
             && subscription.origin != Origin::None
             && !matches!(subscription.on_conflict, OnConflict::LocalWins | OnConflict::LatestWins)
@@ -103,7 +104,7 @@ impl TableState {
     /// As `start_over`, for a reason that we found ourselves. Where this side is written to as well, a person decides.
     pub fn copy_again(&mut self, subscription: &Subscription, reason: &str, lsn: Lsn) -> Result {
         subscription.require_catalog(&format!("copy table {} again, although {reason}", self.remote))?;
-        if !self.is_mirror(subscription) {
+        if !self.may_replace_rows(subscription) {
             let hint = format!(
                 "That would replace rows that only this side has. If it may, run {}.",
                 self.resync_call(subscription)
@@ -146,6 +147,7 @@ impl TableState {
     pub fn remove(&self) -> Result {
         self.forget_parts()?;
         self.forget_stash()?;
+        super::columns::set_places(self.id, &Default::default())?;
         spi::execute("DELETE FROM receiver.table_state WHERE id = $1::integer", &[&self.id])
     }
 }

@@ -5,32 +5,9 @@ use crate::error::{Error, Result};
 use crate::pg::spi;
 use crate::pg::text::{Name, literal, quoted};
 use description::rewrite::mentions;
+use plan::Retention;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, HashMap};
-
-pub const DELETED_AT: &str = "_deleted_at";
-pub const VALID_FROM: &str = "_valid_from";
-pub const VALID_TO: &str = "_valid_to";
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Mode {
-    #[default]
-    Mirror,
-    SoftDelete,
-    History,
-}
-
-impl Mode {
-    /// The column that is NULL in the rows which the publisher has now.
-    pub fn end_column(self) -> Option<&'static str> {
-        match self {
-            Mode::Mirror => None,
-            Mode::SoftDelete => Some(DELETED_AT),
-            Mode::History => Some(VALID_TO),
-        }
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Constant {
@@ -46,7 +23,7 @@ pub struct Mapping {
     pub columns: BTreeMap<String, String>,
     /// The columns that join the key, and tell this source's rows from the others'.
     pub constants: BTreeMap<String, Constant>,
-    pub mode: Mode,
+    pub mode: Retention,
     /// An expression then applies only to the tables that have its columns.
     pub is_for_schema: bool,
 }
@@ -80,7 +57,7 @@ impl Mapping {
     }
 
     pub fn is_plain(&self) -> bool {
-        !self.computes() && self.mode == Mode::Mirror
+        !self.computes() && self.mode == Retention::Mirror
     }
 
     /// Whether a published value may be one that no table, view or log of this server is to show.
@@ -175,7 +152,9 @@ pub fn pin(state: &TableState, remote: &Name) -> Result {
     let sql = "WITH old AS (DELETE FROM receiver.table_map WHERE (subscription, remote_schema, remote_name) = ($1::integer, $2, $3))
         INSERT INTO receiver.table_map SELECT $1::integer, $4, $5, $6, $7, m->'columns', m->'constants', m->>'mode', (m->'is_for_schema')::boolean, $9::bigint
         FROM CAST($8 AS jsonb) m ON CONFLICT DO NOTHING";
-    let (old, local, mapping) = (&state.remote, &state.local, serde_json::to_value(&state.mapping)?);
+    let old = &state.remote;
+    let local = &state.local;
+    let mapping = serde_json::to_value(&state.mapping)?;
     spi::execute(
         sql,
         &[
@@ -192,25 +171,8 @@ pub fn pin(state: &TableState, remote: &Name) -> Result {
     )
 }
 
-/// The names that columns of a shared table had before one of its sources renamed them, with those that they have now.
-///
-/// A source that publishes the new name has made the change itself.
-pub fn former_names<'a>(
-    table: &Name,
-    published: impl IntoIterator<Item = &'a String>,
-) -> Result<HashMap<String, String>> {
-    let sql = "SELECT coalesce(jsonb_object_agg(former, present), '{}') FROM receiver.former_column
-        WHERE (local_schema, local_name) = ($1, $2) AND present <> ALL ($3::text[])";
-    spi::one(sql, &[&table.schema, &table.name, &Vec::from_iter(published)])?.json()
-}
-
-pub fn note_former_name(table: &Name, former: &str, present: &str) -> Result {
-    let has_tenants = "SELECT EXISTS (SELECT FROM receiver.table_state WHERE (local_schema, local_name) = ($1, $2)
-        AND receiver.mapping(subscription, remote_schema, remote_name)->'constants' <> '{}')";
-    if !spi::one(has_tenants, &[&table.schema, &table.name])?.flag() {
-        return Ok(());
-    }
-    let sql = "WITH earlier AS (UPDATE receiver.former_column SET present = $4 WHERE (local_schema, local_name, present) = ($1, $2, $3) AND former <> $3)
-        INSERT INTO receiver.former_column VALUES ($1, $2, $3, $4) ON CONFLICT (local_schema, local_name, former) DO UPDATE SET present = $4";
-    spi::execute(sql, &[&table.schema, &table.name, &former, &present])
+/// The name of a table that `pin` has kept in its place goes where the mapping says again.
+pub fn unpin(subscription: i32, remote: &Name) -> Result {
+    let sql = "DELETE FROM receiver.table_map WHERE (subscription, remote_schema, remote_name) = ($1::integer, $2, $3) AND is_for_schema";
+    spi::execute(sql, &[&subscription, &remote.schema, &remote.name])
 }

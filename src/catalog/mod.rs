@@ -1,18 +1,23 @@
 //! What the extension keeps: its tables, which last, and shared memory, which says what is happening now.
-pub mod brought;
+pub mod column_history;
 pub mod columns;
 pub mod control;
+pub mod declared;
+pub mod due;
 pub mod extension;
+pub mod features;
+pub mod format;
 pub mod history;
 pub mod life;
 pub mod mapping;
 pub mod origins;
+pub mod owners;
+pub mod policy;
 pub mod prepared;
 pub mod progress;
 pub mod registry;
 pub mod roles;
 pub mod secrets;
-pub mod shapes;
 pub mod sources;
 pub mod subscription;
 pub mod sweep;

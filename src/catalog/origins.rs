@@ -7,6 +7,7 @@ use super::registry::Key;
 use crate::error::{Error, Kind, Result};
 use crate::pg::{hooks, origin, own_writes, report, role, shared, spi, xact};
 use crate::row::{record, records};
+use crate::sqlstate;
 use stream::Lsn;
 use stream::route::{Hop, Route};
 
@@ -35,12 +36,13 @@ fn use_origin(id: origin::Id) -> Result {
         Ok(())
     })
     .map_err(|error| match error.code.as_str() {
-        "53400" => Error::coded(Kind::Setup, "53400", "no replication origin slot is free").hint(
-            match crate::pg::version::MAJOR {
-                18.. => "Raise max_active_replication_origins on this server, and restart it.",
-                _ => "Raise max_replication_slots on this server, and restart it.",
-            },
-        ),
+        sqlstate::CONFIGURATION_LIMIT_EXCEEDED => {
+            Error::coded(Kind::Setup, sqlstate::CONFIGURATION_LIMIT_EXCEEDED, "no replication origin slot is free")
+                .hint(match crate::pg::version::MAJOR {
+                    18.. => "Raise max_active_replication_origins on this server, and restart it.",
+                    _ => "Raise max_replication_slots on this server, and restart it.",
+                })
+        }
         _ => error,
     })
 }
@@ -104,7 +106,7 @@ fn require_no_published_writes() -> Result {
     }
     Err(Error::coded(
         Kind::Setup,
-        "25001",
+        sqlstate::ACTIVE_SQL_TRANSACTION,
         "receiver.repair and receiver.retry_parked cannot share a transaction with other writes, in a database that publishes",
     )
     .detail("Subscribers would take those writes for the publisher's, and might not apply them.")

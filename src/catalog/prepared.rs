@@ -15,7 +15,7 @@ use stream::Lsn;
 pub enum Extent {
     Whole,
     /// It will give way to the stored changes at the commit.
-    Part,
+    Partial,
 }
 
 impl Extent {
@@ -26,7 +26,7 @@ impl Extent {
 
 impl Field for Extent {
     fn read(text: Option<String>) -> Result<Extent> {
-        Ok(if text.as_deref() == Some(Extent::Whole.name()) { Extent::Whole } else { Extent::Part })
+        Ok(if text.as_deref() == Some(Extent::Whole.name()) { Extent::Whole } else { Extent::Partial })
     }
 }
 
@@ -59,7 +59,7 @@ impl Stored {
 
 /// Not the publisher's own, which two subscriptions, or a publisher on this server, would collide in.
 pub fn local_gid(key: Key, xid: u32, extent: Extent) -> String {
-    format!("{}{xid}{}", prefix(key), if extent == Extent::Part { "_part" } else { "" })
+    format!("{}{xid}{}", prefix(key), if extent == Extent::Partial { "_part" } else { "" })
 }
 
 /// False if it is stored already. It may then have come again with no changes.
@@ -108,7 +108,7 @@ pub fn chunk(subscription: i32, xid: u32, position: i64) -> Result<Option<Vec<u8
 /// What is prepared here for it. Any role can prepare a transaction of that name, but only a worker as the first superuser.
 pub fn local_extent(key: Key, xid: u32) -> Result<Option<Extent>> {
     let sql = "SELECT CASE gid WHEN $1 THEN 'whole' ELSE 'part' END FROM pg_prepared_xact() WHERE gid IN ($1, $2) AND dbid = $3::oid AND ownerid = 10";
-    spi::one(sql, &[&local_gid(key, xid, Extent::Whole), &local_gid(key, xid, Extent::Part), &key.database])?.value()
+    spi::one(sql, &[&local_gid(key, xid, Extent::Whole), &local_gid(key, xid, Extent::Partial), &key.database])?.value()
 }
 
 pub fn find(subscription: i32, xid: u32) -> Result<Option<Stored>> {

@@ -52,7 +52,8 @@ pub fn load(subscription: i32) -> Result<Option<Progress>> {
 
 pub fn store(subscription: i32, stage: Stage, system_identifier: &str, timeline: u32) -> Result {
     let sql = "INSERT INTO receiver.progress VALUES ($1::integer, $2, $3, $4::bigint)
-        ON CONFLICT (subscription) DO UPDATE SET stage = $2, system_identifier = $3, timeline = $4::bigint, resting_lsn = NULL";
+        ON CONFLICT (subscription) DO UPDATE SET stage = $2, system_identifier = $3, timeline = $4::bigint, resting_lsn = NULL,
+            early_slot = CASE $2 WHEN 'copying' THEN progress.early_slot END";
     spi::execute(sql, &[&subscription, &stage.name(), &system_identifier, &timeline])
 }
 
@@ -60,6 +61,26 @@ pub fn store(subscription: i32, stage: Stage, system_identifier: &str, timeline:
 pub fn set_publications(subscription: i32, publications: &Vec<String>) -> Result {
     let sql = "UPDATE receiver.progress SET publications = $2::text[], changeover_lsn = NULL WHERE subscription = $1::integer";
     spi::execute(sql, &[&subscription, publications])
+}
+
+/// For a slot that the user's call has made. `tables` are the published ones just before that.
+pub fn note_early_slot(subscription: i32, tables: &impl serde::Serialize) -> Result {
+    let sql = "UPDATE receiver.progress SET early_slot = jsonb_build_object('node', $2, 'tables', $3::jsonb) WHERE subscription = $1::integer";
+    spi::execute(sql, &[&subscription, &super::owners::node(), &serde_json::to_value(tables)?])
+}
+
+/// Whether such a slot has never been streamed from, and was made in this very database rather than one that it is a copy of.
+pub fn has_unused_slot(subscription: i32) -> Result<bool> {
+    let sql = "SELECT early_slot->>'node' = $2 FROM receiver.progress WHERE subscription = $1::integer";
+    Ok(spi::one(sql, &[&subscription, &super::owners::node()])?.flag())
+}
+
+/// Those of [`note_early_slot`], until the stream begins.
+pub fn tables_at_slot<T: serde::de::DeserializeOwned>(subscription: i32) -> Result<Vec<T>> {
+    spi::documents(
+        "SELECT jsonb_array_elements(early_slot->'tables') FROM receiver.progress WHERE subscription = $1::integer",
+        &[&subscription],
+    )
 }
 
 pub fn set_changeover(subscription: i32, lsn: Option<Lsn>) -> Result {

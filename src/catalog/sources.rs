@@ -1,9 +1,9 @@
 //! Which rows of a table came from which source, where several share it.
 //!
-//! The first source to claim a table is its host, and the later ones are guests. `receiver.row_source` holds a digest
-//! of the key of every row that a guest wrote; the host's rows are all the others. So a table with one source, the
-//! usual case, pays nothing, and can still become shared at any time.
-use super::mapping::Mode;
+//! A mapping's constant columns say so where there are any. Without them, `receiver.row_source` holds a digest of the key
+//! of every row that a later source has written, and the first source's rows are all the others. So a table with one
+//! source pays nothing, and can become shared at any time. [`is_own_row`] is the one test that covers both.
+use super::policy;
 use super::tables::TableState;
 use crate::error::{Error, Result};
 use crate::pg::table::{self, Table};
@@ -11,6 +11,7 @@ use crate::pg::text::{self, Name, quoted};
 use crate::pg::values::Values;
 use crate::pg::{Oid, erase, role, spi, xact};
 use crate::row::{Params, list, record, records};
+use plan::{Replacement, Sharing, Storage};
 use std::collections::HashMap;
 
 /// The one setting that changes the text of a value and that workers leave as it is.
@@ -56,7 +57,7 @@ impl Tracker {
     }
 }
 
-/// The primary key, unless part of it is generated, or else all columns, as they were when the first guest wrote. With
+/// The primary key, unless part of it is generated, or else all columns, as they were when a later source first wrote. With
 /// `decide`, that is now.
 fn key_columns(state: &TableState, decide: bool) -> Result<Vec<String>> {
     let known =
@@ -74,42 +75,10 @@ fn key_columns(state: &TableState, decide: bool) -> Result<Vec<String>> {
     Ok(spi::one(choose, &[&state.id, &state.local.quoted()])?.json::<Option<_>>()?.unwrap_or_default())
 }
 
-pub fn is_shared(state: &TableState) -> Result<bool> {
-    Ok(!state.mapping.constants.is_empty() || has_guests(&state.local)?)
-}
-
 /// Whether it has sources that no constant column tells apart.
-pub fn has_guests(table: &Name) -> Result<bool> {
+pub fn has_later_sources(table: &Name) -> Result<bool> {
     let sql = "SELECT EXISTS (SELECT FROM receiver.table_state WHERE local_schema = $1 AND local_name = $2 AND source_key IS NOT NULL)";
     Ok(spi::one(sql, &[&table.schema, &table.name])?.flag())
-}
-
-pub fn is_in_use_by_several(table: &Name) -> Result<bool> {
-    let sql =
-        "SELECT count(*) > 1 FROM receiver.table_state WHERE local_schema = $1 AND local_name = $2 AND state = 'ready'";
-    Ok(spi::one(sql, &[&table.schema, &table.name])?.flag())
-}
-
-/// Whether its rows are in no heap of its own. Citus keeps an empty table here, and the rows in shards.
-pub fn takes_sql(name: &Name) -> Result<bool> {
-    let Some(oid) = table::find(name) else { return Ok(false) };
-    Ok(match table::kind_and_owner(oid).0 {
-        b'v' | b'f' => true,
-        b'p' if has_foreign_partitions(oid)? => true,
-        _ => is_distributed(oid)?,
-    })
-}
-
-pub fn has_foreign_partitions(table: Oid) -> Result<bool> {
-    let sql = "SELECT CASE WHEN EXISTS (SELECT FROM pg_foreign_table)
-        THEN EXISTS (SELECT FROM pg_partition_tree($1::oid) JOIN pg_foreign_table ON ftrelid = relid) END";
-    Ok(spi::one(sql, &[&table])?.flag())
-}
-
-/// By Citus.
-pub fn is_distributed(table: Oid) -> Result<bool> {
-    let sql = "SELECT FROM pg_dist_partition WHERE logicalrelid = $1::oid";
-    Ok(table::is_in_catalog(c"pg_dist_partition") && !spi::dynamic(sql, &[&table])?.is_empty())
 }
 
 /// Such a table comes with rows, on both sides.
@@ -124,19 +93,23 @@ pub struct Share {
     pub owner: role::Ownership,
     /// For a FROM clause. Tables that merely inherit are left out.
     pub rows: String,
-    takes_sql: bool,
+    pub storage: Storage,
 }
 
 impl Share {
     /// Runs a query of the rows. A view's code, and a foreign table's user mapping, are their owner's.
     pub fn read<T>(&self, query: impl FnOnce() -> T) -> T {
-        if self.takes_sql { role::run_as_owner(self.owner, query) } else { spi::planned_as(self.owner, query) }
+        match self.storage {
+            Storage::Sql => role::run_as_owner(self.owner, query),
+            Storage::Heap => spi::planned_as(self.owner, query),
+        }
     }
 }
 
+/// Locks the table, so that what is a table now stays one.
 pub fn shares(state: &TableState) -> Result<Vec<Share>> {
     let name = &state.local;
-    if takes_sql(name)?
+    if policy::storage(name)? == Storage::Sql
         && let Some(oid) = table::find(name)
     {
         if state.is_live() && state.local_oid.is_some_and(|known| known != oid.to_u32()) {
@@ -146,20 +119,25 @@ pub fn shares(state: &TableState) -> Result<Vec<Share>> {
             ));
         }
         let owner = role::Ownership { role: table::kind_and_owner(oid).1, schema: table::schema(&name.schema) };
-        return Ok(vec![Share { owner, rows: name.quoted(), takes_sql: true }]);
+        return Ok(vec![Share { owner, rows: name.quoted(), storage: Storage::Sql }]);
     }
     let sql = "SELECT c.oid::regclass, relowner, relkind, relnamespace
         FROM pg_class c WHERE oid = ANY (ARRAY(SELECT relid::oid FROM pg_partition_tree($1::regclass)) || $1::regclass::oid)
         ORDER BY c.oid <> $1::regclass, relowner";
-    // With the lock, what is a table now stays one.
-    spi::dynamic(&format!("LOCK ONLY {} IN ACCESS SHARE MODE", name.quoted()), &[])?;
     record! { struct Member { name: String, owner: Oid, kind: String, schema: Oid } }
     let ownership = |member: &Member| role::Ownership { role: member.owner, schema: member.schema };
     let tree: Vec<Member> = records(spi::query(sql, &[&name.quoted()])?)?;
-    let root = tree.first().filter(|root| root.kind == "r" || root.kind == "p").ok_or_else(|| not_a_table(name))?;
+    let root = tree
+        .first()
+        .filter(|root| ["r", "p"].contains(&root.kind.as_str()) || root.kind == "m" && !state.is_published())
+        .ok_or_else(|| not_a_table(name))?;
     if tree.iter().all(|member| member.owner == root.owner && member.kind != "f") {
         let only = if root.kind == "p" { "" } else { "ONLY " };
-        return Ok(vec![Share { owner: ownership(root), rows: format!("{only}{}", name.quoted()), takes_sql: false }]);
+        return Ok(vec![Share {
+            owner: ownership(root),
+            rows: format!("{only}{}", name.quoted()),
+            storage: Storage::Heap,
+        }]);
     }
     let stored =
         "SELECT concat_ws(', ', 'tableoid, ctid, xmin', string_agg(quote_ident(attname), ', ')) FROM pg_attribute
@@ -169,7 +147,7 @@ pub fn shares(state: &TableState) -> Result<Vec<Share>> {
     let share = |leaves: &[&Member]| {
         let select = |leaf: &&Member| format!("SELECT {} FROM ONLY {}", columns.text(), leaf.name);
         let union = leaves.iter().map(select).collect::<Vec<_>>().join(" UNION ALL ");
-        Share { owner: ownership(leaves[0]), rows: format!("({union}) share"), takes_sql: false }
+        Share { owner: ownership(leaves[0]), rows: format!("({union}) share"), storage: Storage::Heap }
     };
     Ok(leaves.chunk_by(|a, b| a.owner == b.owner).map(share).collect())
 }
@@ -188,16 +166,18 @@ pub fn leaves(table: Oid) -> Result<Vec<Oid>> {
 
 /// A query for the `tableoid` and `ctid` of this source's rows. It needs [`ONE_TIME_ZONE`].
 fn own_rows(state: &TableState, share: &Share) -> Result<String> {
-    let (columns, rows) = (key_columns(state, false)?, &share.rows);
+    let columns = key_columns(state, false)?;
+    let rows = &share.rows;
     if columns.is_empty() || !state.mapping.constants.is_empty() {
         return Ok(format!(
             "SELECT tableoid, ctid FROM {rows} WHERE {} AND {}",
-            !state.is_guest,
+            !state.is_later_source,
             state.mapping.own_rows()
         ));
     }
-    let (schema, name) = (text::literal(&state.local.schema), text::literal(&state.local.name));
-    let (whose, test) = match state.is_guest {
+    let schema = text::literal(&state.local.schema);
+    let name = text::literal(&state.local.name);
+    let (whose, test) = match state.is_later_source {
         true => (format!("id = {}", state.id), "<="),
         false => (format!("local_schema = {schema} AND local_name = {name}"), ">"),
     };
@@ -216,7 +196,7 @@ fn own_rows(state: &TableState, share: &Share) -> Result<String> {
 /// A condition that holds for the rows that this source has now. It needs [`ONE_TIME_ZONE`].
 pub fn is_own_row(state: &TableState, share: &Share) -> Result<String> {
     let current = state.mapping.current_rows();
-    Ok(if has_guests(&state.local)? {
+    Ok(if has_later_sources(&state.local)? {
         format!("{current} AND (tableoid, ctid) IN ({})", own_rows(state, share)?)
     } else {
         current
@@ -266,19 +246,17 @@ pub fn delete_all_rows(name: &Name) -> Result {
     spi::column(sql, &[&oid])?.into_iter().try_for_each(erase::all_rows)
 }
 
-/// Whether a new copy has to be compared with the rows that are here, since those cannot simply be removed.
-pub fn must_merge(state: &TableState) -> Result<bool> {
-    Ok(state.mapping.mode != Mode::Mirror || takes_sql(&state.local)?)
-}
-
-/// As `delete_all_rows`, for this source's rows and no other's. It leaves a table that [`must_merge`] as it is.
+/// Removes this source's rows and no other's, unless a copy has to be merged with them.
 pub fn clear_unless_merged(state: &TableState) -> Result {
-    if must_merge(state)? { Ok(()) } else { erase_own_rows(state) }
+    match state.policy()?.replacement() {
+        Replacement::Merge => Ok(()),
+        Replacement::RemoveAll | Replacement::RemoveOwn => erase_own_rows(state),
+    }
 }
 
 /// Old versions too.
 pub fn erase_own_rows(state: &TableState) -> Result {
-    if !is_shared(state)? || table::find(&state.local).is_none() {
+    if state.policy()?.sharing == Sharing::Sole || table::find(&state.local).is_none() {
         return delete_all_rows(&state.local);
     }
     for share in shares(state)? {

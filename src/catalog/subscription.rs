@@ -1,20 +1,15 @@
 //! A subscription's options.
+use super::format::{Format, Traits};
 use super::registry::Key;
 use super::secrets;
 use crate::error::{Error, Kind, Result};
 use crate::pg::{Oid, role, shared, spi};
 use crate::row::Row;
+use crate::sqlstate;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use std::collections::BTreeMap;
 use stream::Lsn;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Format {
-    Pgoutput,
-    Raw,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -61,7 +56,7 @@ pub struct Subscription {
     pub copy_data: bool,
     #[serde(with = "super::lsn_text")]
     pub start_lsn: Lsn,
-    pub format: Format,
+    format: Format,
     pub plugin: String,
     pub plugin_options: BTreeMap<String, Value>,
     pub follow_ddl: bool,
@@ -72,7 +67,7 @@ pub struct Subscription {
     pub copy_workers: usize,
     pub delay_micros: i64,
     pub failover: bool,
-    pub declared: bool,
+    pub(super) declared: bool,
     /// Microseconds since 2000.
     pub created_micros: i64,
     #[serde(with = "super::lsn_text")]
@@ -81,6 +76,8 @@ pub struct Subscription {
     pub capture_secret: Option<String>,
     pub objects: Objects,
     pub two_phase: bool,
+    /// The one that `clone` makes on the publisher.
+    pub own_publication: Option<String>,
     pub started: bool,
 }
 
@@ -126,7 +123,7 @@ impl Subscription {
 
     pub fn named(name: &str) -> Result<Subscription> {
         Subscription::by_name(name)?.ok_or_else(|| {
-            Error::coded(Kind::Setup, "42704", format!("subscription \"{name}\" does not exist"))
+            Error::coded(Kind::Setup, sqlstate::UNDEFINED_OBJECT, format!("subscription \"{name}\" does not exist"))
                 .hint("receiver.status lists those of this database.")
         })
     }
@@ -139,9 +136,9 @@ impl Subscription {
     pub fn draft(name: &str, owner: Oid, given: Map<String, Value>) -> Result<Draft> {
         let signature = "SELECT string_agg(format('%s AS %I', coalesce(pg_get_function_arg_default(oid, n::integer), 'NULL'), argument), ', ')
             FROM pg_proc, unnest(proargnames) WITH ORDINALITY a (argument, n) WHERE oid = 'receiver.subscribe'::regproc";
-        let format = given.get("format").and_then(Value::as_str);
+        let format: Format = given.get("format").cloned().map_or(Ok(Format::Pgoutput), serde_json::from_value)?;
         let derived = json!({
-            "id": 0, "name": name, "slot_name": name, "publications": [], "plugin": default_plugin(format == Some("raw")), "plugin_options": {},
+            "id": 0, "name": name, "slot_name": name, "publications": [], "plugin": format.traits().default_plugin, "plugin_options": {},
             "declared": false, "capturing": false, "owner": owner.to_u32().to_string(),
         });
         let sql = format!(
@@ -183,6 +180,11 @@ impl Subscription {
         self.owner_oid.into()
     }
 
+    #[inline]
+    pub fn stream(&self) -> &'static Traits {
+        self.format.traits()
+    }
+
     /// Whether the publisher may be sent SQL, rather than replication commands alone.
     pub fn speaks_sql(&self) -> bool {
         self.create_slot || self.copy_data || self.create_tables
@@ -190,7 +192,7 @@ impl Subscription {
 
     /// Whether the publisher's catalog says which tables to expect.
     pub fn reads_catalog(&self) -> bool {
-        self.format == Format::Pgoutput && self.speaks_sql()
+        self.stream().has_publications && self.speaks_sql()
     }
 
     /// Whether the tables' first rows come by a copy, which holds all that was written before the slot.
@@ -217,7 +219,8 @@ impl Subscription {
             return self.require_catalog(for_what);
         }
         let message = format!("subscription \"{}\" cannot {for_what}, since its owner is no superuser", self.name);
-        Err(Error::coded(Kind::Setup, "42501", message).hint("Have a superuser make the subscription."))
+        Err(Error::coded(Kind::Setup, sqlstate::INSUFFICIENT_PRIVILEGE, message)
+            .hint("Have a superuser make the subscription."))
     }
 
     /// Refuses what needs the publisher's catalog, if that is out of reach.
@@ -247,7 +250,9 @@ impl Subscription {
 
     /// A new worker then reads the subscription, and acts on what it finds.
     pub fn restart_at_commit(&self) {
-        let (key, name, slot) = (self.key(), self.name.clone(), self.slot_name.clone());
+        let key = self.key();
+        let name = self.name.clone();
+        let slot = self.slot_name.clone();
         crate::pg::hooks::after_commit(move || super::control::restart(key, &name, &slot));
     }
 }
@@ -256,10 +261,6 @@ impl Subscription {
 pub fn derived_name(prefix: &str, slot: &str) -> String {
     let start: String = slot.chars().take(32).collect();
     format!("{prefix}_{start}_{:08x}", super::origins::slot_number(slot))
-}
-
-pub fn default_plugin(is_raw: bool) -> &'static str {
-    if is_raw { "pg_receiver" } else { "pgoutput" }
 }
 
 /// Not even for a moment may the table hold a conninfo as it was given: logical decoding shows every version of a row.
@@ -285,6 +286,6 @@ pub fn feeds_itself(message: impl Into<String>) -> Error {
 }
 
 pub fn slot_exists(slot: &str) -> Error {
-    Error::coded(Kind::Setup, "42710", format!("replication slot \"{slot}\" already exists on the publisher"))
+    Error::coded(Kind::Setup, sqlstate::DUPLICATE_OBJECT, format!("replication slot \"{slot}\" already exists on the publisher"))
         .hint("Choose another slot_name. If no other subscriber needs its changes, use it with create_slot => false, or drop it there.")
 }

@@ -17,7 +17,7 @@ pub fn subscription(key: Key) -> Result {
             spi::dynamic(&format!("DELETE FROM receiver.{table} WHERE {filter}"), &[&key.id]).map(drop)
         })
     };
-    delete(&["copy_part", "stash"], by_table)?;
+    delete(&["copy_part", "stash", "column_place"], by_table)?;
     delete(&["parked_change", "parked_key"], by_parked)?;
     let direct = [
         "progress",
@@ -33,13 +33,15 @@ pub fn subscription(key: Key) -> Result {
         "conflict_log",
         "statement_log",
         "objects_due",
-        "brought",
+        "owned_object",
         "left_out",
         "fence",
     ];
     delete(&direct, "subscription = $1::integer")?;
     // What its tables are still owed is left for the next subscription that takes them on.
-    delete(&["remote_object"], "subscription = $1::integer AND coalesce(pending_for < 0, true)")?;
+    delete(&["pending_object"], "subscription = $1::integer AND awaits NOT IN ('rows', 'all_tables')")?;
+    let is_owed = "key IN (SELECT key FROM receiver.pending_object WHERE subscription = $1::integer)";
+    delete(&["remote_object"], &format!("subscription = $1::integer AND NOT {is_owed}"))?;
     // The rows that it put in a shared table stay marked for as long as another source could take them for its own.
     let shares = "EXISTS (SELECT FROM receiver.table_state o JOIN receiver.subscription s ON s.id = o.subscription
                           WHERE (o.local_schema, o.local_name) = (t.local_schema, t.local_name))";
@@ -49,9 +51,7 @@ pub fn subscription(key: Key) -> Result {
                          AND (source_key IS NULL OR NOT {shares}) RETURNING id)
          DELETE FROM receiver.row_source WHERE table_id IN (SELECT id FROM gone)"
     );
-    spi::dynamic(&sql, &[&key.id])?;
-    let unused = "DELETE FROM receiver.former_column WHERE (local_schema, local_name) NOT IN (SELECT local_schema, local_name FROM receiver.table_state)";
-    spi::execute(unused, &[])
+    spi::dynamic(&sql, &[&key.id]).map(drop)
 }
 
 /// The subscriptions of this database that have origins. Rows in our tables are no sign of one that is gone: a restore

@@ -109,10 +109,13 @@ pub struct TableState {
     #[serde(with = "super::lsn_text")]
     pub stale_at: Lsn,
     /// It joined a table that another source had first.
-    pub is_guest: bool,
+    pub is_later_source: bool,
     pub storage: String,
     pub membership: Membership,
     pub has_parked: bool,
+    /// Some of its columns go to local ones of other names.
+    #[serde(default)]
+    pub has_places: bool,
     pub mapping: Mapping,
     /// `map_table` has given it another name.
     pub is_renamed: bool,
@@ -124,10 +127,11 @@ macro_rules! select {
             "SELECT to_jsonb(t) || jsonb_build_object(
                 'remote', jsonb_build_object('schema', remote_schema, 'name', remote_name),
                 'local', jsonb_build_object('schema', local_schema, 'name', local_name),
-                'is_guest', source_key IS NOT NULL,
+                'is_later_source', source_key IS NOT NULL,
                 'mapping', receiver.mapping(subscription, remote_schema, remote_name),
                 'is_renamed', EXISTS (SELECT FROM receiver.table_map m
                                       WHERE (m.subscription, m.remote_schema, m.remote_name) = (t.subscription, t.remote_schema, t.remote_name)),
+                'has_places', EXISTS (SELECT FROM receiver.column_place WHERE table_id = t.id),
                 'has_parked', EXISTS (SELECT FROM receiver.parked_key WHERE table_id = t.id))
             FROM receiver.table_state t WHERE ",
             $filter
@@ -158,6 +162,17 @@ pub fn by_oid(subscription: i32, oid: u32) -> Result<Option<TableState>> {
     spi::one(sql, &[&subscription, &oid])?.json()
 }
 
+/// The published tables, of any subscription, that are applied to `table` or to one that has its columns from it.
+pub fn feeding(table: &Name) -> Result<Vec<TableState>> {
+    let sql = select!(
+        "state <> 'unpublished' AND subscription IN (SELECT id FROM receiver.subscription) AND id = ANY (ARRAY(
+            WITH RECURSIVE tree (oid) AS (SELECT to_regclass($1)::oid UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = tree.oid)
+            SELECT id FROM tree JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace
+            JOIN receiver.table_state ON local_name = relname::text COLLATE \"default\" AND local_schema = nspname::text COLLATE \"default\"))"
+    );
+    spi::documents(sql, &[&table.quoted()])
+}
+
 /// The name under which a published table is applied.
 pub fn local_name(subscription: i32, remote: &Name) -> Result<Name> {
     mapping::given_name(subscription, remote)?.map_or_else(|| mapping::in_local_schema(subscription, remote), Ok)
@@ -171,7 +186,14 @@ pub fn lock_out_others() -> Result {
 pub fn register(subscription: &Subscription, remote: &Name, oid: u32, phase: Phase) -> Result<TableState> {
     lock_out_others()?;
     mapping::recognize(subscription.id, remote, oid)?;
-    let (local, mapping) = (local_name(subscription.id, remote)?, Mapping::of(subscription.id, remote)?);
+    let local = local_name(subscription.id, remote)?;
+    let mapping = Mapping::of(subscription.id, remote)?;
+    if local.schema == "receiver" {
+        return Err(Error::setup(
+            format!("table {remote} would go to the schema receiver, which is the extension's here"),
+            "Give it another, with receiver.map_schema(name, 'receiver', 'other_name').",
+        ));
+    }
     if !mapping.constants.is_empty() {
         mapping::require_own_constants(&mapping, remote, &local)?;
     }
@@ -192,12 +214,43 @@ pub fn register(subscription: &Subscription, remote: &Name, oid: u32, phase: Pha
             WHERE local_schema = $5 AND local_name = $6 AND $8::boolean AND o.subscription IN (SELECT id FROM receiver.subscription)
             HAVING bool_or(o.source_key IS NULL)))
         RETURNING id";
-    let (id, phase) = (subscription.id, phase.name());
+    let id = subscription.id;
+    let phase = phase.name();
     let row = spi::one(sql, &[&id, &remote.schema, &remote.name, &oid, &local.schema, &local.name, &phase, &divides])?;
     spi::one(select!("id = $1::integer"), &[&row.get()])?.json()
 }
 
 impl TableState {
+    /// For a relation whose rows no stream carries, and which has the publisher's name here.
+    pub fn unpublished(subscription: i32, name: &Name, oid: u32, mapping: Mapping) -> TableState {
+        TableState {
+            id: 0,
+            subscription,
+            remote: name.clone(),
+            remote_oid: oid,
+            local: name.clone(),
+            local_oid: None,
+            state: Phase::Ready,
+            generation: 0,
+            replace_rows: false,
+            is_resync: false,
+            from_lsn: Lsn::NONE,
+            mixed_until: Lsn::NONE,
+            stale_at: Lsn::NONE,
+            is_later_source: false,
+            storage: String::new(),
+            membership: Membership::default(),
+            has_parked: false,
+            has_places: false,
+            mapping,
+            is_renamed: false,
+        }
+    }
+
+    pub fn is_published(&self) -> bool {
+        self.id != 0
+    }
+
     pub fn is_live(&self) -> bool {
         self.state.is_live()
     }

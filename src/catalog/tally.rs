@@ -19,13 +19,14 @@ thread_local! {
 }
 
 pub fn note(subscription: i32, conflict: &Conflict) {
-    let pending = PENDING.with_borrow(|(of, pending)| pending.upgrade().filter(|_| *of == subscription));
+    let pending = PENDING.with_borrow(|(of, pending)| if *of == subscription { pending.upgrade() } else { None });
     let pending = pending.unwrap_or_else(|| {
-        let (pending, key) = (Rc::<Cell<Counts>>::default(), Key { database: shared::database(), id: subscription });
+        let pending = Rc::<Cell<Counts>>::default();
+        let key = Key { database: shared::database(), id: subscription };
         PENDING.set((subscription, Rc::downgrade(&pending)));
         let table = conflict.table.as_ref().map(|table| format!(" on table {table}")).unwrap_or_default();
-        let (counts, first) =
-            (Rc::clone(&pending), format!("{}{table}, resolved as {}", conflict.kind, conflict.resolution));
+        let counts = Rc::clone(&pending);
+        let first = format!("{}{table}, resolved as {}", conflict.kind, conflict.resolution);
         hooks::after_commit(move || committed(key, counts.get(), &first));
         pending
     });

@@ -1,38 +1,42 @@
-//! Compares one table with the publisher's.
+//! Compares one table with the publisher's: for `verify`, `repair`, a copy that merges, and what no stream carries.
 //!
 //! Each side hashes its rows into ranges of a hash of the key, which no collation affects. Only for ranges that differ
-//! are the digests of single rows compared, and only rows that differ are ever fetched.
+//! are the digests of single rows compared. The publisher hashes its own rows, unless they are altered on their way here.
+mod as_applied;
+mod columns;
 pub mod rewrite;
-pub mod shaped;
 
-use crate::apply::binding::remote_type;
-use crate::catalog::registry::Key;
-use crate::catalog::sources;
+use crate::apply::binding::Binding;
+use crate::apply::transform::Transform;
+use crate::catalog::sources::{self, Share};
+use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::TableState;
 use crate::error::{Error, Result};
-use crate::pg::rounding::Rounding;
-use crate::pg::text::{self, ident, quoted};
-use crate::pg::{Oid, report, shared, spi};
+use crate::pg::text::{self, quoted};
+use crate::pg::{report, role, spi, version};
 use crate::publisher::Reader;
 use crate::publisher::catalog::Published;
-use crate::publisher::replication::Snapshot;
-use crate::row::{Param, Record, Row, list, record, records};
+use crate::row::{Json, Param, Record, Row, list, record, records};
+use columns::{Columns, Generated};
+use plan::Storage;
+use plan::columns::Places;
+use serde::{Deserialize, Serialize};
 use std::cmp::Ordering;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use stream::Lsn;
 
 const RANGES: u32 = 1 << 13;
 const FETCH: usize = 10_000;
-/// The settings under which values here have the text that they have from [`reader_at`].
+/// The settings under which values here have the text that they have from [`in_one_time_zone`].
 pub const SAME_TEXT: [(&str, &str); 2] = [("TimeZone", "UTC"), ("search_path", "")];
 
-pub fn reader_at(reader: Reader, snapshot: &Snapshot) -> Reader {
-    reader.at(snapshot).with("SET LOCAL TimeZone = 'UTC'")
+pub fn in_one_time_zone(reader: Reader) -> Reader {
+    reader.with("SET LOCAL TimeZone = 'UTC'")
 }
 
-/// A published table as of `lsn`.
+/// A published table as of `lsn`, which the reader has pinned.
 pub struct Snapshotted<'a> {
-    /// From [`reader_at`].
+    /// From [`in_one_time_zone`].
     pub reader: &'a mut Reader,
     pub table: &'a Published,
     pub lsn: Lsn,
@@ -59,6 +63,7 @@ pub struct Difference {
     pub there: Option<Digested>,
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct Digested {
     pub place: Place,
     key: String,
@@ -69,7 +74,7 @@ pub struct Digested {
 
 record! {
     /// A row's `tableoid` and `ctid`, on either server.
-    #[derive(PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+    #[derive(PartialEq, Eq, Hash, Serialize, Deserialize)]
     pub struct Place { pub heap: u32, pub ctid: String }
 }
 
@@ -82,58 +87,94 @@ impl Record for Digested {
     }
 }
 
-/// The SQL for one side.
+/// The texts of a row and its key, in one side's column names.
 struct Side {
-    rows: String,
     key: String,
     ranged_by: String,
     row: String,
 }
 
-pub struct Comparison {
-    table: Published,
-    /// Empty if the table has no key.
-    pub key: Vec<String>,
-    /// The select list that reads the publisher's rows for a repair.
-    pub fetched: String,
+impl Side {
+    /// `columns` has each name, and whether it is of the key.
+    fn of(columns: &[(&str, bool)]) -> Side {
+        let key = list(columns.iter().filter(|(_, is_key)| *is_key), |(name, _)| quoted(name));
+        let row = format!("(ROW({})::text COLLATE \"C\")", list(columns, |(name, _)| quoted(name)));
+        if key.is_empty() {
+            return Side { key: row.clone(), ranged_by: row.clone(), row };
+        }
+        // Keys that run together may share a range, so the quicker concat will do.
+        Side {
+            key: format!("(ROW({key})::text COLLATE \"C\")"),
+            ranged_by: format!("(concat({key}) COLLATE \"C\")"),
+            row,
+        }
+    }
+}
+
+pub struct Comparison<'a> {
+    subscription: &'a Subscription,
+    table: &'a Published,
+    state: &'a TableState,
+    columns: Columns,
+    places: Places,
     /// Columns of this side to read along with each row that differs.
     pub carried: Vec<String>,
-    /// One for each owner of the rows.
-    here: Vec<(crate::pg::role::Ownership, Side)>,
+    /// The rows of each owner, with what follows FROM to read this source's.
+    shares: Vec<(Share, String)>,
+    here: Side,
     there: Side,
-    /// Both servers hash a text to the same number.
+    /// Both sides hash a text to the same number.
     same_hash: bool,
     /// How many rows the publisher has, and the ranges that differ.
     rows: u64,
     ranges: Vec<i64>,
 }
 
-impl Comparison {
-    /// Locks the tables on the publisher, and compares their ranges. The round trips are those of one table.
-    pub fn begin(reader: &mut Reader, tables: &[(&Published, &TableState)]) -> Result<Vec<Comparison>> {
-        let published: Vec<&Published> = tables.iter().map(|&(table, _)| table).collect();
-        reader.pin(&published)?;
+impl<'a> Comparison<'a> {
+    /// Compares the ranges of tables that the reader has pinned. The round trips are those of one table.
+    pub fn begin(
+        subscription: &'a Subscription,
+        reader: &mut Reader,
+        tables: &[(&'a Published, &'a TableState)],
+    ) -> Result<Vec<Comparison<'a>>> {
         let probe =
             "SELECT hashtextextended('a probe of byte order' COLLATE \"C\", 0) || current_setting('server_encoding')";
-        let same_hash = reader.connection.one(probe, &[])?.0 == spi::one(probe, &[])?.0;
-        let new = |&(table, state): &(&Published, &TableState)| Comparison::new(table, state, same_hash);
-        let mut all = tables.iter().map(new).collect::<Result<Vec<Comparison>>>()?;
-
-        let (mut here, mut there) = (Sums::new(), Sums::new());
+        record! { struct Answer { probe: String, generated: Json<Option<HashMap<u32, Vec<Generated>>>> } }
+        let oids: Vec<u32> = tables.iter().map(|(table, _)| table.oid).collect();
+        let answer: Answer = reader.connection.one(&format!("{probe}, ({})", columns::GENERATED), &[&oids])?.read()?;
+        let same_hash = answer.probe == spi::one(probe, &[])?.text();
+        let mut generated = answer.generated.0.unwrap_or_default();
+        let is_across_versions = reader.connection.server_major() != version::MAJOR as i32;
+        let mut all = Vec::new();
+        for &(table, state) in tables {
+            let columns =
+                Columns::of(table, state, generated.remove(&table.oid).unwrap_or_default(), is_across_versions)?;
+            all.push(Comparison::new(subscription, table, state, columns, same_hash)?);
+        }
+        let mut there = Sums::new();
         let mut summaries = Vec::new();
         for (at, one) in all.iter().enumerate() {
-            let summary = one.summary(at, &one.there);
-            if reader.needs_definer(&one.table) {
-                add_up(&mut there, reader.query(&one.table, &summary)?)?;
+            if !one.columns.is_verbatim {
+                one.in_time_zone(|| {
+                    one.query_applied(reader, &|rows| one.summary(at, &one.here, rows), &mut |rows| {
+                        add_up(&mut there, rows)
+                    })
+                })?;
+            } else if reader.needs_definer(one.table) {
+                add_up(&mut there, reader.query(one.table, &one.summary(at, &one.there, &one.table.rows()))?)?;
             } else {
-                summaries.push(summary);
+                summaries.push(one.summary(at, &one.there, &one.table.rows()));
             }
         }
         // Both servers scan at once.
         reader.connection.send(&summaries.join(" UNION ALL "), &[])?;
+        let mut here = Sums::new();
         for (at, one) in all.iter().enumerate() {
-            for (owner, side) in &one.here {
-                add_up(&mut here, spi::planned_as(*owner, || spi::read(&one.summary(at, side), &[]))?)?;
+            for (share, rows) in &one.shares {
+                add_up(
+                    &mut here,
+                    one.in_time_zone(|| share.read(|| spi::read(&one.summary(at, &one.here, rows), &[])))?,
+                )?;
             }
         }
         add_up(&mut there, reader.connection.rows()?)?;
@@ -148,82 +189,77 @@ impl Comparison {
         Ok(all)
     }
 
-    /// OFFSET keeps the planner from expecting as many ranges as keys.
-    fn summary(&self, number: usize, side: &Side) -> String {
-        format!(
-            "SELECT {number}, range, count(*), sum(hash) FROM (SELECT {}, {} FROM {} OFFSET 0) hashed (range, hash) GROUP BY range",
-            self.range(side),
-            self.hash(&side.row),
-            side.rows
-        )
-    }
-
-    fn new(table: &Published, state: &TableState, same_hash: bool) -> Result<Comparison> {
-        let sql = "SELECT attname, CASE WHEN atttypid < 10000 THEN format_type(atttypid, atttypmod)
-                    WHEN typbasetype BETWEEN 1 AND 9999 THEN format_type(typbasetype, typtypmod) END,
-                attnum = ANY (conkey), format_type(atttypid, atttypmod), atttypid, atttypmod
-            FROM pg_attribute JOIN pg_type t ON t.oid = atttypid LEFT JOIN pg_constraint ON conrelid = attrelid AND contype = 'p'
-            WHERE attrelid = $1::regclass AND attnum > 0 AND NOT attisdropped";
-        record! { struct Local { name: String, built_in_type: Option<String>, is_key: bool, type_name: String, type_oid: Oid, typmod: i32 } }
-        let local: Vec<Local> = records(spi::query(sql, &[&state.local.quoted()])?)?;
-        let primary: Vec<String> =
-            local.iter().filter(|column| column.is_key).map(|column| column.name.clone()).collect();
-        let key = match table.key() {
-            none if none.is_empty()
-                && primary.iter().all(|name| table.columns.iter().any(|column| column.name == *name)) =>
-            {
-                primary
-            }
-            key => key.iter().map(|column| column.name.clone()).collect(),
+    fn new(
+        subscription: &'a Subscription,
+        table: &'a Published,
+        state: &'a TableState,
+        columns: Columns,
+        same_hash: bool,
+    ) -> Result<Comparison<'a>> {
+        let places = crate::catalog::columns::places(state.id)?;
+        let is_keyed = !columns.announced.whole_row;
+        let generated = columns.generated.iter().map(|column| (column.name.as_str(), false));
+        let there: Vec<(&str, bool)> = columns
+            .announced
+            .columns
+            .iter()
+            .map(|column| (column.name.as_str(), column.key && is_keyed))
+            .chain(generated.clone())
+            .collect();
+        let here = if columns.is_verbatim {
+            Side::of(&Vec::from_iter(there.iter().map(|&(name, is_key)| (places.local_name(name), is_key))))
+        } else {
+            let mapped = Transform::new(subscription, &Binding::for_rewrite(columns.announced.clone(), state))?.binding;
+            let mapped = mapped.announced.columns.iter().map(|column| (column.name.as_str(), column.key && is_keyed));
+            Side::of(&Vec::from_iter(mapped.chain(generated.map(|(name, _)| (places.local_name(name), false)))))
         };
-        let (mut columns, mut fetched) = (Vec::new(), Vec::new());
-        for column in &table.columns {
-            let missing = || {
-                Error::setup(
-                    format!("table {} has no column {}", state.local, ident(&column.name)),
-                    "Call receiver.wait first.",
-                )
-            };
-            let (name, here) =
-                (quoted(&column.name), local.iter().find(|here| here.name == column.name).ok_or_else(missing)?);
-            let local_type = here.built_in_type.as_deref().filter(|_| here.type_name != column.type_name);
-            let value = local_type
-                .and_then(|local_type| across_time_zones(state, &name, &column.type_name, local_type))
-                .unwrap_or(name.clone());
-            let there = local_type.map_or(name.clone(), |local_type| {
-                let rounding = Rounding::of(here.type_oid, here.typmod, &remote_type(column), column.typmod);
-                let exact_type = rounding.and_then(|rounding| rounding.exact_type_name());
-                format!("CASE WHEN num_nulls({name}) = 0 THEN {} END", as_applied(&value, local_type, exact_type))
-            });
-            fetched.push(value);
-            columns.push((key.is_empty() || key.contains(&column.name), [name, there]));
-        }
-        let side = |rows: String, at: usize| {
-            let values =
-                |all: bool| list(columns.iter().filter(|(is_key, _)| all || *is_key), |(_, sql)| sql[at].clone());
-            let row = format!("(ROW({})::text COLLATE \"C\")", values(true));
-            let (key, ranged_by) = match values(false) {
-                _ if key.is_empty() => (row.clone(), row.clone()),
-                // Keys that run together may share a range, so the quicker concat will do.
-                key => (format!("(ROW({key})::text COLLATE \"C\")"), format!("(concat({key}) COLLATE \"C\")")),
-            };
-            Side { rows, key, ranged_by, row }
-        };
-        let mut here = Vec::new();
+        let mut shares = Vec::new();
         for share in sources::shares(state)? {
-            here.push((share.owner, side(format!("{} WHERE {}", share.rows, sources::is_own_row(state, &share)?), 0)));
+            let rows = format!("{} WHERE {}", share.rows, sources::is_own_row(state, &share)?);
+            shares.push((share, rows));
         }
+        let there = Side::of(&there);
+        let same_hash = same_hash || !columns.is_verbatim;
         Ok(Comparison {
+            subscription,
+            table,
+            state,
+            columns,
+            places,
+            carried: Vec::new(),
+            shares,
+            here,
+            there,
             same_hash,
             rows: 0,
             ranges: Vec::new(),
-            here,
-            there: side(table.rows(), 1),
-            fetched: fetched.join(", "),
-            carried: Vec::new(),
-            key,
-            table: table.clone(),
         })
+    }
+
+    /// Rows that come here are read in the worker's time zone, which decides what a time with no zone becomes.
+    fn in_time_zone<T>(&self, work: impl FnOnce() -> T) -> T {
+        if self.columns.is_verbatim { work() } else { as_in_stream(self.subscription, work) }
+    }
+
+    /// OFFSET keeps the planner from expecting as many ranges as keys.
+    fn summary(&self, number: usize, side: &Side, rows: &str) -> String {
+        format!(
+            "SELECT {number}, range, count(*), sum(hash) FROM (SELECT {}, {} FROM {rows} OFFSET 0) hashed (range, hash) GROUP BY range",
+            self.range(side),
+            self.hash(&side.row),
+        )
+    }
+
+    /// A query of the rows in the ranges that differ, as [`Digested`] reads them.
+    fn digests(&self, side: &Side, place: &str, rows: &str, carried: &[String]) -> String {
+        let carried: String = carried.iter().map(|name| format!(", {}", quoted(name))).collect();
+        format!(
+            "SELECT {place}, {}::uuid, {}::uuid{carried} FROM {rows} AND {} = ANY ({}::bigint[]) ORDER BY 3, 4",
+            self.digest(&side.key),
+            self.digest(&side.row),
+            self.range(side),
+            text::literal(&self.ranges.to_text().unwrap_or_default())
+        )
     }
 
     fn digest(&self, text: &str) -> String {
@@ -246,80 +282,70 @@ impl Comparison {
         format!("({} & {})", self.hash(&side.ranged_by), RANGES - 1)
     }
 
+    pub fn differs(&self) -> bool {
+        !self.ranges.is_empty()
+    }
+
     /// Compares the rows of the ranges that differ. Like `begin`, it reads this side under the active snapshot.
     pub fn run(&self, reader: &mut Reader, found: &mut dyn FnMut(Difference) -> Result) -> Result<Tally> {
-        let (mut tally, ranges) = (Tally { rows: self.rows, ..Tally::default() }, &self.ranges);
-        if ranges.is_empty() {
+        let mut tally = Tally { rows: self.rows, ..Tally::default() };
+        if self.ranges.is_empty() {
             return Ok(tally);
         }
         report::notice(format!(
             "{}: {} of {RANGES} key ranges differ; comparing their rows",
             self.table.name,
-            ranges.len()
+            self.ranges.len()
         ));
-        let ranges = text::literal(&ranges.to_text().unwrap_or_default());
-        let digests = |side: &Side, carried: &[String]| {
-            let carried: String = carried.iter().map(|name| format!(", {}", quoted(name))).collect();
-            let (key, row) = (self.digest(&side.key), self.digest(&side.row));
-            format!(
-                "SELECT tableoid, ctid, {key}::uuid, {row}::uuid{carried} FROM {} AND {} = ANY ({ranges}::bigint[]) ORDER BY 3, 4",
-                side.rows,
-                self.range(side)
-            )
-        };
-        let mut unopened = Some(digests(&self.there, &[]));
         let mut here = Vec::new();
-        for (owner, side) in &self.here {
-            here.push((spi::planned_as(*owner, || spi::Cursor::open(&digests(side, &self.carried)))?, Feed::default()));
+        for (share, rows) in &self.shares {
+            let place = if share.storage == Storage::Sql { "0, NULL" } else { "tableoid, ctid" };
+            let query = self.digests(&self.here, place, rows, &self.carried);
+            here.push((share, self.in_time_zone(|| share.read(|| spi::Cursor::open(&query)))?, Queue::default()));
         }
-        let mut there = Feed::default();
+        let mut unopened = Some(self.digests(&self.there, "tableoid, ctid", &self.table.rows(), &[]));
+        let mut runs = if self.columns.is_verbatim {
+            None
+        } else {
+            Some(self.in_time_zone(|| self.applied_digests(reader))?.into_iter())
+        };
+        let mut there = Queue::default();
         loop {
-            here.iter_mut().try_for_each(|(cursor, feed)| feed.fill(|| cursor.fetch(FETCH)))?;
-            there.fill(|| match unopened.take() {
-                Some(query) => reader.open_cursor(&self.table, &query, FETCH),
-                None => reader.fetch(FETCH),
+            for (share, cursor, queue) in &mut here {
+                queue.fill(|| fetched(self.in_time_zone(|| share.read(|| cursor.fetch(FETCH)))?))?;
+            }
+            there.fill(|| match (&mut runs, unopened.take()) {
+                (Some(runs), _) => runs.next().map(rewrite::sorted).transpose(),
+                (None, Some(query)) => fetched(reader.open_cursor(self.table, &query, FETCH)?),
+                (None, None) => fetched(reader.fetch(FETCH)?),
             })?;
-            let feeds = here.iter_mut().map(|(_, feed)| feed).filter(|feed| feed.key().is_some());
-            let next = feeds.min_by(|a, b| a.key().cmp(&b.key()));
-            let order = match (next.as_ref().and_then(|feed| feed.key()), there.key()) {
+            let queues = here.iter_mut().map(|(.., queue)| queue).filter(|queue| queue.key().is_some());
+            let next = queues.min_by(|a, b| a.key().cmp(&b.key()));
+            let order = match (next.as_ref().and_then(|queue| queue.key()), there.key()) {
                 (None, None) => break,
                 (Some(here), Some(there)) => here.cmp(there),
                 (Some(_), None) => Ordering::Less,
                 (None, Some(_)) => Ordering::Greater,
             };
-            let here = next.filter(|_| order.is_le()).and_then(|feed| feed.rows.pop_front());
+            let here = if order.is_le() { next.and_then(|queue| queue.rows.pop_front()) } else { None };
             let there = if order.is_ge() { there.rows.pop_front() } else { None };
-            *match (&here, &there) {
+            match (&here, &there) {
                 (Some(here), Some(there)) if here.row == there.row => continue,
-                (Some(_), Some(_)) => &mut tally.different,
-                (Some(_), None) => &mut tally.extra,
-                (None, _) => &mut tally.missing,
-            } += 1;
+                (Some(_), Some(_)) => tally.different += 1,
+                (Some(_), None) => tally.extra += 1,
+                (None, _) => tally.missing += 1,
+            }
             found(Difference { here, there })?;
         }
-        here.into_iter().for_each(|(cursor, _)| cursor.close());
+        here.into_iter().for_each(|(_, cursor, _)| cursor.close());
         Ok(tally)
     }
 }
 
-/// SQL for the publisher that reads a value as applying it would. One that `local_type` would round stays as it is, and
-/// so differs from every value here: `exact_type` holds both.
-fn as_applied(value: &str, local_type: &str, exact_type: Option<String>) -> String {
-    let sent = format!("format('%s', {value})");
-    let read = format!("{sent}::{local_type}");
-    match exact_type {
-        Some(exact) => {
-            let kept = format!("format('%s', {read})");
-            let comparable = if local_type.starts_with("money") { &read } else { &kept };
-            format!("CASE WHEN {comparable}::{exact} = {sent}::{exact} THEN {kept} ELSE {sent} END")
-        }
-        // A cast cuts any value short, where input cuts only the padding of a `character`.
-        None if local_type.starts_with("character") && local_type.ends_with(')') => {
-            format!("format('%s', {read}) || rtrim(substr({sent}, length(format('%s', {read})) + 1))")
-        }
-        None if local_type.starts_with("character varying") => sent,
-        None => read,
-    }
+/// Runs `work` in the worker's time zone, as triggers, defaults and the reading of values are in the stream.
+fn as_in_stream<T>(subscription: &Subscription, work: impl FnOnce() -> T) -> T {
+    let zone = subscription.key().with(|entry| entry.worker.time_zone).get();
+    role::with_settings(&[("TimeZone", zone.as_deref().unwrap_or("UTC"))], work)
 }
 
 /// By table and range: its number of rows, and the sum of their hashes.
@@ -335,34 +361,25 @@ fn add_up(sums: &mut Sums, rows: Vec<Row>) -> Result {
     Ok(())
 }
 
-fn workers_time_zone(state: &TableState) -> Option<String> {
-    Key { database: shared::database(), id: state.subscription }.with(|entry| entry.worker.time_zone).get()
+fn fetched(rows: Vec<Row>) -> Result<Option<Vec<Digested>>> {
+    if rows.is_empty() { Ok(None) } else { records(rows).map(Some) }
 }
 
-/// Where only one side's type has a time zone, the worker's own has decided the value. Comparing is done in UTC.
-fn across_time_zones(state: &TableState, column: &str, there: &str, here: &str) -> Option<String> {
-    let has_zone = |name: &str| {
-        (name == "date" || name.starts_with("timestamp") && !name.ends_with(']'))
-            .then(|| name.ends_with(" with time zone"))
-    };
-    let (theirs, ours) = (has_zone(there)?, has_zone(here)?);
-    let zone = workers_time_zone(state)?;
-    (theirs != ours)
-        .then(|| format!("({column}{} AT TIME ZONE {})", if theirs { "" } else { "::timestamp" }, text::literal(&zone)))
-}
-
-/// A cursor's rows, a fetch at a time.
+/// One side's digests in the order of their keys, some at a time.
 #[derive(Default)]
-struct Feed {
+struct Queue {
     rows: VecDeque<Digested>,
     is_done: bool,
 }
 
-impl Feed {
-    fn fill(&mut self, fetch: impl FnOnce() -> Result<Vec<Row>>) -> Result {
-        if self.rows.is_empty() && !self.is_done {
-            self.rows = records(fetch()?)?.into();
-            self.is_done = self.rows.len() < FETCH;
+impl Queue {
+    /// `more` gives `None` at the end.
+    fn fill(&mut self, mut more: impl FnMut() -> Result<Option<Vec<Digested>>>) -> Result {
+        while self.rows.is_empty() && !self.is_done {
+            match more()? {
+                Some(rows) => self.rows = rows.into(),
+                None => self.is_done = true,
+            }
         }
         Ok(())
     }

@@ -1,18 +1,25 @@
 //! Rewrites the rows of one table that differ. All deletes come first, so that no unique value is ever held twice.
-use super::{Comparison, Difference, Digested, Place, Snapshotted, Tally};
+use super::as_applied::{Texts, tuple};
+use super::columns::Columns;
+use super::{Comparison, Difference, Digested, FETCH, Place, Snapshotted, Tally, as_in_stream};
 use crate::apply::Triggers;
 use crate::apply::batch::Batch;
 use crate::apply::binding::{Announced, Binding};
+use crate::catalog::column_history::Column;
+use crate::catalog::sources;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::TableState;
 use crate::error::{Error, Result};
 use crate::pg::tempfile::TempFile;
-use crate::pg::{Oid, erase, role, spi, text};
+use crate::pg::{Oid, erase, spi, text};
 use crate::row::{Field, Param};
+use plan::{Replacement, Transform};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use std::collections::HashMap;
 use std::rc::Rc;
 use stream::spool::Spool;
-use stream::tuple::{Change, Tuple, Value};
+use stream::tuple::Change;
 
 const AT_ONCE: usize = 1000;
 
@@ -45,48 +52,110 @@ impl Rules {
     }
 }
 
+/// The rows to write, each by its place on the publisher and with the values that it takes over here.
+#[derive(Default)]
+struct Repairs {
+    /// By their values, where a row cannot be removed by its place.
+    deletes: Spool<TempFile>,
+    updates: Spool<TempFile>,
+    replacements: Spool<TempFile>,
+    inserts: Spool<TempFile>,
+}
+
 /// Needs [`super::SAME_TEXT`]. Returns the differences that there were.
 pub fn table(
     subscription: &Rc<Subscription>,
     source: &mut Snapshotted<'_>,
     state: &TableState,
-    rules: Rules,
+    mut rules: Rules,
 ) -> Result<Tally> {
     require_rows_in_place(state)?;
-    if super::shaped::applies(state)? {
-        return super::shaped::rewrite(subscription, source, state, rules);
+    let policy = state.policy()?;
+    let is_merged = policy.replacement() == Replacement::Merge;
+    if rules.differing != Differing::Keep && (is_merged || policy.transform == Transform::Mapped) {
+        rules.differing = Differing::Update;
     }
-    let mut comparison = Comparison::begin(source.reader, &[(source.table, state)])?.remove(0);
-    let table = source.table;
-    let published: Vec<String> = table.columns.iter().map(|column| column.name.clone()).collect();
-    if rules.differing == Differing::ReplaceKeepingLocal {
-        comparison.carried = local_columns(state, &published)?;
-    }
-    let bind = |carried: &[String]| {
-        let columns = published.iter().chain(carried).map(|name| (name.clone(), comparison.key.contains(name)));
-        Binding::for_rewrite(Announced::untyped(table.oid, table.name.clone(), false, columns), state)
-    };
-    let (binding, with_carried) = (bind(&[]), bind(&comparison.carried));
-    // Triggers and defaults run as they would in the stream.
-    let zone = super::workers_time_zone(state).unwrap_or_else(|| "UTC".into());
-    let as_in_stream = [("TimeZone", zone.as_str())];
     let mut batch = Batch::new(subscription, false);
     batch.conflicts.overrules = true;
+    if is_merged {
+        let now = "SELECT (extract(epoch FROM now() - '2000-01-01 00:00+00') * 1e6)::bigint";
+        batch.conflicts.remote.time = source.reader.connection.one(now, &[])?.value()?;
+    }
+    let tally = if rules.adds_missing && !is_merged && !sources::has_own_rows(state)? {
+        insert_all(subscription, source, state, &mut batch)?
+    } else {
+        let comparison = Comparison::begin(subscription, source.reader, &[(source.table, state)])?.remove(0);
+        rewrite_differing(comparison, source, rules, is_merged, &mut batch)?
+    };
+    as_in_stream(subscription, || batch.end_source_transaction())?;
+    batch.close().map(|()| tally)
+}
 
-    let [mut to_update, mut to_replace, mut to_insert] = std::array::from_fn(|_| Spool::default());
-    let (mut extra, mut replaced) = (Vec::new(), Vec::new());
-    let mut remove = |places: &mut Vec<_>, triggers: Triggers| {
-        role::with_settings(&as_in_stream, || batch.remove(&binding, &std::mem::take(places), triggers))
+fn insert_all(
+    subscription: &Subscription,
+    source: &mut Snapshotted<'_>,
+    state: &TableState,
+    batch: &mut Batch,
+) -> Result<Tally> {
+    let table = source.table;
+    let binding = Binding::for_rewrite(Columns::of(table, state, Vec::new(), false)?.announced, state);
+    let mut scratch = Vec::new();
+    let mut count = 0;
+    source.reader.each(table, &format!("SELECT {} FROM {}", table.column_list(), table.rows()), FETCH, |rows| {
+        count += rows.len() as u64;
+        as_in_stream(subscription, || {
+            rows.iter().try_for_each(|row| {
+                batch.push(&binding, source.lsn.into(), Change::Insert { new: tuple(&row.0, &mut scratch) })
+            })?;
+            batch.flush()
+        })
+    })?;
+    Ok(Tally { rows: count, missing: count, ..Tally::default() })
+}
+
+fn rewrite_differing(
+    mut comparison: Comparison<'_>,
+    source: &mut Snapshotted<'_>,
+    rules: Rules,
+    is_merged: bool,
+    batch: &mut Batch,
+) -> Result<Tally> {
+    let Comparison { subscription, state, table, .. } = comparison;
+    let announced = comparison.columns.announced.clone();
+    let names = |announced: &Announced| Vec::from_iter(announced.columns.iter().map(|column| column.name.clone()));
+    let binding = Binding::for_rewrite(announced.clone(), state);
+    let (mapped, _) = batch.transformed(&binding)?;
+    let mut with_carried = announced;
+    if is_merged {
+        comparison.carried = names(&mapped.announced);
+    } else if rules.differing == Differing::ReplaceKeepingLocal {
+        comparison.carried = local_columns(state, &names(&with_carried))?;
+        with_carried.columns.extend(comparison.carried.iter().map(|name| Column {
+            name: name.clone(),
+            typmod: -1,
+            ..Column::default()
+        }));
+    }
+    let mut repairs = Repairs::default();
+    let mut extra = Vec::new();
+    let mut replaced = Vec::new();
+    let mut remove = |places: &mut Vec<_>, triggers: Triggers| match std::mem::take(places) {
+        none if none.is_empty() => Ok(()),
+        places => as_in_stream(subscription, || batch.remove(&mapped, &places, triggers)),
     };
     let extra_triggers = rules.removes_extra.unwrap_or(Triggers::Skip);
     let tally = comparison.run(source.reader, &mut |Difference { here, there }| {
         match (here, there, rules.differing) {
-            (Some(here), None, _) if rules.removes_extra.is_some() => extra.push(local_place(here.place)?),
-            (None, Some(there), _) if rules.adds_missing => note(&mut to_insert, &there, &[])?,
-            (Some(_), Some(there), Differing::Update) => note(&mut to_update, &there, &[])?,
+            (Some(_), None, _) if rules.removes_extra.is_none() => {}
+            (Some(here), None, _) if is_merged => keep(&mut repairs.deletes, &here.carried, 1)?,
+            (Some(here), None, _) => extra.push(local_place(here.place)?),
+            (None, Some(there), _) if rules.adds_missing => {
+                keep(&mut repairs.inserts, &(there.place, Texts::new()), 1)?
+            }
+            (Some(_), Some(there), Differing::Update) => keep(&mut repairs.updates, &(there.place, Texts::new()), 1)?,
             (Some(here), Some(there), Differing::Replace | Differing::ReplaceKeepingLocal) => {
                 replaced.push(local_place(here.place)?);
-                note(&mut to_replace, &there, &here.carried)?;
+                keep(&mut repairs.replacements, &(there.place, here.carried), 1)?;
             }
             _ => {}
         }
@@ -99,46 +168,48 @@ pub fn table(
     remove(&mut extra, extra_triggers)?;
     remove(&mut replaced, Triggers::Skip)?;
 
-    let fetching = |oids: Vec<u32>, ctids: Vec<String>| {
-        let [oids, ctids] = [oids.to_text(), ctids.to_text()].map(|array| text::literal(&array.unwrap_or_default()));
-        format!(
-            "SELECT tableoid, ctid, {} FROM {} AND ctid = ANY ({ctids}::tid[]) AND (tableoid, ctid) IN (SELECT * FROM unnest({oids}::oid[], {ctids}::tid[]))",
-            comparison.fetched,
-            table.rows()
-        )
-    };
     let mut scratch = Vec::new();
-    for (mut wanted, binding, is_update) in
-        [(to_update, &binding, true), (to_replace, &with_carried, false), (to_insert, &binding, false)]
-    {
-        let mut offset = 0;
-        while offset < wanted.size() {
-            let mut carried = HashMap::<Place, Vec<Option<String>>>::new();
-            while let Some((record, next)) = wanted.read(offset).filter(|_| carried.len() < AT_ONCE) {
-                let (place, values) = serde_json::from_slice(record)?;
-                carried.insert(place, values);
-                offset = next;
-            }
-            let (oids, ctids): (Vec<u32>, Vec<String>) =
-                carried.keys().map(|place| (place.heap, place.ctid.clone())).unzip();
-            let rows = source.reader.query(table, &fetching(oids, ctids))?;
-            role::with_settings(&as_in_stream, || {
+    let lsn = source.lsn.into();
+    in_groups(repairs.deletes, |rows: Vec<Texts>| {
+        as_in_stream(subscription, || {
+            rows.iter()
+                .try_for_each(|row| batch.push(&mapped, lsn, Change::Delete { old: tuple(row, &mut scratch) }))?;
+            batch.flush()
+        })
+    })?;
+    let with_carried = Binding::for_rewrite(with_carried, state);
+    for (wanted, binding, is_update) in [
+        (repairs.updates, &binding, true),
+        (repairs.replacements, &with_carried, false),
+        (repairs.inserts, &binding, false),
+    ] {
+        in_groups(wanted, |wanted: Vec<(Place, Texts)>| {
+            let (oids, ctids): (Vec<u32>, Vec<&String>) =
+                wanted.iter().map(|(place, _)| (place.heap, &place.ctid)).unzip();
+            let [oids, ctids] =
+                [oids.to_text(), ctids.to_text()].map(|array| text::literal(&array.unwrap_or_default()));
+            let query = format!(
+                "SELECT tableoid, ctid, {} FROM {} AND ctid = ANY ({ctids}::tid[]) AND (tableoid, ctid) IN (SELECT * FROM unnest({oids}::oid[], {ctids}::tid[]))",
+                table.column_list(),
+                table.rows()
+            );
+            let rows = source.reader.query(table, &query)?;
+            let mut carried: HashMap<Place, Texts> = wanted.into_iter().collect();
+            as_in_stream(subscription, || {
                 for mut row in rows {
-                    let published = row.0.split_off(row.0.len().min(2));
-                    let local = carried.remove(&row.read()?).unwrap_or_default();
-                    let values: Vec<_> =
-                        published.iter().chain(&local).map(|value| value.as_deref().map(text::encode)).collect();
-                    let values = values.iter().map(|value| value.as_deref().map_or(Value::Null, Value::Text));
-                    let new = Tuple::build(&mut scratch, values);
-                    let change = if is_update { Change::Update { old: None, new } } else { Change::Insert { new } };
-                    batch.push(binding, source.lsn.into(), change)?;
+                    let mut values = row.0.split_off(row.0.len().min(2));
+                    values.extend(carried.remove(&row.read()?).unwrap_or_default());
+                    let new = tuple(&values, &mut scratch);
+                    batch.push(
+                        binding,
+                        lsn,
+                        if is_update { Change::Update { old: None, new } } else { Change::Insert { new } },
+                    )?;
                 }
                 batch.flush()
-            })?;
-        }
+            })
+        })?;
     }
-    role::with_settings(&as_in_stream, || batch.end_source_transaction())?;
-    batch.close()?;
     Ok(tally)
 }
 
@@ -146,13 +217,36 @@ fn local_place(place: Place) -> Result<(Oid, erase::Place)> {
     Ok((place.heap.into(), Field::read(Some(place.ctid))?))
 }
 
-/// Keeps the place of a row on the publisher, with the values that it is to take over.
-fn note(wanted: &mut Spool<TempFile>, there: &Digested, carried: &[Option<String>]) -> Result {
-    wanted.push(&[], &serde_json::to_vec(&(&there.place, carried))?);
-    if wanted.memory_size() > 1 << 20 {
-        wanted.spill();
+/// The spool is one of `among` that share a megabyte of memory.
+pub(super) fn keep(spool: &mut Spool<TempFile>, record: &impl Serialize, among: usize) -> Result {
+    spool.push(&[], &serde_json::to_vec(record)?);
+    if spool.memory_size() > ((1 << 20) / among).max(8 << 10) {
+        spool.spill();
     }
     Ok(())
+}
+
+fn in_groups<T: DeserializeOwned>(mut spool: Spool<TempFile>, mut take: impl FnMut(Vec<T>) -> Result) -> Result {
+    let mut group = Vec::new();
+    let mut offset = 0;
+    while let Some((record, next)) = spool.read(offset) {
+        group.push(serde_json::from_slice(record)?);
+        offset = next;
+        if group.len() == AT_ONCE || offset == spool.size() {
+            take(std::mem::take(&mut group))?;
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn sorted(run: Spool<TempFile>) -> Result<Vec<Digested>> {
+    let mut rows: Vec<Digested> = Vec::new();
+    in_groups(run, |group| {
+        rows.extend(group);
+        Ok(())
+    })?;
+    rows.sort_unstable_by(|one, other| (&one.key, &one.row).cmp(&(&other.key, &other.row)));
+    Ok(rows)
 }
 
 /// Those that hold values of this side's own.

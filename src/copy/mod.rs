@@ -15,11 +15,13 @@ use crate::catalog::control;
 use crate::catalog::registry::State;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::TableState;
-use crate::error::Result;
+use crate::error::{Error, Kind, Result};
 use crate::orders::{self, Task};
 use crate::pg::{process, report};
 use crate::publisher::replication::Snapshot;
 use crate::publisher::{Publisher, Reader};
+use crate::retry;
+use crate::schema::named;
 use std::rc::Rc;
 
 pub enum Scope {
@@ -40,7 +42,8 @@ pub fn run(subscription: &Rc<Subscription>, snapshot: Option<&Snapshot>, scope: 
     let is_first = matches!(scope, Scope::First);
     let parts = plan::prepare(subscription, &mut reader, snapshot, scope)?;
     key.with(|entry| entry.status.state = if is_first { State::Copying } else { entry.status.state });
-    let (mut helpers, snapshot) = (Vec::new(), snapshot.cloned().unwrap_or_default());
+    let mut helpers = Vec::new();
+    let snapshot = snapshot.cloned().unwrap_or_default();
     let lanes = subscription.copy_workers.min(parts).max(1);
     for lane in 1..lanes {
         match orders::spawn(key, &subscription.name, Task::Parts(lane, lanes, snapshot.name.clone(), snapshot.lsn.0)) {
@@ -63,5 +66,14 @@ pub fn run(subscription: &Rc<Subscription>, snapshot: Option<&Snapshot>, scope: 
     };
     let outcome = copy();
     helpers.iter().for_each(process::Child::terminate);
-    outcome
+    match outcome {
+        // A name that is deep inside a value is found only when its row is refused.
+        Err(error)
+            if retry::lacks_named_object(subscription, &error)
+                && named::create_for(subscription, snapshot.lsn, &error)? =>
+        {
+            Err(Error::new(Kind::Reconnect, "an object that a value names has been created, so the copy goes on"))
+        }
+        outcome => outcome,
+    }
 }

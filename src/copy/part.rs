@@ -18,9 +18,11 @@ use crate::publisher::catalog::Published;
 use crate::publisher::replication::Snapshot;
 use crate::row::{Json, record, records};
 use crate::schema::object::Object;
-use crate::schema::store::Awaits;
-use crate::schema::{Ddl, create};
+use crate::schema::pending::Awaits;
+use crate::schema::{Ddl, parts};
 use crate::settings;
+use crate::sqlstate;
+use plan::Storage;
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -44,7 +46,7 @@ pub struct Source {
 }
 
 record! {
-    struct Part { id: i64, table: i32, source: Json<Source>, condition: Option<String> }
+    struct CopyPart { id: i64, table: i32, source: Json<Source>, condition: Option<String> }
 }
 
 /// One of the processes that copy.
@@ -69,19 +71,21 @@ pub fn work(subscription: &Rc<Subscription>, reader: &mut Reader, snapshot: &Sna
         subscription.key().with(|entry| set(&mut entry.copiers[lane.number]))
     };
     let mut after = 0_i64;
-    let (mut fetched_group, mut fetched) = (None, HashMap::<i64, Fetched>::new());
+    let mut fetched_group = None;
+    let mut fetched = HashMap::<i64, Fetched>::new();
     loop {
         process::reload_settings();
         let table = xact::attempt(|| {
             xact::begin();
-            let part = records::<Part>(spi::dynamic(&next, &[&subscription.id, &after])?)?.pop();
+            let part = records::<CopyPart>(spi::dynamic(&next, &[&subscription.id, &after])?)?.pop();
             let state = part.as_ref().map_or(Ok(None), |part| tables::by_id(part.table))?;
             let (Some(part), Some(state)) = (part, state) else {
                 xact::commit();
                 return Ok(None);
             };
             after = part.id;
-            let (since, doing) = (xact::now(), format!("copying table {}", state.remote));
+            let since = xact::now();
+            let doing = format!("copying table {}", state.remote);
             process::show_activity(&doing, true);
             let progress = |rows: u64| show(Copier { pid: 0, table: state.id, rows, since });
             let copy = || {
@@ -116,9 +120,10 @@ pub fn work(subscription: &Rc<Subscription>, reader: &mut Reader, snapshot: &Sna
 }
 
 /// The rows of a small table and of the rest of its group, by part.
-fn fetch_group(subscription: &Subscription, reader: &mut Reader, first: &Part) -> Result<HashMap<i64, Fetched>> {
+fn fetch_group(subscription: &Subscription, reader: &mut Reader, first: &CopyPart) -> Result<HashMap<i64, Fetched>> {
     let sql = format!("SELECT * FROM ({UNCOPIED} ORDER BY id LIMIT 1000) p WHERE source->>'group' = $3 ORDER BY id");
-    let parts: Vec<Part> = records(spi::dynamic(&sql, &[&subscription.id, &(first.id - 1), &first.source.0.group])?)?;
+    let parts: Vec<CopyPart> =
+        records(spi::dynamic(&sql, &[&subscription.id, &(first.id - 1), &first.source.0.group])?)?;
     let tables: Vec<&Published> = parts.iter().map(|part| &part.source.0.table).collect();
     Ok(parts.iter().map(|part| part.id).zip(request::small_tables(reader, &tables)?).collect())
 }
@@ -128,7 +133,7 @@ fn copy_part(
     reader: &mut Reader,
     snapshot: &Snapshot,
     state: &TableState,
-    part: &Part,
+    part: &CopyPart,
     fetched: Option<Fetched>,
     progress: &dyn Fn(u64),
 ) -> Result<u64> {
@@ -143,11 +148,15 @@ fn copy_part(
             return Ok(rows);
         }
     }
+    // Bringing the table into line has changed its columns' numbers and places.
+    let state = &tables::by_id(state.id)?.unwrap_or_else(|| state.clone());
     let binding = Binding::for_rewrite(Announced::from_catalog(published), state);
-    let (mut takes_binary, mut has_key) = (false, false);
-    if !sources::takes_sql(&state.local)? {
+    let mut takes_binary = false;
+    let mut has_key = false;
+    if state.policy()?.storage == Storage::Heap {
         let target = Target::open(subscription, Rc::clone(&binding))?;
-        (takes_binary, has_key) = (target.takes_binary(reader.connection.server_major()), target.has_unique_key);
+        takes_binary = target.takes_binary(reader.connection.server_major());
+        has_key = target.has_unique_key;
         target.close();
     }
     // A parked row is kept as text, which an enum's binary value does not give.
@@ -164,9 +173,10 @@ fn copy_part(
     };
 
     // Collisions are possible only with rows that were there before.
-    let is_preset = state.is_guest && sources::belongs_to_extension(state)?;
-    let careful = (subscription.on_conflict != OnConflict::Stop || is_preset) && has_key && sources::has_rows(state)?;
-    let mut feed = Feed::new(subscription, careful, 0);
+    let is_preset = state.is_later_source && sources::belongs_to_extension(state)?;
+    let row_by_row =
+        (subscription.on_conflict != OnConflict::Stop || is_preset) && has_key && sources::has_rows(state)?;
+    let mut feed = Feed::new(subscription, row_by_row, 0);
     feed.allowance = MOST_PARKED;
     let write_every = if feed.may_park() { settings::batch_memory() / 4 } else { WRITE_EVERY };
     // A parked row goes before all that the stream will apply, also where other parts are from an earlier snapshot.
@@ -214,7 +224,7 @@ fn copy_part(
 
 fn with_hint(error: Error) -> Error {
     match (error.kind, error.code.as_str()) {
-        (crate::error::Kind::Publisher, "42501") => {
+        (crate::error::Kind::Publisher, sqlstate::INSUFFICIENT_PRIVILEGE) => {
             error.hint("The role in the conninfo needs SELECT on the table and, if it has row security, BYPASSRLS.")
         }
         _ if error.hint.is_none() && crate::retry::is_about_data(&error) => {
@@ -230,9 +240,7 @@ fn build_indexes(subscription: &Subscription, id: i32) -> Result {
         process::show_activity(&format!("indexing table {}", state.local), true);
         let ddl = Ddl { subscription, lsn: state.mixed_until };
         super::replace::finish(ddl, &mut state)?;
-        create::pending_parts(ddl, Awaits::Rows(state.remote_oid))?
-            .iter()
-            .try_for_each(|part| create::part(ddl, part))?;
+        parts::pending(ddl, Awaits::Rows(state.remote_oid))?.iter().try_for_each(|part| parts::create(ddl, part))?;
         state.forget_parts()?;
         state.advance(Event::Indexed)
     })

@@ -6,9 +6,10 @@ use crate::apply::target::Target;
 use crate::apply::truncate::truncate;
 use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::catalog::tables::{self, Phase, TableState};
-use crate::catalog::{brought, shapes, sources};
+use crate::catalog::{column_history, owners, progress, sources};
 use crate::database;
 use crate::error::{Error, Result};
+use crate::pg::text::Name;
 use crate::pg::{spi, xact};
 use crate::publisher::Reader;
 use crate::publisher::catalog::{self, Published};
@@ -16,8 +17,9 @@ use crate::publisher::replication::Snapshot;
 use crate::row::record;
 use crate::schema::create::{self, Within};
 use crate::schema::object::{self, Kind, Object};
-use crate::schema::store::Awaits;
-use crate::schema::{Ddl, follow, named, poll};
+use crate::schema::pending::Awaits;
+use crate::schema::{Ddl, copying, expressions, follow, local, named, poll};
+use plan::{Sharing, Storage};
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use stream::Lsn;
@@ -32,6 +34,8 @@ struct Job {
     exists: bool,
     /// Rows of this source may be in it, under the columns of an earlier time.
     may_be_ours: bool,
+    /// Its shape has to be merged with those of other sources.
+    is_tenant: bool,
 }
 
 /// Returns how many parts there are to copy.
@@ -47,7 +51,9 @@ pub fn prepare(
         catalog::published(publisher, &subscription.publications)
     })?;
     let is_first = matches!(scope, Scope::First);
-    let jobs = xact::transaction(|| match_up(ddl, published, scope))?;
+    let at_slot: Vec<Published> = xact::transaction(|| progress::tables_at_slot(subscription.id))?;
+    let at_slot: HashMap<u32, Published> = at_slot.into_iter().map(|table| (table.oid, table)).collect();
+    let jobs = xact::transaction(|| match_up(ddl, published, &at_slot, scope))?;
     if let Some(job) = jobs.iter().find(|job| !job.exists && !subscription.create_tables) {
         return Err(follow::missing_table(&job.state.local));
     }
@@ -62,34 +68,43 @@ pub fn prepare(
         false => reader.read(|publisher| object::describe(publisher, subscription, keys)),
     };
     let missing = describe(reader, &keys(false))?;
-    let unfinished =
-        xact::transaction(|| ddl.store().unfinished_tables(jobs.iter().map(|job| job.table.oid).collect()))?;
+    let unfinished: HashSet<Name> = xact::transaction(|| {
+        let made_bare = ddl.store().made_for_row_types(jobs.iter().map(|job| job.table.oid).collect())?;
+        Ok(ddl.pending().abandoned_tables()?.into_iter().chain(made_bare).collect())
+    })?;
+    // With capture, every table is described. Without, only those whose schema here is to be followed.
+    let is_followed = |job: &&Job| job.is_tenant || job.exists && job.may_be_ours && subscription.polls_schema();
     let mut wanted = keys(true);
     if subscription.capture_secret.is_none() && unfinished.is_empty() {
-        let replaced = jobs.iter().filter(|job| job.exists && job.may_be_ours && subscription.polls_schema());
-        wanted = replaced.map(|job| object::table_key(job.table.oid)).collect();
+        wanted = jobs
+            .iter()
+            .filter(is_followed)
+            .filter(|job| job.exists)
+            .map(|job| object::table_key(job.table.oid))
+            .collect();
     }
     let present = describe(reader, &wanted)?;
     if subscription.polls_schema() {
-        xact::transaction(|| poll::before_copy(ddl, &missing).and_then(|()| poll::before_copy(ddl, &present)))?;
+        xact::transaction(|| {
+            copying::before_tables(ddl, &missing).and_then(|()| copying::before_tables(ddl, &present))
+        })?;
     }
-    let mut by_table = xact::transaction(|| {
+    let mut by_table =
+        poll::families(&[&missing[..], &present].concat(), jobs.iter().filter(is_followed).map(|job| job.table.oid));
+    xact::transaction(|| {
         create::plan(ddl, &missing)?;
         create::finish_abandoned(ddl, &unfinished, &present)?;
-        if subscription.polls_schema() {
-            let ours = || jobs.iter().filter(|job| job.exists && job.may_be_ours);
-            if ours().next().is_some() {
-                create::plan(
-                    ddl,
-                    &present.iter().filter(|object| object.kind() < Kind::Table).cloned().collect::<Vec<_>>(),
-                )?;
-            }
-            return Ok(poll::families(&present, ours().map(|job| job.table.oid)));
+        let is_joining =
+            |object: &Object| jobs.iter().any(|job| job.is_tenant && !job.may_be_ours && job.table.oid == object.under);
+        let mut needed = present.clone();
+        needed.retain(|object| object.kind() < Kind::Table || is_joining(object));
+        if jobs.iter().filter(is_followed).any(|job| job.exists) {
+            create::plan(ddl, &needed)?;
         }
-        if subscription.capture_secret.is_none() {
-            return Ok(HashMap::new());
+        if subscription.capture_secret.is_some() {
+            by_table.extend(store_present(ddl, &jobs, present, is_first)?);
         }
-        store_present(ddl, &jobs, present, is_first)
+        Ok(())
     })?;
     create::tables_and_types(ddl, Within::OwnTransactions)?;
 
@@ -102,7 +117,8 @@ pub fn prepare(
     }
 
     let sizes = split::sizes(reader, jobs.iter().map(|job| job.table.oid).collect())?;
-    let (mut parts, mut groups) = (0, split::Groups::default());
+    let mut parts = 0;
+    let mut groups = split::Groups::default();
     for some in jobs.chunks(TABLES_A_TRANSACTION) {
         xact::transaction(|| {
             for job in some {
@@ -116,11 +132,24 @@ pub fn prepare(
                 };
                 let state = TableState { replace_rows: job.state.replace_rows && job.exists, ..job.state.clone() };
                 parts += plan_table(ddl, reader, state, source, copies.then_some(size))?;
+                if !copies && let Some(earlier) = at_slot.get(&job.table.oid) {
+                    start_from(job, earlier)?;
+                }
             }
             Ok(())
         })?;
     }
     Ok(parts)
+}
+
+/// For a table that gets no copy: its rows are to be all that the stream has brought since the slot was made.
+fn start_from(job: &Job, at_slot: &Published) -> Result {
+    let Some(mut state) = tables::by_id(job.state.id)? else { return Ok(()) };
+    state.storage.clone_from(&at_slot.storage);
+    // One that has only just been created has the columns of now.
+    state.membership =
+        at_slot.membership.with_columns_of(if job.exists { &at_slot.membership } else { &state.membership });
+    state.save()
 }
 
 /// Stores what captured DDL needs to know of the tables that exist here. Returns the objects of those known before.
@@ -162,7 +191,12 @@ fn store_present(
 }
 
 /// Pairs the tables that wait with the publisher's.
-fn match_up(ddl: Ddl<'_>, published: Vec<Published>, scope: Scope) -> Result<Vec<Job>> {
+fn match_up(
+    ddl: Ddl<'_>,
+    published: Vec<Published>,
+    at_slot: &HashMap<u32, Published>,
+    scope: Scope,
+) -> Result<Vec<Job>> {
     let subscription = ddl.subscription;
     let is_late = matches!(scope, Scope::Late(_));
     let waiting = match scope {
@@ -170,8 +204,9 @@ fn match_up(ddl: Ddl<'_>, published: Vec<Published>, scope: Scope) -> Result<Vec
         Scope::First => {
             for table in &published {
                 let id = subscription.id;
-                if tables::by_name(id, &table.name)?.is_none() && tables::by_oid(id, table.oid)?.is_none() {
-                    tables::register(subscription, &table.name, table.oid, Phase::Waiting)?;
+                let name = &at_slot.get(&table.oid).unwrap_or(table).name;
+                if tables::by_name(id, name)?.is_none() && tables::by_oid(id, table.oid)?.is_none() {
+                    tables::register(subscription, name, table.oid, Phase::Waiting)?;
                 }
             }
             tables::unready(subscription.id)?
@@ -181,7 +216,7 @@ fn match_up(ddl: Ddl<'_>, published: Vec<Published>, scope: Scope) -> Result<Vec
     let by_name: HashMap<_, &Published> = published.iter().map(|table| (&table.name, table)).collect();
     let mut jobs = Vec::new();
     for mut state in waiting.into_iter().filter(|state| matches!(state.state, Phase::Waiting | Phase::Copying)) {
-        let known = by_oid.get(&state.remote_oid).filter(|_| subscription.follow_ddl);
+        let known = if subscription.follow_ddl { by_oid.get(&state.remote_oid) } else { None };
         let Some(&table) = known.or(by_name.get(&state.remote)) else {
             state.leave(ddl.lsn)?;
             continue;
@@ -200,7 +235,9 @@ fn match_up(ddl: Ddl<'_>, published: Vec<Published>, scope: Scope) -> Result<Vec
             ddl.store().ours(&object::table_key(table.oid))?.is_some_and(|stored| stored.under != table.oid);
         state.replace_rows |= exists && was_below;
         let may_be_ours = state.replace_rows || state.state == Phase::Copying;
-        jobs.push(Job { state, table: table.clone(), exists, may_be_ours });
+        let is_tenant =
+            subscription.follow_ddl && xact::without_keeping_locks(|| state.policy())?.sharing == Sharing::Tenant;
+        jobs.push(Job { state, table: table.clone(), exists, may_be_ours, is_tenant });
     }
     Ok(jobs)
 }
@@ -224,16 +261,17 @@ fn plan_table(
     source: Source,
     size: Option<Size>,
 ) -> Result<usize> {
-    let (subscription, table) = (ddl.subscription, &source.table);
+    let subscription = ddl.subscription;
+    let table = &source.table;
     if state.membership.definition.oid == table.oid {
-        crate::schema::shaped::require_still_hidden(&state, &table.membership.numbers)?;
+        expressions::require_still_hidden(&state, &table.membership.numbers)?;
     }
     state.storage = table.storage.clone();
     let before = std::mem::replace(&mut state.membership, table.membership.clone());
-    let takes_sql = sources::takes_sql(&state.local)?;
-    crate::schema::shaped::ensure_columns(ddl, &state, &table.columns)?;
+    let takes_sql = state.policy()?.storage == Storage::Sql;
     if !state.replace_rows {
-        crate::schema::shaped::join_tenants(ddl, &state, &table.columns)?;
+        copying::before_first_rows(ddl, &state, table, &source.objects)?;
+        state.has_places = !crate::catalog::columns::places(state.id)?.0.is_empty();
     }
     let done = "SELECT count(copied_at) > 0, count(*) - count(copied_at),
         bool_and(source->'table' #- '{membership,versions}' #- '{membership,definition}' = $2::jsonb #- '{membership,versions}' #- '{membership,definition}') FROM receiver.copy_part WHERE table_id = $1::integer";
@@ -252,10 +290,13 @@ fn plan_table(
     }
     state.forget_parts()?;
     let is_preset = size.is_some() && sources::belongs_to_extension(&state)?;
-    state.replace_rows |= is_preset && !state.is_guest;
+    state.replace_rows |= is_preset && !state.is_later_source;
     // The publisher has made it logged. A crash would empty it here, where its rows are an earlier copy.
-    if let Some(owner) = brought::owner_of_unlogged_copy(subscription.id, &state.local)? {
-        ddl.run_in(owner, &state.local.schema, &format!("ALTER TABLE {} SET LOGGED", state.local))?;
+    if let Some(found) = local::relation(&state.local)?
+        && local::is_unlogged(&state.local)?
+        && owners::version(subscription.id, found.id().oid)?.is_some()
+    {
+        ddl.run_in(found.owner, &state.local.schema, &format!("ALTER TABLE {} SET LOGGED", state.local))?;
         state.replace_rows |= sources::has_own_rows(&state)?;
     }
     if state.replace_rows {
@@ -281,7 +322,7 @@ fn plan_table(
             ));
         }
         if ddl.lsn != Lsn::NONE {
-            shapes::record(&state, ddl.lsn, &table.columns)?;
+            column_history::record(&state, ddl.lsn, &table.columns)?;
         }
     }
     let conditions = match size {
@@ -307,15 +348,18 @@ fn has_replica_triggers(state: &TableState) -> Result<bool> {
 
 /// Parts from different snapshots need a key to overlay changes by, and nothing that could object to the overlap.
 fn can_resume(ddl: Ddl<'_>, state: &TableState, published: &Published) -> Result<bool> {
-    if published.key().is_empty() {
+    let is_by_place =
+        "SELECT bool_or(starts_with(condition, 'ctid ')) FROM receiver.copy_part WHERE table_id = $1::integer";
+    if published.key().is_empty() || spi::one(is_by_place, &[&state.id])?.flag() {
         return Ok(false);
     }
     let target = Target::for_published(ddl.subscription, state, published)?;
-    let (has_key, objects) = (target.has_unique_key, target.observers.triggers || target.has_other_constraints());
+    let has_key = target.has_unique_key;
+    let objects = target.observers.triggers || target.has_other_constraints();
     target.close();
-    let pending = ddl.store().pending(Awaits::Rows(published.oid))?;
+    let pending = ddl.pending().awaiting(Awaits::Rows(published.oid))?;
     for index in pending.iter().filter(|part| part.is_unique() && !part.is_identity()) {
-        ddl.store().set_pending(&index.key, Some(Awaits::AllTables))?;
+        ddl.pending().create_later(&index.key, Awaits::AllTables)?;
     }
     Ok(!objects && (has_key || pending.iter().any(Object::is_identity)))
 }

@@ -70,12 +70,15 @@ pub fn conditions(reader: &mut Reader, table: &Published, size: Size, workers: u
         -- A temporal key is no B-tree.
         JOIN pg_opclass c ON c.opcmethod = 403 AND CASE used.opcmethod WHEN 403 THEN c.oid = used.oid ELSE c.opcintype = used.opcintype AND c.opcdefault END
         LEFT JOIN (SELECT attname, correlation FROM pg_stats WHERE schemaname = $2::name AND tablename = $3::name) s USING (attname)
-        WHERE indrelid = $1::oid AND (indisreplident OR indisprimary) ORDER BY indisreplident DESC";
+        WHERE indrelid = $1::oid AND (indisreplident OR indisprimary AND (SELECT relreplident <> 'i' FROM pg_class WHERE oid = indrelid))
+          -- Reading a bound of a user's array, range or composite type would run that user's code.
+          AND (atttypid < 10000 OR used.opcintype = 'anyenum'::regtype OR (SELECT typtype <> 'p' FROM pg_type WHERE oid = used.opcintype))";
     record! { struct Key { column: String, is_scattered: bool, schema: String } }
     reader.pin(&[table])?;
     let key: Option<Key> =
         reader.connection.one(leading, &[&table.oid, &table.name.schema, &table.name.name])?.found()?;
-    let (column, schema, bounds): (String, &str, Vec<String>) = match key.as_ref().filter(|_| !table.key().is_empty()) {
+    let key = if table.key().is_empty() { None } else { key };
+    let (column, schema, bounds): (String, &str, Vec<String>) = match &key {
         Some(key) => {
             // Each range of a scattered key reads most of the table's pages.
             count = if key.is_scattered { count.min(2 * workers) } else { count };

@@ -133,7 +133,8 @@ impl<'a> Sides<'a> {
     }
 
     fn steps(&self, subscription: &Subscription) -> Result<Vec<Step<'a>>> {
-        let (wanted, present) = (self.source.by_name(), self.copy.by_name());
+        let wanted = self.source.by_name();
+        let present = self.copy.by_name();
         let mut steps = Vec::new();
         for fact in self.source.facts.iter().filter(|fact| !loads_library(fact)) {
             let here = present.get(&(&fact.kind, &fact.name));
@@ -241,7 +242,8 @@ impl Step<'_> {
 
 /// What differs, of all that has to do with this database. The connection's time zone is UTC.
 pub(super) fn findings(subscription: &Subscription, publisher: &mut Connection) -> Result<Vec<Finding>> {
-    let (source, copy) = (Cluster::there(publisher)?, Cluster::here()?);
+    let source = Cluster::there(publisher)?;
+    let copy = Cluster::here()?;
     let steps = Sides::new(subscription, &source, &copy)?.steps(subscription)?;
     Ok(steps.iter().filter(|step| step.fact.is_used).map(Step::finding).collect())
 }

@@ -14,6 +14,7 @@ use crate::pg::text::literal;
 use crate::pg::{process, report, spi};
 use crate::publisher::Publisher;
 use crate::publisher::catalog::PUBLISHED;
+use crate::sqlstate;
 use std::time::{Duration, Instant};
 use stream::Lsn;
 
@@ -119,7 +120,9 @@ impl Fence {
             .replace("@writing@", WRITING)
             .replace("@label@", &literal(&self.label));
         self.connection.query(&script, &[]).map_err(|error| match error.code.as_str() {
-            "42501" if error.hint.is_none() => error.hint("The role in the conninfo needs CREATE on the database."),
+            sqlstate::INSUFFICIENT_PRIVILEGE if error.hint.is_none() => {
+                error.hint("The role in the conninfo needs CREATE on the database.")
+            }
             _ => error,
         })?;
         self.lower()
@@ -144,7 +147,7 @@ impl Fence {
             }
             self.for_each_table(&format!("SELECT unnest({}::oid[])", literal(&tables)), create, wait).map_err(
                 |error| match error.code.as_str() {
-                    "42501" => error.hint(
+                    sqlstate::INSUFFICIENT_PRIVILEGE => error.hint(
                         "The role in the conninfo has to own each published table, or have the TRIGGER right on it.",
                     ),
                     _ => error,
@@ -182,7 +185,7 @@ impl Fence {
                 "SET idle_session_timeout = {idle}; SET LOCAL lock_timeout = {wait}; SELECT pg_advisory_lock({WRITING})"
             );
             match self.connection.query(&hold, &[]) {
-                Err(error) if ["55P03", "40P01"].contains(&error.code.as_str()) => {
+                Err(error) if error.is_any(&[sqlstate::LOCK_NOT_AVAILABLE, sqlstate::DEADLOCK_DETECTED]) => {
                     process::nap(Duration::from_millis(wait).min(left()))
                 }
                 held => return held.map(|_| None),
@@ -222,7 +225,7 @@ impl Fence {
                 &format!("SET LOCAL lock_timeout = {wait}; DROP SCHEMA IF EXISTS _pg_receiver_fence CASCADE"),
                 &[],
             ) {
-                Err(error) if ["55P03", "40P01"].contains(&error.code.as_str()) => {}
+                Err(error) if error.is_any(&[sqlstate::LOCK_NOT_AVAILABLE, sqlstate::DEADLOCK_DETECTED]) => {}
                 dropped => return dropped.map(drop),
             }
         }

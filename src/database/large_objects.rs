@@ -1,12 +1,14 @@
 //! Large objects, with their owners, rights and comments. One that differs is made anew.
 use super::Finding;
-use crate::catalog::subscription::Subscription;
+use crate::catalog::owners::{self, LARGE_OBJECT};
 use crate::error::{Error, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::{role, spi, xact};
-use crate::retry;
 use crate::row::{Json, record, records};
 use crate::schema::create::Within;
+use crate::schema::{Ddl, guard};
+use dump::CatalogId;
+use plan::guard::Claim;
 use std::collections::HashMap;
 
 const LISTED: &str = include_str!("../../sql/publisher/large_objects.sql");
@@ -27,12 +29,7 @@ pub struct LargeObjects {
 impl LargeObjects {
     /// Returns those that it could not bring. A second call reads only what has been written since the first, if the
     /// role may see that.
-    pub fn bring(
-        &mut self,
-        subscription: &Subscription,
-        publisher: &mut Connection,
-        within: Within,
-    ) -> Result<Vec<Finding>> {
+    pub fn bring(&mut self, ddl: Ddl<'_>, publisher: &mut Connection, within: Within) -> Result<Vec<Finding>> {
         let begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;
             SELECT pg_snapshot_xmin(pg_current_snapshot())::xid WHERE has_table_privilege('pg_largeobject', 'SELECT')";
         let horizon = publisher.one(begin, &[])?.value()?;
@@ -40,12 +37,13 @@ impl LargeObjects {
             SELECT loid, xmin FROM pg_largeobject UNION ALL SELECT oid, xmin FROM pg_largeobject_metadata) page (oid, written) WHERE age(written) <= age($1::xid)";
         let suspects: Option<String> =
             self.horizon.as_ref().map(|horizon| publisher.one(written, &[horizon])?.value()).transpose()?;
-        let (mut left, mut after) = (Vec::new(), 0);
+        let mut left = Vec::new();
+        let mut after = 0;
         while after < u32::MAX {
             let mut wanted: Vec<LargeObject> = records(publisher.query(LISTED, &[&after, &u32::MAX, &suspects])?)?;
             wanted.iter_mut().flat_map(|object| &mut object.statements.0).for_each(super::reading::respell);
             let until = wanted.last().map_or(u32::MAX, |last| last.oid);
-            within.run(|| bring_range(subscription, publisher, &wanted, after..=until, &mut left))?;
+            within.run(|| bring_range(ddl, publisher, &wanted, after..=until, &mut left))?;
             after = until;
         }
         publisher.query("COMMIT", &[])?;
@@ -56,7 +54,7 @@ impl LargeObjects {
 
 /// `range` starts at the last OID that has been dealt with.
 fn bring_range(
-    subscription: &Subscription,
+    ddl: Ddl<'_>,
     publisher: &mut Connection,
     wanted: &[LargeObject],
     range: std::ops::RangeInclusive<u32>,
@@ -64,11 +62,13 @@ fn bring_range(
 ) -> Result {
     let oids =
         |filter: fn(&&LargeObject) -> bool| Vec::from_iter(wanted.iter().filter(filter).map(|object| object.oid));
-    if subscription.brings_all() {
-        let extra = "SELECT lo_unlink(oid) FROM pg_largeobject_metadata WHERE oid > $1::oid AND oid <= $2::oid AND oid <> ALL ($3::oid[])";
-        spi::execute(extra, &[range.start(), range.end(), &oids(|_| true)])?;
+    let gone = "SELECT object FROM receiver.owned_object WHERE object > $2::oid AND object <= $3::oid AND object <> ALL ($4::oid[])
+        AND (subscription, class) = ($1::integer, 'pg_largeobject'::regclass) AND is_created";
+    for oid in spi::column(gone, &[&ddl.subscription.id, range.start(), range.end(), &oids(|_| true)])? {
+        guard::unlink_large_object(ddl, oid)?;
     }
-    let (mut present, mut after) = (HashMap::new(), *range.start());
+    let mut present = HashMap::new();
+    let mut after = *range.start();
     while !wanted.is_empty() && after < *range.end() {
         let some: Vec<LargeObject> =
             records(spi::query(LISTED, &[&after, range.end(), &oids(|object| object.digest.is_some())])?)?;
@@ -91,13 +91,16 @@ fn bring_range(
             format!("On the publisher, run GRANT SELECT ON LARGE OBJECT {} TO the role in the conninfo.", object.oid);
         left.push(failed(object, Error::setup("it cannot be read", hint)));
     }
-    let differing: Vec<&LargeObject> = readable.into_iter().filter(|object| !is_alike(object)).collect();
+    let (alike, differing): (Vec<&LargeObject>, Vec<&LargeObject>) = readable.into_iter().partition(is_alike);
+    owners::adopt_large_objects(ddl.subscription.id, alike.iter().map(|object| object.oid).collect())?;
     for some in differing.chunks(FETCHED_TOGETHER) {
         let starts = "SELECT lo_get(oid, 0, $2::integer) FROM unnest($1::oid[]) WITH ORDINALITY o (oid, n) ORDER BY n";
         let starts = publisher.query(starts, &[&Vec::from_iter(some.iter().map(|object| object.oid)), &CHUNK])?;
         for (object, start) in some.iter().zip(starts) {
-            match xact::subtransaction(|| make(publisher, object, present.contains_key(&object.oid), start.value()?)) {
-                Err(error) if retry::passes_by_itself(&error) || error.kind == crate::error::Kind::Publisher => {
+            match xact::subtransaction(|| {
+                make(ddl, publisher, object, present.contains_key(&object.oid), start.value()?)
+            }) {
+                Err(error) if error.passes_by_itself() || error.kind == crate::error::Kind::Publisher => {
                     return Err(error);
                 }
                 outcome => left.extend(outcome.err().map(|error| failed(object, error))),
@@ -108,12 +111,13 @@ fn bring_range(
 }
 
 /// `chunk` is its first, as a `bytea` in hexadecimal.
-fn make(publisher: &mut Connection, object: &LargeObject, exists: bool, mut chunk: String) -> Result {
+fn make(ddl: Ddl<'_>, publisher: &mut Connection, object: &LargeObject, exists: bool, mut chunk: String) -> Result {
     let owner = role::by_name(&object.owner)
         .ok_or_else(|| Error::setup("its owner is missing", "Call receiver.sync_schema."))?;
     if exists {
-        spi::execute("SELECT lo_unlink($1::oid)", &[&object.oid])?;
+        guard::unlink_large_object(ddl, object.oid)?;
     }
+    owners::claim(ddl.subscription.id, CatalogId { class: LARGE_OBJECT, oid: object.oid }, "", Claim::Created)?;
     role::run_as(owner, || spi::execute("SELECT lo_create($1::oid)", &[&object.oid]))?;
     for offset in (0_usize..).step_by(CHUNK) {
         spi::execute("SELECT lo_put($1::oid, $2::bigint, $3::bytea)", &[&object.oid, &offset, &chunk])?;

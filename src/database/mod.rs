@@ -13,6 +13,7 @@ mod rehearsal;
 mod roles;
 mod steps;
 pub mod sync;
+mod verdicts;
 pub mod verify;
 pub mod way_back;
 
@@ -64,7 +65,10 @@ pub fn listing(findings: &[Finding]) -> String {
     findings.iter().take(NAMED).map(line).chain(more).collect::<Vec<_>>().join("\n")
 }
 
+/// What is the subscriber's own, and does no harm, is no cause for a warning.
 pub fn warn_of(findings: &[Finding]) {
+    let findings =
+        &Vec::from_iter(findings.iter().filter(|finding| finding.difference != verdicts::SUBSCRIBERS_OWN).cloned());
     if !findings.is_empty() {
         let warning = Error::setup(
             format!("these are not here as they are on the publisher:\n{}", listing(findings)),

@@ -6,6 +6,7 @@ use crate::pg::libpq::Connection;
 use crate::publisher::Publisher;
 use crate::publisher::catalog::PUBLISHED;
 use crate::row::{list, record, records};
+use crate::sqlstate;
 
 /// Each holds a lock until the statement ends.
 const TABLES_A_STATEMENT: usize = 200;
@@ -22,13 +23,9 @@ pub fn name_for(slot: &str) -> String {
     subscription::derived_name("pg_receiver", slot)
 }
 
-/// `None` if the user has made all that the subscription has. It keeps its name if the slot gets another.
+/// `None` if the user has made all that the subscription has.
 pub fn own(subscription: &Subscription) -> Option<&String> {
-    let slot_of = |name: &str| Some(name.strip_prefix("pg_receiver_")?.rsplit_once('_')?.0.to_owned());
-    let is_derived = |name: &&String| {
-        **name == name_for(&subscription.slot_name) || slot_of(name).is_some_and(|slot| **name == name_for(&slot))
-    };
-    subscription.publications.iter().find(is_derived)
+    subscription.own_publication.as_ref().filter(|name| subscription.publications.contains(name))
 }
 
 fn tables(subscription: &Subscription, publisher: &mut Connection) -> Result<Vec<Unpublished>> {
@@ -87,7 +84,7 @@ pub(super) fn add_tables(server: &mut Connection, publication: &str, tables: &[S
     for some in tables.chunks(TABLES_A_STATEMENT) {
         server.send(&adding(some, "50ms"), &[])?;
         match server.rows() {
-            Err(error) if error.code == "55P03" => {
+            Err(error) if error.code == sqlstate::LOCK_NOT_AVAILABLE => {
                 some.chunks(1).try_for_each(|table| server.query(&adding(table, "1500ms"), &[]).map(drop))?
             }
             added => drop(added?),
@@ -98,8 +95,7 @@ pub(super) fn add_tables(server: &mut Connection, publication: &str, tables: &[S
 
 /// Also the one that `alter` has taken out of a clone's list.
 pub fn remove(subscription: &Subscription, publisher: &mut Connection) -> Result {
-    let former = subscription.brings_all().then(|| name_for(&subscription.slot_name));
-    let Some(name) = own(subscription).or(former.as_ref()) else { return Ok(()) };
+    let Some(name) = &subscription.own_publication else { return Ok(()) };
     publisher.query(&format!("{ONE_AT_A_TIME} DROP PUBLICATION IF EXISTS {name}"), &[]).map(drop)
 }
 
@@ -116,5 +112,15 @@ pub(super) fn unpublished(subscription: &Subscription, publisher: &mut Connectio
             ..Finding::new("table", table.name, format!("not published: {advice}"))
         }
     };
-    Ok(tables(subscription, publisher)?.into_iter().filter(|table| table.holds_rows).map(finding).collect())
+    let mut findings: Vec<Finding> =
+        tables(subscription, publisher)?.into_iter().filter(|table| table.holds_rows).map(finding).collect();
+    findings.extend(in_our_schema(publisher)?);
+    Ok(findings)
+}
+
+/// What the publisher's application has in a schema named `receiver`.
+pub fn in_our_schema(publisher: &mut Connection) -> Result<Vec<Finding>> {
+    let found = publisher.query(include_str!("../../sql/publisher/receiver_schema.sql"), &[])?;
+    let advice = "missing: that schema is the extension's here. On the publisher, move it to another";
+    Ok(found.iter().map(|row| Finding::new("in schema receiver", row.text(), advice)).collect())
 }

@@ -9,6 +9,7 @@ use crate::pg::{parser, process, spi, text, version, xact};
 use crate::publisher::Publisher;
 use crate::row::{Row, record};
 use crate::settings;
+use crate::sqlstate;
 use description::keywords::{self, Text};
 use dump::Entry;
 use dump::archive::{self, Item};
@@ -90,7 +91,7 @@ pub fn read<const N: usize>(mut readings: [Reading<'_>; N], deadline: Option<Ins
             Stage::LockedOut(Locked { name, .. }) if is_late || is_starved => {
                 return Err(Error::coded(
                     Kind::Publisher,
-                    "55P03",
+                    sqlstate::LOCK_NOT_AVAILABLE,
                     format!("pg_dump cannot read {name}, which a transaction keeps locked"),
                 ));
             }
@@ -128,7 +129,7 @@ impl<'a> Reading<'a> {
             Stage::Idle => self.start()?,
             Stage::Dumping { program, name } => match program.outcome()? {
                 Some(Outcome::Output(bytes)) => match self.finish(&bytes) {
-                    Err(error) if error.kind == Kind::Publisher && error.code == "55P03" => {
+                    Err(error) if error.kind == Kind::Publisher && error.code == sqlstate::LOCK_NOT_AVAILABLE => {
                         self.give_way(Locked { oid: 0, name: "a table".into() })?
                     }
                     schema => self.stage = Stage::Done(schema?),
@@ -164,7 +165,7 @@ impl<'a> Reading<'a> {
         let snapshot =
             self.connection.one("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SELECT pg_export_snapshot()", &[])?;
         let name = format!("pg_receiver dump {}", snapshot.text());
-        let fixed = "--schema-only --format=custom --compress=0 --no-sync --no-password --no-subscriptions -N receiver -N receiver_ddl_* -N";
+        let fixed = "--schema-only --format=custom --compress=0 --no-sync --no-password --no-subscriptions -N receiver -N receiver_ddl_*_[0-9a-f]{8} -N";
         let mut arguments: Vec<String> = fixed.split(' ').chain([dump::FENCE]).map(str::to_owned).collect();
         arguments.extend([
             format!("--encoding={}", text::encoding_name()),
@@ -207,7 +208,9 @@ fn respell_item(item: &mut Item) {
     respell(&mut item.definition);
     respell(&mut item.drop);
     // Nothing tells an argument's name from its type there, so neither is quoted, as in version 14.
-    if let Some((name, arguments)) = item.name.split_once('(').filter(|_| item.name.ends_with(')')) {
+    if item.name.ends_with(')')
+        && let Some((name, arguments)) = item.name.split_once('(')
+    {
         item.name = format!("{name}({}", keywords::respell(arguments, Text::Types, 14));
     }
 }
@@ -245,7 +248,7 @@ fn failure(said: &str) -> Error {
     // The connection beside it has got in, so a lock or a change to the catalog is the likely cause.
     let may_pass = ["timeout", "does not exist", "cache lookup", "could not open relation", "connection", "deadlock"];
     match may_pass.iter().any(|words| cause.contains(words)) {
-        true => Error::coded(Kind::Publisher, "40001", cause),
+        true => Error::coded(Kind::Publisher, sqlstate::SERIALIZATION_FAILURE, cause),
         false => Error::setup(cause, "Run pg_dump --schema-only by hand, to see all that it says."),
     }
 }

@@ -3,7 +3,6 @@ use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Kind, Result};
 use crate::pg::text::quoted;
 use crate::pg::{Oid, hooks, process, role, spi, xact};
-use crate::retry;
 use dump::{Entry, rehearsal};
 
 const PRINTED: &str = "WITH relation AS (SELECT * FROM pg_class WHERE relnamespace = $1::regnamespace)
@@ -55,7 +54,7 @@ fn rolled_back(subscription: &Subscription, work: impl FnOnce() -> Result<String
         Err(Error::new(Kind::Setup, "always rolled back"))
     };
     match xact::subtransaction::<()>(|| role::run_as(subscription.owner(), || role::with_settings(&QUIET, rehearse))) {
-        Err(error) if retry::passes_by_itself(&error) => Err(error),
+        Err(error) if error.passes_by_itself() => Err(error),
         _ => Ok(text),
     }
 }

@@ -34,12 +34,14 @@ impl Role {
 /// What a member of `group` would gain here that it does not have on the publisher. The roles that `follow` the
 /// publisher's are as they are there.
 pub fn gain(group: &str, there: &Roles, here: &Roles, follow: &dyn Fn(&str) -> bool) -> Option<String> {
-    let (mut left, mut seen) = (vec![group], BTreeSet::new());
+    let mut left = vec![group];
+    let mut seen = BTreeSet::new();
     while let Some(name) = left.pop() {
         let Some(theirs) = there.get(name).filter(|theirs| seen.insert(name) && !theirs.has(SUPERUSER)) else {
             continue;
         };
-        let Some(ours) = here.get(name).filter(|_| !follow(name)) else {
+        let ours = if !follow(name) { here.get(name) } else { None };
+        let Some(ours) = ours else {
             left.extend(theirs.groups.iter().map(String::as_str));
             continue;
         };

@@ -1,13 +1,15 @@
 //! Removes one difference. Nothing that holds rows is dropped, and the columns of a published table are the stream's.
+use crate::catalog::owners;
 use crate::catalog::subscription::Subscription;
-use crate::catalog::{brought, tables};
 use crate::error::{Error, Kind, Result};
 use crate::pg::text::{self, Name};
-use crate::pg::{Oid, role, spi, table, version};
-use crate::schema::object::{Details, Object, Part};
-use crate::schema::{Ddl, create, rights, statements};
+use crate::pg::{Oid, role, spi, version};
+use crate::schema::object::{Details, IndexOrConstraint, Object};
+use crate::schema::{Ddl, guard, parts, rights, statements};
+use crate::sqlstate;
 use dump::compare::Difference;
 use dump::{CatalogId, Entry, not_null, undo};
+use plan::guard::Loss;
 use std::collections::{HashMap, HashSet};
 
 /// The server runs nobody's code for these, and some are not for an ordinary owner to make.
@@ -86,7 +88,12 @@ impl<'a> Steps<'a> {
     fn remove_difference(&self, difference: Difference<'_>) -> Result {
         match difference {
             Difference::Missing(entry) => self.require_ours_to_make(entry).and_then(|()| self.make(entry)),
-            Difference::Extra(entry) => self.remove(entry),
+            Difference::Extra(entry) if entry.id.class == 0 => self.remove(entry),
+            Difference::Extra(entry) => {
+                let loss =
+                    if entry.is_definition() && !entry.acts_on_rows() { Loss::Object } else { Loss::Restriction };
+                guard::require_ours(self.ddl, entry.id, loss).and_then(|()| self.remove(entry))
+            }
             Difference::OtherOwner { source, .. } => self.hand_over(source),
             Difference::OtherTuning { source, copy } => {
                 let tuning = |entry: &Entry, other: &Entry| {
@@ -144,6 +151,10 @@ impl<'a> Steps<'a> {
     }
 
     fn replace(&self, source: &Entry, copy: &Entry) -> Result {
+        // A dump gives a user mapping no OID, so only in a clone is it known to be the publisher's.
+        if copy.is_definition() && !(copy.id.class == 0 && self.ddl.subscription.brings_all()) {
+            guard::require_ours(self.ddl, copy.id, Loss::Definition)?;
+        }
         if source.kind == "EXTENSION" {
             let schema =
                 source.statements.first().and_then(|sql| sql.rsplit_once(" WITH SCHEMA ")).unwrap_or_default().1;
@@ -176,46 +187,17 @@ impl<'a> Steps<'a> {
 
     fn remove(&self, entry: &Entry) -> Result {
         let statements = undo::entry(entry).ok_or_else(|| refusal("it cannot be removed by itself"))?;
-        self.require_no_rows(entry)?;
+        let statement = entry.drop.as_deref().unwrap_or_default();
+        if entry.kind == "COLUMN" {
+            let (table, column) = super::verdicts::column_of(entry)?;
+            guard::require_no_values(self.ddl, &table, Some(&column), statement)?;
+        } else if entry.kind == "TABLE" {
+            guard::require_no_values(self.ddl, &Name::new(&entry.schema, &entry.name), None, statement)?;
+        }
         match entry.is_grant() {
             true => self.run(entry, &statements),
             false => statements.iter().try_for_each(|sql| self.ddl.run(self.ddl.subscription.owner(), sql)),
         }
-    }
-
-    /// The rows of an unlogged table that the publisher has had too are only a copy.
-    fn require_no_rows(&self, entry: &Entry) -> Result {
-        let (name, column) = match entry.kind.as_str() {
-            "TABLE" => (Name::new(&entry.schema, &entry.name), None),
-            "COLUMN" => {
-                let sql =
-                    "SELECT relname, quote_ident(substr($2, length(relname) + 2)) FROM pg_class WHERE oid = $1::oid";
-                crate::row::record! { struct Column { table: String, name: String } }
-                let column: Column = spi::one(sql, &[&entry.id.oid, &entry.name])?.read()?;
-                (Name::new(&entry.schema, &column.table), Some(column.name))
-            }
-            _ => return Ok(()),
-        };
-        let id = self.ddl.subscription.id;
-        if column.is_none()
-            && tables::by_name(id, &name)?.is_some_and(|state| state.state != tables::Phase::Unpublished)
-        {
-            return Err(refusal("the stream still writes to it"));
-        }
-        let is_copy =
-            "SELECT relpersistence = 'u' FROM pg_class c JOIN receiver.brought ON (class, object) = (c.tableoid, c.oid)
-            WHERE subscription = $1::integer AND c.oid = $2::oid AND version IS NOT NULL";
-        if spi::one(is_copy, &[&id, &entry.id.oid])?.flag() {
-            return Ok(());
-        }
-        let owner = self.owner(entry)?;
-        self.ddl.run(self.ddl.subscription.owner(), &format!("LOCK {name}"))?;
-        let test = column.map_or("true".into(), |column| format!("num_nonnulls({column}) > 0"));
-        let look = || spi::dynamic(&format!("SELECT FROM {name} WHERE {test} LIMIT 1"), &[]);
-        if spi::planned_as(role::Ownership { role: owner, schema: table::schema(&entry.schema) }, look)?.is_empty() {
-            return Ok(());
-        }
-        Err(refusal("it holds data").hint(format!("To lose that, run {}.", entry.drop.as_deref().unwrap_or_default())))
     }
 
     fn owner(&self, entry: &Entry) -> Result<Oid> {
@@ -231,7 +213,8 @@ impl<'a> Steps<'a> {
 
     /// As the entry's owner. Where that lacks a right, a superuser has made it there, and does so here.
     fn run(&self, entry: &Entry, statements: &[String]) -> Result {
-        let (ddl, superuser) = (self.ddl, self.ddl.subscription.owner());
+        let ddl = self.ddl;
+        let superuser = self.ddl.subscription.owner();
         if entry.is_secret() {
             let shown =
                 format!("SELECT /* {} {}, with its options */", entry.kind, entry.name.replace(['*', '/'], "?"));
@@ -250,11 +233,11 @@ impl<'a> Steps<'a> {
             return self.hand_over(entry);
         }
         let owner = self.owner(entry)?;
-        let part = Part { definition: statements.concat(), ..Part::default() };
+        let part = IndexOrConstraint { definition: statements.concat(), ..IndexOrConstraint::default() };
         let details = if entry.kind == "FK CONSTRAINT" { Details::ForeignKey(part) } else { Details::Check(part) };
         let as_owner = || statements.iter().try_for_each(|sql| ddl.run_in(owner, &entry.schema, sql));
-        match ddl.attempt(|| create::validating(owner, &Object::named(Name::default(), details), as_owner))? {
-            Some(error) if error.code == "42501" => {
+        match ddl.attempt(|| parts::validating(owner, &Object::named(Name::default(), details), as_owner))? {
+            Some(error) if error.code == sqlstate::INSUFFICIENT_PRIVILEGE => {
                 statements.iter().try_for_each(|sql| ddl.run_guarded(sql))?;
                 self.hand_over(entry)
             }
@@ -265,12 +248,12 @@ impl<'a> Steps<'a> {
 
 /// Lets the triggers and rules that are enabled ALWAYS or REPLICA on the publisher be so here, now that the stream ends.
 pub fn release_withheld(subscription: &Subscription) -> Result {
-    run_each(subscription, brought::withheld(subscription.id)?)
+    run_each(subscription, owners::withheld(subscription.id)?)
 }
 
 /// Takes that back, before the stream goes on.
 pub fn withhold(subscription: &Subscription) -> Result {
-    run_each(subscription, brought::withheld(subscription.id)?.iter().filter_map(|sql| undo::withheld(sql)).collect())
+    run_each(subscription, owners::withheld(subscription.id)?.iter().filter_map(|sql| undo::withheld(sql)).collect())
 }
 
 fn run_each(subscription: &Subscription, statements: Vec<String>) -> Result {

@@ -4,12 +4,13 @@
 //! and all starts over if a published table has been altered since: the stream's work would look like a difference.
 use super::reading::{self, Reading, Schema};
 use super::steps::{Source, Steps};
-use super::verify::{self, Excuses};
+use super::verdicts::{Verdict, Verdicts};
+use super::verify;
 use super::{Finding, LargeObjects, cluster, contents, publication};
 use crate::background::to_end;
-use crate::catalog::brought::{self, Due};
+use crate::catalog::due::{self, Due};
 use crate::catalog::subscription::Subscription;
-use crate::catalog::{control, tables};
+use crate::catalog::{control, owners, tables};
 use crate::compare::SAME_TEXT;
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
@@ -18,9 +19,11 @@ use crate::publisher::catalog::PUBLISHED;
 use crate::publisher::{Publisher, Reader, position};
 use crate::schema::create::Within;
 use crate::schema::object::{self, Object};
-use crate::schema::{Ddl, sequences, trust};
+use crate::schema::{Ddl, parts, sequences, trust};
+use crate::sqlstate;
 use dump::compare::Difference;
 use dump::{CatalogId, Entry};
+use plan::guard::Claim;
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 use stream::Lsn;
@@ -32,7 +35,7 @@ const TRIES: u32 = 20;
 
 pub fn is_due(subscription: &Subscription) -> Result<bool> {
     let is_asked = subscription.key().with(|entry| entry.requests.syncs > entry.status.synced_for);
-    Ok(is_asked || brought::is_due(subscription.id)?)
+    Ok(is_asked || due::is_due(subscription.id)?)
 }
 
 /// Before tables are created: their owners have to be whole roles, and the rest falls due.
@@ -40,7 +43,7 @@ pub fn before_tables(ddl: Ddl<'_>, publisher: &mut Connection, is_first: bool) -
     ddl.subscription.require_superuser("bring all objects")?;
     trust::require_no_foreign_relations(ddl.subscription, publisher)?;
     in_one_time_zone(publisher, |publisher| cluster::bring(ddl, publisher))?;
-    brought::fall_due(ddl.subscription.id, if is_first { Due::Everything } else { Due::Schema })
+    due::fall_due(ddl.subscription.id, if is_first { Due::Everything } else { Due::Schema })
 }
 
 fn in_one_time_zone<T>(publisher: &mut Connection, work: impl FnOnce(&mut Connection) -> Result<T>) -> Result<T> {
@@ -71,9 +74,8 @@ pub fn run(subscription: &Subscription) -> Result {
     let key = subscription.key();
     let (syncs, is_asked) = key.with(|entry| (entry.requests.syncs, entry.requests.syncs > entry.status.synced_for));
     process::show_activity("comparing the schemas", true);
-    let requests = xact::transaction(|| {
-        subscription.require_superuser("bring all objects").and_then(|()| brought::requests(key.id))
-    })?;
+    let requests =
+        xact::transaction(|| subscription.require_superuser("bring all objects").and_then(|()| due::requests(key.id)))?;
     let server = Publisher::of(subscription)?;
     let mut publisher = server.sql()?;
     publisher.query("SET TimeZone = 'UTC'", &[])?;
@@ -92,9 +94,9 @@ pub fn run(subscription: &Subscription) -> Result {
 
     process::show_activity("copying what the stream does not carry", true);
     publisher.expects_long_commands = true;
-    left.extend(contents::bring(subscription, &mut publisher, Within::OwnTransactions)?);
+    left.extend(contents::bring(ddl, &mut publisher, Within::OwnTransactions)?);
     if is_asked || requests.iter().any(|request| request.is_everything) {
-        left.extend(LargeObjects::default().bring(subscription, &mut publisher, Within::OwnTransactions)?);
+        left.extend(LargeObjects::default().bring(ddl, &mut publisher, Within::OwnTransactions)?);
         let unset = xact::transaction(|| ddl.attempt(|| sequences::sync(subscription, &mut publisher).map(drop)))?;
         left.extend(unset.map(|error| Finding::new("sequence", "values", "not set").because(&error)));
     } else {
@@ -103,7 +105,7 @@ pub fn run(subscription: &Subscription) -> Result {
         );
     }
     analyze(ddl)?;
-    xact::transaction(|| super::set_left_out(key.id, &left).and_then(|()| brought::answer(&requests)))?;
+    xact::transaction(|| super::set_left_out(key.id, &left).and_then(|()| due::answer(&requests)))?;
     key.with(|entry| entry.status.synced_for = syncs);
     Ok(())
 }
@@ -137,16 +139,22 @@ fn source_facts() -> String {
 }
 
 fn altered_meanwhile() -> Error {
-    Error::coded(Kind::Publisher, "40001", "a table was altered on the publisher while the schemas were compared")
+    Error::coded(
+        Kind::Publisher,
+        sqlstate::SERIALIZATION_FAILURE,
+        "a table was altered on the publisher while the schemas were compared",
+    )
 }
 
-/// Returns what still differs. Only a person's call removes what the publisher has never had.
+/// Returns what still differs.
 fn align(ddl: Ddl<'_>, source: Schema, publisher: &mut Connection, is_asked: bool) -> Result<Vec<Finding>> {
     let subscription = ddl.subscription;
     let [version_dumped, facts] = &source.answers[..] else { return Err(Error::protocol("a question with no answer")) };
     let facts: Source = facts.json()?;
     let steps = xact::transaction(|| Steps::new(ddl, &facts, &source.entries))?;
-    let (mut taken, mut failures) = (HashSet::new(), HashMap::<[String; 4], Error>::new());
+    let mut taken = HashSet::new();
+    let mut made = HashSet::new();
+    let mut failures = HashMap::<[String; 4], Error>::new();
     let mut round = 0;
     loop {
         round += 1;
@@ -154,33 +162,30 @@ fn align(ddl: Ddl<'_>, source: Schema, publisher: &mut Connection, is_asked: boo
         if publisher.one(&tables_version(), &[&subscription.publications])?.text() != version_dumped.text() {
             return Err(altered_meanwhile());
         }
-        let (differences, excuses) = xact::transaction(|| {
-            let mut comparison = verify::compare(subscription, &source.entries, &copy)?;
-            brought::keep_only(subscription.id, &copy)?;
-            brought::claim(subscription.id, &comparison.pairs)?;
-            let (claimed, excuses) =
-                (brought::claimed(subscription.id)?, Excuses::of(subscription, &comparison.differences)?);
-            let removes_any = is_asked && subscription.brings_all();
-            // Nothing says whether the publisher has had a column.
-            let is_unlogged =
-                |column: &Entry| copy.iter().any(|entry| entry.kind == "UNLOGGED" && entry.id == column.id);
-            comparison.differences.retain(|difference| match difference {
-                Difference::Extra(entry) => {
-                    removes_any || claimed.contains(&entry.id) && (entry.kind != "COLUMN" || is_unlogged(entry))
-                }
-                _ => true,
-            });
-            Ok((comparison.differences, excuses))
+        let (differences, verdicts) = xact::transaction(|| {
+            let comparison = verify::compare(subscription, &source.entries, &copy)?;
+            owners::refresh(subscription.id)?;
+            Verdicts::of(subscription, &comparison)?.claim_pairs(subscription, &comparison, &made)?;
+            let verdicts = Verdicts::of(subscription, &comparison)?;
+            Ok((comparison.differences, verdicts))
         })?;
+        if round == 1 {
+            verdicts.mapped.keys().try_for_each(|&table| patiently(|| create_mapped_parts(ddl, publisher, table)))?;
+        }
+        let is_due = |difference: &&Difference<'_>| match verdicts.on(**difference) {
+            Verdict::Follow => true,
+            Verdict::Dropped => is_asked && subscription.brings_all(),
+            Verdict::SubscribersOwn(_) | Verdict::Unavailable | Verdict::Silent => false,
+        };
         let mut has_changed = false;
         // The tables whose row security is not in place, and which nobody may be given a right on.
         let mut unprotected = HashSet::new();
-        for &difference in differences.iter().filter(|_| round < ROUNDS) {
+        let due = if round < ROUNDS { &differences[..] } else { &[] };
+        for &difference in due.iter().filter(is_due) {
             let entry = difference.entry();
-            let is_hopeless = excuses.finding(difference).is_none_or(|finding| finding.is_excused);
             // A step that has gone through and changed nothing would do so for ever.
             let mark = (entry.key().map(str::to_owned), local_state(difference));
-            if is_hopeless || taken.contains(&mark) && !matches!(difference, Difference::Missing(_)) {
+            if taken.contains(&mark) && !matches!(difference, Difference::Missing(_)) {
                 continue;
             }
             process::show_activity(&format!("bringing {} {}", entry.kind.to_lowercase(), entry.label()), true);
@@ -199,16 +204,24 @@ fn align(ddl: Ddl<'_>, source: Schema, publisher: &mut Connection, is_asked: boo
             }
             match failure {
                 Some(error) => drop(failures.insert(mark.0, error)),
-                None => has_changed |= taken.insert(mark) || matches!(difference, Difference::Missing(_)),
+                None => {
+                    made.insert(mark.0.clone());
+                    has_changed |= taken.insert(mark) || matches!(difference, Difference::Missing(_));
+                }
             }
         }
         if !has_changed {
             let explained = |&difference: &Difference<'_>| {
-                let (finding, failure) =
-                    (excuses.finding(difference)?, failures.get(&difference.entry().key().map(str::to_owned)));
-                Some(failure.into_iter().fold(finding, Finding::because))
+                let failure = failures.get(&difference.entry().key().map(str::to_owned));
+                Some(failure.into_iter().fold(verdicts.finding(difference)?, Finding::because))
             };
-            return Ok(differences.iter().filter_map(explained).collect());
+            return Ok(differences
+                .iter()
+                .filter(|difference| {
+                    is_asked || is_due(difference) || verdicts.on(**difference) == Verdict::Unavailable
+                })
+                .filter_map(explained)
+                .collect());
         }
     }
 }
@@ -227,7 +240,7 @@ fn local_state(difference: Difference<'_>) -> Option<(String, Vec<String>)> {
 fn patiently<T>(mut work: impl FnMut() -> Result<T>) -> Result<T> {
     for pause in 1..TRIES {
         match xact::transaction(|| role::with_settings(&SAME_TEXT, &mut work)) {
-            Err(error) if ["55P03", "40P01"].contains(&error.code.as_str()) => {
+            Err(error) if error.is_any(&[sqlstate::LOCK_NOT_AVAILABLE, sqlstate::DEADLOCK_DETECTED]) => {
                 process::nap(Duration::from_millis(25) * pause)
             }
             outcome => return outcome,
@@ -253,14 +266,26 @@ fn adopt(ddl: Ddl<'_>, publisher: &mut Connection, source: &Source, difference: 
     }
     for part in described.iter().filter(|part| part.oid == *oid && part.kind().is_part_of_table()) {
         ddl.store().put(part, ddl.lsn, None)?;
-        ddl.store().claim(part)?;
+        let id = crate::schema::local::find(ddl, part)?.map(|found| found.id());
+        owners::claim(ddl.subscription.id, id.unwrap_or_default(), &part.key, Claim::Created)?;
+    }
+    Ok(())
+}
+
+/// A mapped table's new indexes and constraints take the form that its policy gives them, as its first ones have.
+fn create_mapped_parts(ddl: Ddl<'_>, publisher: &mut Connection, table: u32) -> Result {
+    for part in object::describe(publisher, ddl.subscription, &vec![object::table_key(table)])? {
+        if part.table_oid == table && part.kind().is_part_of_table() && ddl.store().get(&part.key)?.is_none() {
+            ddl.store().put(&part, ddl.lsn, None)?;
+            parts::create(ddl, &part)?;
+        }
     }
     Ok(())
 }
 
 /// Gives the planner statistics where it has none.
 fn analyze(ddl: Ddl<'_>) -> Result {
-    let sql = "SELECT DISTINCT coalesce(pg_partition_root(c.oid), c.oid)::regclass FROM pg_class c JOIN receiver.brought ON (class, object) = (c.tableoid, c.oid)
+    let sql = "SELECT DISTINCT coalesce(pg_partition_root(c.oid), c.oid)::regclass FROM pg_class c JOIN receiver.owned_object ON (class, object) = (c.tableoid, c.oid)
         WHERE subscription = $1::integer AND relkind IN ('r', 'm') AND relnatts > 0 AND pg_relation_size(c.oid) > 0
           AND (NOT EXISTS (SELECT FROM pg_statistic WHERE starelid = c.oid)
                OR EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indexprs IS NOT NULL AND NOT EXISTS (SELECT FROM pg_statistic WHERE starelid = indexrelid))

@@ -1,13 +1,14 @@
 //! Compares the two schemas.
 use super::reading::{self, Reading};
+use super::verdicts::{SUBSCRIBERS_OWN, Verdicts};
 use super::{Finding, cluster, locale, publication, rehearsal};
-use crate::catalog::brought;
 use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Result};
 use crate::pg::spi;
 use crate::publisher::Publisher;
-use dump::compare::{self, Comparison, Difference};
-use dump::{CatalogId, Entry};
+use crate::row::{record, records};
+use dump::Entry;
+use dump::compare::{self, Comparison};
 use std::collections::HashSet;
 use std::time::Instant;
 
@@ -23,93 +24,37 @@ pub(super) fn compare<'a>(
                 .map_err(|error| failure = Some(error))
                 .unwrap_or(false)
     };
-    let mut comparison = compare::compare(source, copy, &mut is_equivalent);
-    failure.map_or(Ok(()), Err)?;
-    // What this server publishes is its own affair.
-    let claimed = brought::claimed(subscription.id)?;
-    comparison.differences.retain(|difference| match difference {
-        Difference::Extra(entry) if entry.kind.starts_with("PUBLICATION") => claimed.contains(&entry.id),
-        _ => true,
-    });
-    Ok(comparison)
+    let comparison = compare::compare(source, copy, &mut is_equivalent);
+    failure.map_or(Ok(comparison), Err)
 }
 
-/// Extensions that only one of the servers has a use for, such as those of a managed service.
-pub(super) struct Excuses {
-    unavailable: HashSet<CatalogId>,
-    local: HashSet<CatalogId>,
-}
-
-impl Excuses {
-    pub fn of(subscription: &Subscription, differences: &[Difference<'_>]) -> Result<Excuses> {
-        let available: Vec<String> = spi::column("SELECT name FROM pg_available_extensions", &[])?;
-        let claimed = brought::claimed(subscription.id)?;
-        let mut excuses = Excuses { unavailable: HashSet::new(), local: HashSet::new() };
-        for difference in differences.iter().filter(|difference| difference.entry().kind == "EXTENSION") {
-            match difference {
-                Difference::Missing(entry) if !available.contains(&entry.name) => excuses.unavailable.insert(entry.id),
-                Difference::Extra(entry) if !claimed.contains(&entry.id) => excuses.local.insert(entry.id),
-                _ => false,
-            };
-        }
-        Ok(excuses)
-    }
-
-    /// `None` for the comment and the rights of such an extension.
-    pub fn finding(&self, difference: Difference<'_>) -> Option<Finding> {
-        let entry = difference.entry();
-        let found = |how: String| Finding::new(&entry.kind, entry.label(), how);
-        let shown = |statements: &[String]| match entry.is_secret() {
-            _ if statements.is_empty() => "nothing more".to_owned(),
-            true => "other options".to_owned(),
-            false => statements.join("; ").split_whitespace().collect::<Vec<_>>().join(" ").chars().take(300).collect(),
-        };
-        let is_extension = entry.kind == "EXTENSION";
-        Some(match difference {
-            Difference::Missing(_) if self.unavailable.contains(&entry.id) => {
-                return is_extension.then(|| {
-                    found("missing: it is not available here. If it is needed, install its package".into()).excused()
-                });
-            }
-            Difference::Extra(_) if self.local.contains(&entry.id) => {
-                return is_extension.then(|| found("extra".into()).excused());
-            }
-            Difference::Missing(_) => found("missing".into()),
-            Difference::Extra(_) => found("extra".into()),
-            Difference::OtherOwner { source, copy } => {
-                found(format!("unlike: it belongs to {} on the publisher, and to {} here", source.owner, copy.owner))
-            }
-            Difference::OtherTuning { source, copy } | Difference::Unlike { source, copy } => found(format!(
-                "unlike: the publisher has {}, and this side {}",
-                shown(&source.beyond(copy)),
-                shown(&copy.beyond(source))
-            )),
-        })
-    }
-}
+/// The subscriber's own tables that refer to replicated ones, or add their rows to those.
+const TIED: &str = "WITH replicated AS (SELECT object FROM receiver.owned_object WHERE (subscription, class) = ($1::integer, 'pg_class'::regclass))
+    SELECT 'fk constraint', format('%s %s', conrelid::regclass, conname) FROM pg_constraint
+    WHERE contype = 'f' AND conparentid = 0 AND confrelid IN (TABLE replicated) AND conrelid NOT IN (TABLE replicated)
+    UNION ALL SELECT 'child table', inhrelid::regclass::text FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid AND relkind IN ('r', 'p', 'f')
+    WHERE inhparent IN (TABLE replicated) AND inhrelid NOT IN (TABLE replicated)";
 
 /// Everything that differs, with the reason if an attempt to bring it has given one.
 pub fn findings(subscription: &Subscription, deadline: Option<Instant>) -> Result<Vec<Finding>> {
-    examine(subscription, deadline, |_| Ok(()))
+    examine(subscription, deadline, false)
 }
 
 /// As `findings`, and notes what is withheld from the objects that both sides have.
 pub fn findings_before_switchover(subscription: &Subscription, deadline: Option<Instant>) -> Result<Vec<Finding>> {
-    examine(subscription, deadline, |comparison| brought::claim(subscription.id, &comparison.pairs))
+    examine(subscription, deadline, true)
 }
 
-fn examine(
-    subscription: &Subscription,
-    deadline: Option<Instant>,
-    note: impl FnOnce(&Comparison<'_>) -> Result,
-) -> Result<Vec<Finding>> {
+fn examine(subscription: &Subscription, deadline: Option<Instant>, claims: bool) -> Result<Vec<Finding>> {
     subscription.require_superuser("compare schemas")?;
     let server = Publisher::of(subscription)?.until(deadline);
     let readings = [Reading::of(&server, &subscription.publications, &[])?, Reading::of_this_database()?];
     let [source, copy] = reading::read(readings, deadline)?;
     let comparison = compare(subscription, &source.entries, &copy.entries)?;
-    note(&comparison)?;
-    let excuses = Excuses::of(subscription, &comparison.differences)?;
+    let verdicts = Verdicts::of(subscription, &comparison)?;
+    if claims {
+        verdicts.claim_pairs(subscription, &comparison, &HashSet::new())?;
+    }
     let mut publisher = server.sql()?;
     publisher.query("SET TimeZone = 'UTC'", &[])?;
     let mut findings = publication::unpublished(subscription, &mut publisher)?;
@@ -118,7 +63,15 @@ fn examine(
         let unlike = |error: Error| Finding::new("database", "locale", "unlike").because(&error);
         findings.extend(locale::difference(&mut publisher)?.map(unlike));
     }
-    findings.extend(comparison.differences.iter().filter_map(|&difference| excuses.finding(difference)));
+    findings.extend(comparison.differences.iter().filter_map(|&difference| verdicts.finding(difference)));
+    record! { struct Tied { kind: String, name: String } }
+    for Tied { kind, name } in records(spi::query(TIED, &[&subscription.id])?)? {
+        findings.push(Finding::new(
+            &kind,
+            name,
+            format!("{SUBSCRIBERS_OWN}, and can refuse or alter the publisher's rows"),
+        ));
+    }
     let left_out = super::left_out(subscription.id)?;
     for finding in &mut findings {
         let is_same = |left: &&Finding| {

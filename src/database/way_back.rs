@@ -5,7 +5,7 @@
 use super::fence::act_unseen;
 use super::publication;
 use crate::catalog::subscription::{self, Subscription};
-use crate::catalog::{brought, tables};
+use crate::catalog::{owners, tables};
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::text::literal;
@@ -13,6 +13,7 @@ use crate::pg::{process, report, role, spi, text, xact};
 use crate::publisher::sequences::LOCKED_TOGETHER;
 use crate::publisher::{Publisher, catalog, position};
 use crate::settings;
+use crate::sqlstate;
 use std::time::{Duration, Instant};
 
 /// Of the publication and the slot here, and of the subscription there.
@@ -40,8 +41,12 @@ fn has_extension(old: &mut Connection) -> Result<bool> {
 pub fn require_possible(conninfo: &str) -> Result {
     // The old server would apply, with the rights of the role in the conninfo, whatever that database sends.
     if !role::is_superuser(role::caller()) {
-        return Err(Error::coded(Kind::Setup, "42501", "only a superuser may give a way back")
-            .hint("It has the old server subscribe to whatever database way_back names."));
+        return Err(Error::coded(
+            Kind::Setup,
+            sqlstate::INSUFFICIENT_PRIVILEGE,
+            "only a superuser may give a way back",
+        )
+        .hint("It has the old server subscribe to whatever database way_back names."));
     }
     crate::pg::libpq::parse_conninfo(conninfo)?;
     if !spi::one("SELECT current_setting('wal_level') = 'logical'", &[])?.flag() {
@@ -86,7 +91,7 @@ impl WayBack {
         publication::add_tables(&mut self.here, name, &tables)?;
         let advise = |error: Error| {
             match error.code.as_str() {
-            "42501" => error.hint("The role in the conninfo has to be a superuser there or, from version 16, a member of pg_create_subscription."),
+            sqlstate::INSUFFICIENT_PRIVILEGE => error.hint("The role in the conninfo has to be a superuser there or, from version 16, a member of pg_create_subscription."),
             _ => error.hint("way_back is this database's conninfo, as the old server reaches it."),
         }
         };
@@ -160,7 +165,7 @@ fn with_conninfo(statement: &str) -> String {
 
 /// The statements that have enabled the tables' triggers and rules ALWAYS or REPLICA.
 fn firing_for_replicas(subscription: &Subscription) -> Result<Vec<String>> {
-    Ok(brought::withheld(subscription.id)?.into_iter().filter(|sql| sql.starts_with("ALTER TABLE ")).collect())
+    Ok(owners::withheld(subscription.id)?.into_iter().filter(|sql| sql.starts_with("ALTER TABLE ")).collect())
 }
 
 /// For the old server, once its writers have let go of their tables. What these triggers write here comes back as rows.
@@ -181,7 +186,7 @@ pub fn remove(subscription: &Subscription, old: &mut Connection) -> Result {
     }
     if has_extension(old)? {
         match old.query("SELECT receiver.unsubscribe($1, drop_slot => false)", &[&name]) {
-            Err(error) if error.code != "42704" => return Err(error),
+            Err(error) if error.code != sqlstate::UNDEFINED_OBJECT => return Err(error),
             _ => {}
         }
     }
@@ -195,7 +200,7 @@ pub fn remove(subscription: &Subscription, old: &mut Connection) -> Result {
     let drop_slot = "SELECT CASE WHEN active THEN pg_terminate_backend(active_pid) ELSE pg_drop_replication_slot(slot_name) IS NOT NULL END
         FROM pg_replication_slots WHERE slot_name = $1::name";
     process::poll(Some(Instant::now() + Duration::from_secs(10)), || match here.query(drop_slot, &[&name]) {
-        Err(error) if ["55006", "42704"].contains(&error.code.as_str()) => Ok(None),
+        Err(error) if error.is_any(&[sqlstate::OBJECT_IN_USE, sqlstate::UNDEFINED_OBJECT]) => Ok(None),
         found => Ok(found?.is_empty().then_some(())),
     })?;
     here.query(&format!("DROP PUBLICATION IF EXISTS {name}"), &[]).map(drop)

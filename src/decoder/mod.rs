@@ -1,18 +1,37 @@
 //! The SQL that the output plugin writes: one statement a change, right as it stands in any session.
 use crate::error::{Error, Result};
-use crate::pg::Oid;
-use crate::pg::text::{Name, ident, literal};
+use crate::pg::plugin::{Column, Event, Field, Table, Writer};
+use crate::pg::text::{ident, literal};
 use crate::row::list;
+use crate::settings;
 use pgrx::pg_sys as sys;
 
 #[derive(Clone, Copy, Default)]
 pub struct Options {
-    pub include_transaction: bool,
-    pub binary: bool,
+    include_transaction: bool,
+    binary: bool,
 }
 
-impl Options {
-    pub fn parse(given: &[(String, Option<String>)]) -> Result<Options> {
+impl Writer for Options {
+    const FORMATS: &[(&str, &str)] = settings::VALUE_FORMATS.split_at(6).0;
+
+    fn is_binary(self) -> bool {
+        self.binary
+    }
+
+    fn statement(self, event: Event<'_>) -> Option<String> {
+        match event {
+            Event::Begin => self.include_transaction.then(|| "BEGIN;".into()),
+            Event::Commit => self.include_transaction.then(|| "COMMIT;".into()),
+            Event::Insert(table, row) => Some(insert(table, row)),
+            Event::Update(table, old, new) => update(table, old, new),
+            Event::Delete(table, old) => Some(delete(table, old)),
+            Event::Truncate { tables: [], .. } => None,
+            Event::Truncate { tables, restart_identity, cascade } => Some(truncate(tables, restart_identity, cascade)),
+        }
+    }
+
+    fn with_options(given: &[(String, Option<String>)]) -> Result<Options> {
         let mut options = Options::default();
         for (name, value) in given {
             match (name.as_str(), value.as_deref().map(str::to_lowercase).as_deref()) {
@@ -33,33 +52,6 @@ impl Options {
         }
         Ok(options)
     }
-}
-
-pub struct Table {
-    pub name: Name,
-    /// `None` for a dropped column, and for a generated one that the key does not need.
-    pub columns: Vec<Option<Column>>,
-    /// Several rows may match one identity.
-    pub may_repeat: bool,
-    /// Other tables inherit from it.
-    pub has_children: bool,
-}
-
-pub struct Column {
-    pub name: String,
-    pub base_type: Oid,
-    pub always_identity: bool,
-    /// It only serves to find rows.
-    pub generated: bool,
-    pub in_key: bool,
-    pub has_equality: bool,
-}
-
-#[derive(PartialEq, Eq)]
-pub enum Field {
-    Null,
-    Unchanged,
-    Text(String),
 }
 
 /// The columns of `row` that have a value, with their positions.
@@ -92,7 +84,7 @@ fn string(text: &str) -> String {
     if text.contains('\\') { format!("E{}", literal(&text.replace('\\', "\\\\"))) } else { literal(text) }
 }
 
-pub fn insert(table: &Table, row: &[Field]) -> String {
+fn insert(table: &Table, row: &[Field]) -> String {
     if written(table, row).next().is_none() {
         return format!("INSERT INTO {} DEFAULT VALUES;", table.name);
     }
@@ -104,7 +96,7 @@ pub fn insert(table: &Table, row: &[Field]) -> String {
 }
 
 /// `None` if no column could be set, and so none has changed.
-pub fn update(table: &Table, old: Option<&[Field]>, new: &[Field]) -> Option<String> {
+fn update(table: &Table, old: Option<&[Field]>, new: &[Field]) -> Option<String> {
     let Some(filter) = filter(table, old.unwrap_or(new)) else { return Some(refusal(table, "UPDATE")) };
     // UPDATE cannot set a GENERATED ALWAYS column, so one that is known to be unchanged is left out.
     let needed = |&(at, column, field): &(usize, &Column, &Field)| {
@@ -121,16 +113,16 @@ pub fn update(table: &Table, old: Option<&[Field]>, new: &[Field]) -> Option<Str
     (!assignments.is_empty()).then(|| format!("UPDATE {} SET {assignments} WHERE {filter};", target(table)))
 }
 
-pub fn delete(table: &Table, old: Option<&[Field]>) -> String {
+fn delete(table: &Table, old: Option<&[Field]>) -> String {
     match old.and_then(|old| filter(table, old)) {
         Some(filter) => format!("DELETE FROM {} WHERE {filter};", target(table)),
         None => refusal(table, "DELETE"),
     }
 }
 
-pub fn truncate(tables: &[Table], restart_identity: bool, cascade: bool) -> String {
-    let (restart, cascade) =
-        (if restart_identity { " RESTART IDENTITY" } else { "" }, if cascade { " CASCADE" } else { "" });
+fn truncate(tables: &[Table], restart_identity: bool, cascade: bool) -> String {
+    let restart = if restart_identity { " RESTART IDENTITY" } else { "" };
+    let cascade = if cascade { " CASCADE" } else { "" };
     format!("TRUNCATE {}{restart}{cascade};", list(tables, target))
 }
 

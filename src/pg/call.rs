@@ -36,15 +36,17 @@ impl Reply {
     }
 }
 
-/// The one C function behind every SQL function of the extension, which is told apart by its name.
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn pg_receiver_call(info: sys::FunctionCallInfo) -> sys::Datum {
+/// Has `dispatch` answer a call, by the name of the SQL function.
+///
+/// # Safety
+/// `info` is the server's, for a function of this library.
+pub unsafe fn answer(info: sys::FunctionCallInfo, dispatch: fn(&str, &Call) -> Result<Reply>) -> sys::Datum {
     // SAFETY: called by the server, with the arguments and result that the catalog declares.
     unsafe {
         super::report::for_server(|| {
             let function = (*(*info).flinfo).fn_oid;
             let name = text::from_c(sys::get_func_name(function)).unwrap_or_default();
-            Ok(match crate::api::dispatch(&name, &arguments(function, info))? {
+            Ok(match dispatch(&name, &arguments(function, info))? {
                 Reply::Value(Some(value)) => codec::from_text(sys::get_func_rettype(function), &value),
                 Reply::Value(None) => {
                     (*info).isnull = true;
@@ -56,15 +58,12 @@ unsafe extern "C-unwind" fn pg_receiver_call(info: sys::FunctionCallInfo) -> sys
     }
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn pg_finfo_pg_receiver_call() -> &'static sys::Pg_finfo_record {
-    &sys::Pg_finfo_record { api_version: 1 }
-}
-
 /// # Safety
 /// `info` is a call of `function`, whose input arguments all have names.
 unsafe fn arguments(function: sys::Oid, info: sys::FunctionCallInfo) -> Call {
-    let (mut types, mut names, mut modes) = (null_mut(), null_mut(), null_mut());
+    let mut types = null_mut();
+    let mut names = null_mut();
+    let mut modes = null_mut();
     // SAFETY: the arrays start with one element an input argument.
     unsafe {
         let row = sys::SearchSysCache1(sys::SysCacheIdentifier::PROCOID as i32, function.into());

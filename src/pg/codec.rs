@@ -293,7 +293,8 @@ impl Decoder {
             }
             Binary::Bytes => Some(varlena(bytes)),
             Binary::Receive => {
-                let (typmod, length) = (self.typmod, bytes.len() as i32);
+                let typmod = self.typmod;
+                let length = bytes.len() as i32;
                 let (function, parameter) = self.function(true);
                 let mut buffer =
                     sys::StringInfoData { data: terminated(bytes), len: length, maxlen: length + 1, cursor: 0 };
@@ -311,7 +312,9 @@ impl Decoder {
     fn function(&mut self, binary: bool) -> (*mut sys::FmgrInfo, Oid) {
         let memory = self.memory.get_or_insert_with(Arena::create).context();
         let (function, parameter) = self.functions[usize::from(binary)].get_or_insert_with(|| {
-            let (mut info, mut oid, mut parameter) = (Box::<sys::FmgrInfo>::default(), Oid::INVALID, Oid::INVALID);
+            let mut info = Box::<sys::FmgrInfo>::default();
+            let mut oid = Oid::INVALID;
+            let mut parameter = Oid::INVALID;
             let look_up = if binary { sys::getTypeBinaryInputInfo } else { sys::getTypeInputInfo };
             // SAFETY: catalog look-ups; what the function caches lives as long as the decoder.
             unsafe {
@@ -353,7 +356,8 @@ pub(super) fn from_text(type_oid: Oid, value: &str) -> Datum {
 
 /// By the type's input function, in the current memory context.
 pub(super) fn input(type_oid: Oid, typmod: i32, bytes: &[u8]) -> Datum {
-    let (mut function, mut parameter) = (Oid::INVALID, Oid::INVALID);
+    let mut function = Oid::INVALID;
+    let mut parameter = Oid::INVALID;
     text::verify(bytes);
     // SAFETY: the string is terminated, and the function is the type's own.
     unsafe {
@@ -365,7 +369,8 @@ pub(super) fn input(type_oid: Oid, typmod: i32, bytes: &[u8]) -> Datum {
 /// # Safety
 /// `datum` is a value of type `type_oid`.
 pub(super) unsafe fn to_text(type_oid: Oid, datum: Datum) -> Vec<u8> {
-    let (mut function, mut variable) = (Oid::INVALID, false);
+    let mut function = Oid::INVALID;
+    let mut variable = false;
     // SAFETY: the function is the type's own, and returns a C string.
     unsafe {
         sys::getTypeOutputInfo(type_oid, &mut function, &mut variable);

@@ -41,7 +41,7 @@ impl Reader {
         let base = nested::base_type(type_oid, typmod);
         let unvalidated = if base.0 == type_oid { Vec::new() } else { spi::column(UNVALIDATED, &[&type_oid])? };
         let parts = match nested::layout(base.0) {
-            Layout::Scalar => Parts::None,
+            Layout::Scalar | Layout::Range(_) => Parts::None,
             Layout::Array(element) => {
                 Reader::of(element, base.1)?.map_or(Parts::None, |element| Parts::Elements(Box::new(element)))
             }
@@ -85,13 +85,16 @@ impl Reader {
         let (shape, texts) = nested::elements(literal);
         let (mut values, mut nulls): (Vec<Datum>, Vec<bool>) =
             texts.into_iter().map(|text| self.read_part(text)).unzip();
-        let (mut length, mut by_value, mut alignment) = (0, false, 0);
+        let mut length = 0;
+        let mut by_value = false;
+        let mut alignment = 0;
         // SAFETY: the dimensions, and then the lower bounds, follow an array's header. There is a value for each element.
         unsafe {
             sys::get_typlenbyvalalign(self.type_oid, &mut length, &mut by_value, &mut alignment);
             let dimensions = shape.add(1).cast::<i32>();
             let bounds = dimensions.add((*shape).ndim as usize);
-            let (values, nulls) = (values.as_mut_ptr(), nulls.as_mut_ptr());
+            let values = values.as_mut_ptr();
+            let nulls = nulls.as_mut_ptr();
             sys::construct_md_array(
                 values,
                 nulls,

@@ -2,6 +2,7 @@
 use super::table::{Executor, Table};
 use super::{cells, process, role, version, xact};
 use crate::error::{Error, Kind, Result};
+use crate::sqlstate;
 use pgrx::pg_sys::{self as sys, Oid};
 use std::ptr::null_mut;
 
@@ -33,7 +34,8 @@ impl Place {
     /// Leaves the row version in the table's found slot. False if there is none at this place.
     pub(super) fn fetch(mut self, table: &Table) -> bool {
         assert!(table.kind == b'r', "not a plain table");
-        let (relation, slot) = (table.executor().relation, table.found().raw);
+        let relation = table.executor().relation;
+        let slot = table.found().raw;
         // SAFETY: the fetch checks the place against the page.
         unsafe { sys::table_tuple_fetch_row_version(relation, &mut self.0, &raw mut sys::SnapshotAnyData, slot) }
     }
@@ -67,7 +69,8 @@ pub fn rows(oid: Oid, places: impl Iterator<Item = Place>) -> Result {
 
 /// Deletes the row in the found slot, or what a concurrent update has made of it.
 pub(super) fn found_row(table: &Table) -> Result {
-    let (relation, mut place) = (table.executor().relation, table.found().place());
+    let relation = table.executor().relation;
+    let mut place = table.found().place();
     loop {
         process::check_interrupts();
         let mut failure = sys::TM_FailureData::default();
@@ -75,12 +78,17 @@ pub(super) fn found_row(table: &Table) -> Result {
         let outcome = unsafe {
             // If the table is published onward, its subscribers have to hear of this.
             sys::CheckCmdReplicaIdentity(relation, sys::CmdType::CMD_DELETE);
-            let (command, snapshot) = (sys::GetCurrentCommandId(true), sys::GetActiveSnapshot());
+            let command = sys::GetCurrentCommandId(true);
+            let snapshot = sys::GetActiveSnapshot();
             sys::table_tuple_delete(relation, &mut place.0, command, snapshot, null_mut(), true, &mut failure, false)
         };
         match outcome {
             sys::TM_Result::TM_Updated if u32::from(failure.ctid.ip_posid) == sys::MovedPartitionsOffsetNumber => {
-                return Err(Error::coded(Kind::Local, "40001", "a row was moved to another partition meanwhile"));
+                return Err(Error::coded(
+                    Kind::Local,
+                    sqlstate::SERIALIZATION_FAILURE,
+                    "a row was moved to another partition meanwhile",
+                ));
             }
             sys::TM_Result::TM_Updated => place = Place(failure.ctid),
             _ => return Ok(()),
@@ -90,7 +98,9 @@ pub(super) fn found_row(table: &Table) -> Result {
 
 /// Truncates these tables together, and no others. None of them may be open.
 pub fn truncate(tables: &[Oid], restart_identity: bool) {
-    let (mut relations, mut oids, mut logged) = (null_mut(), null_mut(), null_mut());
+    let mut relations = null_mut();
+    let mut oids = null_mut();
+    let mut logged = null_mut();
     // SAFETY: as the server's own apply worker does, with its check for other uses of the table.
     xact::with_fresh_snapshot(|| unsafe {
         for &oid in tables {

@@ -3,6 +3,7 @@ use super::codec::{self, Decoder};
 use super::memory::Arena;
 use super::{cells, text};
 use crate::error::{Error, Result};
+use crate::sqlstate;
 use pgrx::pg_sys::{self as sys, Oid};
 use std::ffi::CStr;
 use std::ptr::null_mut;
@@ -22,7 +23,7 @@ pub struct Expression {
 }
 
 fn refusal(reason: &str, hint: &str) -> Error {
-    Error::coded(crate::error::Kind::Setup, "42P17", reason).hint(hint)
+    Error::coded(crate::error::Kind::Setup, sqlstate::INVALID_OBJECT_DEFINITION, reason).hint(hint)
 }
 
 impl Expression {
@@ -50,7 +51,8 @@ impl Expression {
                 .filter(|(at, _)| is_used(*at as i32 + 1))
                 .map(|(at, (_, oid))| (at, *oid))
                 .collect();
-            let (type_oid, planned) = (sys::exprType(tree), sys::expression_planner(tree.cast()));
+            let type_oid = sys::exprType(tree);
+            let planned = sys::expression_planner(tree.cast());
             if sys::contain_mutable_functions(planned.cast()) {
                 let hint = "Use only immutable functions, as in a generated column: || for concat, and AT TIME ZONE for a timestamptz.";
                 return Err(refusal("it could give another answer another time", hint));
@@ -59,11 +61,12 @@ impl Expression {
             for (at, (_, oid)) in offered.iter().enumerate() {
                 sys::TupleDescInitEntry(columns, at as i16 + 1, std::ptr::null(), *oid, -1, 0);
             }
-            let (slot, context) =
-                (sys::MakeTupleTableSlot(columns, &raw const sys::TTSOpsVirtual), sys::CreateStandaloneExprContext());
+            let slot = sys::MakeTupleTableSlot(columns, &raw const sys::TTSOpsVirtual);
+            let context = sys::CreateStandaloneExprContext();
             sys::ExecStoreAllNullTuple(slot);
             (*context).ecxt_scantuple = slot;
-            let (mut output, mut function) = (Box::<sys::FmgrInfo>::default(), Oid::INVALID);
+            let mut output = Box::<sys::FmgrInfo>::default();
+            let mut function = Oid::INVALID;
             sys::getTypeOutputInfo(type_oid, &mut function, &mut false);
             sys::fmgr_info(function, &mut *output);
             Ok((inputs, type_oid, sys::ExecInitExpr(planned, null_mut()), context, slot, output))
@@ -81,7 +84,10 @@ impl Expression {
     /// offered. `None` if a binary value is not one that its decoder takes.
     pub fn evaluate(&mut self, values: &[Value<'_>], decoders: &mut [Decoder], out: &mut Vec<u8>) -> Option<bool> {
         self.memory.context();
-        let (state, context, slot, output) = (self.state, self.context, self.slot, &mut *self.output);
+        let state = self.state;
+        let context = self.context;
+        let slot = self.slot;
+        let output = &mut *self.output;
         // SAFETY: each value is of its column's type, and the slot has a place for it. The result is copied before it is freed.
         self.row_memory.run_and_reset(|| unsafe {
             for &(at, type_oid) in &self.inputs {

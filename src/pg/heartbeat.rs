@@ -3,6 +3,7 @@
 use super::libpq::Connection;
 use super::{process, xact};
 use crate::error::{Error, Kind, Result};
+use crate::sqlstate;
 use std::cell::RefCell;
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
@@ -41,7 +42,8 @@ impl KeptAlive {
         // The thread must be gone before exit tears the TLS library down.
         EXIT_HOOK.call_once(|| process::at_exit(stop));
         let line = Arc::new(Mutex::new(Line { connection, last: first, sent_at: Instant::now(), is_watched: false }));
-        let (shared, (keep_going, stopped)) = (Arc::clone(&line), channel());
+        let shared = Arc::clone(&line);
+        let (keep_going, stopped) = channel();
         let beat = move || {
             let mut pause = INTERVAL;
             loop {
@@ -61,7 +63,11 @@ impl KeptAlive {
             }
         };
         let thread = process::spawn_thread(beat).map_err(|cause| {
-            Error::coded(Kind::Local, "53000", format!("could not start the heartbeat thread: {cause}"))
+            Error::coded(
+                Kind::Local,
+                sqlstate::INSUFFICIENT_RESOURCES,
+                format!("could not start the heartbeat thread: {cause}"),
+            )
         })?;
         THREAD.set(Some((keep_going, thread)));
         Ok(KeptAlive(line))

@@ -1,6 +1,7 @@
 //! The server's hooks and callbacks.
 use super::{guarded, report, text};
 use crate::error::{Error, Kind, Result};
+use crate::sqlstate;
 use pgrx::{pg_guard, pg_sys as sys};
 use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, c_char, c_int, c_void};
@@ -149,7 +150,7 @@ fn require_harmless(function: sys::Oid) -> Result {
         is_harmless || !sys::superuser()
     };
     let message = "its owner lacks a right that it needs, and a superuser would run that owner's code in making it";
-    if is_harmless { Ok(()) } else { Err(Error::coded(Kind::Local, "42501", message)) }
+    if is_harmless { Ok(()) } else { Err(Error::coded(Kind::Local, sqlstate::INSUFFICIENT_PRIVILEGE, message)) }
 }
 
 /// The server logs statements, their parameters, and settings that a reload changes, word for word.
@@ -245,7 +246,8 @@ unsafe extern "C-unwind" fn on_transaction(event: sys::XactEvent::Type, _: *mut 
             |(_, action): &mut (_, Action)| event != XACT_EVENT_PRE_COMMIT || matches!(action, Action::BeforeCommit(_));
         if event == XACT_EVENT_PRE_PREPARE && ACTIONS.with_borrow(|actions| !actions.is_empty()) {
             let message = "cannot PREPARE a transaction that has changed a subscription";
-            return Err(Error::coded(Kind::Setup, "0A000", message).hint("Change it in a transaction of its own."));
+            return Err(Error::coded(Kind::Setup, sqlstate::FEATURE_NOT_SUPPORTED, message)
+                .hint("Change it in a transaction of its own."));
         }
         for (_, action) in ACTIONS.with_borrow_mut(|actions| actions.extract_if(.., due).collect::<Vec<_>>()) {
             match (action, event) {

@@ -4,6 +4,7 @@ use super::text;
 use crate::background::{self, to_end};
 use crate::error::{Error, Kind, Result};
 use crate::row::{Params, Row};
+use crate::sqlstate;
 use libpq_sys as pq;
 use pq::{ExecStatusType as Status, PostgresPollingStatusType as Polling};
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
@@ -197,10 +198,12 @@ impl Connection {
             });
         let message = format!("could not connect to the publisher: {}", lines.collect::<Vec<_>>().join(" "));
         // SAFETY: the connection is alive or null.
-        let code = code.or((unsafe { pq::PQconnectionNeedsPassword(self.raw) } != 0).then(|| "28P01".to_owned()));
+        let code = code
+            .or((unsafe { pq::PQconnectionNeedsPassword(self.raw) } != 0)
+                .then(|| sqlstate::INVALID_PASSWORD.to_owned()));
         match code {
             Some(code) => Error::coded(Kind::Publisher, &code, message),
-            None => Error::coded(Kind::Network, "08001", message),
+            None => Error::coded(Kind::Network, sqlstate::UNABLE_TO_ESTABLISH_CONNECTION, message),
         }
     }
 
@@ -252,8 +255,10 @@ impl Connection {
             params.iter().map(|param| param.to_text().as_deref().map(text::to_c)).collect();
         let values: Vec<*const c_char> =
             texts.iter().map(|text| text.as_ref().map_or(null(), |text| text.as_ptr())).collect();
-        let (sql, types) = (text::to_c(sql), vec![pgrx::pg_sys::TEXTOID.to_u32(); values.len()]);
-        let (types, values) = (types.as_ptr(), values.as_ptr());
+        let sql = text::to_c(sql);
+        let types = vec![pgrx::pg_sys::TEXTOID.to_u32(); values.len()];
+        let types = types.as_ptr();
+        let values = values.as_ptr();
         // SAFETY: the arrays have one element a parameter, and libpq copies them.
         let sent = unsafe {
             match params.len() as c_int {
@@ -266,7 +271,8 @@ impl Connection {
 
     /// Waits for the command to end, or to start a COPY. Of several statements, the last with rows counts.
     pub fn finish(&mut self) -> Result<Outcome> {
-        let (mut rows, mut failure) = (Vec::new(), None);
+        let mut rows = Vec::new();
+        let mut failure = None;
         loop {
             // SAFETY: the connection is alive, and each result is read before it is cleared.
             unsafe {
@@ -316,7 +322,13 @@ impl Connection {
         let deadline = self.deadline.or((!self.expects_long_commands).then(|| began + self.patience));
         loop {
             let error = match work(self) {
-                Err(error) if self.retries_locks && error.kind == Kind::Publisher && error.code == "55P03" => error,
+                Err(error)
+                    if self.retries_locks
+                        && error.kind == Kind::Publisher
+                        && error.code == sqlstate::LOCK_NOT_AVAILABLE =>
+                {
+                    error
+                }
                 outcome => return outcome,
             };
             if self.is_in_transaction() {
@@ -393,7 +405,8 @@ impl Connection {
 
     /// A way to open a second connection, without holding on to this one.
     pub fn prober(&self) -> impl FnOnce() -> Result<Connection> + use<> {
-        let (mut options, patience) = (self.options.clone(), self.patience);
+        let mut options = self.options.clone();
+        let patience = self.patience;
         options.retain(|(name, _)| name != "replication");
         move || to_end(Connection::open(&options, patience, Waiting::InPlace))
     }
@@ -413,7 +426,7 @@ impl Connection {
         // libpq passes on a notice before any message that follows it.
         if let Some(warning) = self.notices.missing_publication.get() {
             let message = format!("a publication does not exist, and the publisher reports: {}", text::decode(warning));
-            return Err(Error::coded(Kind::Publisher, "42704", message));
+            return Err(Error::coded(Kind::Publisher, sqlstate::UNDEFINED_OBJECT, message));
         }
         match length {
             0 => Ok(Received::Dry),
@@ -478,7 +491,11 @@ unsafe fn read_rows(result: *mut pq::PGresult) -> Vec<Row> {
     // SAFETY: rows and columns are within the result's counts.
     unsafe {
         let cell = |row: c_int, column: c_int| {
-            text::from_c(pq::PQgetvalue(result, row, column)).filter(|_| pq::PQgetisnull(result, row, column) == 0)
+            if pq::PQgetisnull(result, row, column) == 0 {
+                text::from_c(pq::PQgetvalue(result, row, column))
+            } else {
+                None
+            }
         };
         (0..pq::PQntuples(result))
             .map(|row| Row((0..pq::PQnfields(result)).map(|column| cell(row, column)).collect()))

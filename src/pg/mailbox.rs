@@ -65,7 +65,8 @@ impl Mailbox {
 
     /// Waits for a message. `None` once the sender has gone.
     pub fn receive(&mut self) -> Option<&[u8]> {
-        let (mut length, mut data) = (0, null_mut());
+        let mut length = 0;
+        let mut data = null_mut();
         // SAFETY: the message stays in place until the next call, which the borrow forbids.
         unsafe {
             (sys::shm_mq_receive(self.queue, &mut length, &mut data, false) == sys::shm_mq_result::SHM_MQ_SUCCESS)

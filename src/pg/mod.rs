@@ -1,4 +1,4 @@
-//! Safe wrappers over the server and libpq. All `unsafe` and all version switches live here.
+//! Safe wrappers over the server and libpq. All version switches live here, and all `unsafe` but that of `entry`.
 //!
 //! An error that the server raises unwinds through these wrappers as a panic, up to the nearest [`report::catch`].
 //! Whatever belongs to a transaction is therefore closed by a call, or freed by the abort. No borrow can tell when that
@@ -7,9 +7,10 @@
 
 pub mod call;
 pub mod codec;
-pub mod domain;
+mod domain;
 pub mod erase;
 pub mod expression;
+mod fields;
 pub mod heap;
 pub mod heartbeat;
 pub mod hooks;

@@ -8,6 +8,8 @@ pub enum Layout {
     Scalar,
     /// Its elements take the array's type modifier.
     Array(Oid),
+    /// Or a multirange, with the type of its bounds.
+    Range(Oid),
     /// The type and modifier of each attribute; `None` for a dropped one.
     Composite(Vec<Option<(Oid, i32)>>),
 }
@@ -25,8 +27,11 @@ pub fn layout(type_oid: Oid) -> Layout {
     }
     // SAFETY: catalog look-ups. The copy of the description is ours.
     unsafe {
-        if sys::get_typtype(type_oid) as u8 != b'c' {
-            return Layout::Scalar;
+        match sys::get_typtype(type_oid) as u8 {
+            b'r' => return Layout::Range(sys::get_range_subtype(type_oid)),
+            b'm' => return Layout::Range(sys::get_range_subtype(sys::get_multirange_range(type_oid))),
+            b'c' => {}
+            _ => return Layout::Scalar,
         }
         let columns = sys::lookup_rowtype_tupdesc_copy(type_oid, -1);
         let attributes = (0..(*columns).natts as usize).map(|at| version::attribute(columns, at));
@@ -40,7 +45,9 @@ pub fn layout(type_oid: Oid) -> Layout {
 /// An array's shape, and the texts of its elements. All is in the current memory context.
 pub fn elements(literal: &[u8]) -> (*mut sys::ArrayType, Vec<Option<Vec<u8>>>) {
     let array = codec::input(sys::TEXTARRAYOID, -1, literal).cast_mut_ptr();
-    let (mut values, mut nulls, mut count) = (null_mut(), null_mut(), 0);
+    let mut values = null_mut();
+    let mut nulls = null_mut();
+    let mut count = 0;
     // SAFETY: it is an array of `text`, and the results have `count` elements.
     unsafe {
         sys::deconstruct_array(array, sys::TEXTOID, -1, false, b'i' as _, &mut values, &mut nulls, &mut count);
@@ -50,7 +57,8 @@ pub fn elements(literal: &[u8]) -> (*mut sys::ArrayType, Vec<Option<Vec<u8>>>) {
 
 /// The texts of a composite value's fields, of which it has to have `count`.
 pub fn fields(literal: &[u8], count: usize) -> Vec<Option<Vec<u8>>> {
-    let (mut values, mut nulls) = (vec![Datum::from(0); count], vec![true; count]);
+    let mut values = vec![Datum::from(0); count];
+    let mut nulls = vec![true; count];
     // SAFETY: the row is read and taken apart by one description, of `count` attributes of type `text`.
     unsafe {
         let columns = sys::CreateTemplateTupleDesc(count as i32);

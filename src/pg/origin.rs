@@ -75,7 +75,8 @@ pub fn tracks_commit_times() -> bool {
 
 /// When a transaction committed and under which origin, while the server remembers.
 pub fn commit_of(xid: u32) -> Option<(i64, Id)> {
-    let (mut time, mut origin) = (0, 0);
+    let mut time = 0;
+    let mut origin = 0;
     // SAFETY: called only with tracking on, and with an ID read from a row.
     unsafe { sys::TransactionIdGetCommitTsData(xid.into(), &mut time, &mut origin) }.then_some((time, origin))
 }

@@ -79,7 +79,9 @@ pub(super) unsafe fn start(
             return;
         };
         if PACKER.is_null() {
-            let (theirs, last, since) = (*PqCommMethods, Lsn::NONE, Instant::now());
+            let theirs = *PqCommMethods;
+            let last = Lsn::NONE;
+            let since = Instant::now();
             let ours = Methods {
                 put: put_after_frame,
                 put_without_blocking: put_after_frame_without_blocking,
@@ -131,7 +133,8 @@ unsafe extern "C-unwind" fn hold(
     last: bool,
 ) {
     unsafe {
-        let (out, packer) = ((*decoding).out, &mut *PACKER);
+        let out = (*decoding).out;
+        let packer = &mut *PACKER;
         if packer.held.is_empty() {
             packer.held.resize(HEADER, 0);
             packer.since = Instant::now();
@@ -140,7 +143,8 @@ unsafe extern "C-unwind" fn hold(
         packer.last = Lsn(lsn);
         if packer.held.len() >= FRAME_SIZE {
             // The walsender's own write waits for a slow client, and answers it meanwhile.
-            let (write, (data, length)) = (packer.write, take_frame());
+            let write = packer.write;
+            let (data, length) = take_frame();
             super::report::for_server(|| {
                 (*out).len = 0;
                 sys::appendBinaryStringInfo(out, data.cast(), length as i32);

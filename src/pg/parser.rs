@@ -179,9 +179,8 @@ unsafe fn key(mut clause: *mut Node, of: &Name) -> Option<Vec<Cell>> {
         let conjunction =
             cast::<sys::BoolExpr>(clause, Tag::T_BoolExpr).filter(|all| all.boolop == sys::BoolExprType::AND_EXPR);
         let test = |test: *mut Node| match cast::<sys::NullTest>(test, Tag::T_NullTest) {
-            Some(null) => {
-                Some((column(null.arg.cast()).filter(|_| null.nulltesttype == sys::NullTestType::IS_NULL)?, None))
-            }
+            Some(null) if null.nulltesttype == sys::NullTestType::IS_NULL => Some((column(null.arg.cast())?, None)),
+            Some(_) => None,
             None => equality(test).and_then(|test| Some((column(test.lexpr)?, constant(test.rexpr)?))),
         };
         conjunction.map_or(vec![clause], |all| nodes(all.args)).into_iter().map(test).collect()

@@ -2,36 +2,89 @@
 use super::memory::Context;
 use super::report::for_server;
 use super::text::{self, Name};
-use super::{cells, codec, packer, role, version};
-use crate::decoder::{self, Column, Field, Options, Table};
+use super::{Oid, cells, codec, packer, role, version};
+use crate::error::Result;
 use pgrx::pg_sys::{self as sys, ReorderBufferChangeType as Action};
 
 type Decoding = *mut sys::LogicalDecodingContext;
 type Transaction = *mut sys::ReorderBufferTXN;
 
+pub struct Table {
+    pub name: Name,
+    /// `None` for a dropped column, and for a generated one that the key does not need.
+    pub columns: Vec<Option<Column>>,
+    /// Several rows may match one identity.
+    pub may_repeat: bool,
+    /// Other tables inherit from it.
+    pub has_children: bool,
+}
+
+pub struct Column {
+    pub name: String,
+    pub base_type: Oid,
+    pub always_identity: bool,
+    /// It only serves to find rows.
+    pub generated: bool,
+    pub in_key: bool,
+    pub has_equality: bool,
+}
+
+#[derive(PartialEq, Eq)]
+pub enum Field {
+    Null,
+    Unchanged,
+    Text(String),
+}
+
+/// What is decoded, as a [`Writer`] gets it.
+pub enum Event<'a> {
+    Begin,
+    Commit,
+    Insert(&'a Table, &'a [Field]),
+    /// With the old row, if there is one, and the new.
+    Update(&'a Table, Option<&'a [Field]>, &'a [Field]),
+    Delete(&'a Table, Option<&'a [Field]>),
+    Truncate {
+        tables: &'a [Table],
+        restart_identity: bool,
+        cascade: bool,
+    },
+}
+
+/// Turns events into statements.
+pub trait Writer: Copy {
+    /// The settings under which values are turned into text.
+    const FORMATS: &[(&str, &str)];
+
+    fn with_options(given: &[(String, Option<String>)]) -> Result<Self>;
+    fn is_binary(self) -> bool;
+    fn statement(self, event: Event<'_>) -> Option<String>;
+}
+
 #[derive(Clone, Copy)]
-struct State {
-    options: Options,
+struct State<W> {
+    writer: W,
     memory: Context<'static>,
+}
+
+pub fn callbacks<W: Writer>() -> sys::OutputPluginCallbacks {
+    sys::OutputPluginCallbacks {
+        startup_cb: Some(startup::<W>),
+        begin_cb: Some(begin::<W>),
+        change_cb: Some(change::<W>),
+        truncate_cb: Some(truncate::<W>),
+        commit_cb: Some(commit::<W>),
+        ..Default::default()
+    }
 }
 
 // SAFETY, for all below: the server calls these as output plugin callbacks, with live arguments, after `startup`.
 
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn _PG_output_plugin_init(callbacks: *mut sys::OutputPluginCallbacks) {
-    unsafe {
-        *callbacks = sys::OutputPluginCallbacks {
-            startup_cb: Some(startup),
-            begin_cb: Some(begin),
-            change_cb: Some(change),
-            truncate_cb: Some(truncate),
-            commit_cb: Some(commit),
-            ..Default::default()
-        }
-    }
-}
-
-unsafe extern "C-unwind" fn startup(decoding: Decoding, output: *mut sys::OutputPluginOptions, creating: bool) {
+unsafe extern "C-unwind" fn startup<W: Writer>(
+    decoding: Decoding,
+    output: *mut sys::OutputPluginOptions,
+    creating: bool,
+) {
     unsafe {
         for_server(|| {
             let option = |cell: &sys::ListCell| {
@@ -45,15 +98,15 @@ unsafe extern "C-unwind" fn startup(decoding: Decoding, output: *mut sys::Output
                 packer::start(decoding, output, creating);
                 return Ok(());
             }
-            let options = Options::parse(&given)?;
-            (*output).output_type = match options.binary {
+            let writer = W::with_options(&given)?;
+            (*output).output_type = match writer.is_binary() {
                 true => sys::OutputPluginOutputType::OUTPUT_PLUGIN_BINARY_OUTPUT,
                 false => sys::OutputPluginOutputType::OUTPUT_PLUGIN_TEXTUAL_OUTPUT,
             };
             let memory = Context::borrow((*decoding).context);
             memory.run(|| {
-                let state = sys::palloc(size_of::<State>()).cast::<State>();
-                state.write(State { options, memory: Context::borrow(memory.new_child()) });
+                let state = sys::palloc(size_of::<State<W>>()).cast::<State<W>>();
+                state.write(State { writer, memory: Context::borrow(memory.new_child()) });
                 (*decoding).output_plugin_private = state.cast();
             });
             Ok(())
@@ -62,11 +115,11 @@ unsafe extern "C-unwind" fn startup(decoding: Decoding, output: *mut sys::Output
 }
 
 /// Writes the statement that `make` returns, if any.
-unsafe fn emit(decoding: Decoding, make: impl FnOnce(Options) -> Option<String>) {
+unsafe fn emit<W: Writer>(decoding: Decoding, make: impl FnOnce(W) -> Option<String>) {
     unsafe {
         for_server(|| {
-            let state = *(*decoding).output_plugin_private.cast::<State>();
-            if let Some(statement) = state.memory.run(|| make(state.options)) {
+            let state = *(*decoding).output_plugin_private.cast::<State<W>>();
+            if let Some(statement) = state.memory.run(|| make(state.writer)) {
                 let bytes = text::encode(&statement);
                 sys::OutputPluginPrepareWrite(decoding, true);
                 sys::appendBinaryStringInfo(
@@ -82,36 +135,36 @@ unsafe fn emit(decoding: Decoding, make: impl FnOnce(Options) -> Option<String>)
     }
 }
 
-unsafe extern "C-unwind" fn begin(decoding: Decoding, _: Transaction) {
-    unsafe { emit(decoding, |options| options.include_transaction.then(|| "BEGIN;".into())) }
+unsafe extern "C-unwind" fn begin<W: Writer>(decoding: Decoding, _: Transaction) {
+    unsafe { emit(decoding, |writer: W| writer.statement(Event::Begin)) }
 }
 
-unsafe extern "C-unwind" fn commit(decoding: Decoding, _: Transaction, _: sys::XLogRecPtr) {
-    unsafe { emit(decoding, |options| options.include_transaction.then(|| "COMMIT;".into())) }
+unsafe extern "C-unwind" fn commit<W: Writer>(decoding: Decoding, _: Transaction, _: sys::XLogRecPtr) {
+    unsafe { emit(decoding, |writer: W| writer.statement(Event::Commit)) }
 }
 
-unsafe extern "C-unwind" fn change(
+unsafe extern "C-unwind" fn change<W: Writer>(
     decoding: Decoding,
     _: Transaction,
     relation: sys::Relation,
     change: *mut sys::ReorderBufferChange,
 ) {
     unsafe {
-        emit(decoding, |_| {
+        emit(decoding, |writer: W| {
             let table = describe(relation)?;
             let rows = || version::decoded_rows(change).map(|row| (!row.is_null()).then(|| fields(relation, row)));
             // A walsender that pg_receiver connects to has these settings already; any other session may not.
-            let [old, new] = role::with_settings(&crate::settings::VALUE_FORMATS[..6], rows);
+            let [old, new] = role::with_settings(W::FORMATS, rows);
             match (*change).action {
-                Action::REORDER_BUFFER_CHANGE_INSERT => Some(decoder::insert(&table, &new?)),
-                Action::REORDER_BUFFER_CHANGE_UPDATE => decoder::update(&table, old.as_deref(), &new?),
-                _ => Some(decoder::delete(&table, old.as_deref())),
+                Action::REORDER_BUFFER_CHANGE_INSERT => writer.statement(Event::Insert(&table, &new?)),
+                Action::REORDER_BUFFER_CHANGE_UPDATE => writer.statement(Event::Update(&table, old.as_deref(), &new?)),
+                _ => writer.statement(Event::Delete(&table, old.as_deref())),
             }
         })
     }
 }
 
-unsafe extern "C-unwind" fn truncate(
+unsafe extern "C-unwind" fn truncate<W: Writer>(
     decoding: Decoding,
     _: Transaction,
     count: i32,
@@ -119,10 +172,14 @@ unsafe extern "C-unwind" fn truncate(
     change: *mut sys::ReorderBufferChange,
 ) {
     unsafe {
-        emit(decoding, |_| {
+        emit(decoding, |writer: W| {
             let tables: Vec<Table> = (0..count as usize).filter_map(|at| describe(*relations.add(at))).collect();
             let how = (*change).data.truncate;
-            (!tables.is_empty()).then(|| decoder::truncate(&tables, how.restart_seqs, how.cascade))
+            writer.statement(Event::Truncate {
+                tables: &tables,
+                restart_identity: how.restart_seqs,
+                cascade: how.cascade,
+            })
         })
     }
 }
@@ -130,7 +187,8 @@ unsafe extern "C-unwind" fn truncate(
 /// `None` for what is not a user's table.
 unsafe fn describe(relation: sys::Relation) -> Option<Table> {
     unsafe {
-        let (class, columns) = (&*(*relation).rd_rel, (*relation).rd_att);
+        let class = &*(*relation).rd_rel;
+        let columns = (*relation).rd_att;
         let name = Name {
             schema: text::from_c(sys::get_namespace_name(class.relnamespace))?,
             name: text::from_c(class.relname.data.as_ptr())?,
@@ -138,7 +196,8 @@ unsafe fn describe(relation: sys::Relation) -> Option<Table> {
         if !b"rp".contains(&(class.relkind as u8)) || name.schema == "receiver" {
             return None;
         }
-        let (key, full) = (sys::RelationGetIdentityKeyBitmap(relation), class.relreplident as u8 == b'f');
+        let key = sys::RelationGetIdentityKeyBitmap(relation);
+        let full = class.relreplident as u8 == b'f';
         let column = |at: usize| {
             let form = version::attribute(columns, at);
             let in_index = !full && sys::bms_is_member(at as i32 + 1 - sys::FirstLowInvalidHeapAttributeNumber, key);
@@ -173,10 +232,12 @@ unsafe fn fields(relation: sys::Relation, row: sys::HeapTuple) -> Vec<Field> {
     unsafe {
         let columns = (*relation).rd_att;
         let count = (*columns).natts as usize;
-        let (mut values, mut nulls) = (vec![sys::Datum::from(0); count], vec![true; count]);
+        let mut values = vec![sys::Datum::from(0); count];
+        let mut nulls = vec![true; count];
         sys::heap_deform_tuple(row, columns, values.as_mut_ptr(), nulls.as_mut_ptr());
         let field = |at: usize| {
-            let (form, value) = (version::attribute(columns, at), values[at]);
+            let form = version::attribute(columns, at);
+            let value = values[at];
             if nulls[at] || form.attisdropped {
                 Field::Null
             } else if form.attlen == -1

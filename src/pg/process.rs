@@ -1,6 +1,7 @@
 //! Background workers: starting them, being one, and waiting.
 use super::{memory::Context, text, version};
 use crate::error::{Error, Kind, Result};
+use crate::sqlstate;
 use pgrx::pg_sys as sys;
 use std::cell::{Cell, RefCell};
 use std::ffi::{c_char, c_int};
@@ -56,7 +57,7 @@ impl Child {
         if unsafe { Context::top().run(|| sys::RegisterDynamicBackgroundWorker(&mut worker, &mut handle)) } {
             return Ok(Child(handle));
         }
-        Err(Error::coded(Kind::Setup, "53400", "no background worker slot is free")
+        Err(Error::coded(Kind::Setup, sqlstate::CONFIGURATION_LIMIT_EXCEEDED, "no background worker slot is free")
             .hint("Raise max_worker_processes and restart the server, or stop another subscription."))
     }
 
@@ -79,16 +80,18 @@ impl Drop for Child {
     }
 }
 
-/// Where every worker of ours starts.
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn pg_receiver_main(_: sys::Datum) {
+/// Starts a worker, and hands `main` its orders.
+///
+/// # Safety
+/// The server has just started this process as a background worker.
+pub unsafe fn run_worker(main: fn(&str) -> Result) {
     // SAFETY: called by the server. `die` ends even a running statement, which the default handler does not do safely.
     unsafe {
         super::report::for_server(|| {
             version::pqsignal(libc::SIGTERM, die);
             version::pqsignal(libc::SIGHUP, SignalHandlerForConfigReload);
             sys::BackgroundWorkerUnblockSignals();
-            crate::worker::main(&text::from_c((*sys::MyBgworkerEntry).bgw_extra.as_ptr()).unwrap_or_default())
+            main(&text::from_c((*sys::MyBgworkerEntry).bgw_extra.as_ptr()).unwrap_or_default())
         })
     }
 }
@@ -232,7 +235,7 @@ pub fn poll<T>(deadline: Option<Instant>, mut ask: impl FnMut() -> Result<Option
         if answer.is_some() || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
             return Ok(answer);
         }
-        wait(None, (began.elapsed() / 20).clamp(Duration::from_millis(1), Duration::from_millis(50)));
+        wait(None, crate::background::pause_after(began.elapsed()));
     }
 }
 
@@ -257,7 +260,8 @@ pub fn report_statistics(force: bool) {
 pub(super) fn spawn_thread(work: impl FnOnce() + Send + 'static) -> std::io::Result<std::thread::JoinHandle<()>> {
     // SAFETY: the sets are initialised before they are read, and the mask, which the thread inherits, is restored.
     unsafe {
-        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        let mut all = std::mem::zeroed();
+        let mut before = std::mem::zeroed();
         libc::sigfillset(&mut all);
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
         let thread = std::thread::Builder::new().stack_size(256 << 10).spawn(work);

@@ -2,6 +2,7 @@
 use super::process::{self, Ready};
 use super::{libpq, text};
 use crate::error::{Error, Kind, Result};
+use crate::sqlstate;
 use pgrx::pg_sys as sys;
 use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, OsStr, c_int};
@@ -93,8 +94,9 @@ impl Program {
 
     /// Takes what it has written. `None` while it runs.
     pub fn outcome(&mut self) -> Result<Option<Outcome>> {
-        let unreadable =
-            |error: io::Error| Error::coded(Kind::Local, "58030", format!("could not read from a program: {error}"));
+        let unreadable = |error: io::Error| {
+            Error::coded(Kind::Local, sqlstate::IO_ERROR, format!("could not read from a program: {error}"))
+        };
         let exit = |children: &mut Vec<Child>| {
             children.iter_mut().find(|child| child.id() == self.id).map_or(Ok(None), Child::try_wait)
         };

@@ -31,7 +31,8 @@ pub(super) unsafe fn decode_run(current: impl Fn() -> *mut sys::LogicalDecodingC
             if decoding.is_null() {
                 return;
             }
-            let (reader, start) = ((*decoding).reader, (*(*decoding).reader).EndRecPtr);
+            let reader = (*decoding).reader;
+            let start = (*(*decoding).reader).EndRecPtr;
             // Version 14 cannot be set back to the very start of a page.
             if start >= limit || start.is_multiple_of(sys::XLOG_BLCKSZ.into()) {
                 return;

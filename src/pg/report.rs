@@ -1,6 +1,7 @@
 //! Errors and messages, to and from the server.
 use super::text;
 use crate::error::{Error, Kind, Result};
+use crate::sqlstate;
 use pgrx::pg_sys::errcodes::PgSqlErrorCode;
 use pgrx::pg_sys::panic::{CaughtError, ErrorReportWithLevel};
 use pgrx::pg_sys::{self as sys};
@@ -58,7 +59,8 @@ pub fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 }
 
 fn from_server(report: &ErrorReportWithLevel) -> Error {
-    let (named, latest) = (report.sql_error_code(), LATEST_CODE.get());
+    let named = report.sql_error_code();
+    let latest = LATEST_CODE.get();
     let code = if PgSqlErrorCode::from(latest) == named { latest } else { named as c_int };
     let code: String = (0..5).map(|place| char::from(b'0' + (code >> (6 * place) & 63) as u8)).collect();
     let mut error = Error::coded(Kind::Local, &code, representable(report.message()));
@@ -135,14 +137,14 @@ pub fn warning(error: &Error) {
 }
 
 pub fn notice(message: impl Into<String>) {
-    emit(sys::NOTICE, &Error::coded(Kind::Local, "00000", message))
+    emit(sys::NOTICE, &Error::coded(Kind::Local, sqlstate::SUCCESSFUL_COMPLETION, message))
 }
 
 /// Shown under `log_min_messages = debug1`.
 pub fn debug(message: impl ToString) {
-    emit(sys::DEBUG1, &Error::coded(Kind::Local, "00000", message.to_string()))
+    emit(sys::DEBUG1, &Error::coded(Kind::Local, sqlstate::SUCCESSFUL_COMPLETION, message.to_string()))
 }
 
 pub fn log(message: impl Into<String>) {
-    emit(sys::LOG, &Error::coded(Kind::Local, "00000", message))
+    emit(sys::LOG, &Error::coded(Kind::Local, sqlstate::SUCCESSFUL_COMPLETION, message))
 }

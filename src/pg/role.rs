@@ -70,7 +70,8 @@ pub fn run_as_owner<T>(owner: Ownership, work: impl FnOnce() -> T) -> T {
 fn switch_to<T>(role: Oid, settings: &[(&str, &str)], work: impl FnOnce() -> T) -> T {
     let restriction = if is_superuser(role) { 0 } else { sys::SECURITY_RESTRICTED_OPERATION };
     let flags = (sys::SECURITY_LOCAL_USERID_CHANGE | sys::SECURITY_NOFORCE_RLS | restriction) as i32;
-    let (mut outer, mut outer_flags) = (Oid::INVALID, 0);
+    let mut outer = Oid::INVALID;
+    let mut outer_flags = 0;
     // SAFETY: as the server does for VACUUM and index builds. An abort restores the user.
     unsafe {
         sys::GetUserIdAndSecContext(&mut outer, &mut outer_flags);
@@ -84,7 +85,8 @@ fn switch_to<T>(role: Oid, settings: &[(&str, &str)], work: impl FnOnce() -> T) 
 /// For a statement of ours that the server refuses inside a `SECURITY DEFINER` function, as it does any that names the
 /// setting `role`. It must run no user's code.
 pub fn outside_definer<T>(work: impl FnOnce() -> T) -> T {
-    let (mut user, mut flags) = (Oid::INVALID, 0);
+    let mut user = Oid::INVALID;
+    let mut flags = 0;
     // SAFETY: the user stays the same. An abort restores the flags.
     unsafe {
         sys::GetUserIdAndSecContext(&mut user, &mut flags);
@@ -107,8 +109,10 @@ pub fn with_settings<T>(settings: &[(&str, &str)], work: impl FnOnce() -> T) -> 
     unsafe {
         let level = sys::NewGUCNestLevel();
         for (name, value) in settings {
-            let (name, value) = (text::to_c(name), text::to_c(value));
-            let (context, source) = (sys::GucContext::PGC_SUSET, sys::GucSource::PGC_S_SESSION);
+            let name = text::to_c(name);
+            let value = text::to_c(value);
+            let context = sys::GucContext::PGC_SUSET;
+            let source = sys::GucSource::PGC_S_SESSION;
             let action = sys::GucAction::GUC_ACTION_SAVE;
             sys::set_config_option(name.as_ptr(), value.as_ptr(), context, source, action, true, 0, false);
         }
@@ -123,7 +127,8 @@ pub fn with_settings<T>(settings: &[(&str, &str)], work: impl FnOnce() -> T) -> 
 /// `search_path` keeps the database's as its reset value, which the scripts of PostGIS add to and store.
 pub fn pin_setting(name: &str, value: &str) {
     let source = if name == "search_path" { sys::GucSource::PGC_S_SESSION } else { sys::GucSource::PGC_S_OVERRIDE };
-    let (name, value) = (text::to_c(name), text::to_c(value));
+    let name = text::to_c(name);
+    let value = text::to_c(value);
     // SAFETY: the server copies both strings.
     unsafe { sys::SetConfigOption(name.as_ptr(), value.as_ptr(), sys::GucContext::PGC_SUSET, source) }
 }

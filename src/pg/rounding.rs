@@ -42,6 +42,17 @@ impl Rounding {
                 let fields: Vec<Option<Rounding>> = fields.into_iter().flatten().map(of_field).collect();
                 fields.iter().any(Option::is_some).then_some(Rounding::Composite(fields))
             }
+            // Its bounds may be kept while it changes, as when a day is added to make an upper one exclusive.
+            Layout::Range(_)
+                if sent != type_oid && sent != Oid::INVALID && matches!(nested::layout(sent), Layout::Range(_)) =>
+            {
+                Some(Rounding::Scalar { type_oid, typmod, exact: sent })
+            }
+            Layout::Range(bound) => Rounding::from_element(bound, -1, Oid::INVALID, -1).map(|_| Rounding::Scalar {
+                type_oid,
+                typmod,
+                exact: sys::TEXTOID,
+            }),
             // The modifier of an interval is no measure of its width.
             Layout::Scalar if type_oid != sys::INTERVALOID && codec::is_wider(type_oid, typmod, sent, sent_typmod) => {
                 None
@@ -50,16 +61,6 @@ impl Rounding {
                 (typmod >= 4 && sent != sys::BPCHAROID).then(|| Rounding::Length(typmod as usize - 4))
             }
             Layout::Scalar => Some(Rounding::Scalar { type_oid, typmod, exact: exact_type(type_oid, typmod, sent)? }),
-        }
-    }
-
-    /// The name of the type in which SQL can make the same test.
-    pub fn exact_type_name(&self) -> Option<String> {
-        match self {
-            Rounding::Scalar { exact, .. } => Some(codec::type_name(*exact, -1)),
-            Rounding::Length(_) => Some("text".into()),
-            Rounding::Array(element) => Some(element.exact_type_name()? + "[]"),
-            Rounding::Composite(_) => None,
         }
     }
 
@@ -84,7 +85,9 @@ impl Rounding {
                 let read = |text: &[u8]| {
                     codec::input(exact, -1, &text.iter().copied().filter(is_of_number).collect::<Vec<u8>>())
                 };
-                kept == sent || are_equal(exact, read(sent), read(&kept))
+                let has_date = sent.iter().filter(|byte| b"-/".contains(byte)).count() > 1;
+                let drops_date = has_date && [sys::TIMEOID, sys::TIMETZOID].contains(&type_oid);
+                kept == sent || !drops_date && are_equal(exact, read(sent), read(&kept))
             }),
         }
     }
@@ -93,20 +96,17 @@ impl Rounding {
 /// `None` for a type that rounds nothing.
 fn exact_type(type_oid: Oid, typmod: i32, sent: Oid) -> Option<Oid> {
     let is_text = [sys::TEXTOID, sys::VARCHAROID, sys::BPCHAROID].contains(&sent);
-    let has_date = [sys::TIMESTAMPOID, sys::TIMESTAMPTZOID].contains(&sent);
     match type_oid {
-        sys::FLOAT4OID | sys::FLOAT8OID | sys::MONEYOID => Some(sys::NUMERICOID),
+        sys::FLOAT4OID | sys::FLOAT8OID | sys::MONEYOID | sys::OIDOID => Some(sys::NUMERICOID),
         sys::DATEOID => Some(sys::TIMESTAMPOID),
         sys::NAMEOID | sys::CHAROID => Some(sys::TEXTOID),
         // These drop a date or a zone, which only the text shows.
         sys::TIMEOID if !is_text => Some(sys::TEXTOID),
-        sys::TIMETZOID if has_date => Some(sys::TEXTOID),
-        sys::NUMERICOID
-        | sys::TIMEOID
-        | sys::TIMETZOID
-        | sys::TIMESTAMPOID
-        | sys::TIMESTAMPTZOID
-        | sys::INTERVALOID => (typmod != -1).then_some(type_oid),
+        sys::TIMEOID | sys::TIMETZOID => Some(sys::TIMETZOID),
+        sys::TIMESTAMPOID if is_text => Some(sys::TIMESTAMPTZOID),
+        sys::NUMERICOID | sys::TIMESTAMPOID | sys::TIMESTAMPTZOID | sys::INTERVALOID => {
+            (typmod != -1).then_some(type_oid)
+        }
         _ => None,
     }
 }

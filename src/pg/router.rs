@@ -7,6 +7,7 @@ use super::values::Values;
 use super::version::PartitionKey;
 use super::{cells, guarded, role, table};
 use crate::error::{Error, Kind, Result};
+use crate::sqlstate;
 use pgrx::pg_sys::{self as sys, Datum, Oid};
 use std::collections::HashMap;
 
@@ -79,7 +80,7 @@ impl Router {
 
 fn no_partition(table: Oid) -> Error {
     let message = format!("no partition of relation \"{}\" found for row", table::relation_name(table));
-    let mut error = Error::coded(Kind::Local, "23514", message);
+    let mut error = Error::coded(Kind::Local, sqlstate::CHECK_VIOLATION, message);
     error.routine = "ExecFindPartition".into();
     error
 }
@@ -124,7 +125,8 @@ impl Level {
     }
 
     fn key_of(&self, row: &Values) -> ([Datum; MOST_KEYS], [bool; MOST_KEYS]) {
-        let (mut values, mut nulls) = ([Datum::from(0); MOST_KEYS], [false; MOST_KEYS]);
+        let mut values = [Datum::from(0); MOST_KEYS];
+        let mut nulls = [false; MOST_KEYS];
         // SAFETY: the key has `width` columns, with an expression for each that is no attribute.
         unsafe {
             let context = (*self.table.executor().state).es_per_tuple_exprcontext;
@@ -155,7 +157,8 @@ impl Level {
         // SAFETY: the server's own searches, which return positions in `indexes`.
         unsafe {
             let PartitionKey { width, functions, collations, .. } = *self.key;
-            let (width, mut is_equal) = (i32::from(width), false);
+            let width = i32::from(width);
+            let mut is_equal = false;
             let position = match bounds.strategy as u8 {
                 b'h' => {
                     let hash = sys::compute_partition_hash_value(

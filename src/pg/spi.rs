@@ -51,20 +51,6 @@ pub fn dynamic(sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
     once(sql, params, false, read_rows)
 }
 
-/// Runs a statement whose `$1` is what `reader` makes of `literal`, with the reader's type.
-pub fn with_value(sql: &str, reader: &super::domain::Reader, literal: &str) -> Result {
-    let (sql, mut type_oid) = (text::to_c(sql), reader.type_oid);
-    // SAFETY: SPI is connected, and there is one parameter, which is of that type and not NULL.
-    run(
-        &[],
-        |_| (),
-        |_, _, _| unsafe {
-            let mut value = reader.read(&text::encode(literal));
-            sys::SPI_execute_with_args(sql.as_ptr(), 1, &mut type_oid, &mut value, std::ptr::null(), false, 0)
-        },
-    )
-}
-
 /// Runs a query under the active snapshot, where the others take a new one.
 pub fn read(sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
     once(sql, params, true, read_rows)
@@ -166,7 +152,8 @@ fn run<T: Default>(
         };
         let mut values: Vec<sys::Datum> = texts.iter().map(datum).collect();
         let status = execute(vec![sys::TEXTOID; texts.len()].as_mut_ptr(), values.as_mut_ptr(), nulls.as_ptr().cast());
-        let (processed, result) = (sys::SPI_processed, sys::SPI_tuptable.as_ref().map(read).unwrap_or_default());
+        let processed = sys::SPI_processed;
+        let result = sys::SPI_tuptable.as_ref().map(read).unwrap_or_default();
         PROCESSED.set(processed as usize);
         sys::SPI_finish();
         let failure = || Error::coded(Kind::Local, "XX000", format!("SPI failed with code {status}"));
@@ -189,8 +176,10 @@ pub struct Cursor(sys::Portal, Scope);
 
 impl Cursor {
     pub fn open(sql: &str) -> Result<Cursor> {
-        let (sql, mut portal) = (text::to_c(sql), std::ptr::null_mut());
-        let (name, options) = (std::ptr::null(), sys::CURSOR_OPT_NO_SCROLL as i32);
+        let sql = text::to_c(sql);
+        let mut portal = std::ptr::null_mut();
+        let name = std::ptr::null();
+        let options = sys::CURSOR_OPT_NO_SCROLL as i32;
         // SAFETY: SPI is connected. The portal lasts until it is closed or the transaction ends.
         run(&[], read_rows, |types, values, nulls| unsafe {
             portal = sys::SPI_cursor_open_with_args(name, sql.as_ptr(), 0, types, values, nulls, true, options);

@@ -91,7 +91,8 @@ impl std::ops::Deref for Table {
 
 /// Finds a relation and locks it for writing.
 pub fn find(name: &Name) -> Option<Oid> {
-    let (schema, name) = (text::to_c(&name.schema), text::to_c(&name.name));
+    let schema = text::to_c(&name.schema);
+    let name = text::to_c(&name.name);
     // SAFETY: the strings outlive the look-up.
     let oid = unsafe {
         let target = sys::makeRangeVar(schema.as_ptr().cast_mut(), name.as_ptr().cast_mut(), -1);
@@ -143,7 +144,8 @@ impl Table {
             let relation = sys::table_open(oid, WRITE_LOCK);
             let state = Context::borrow(sys::CurTransactionContext).run(|| sys::CreateExecutorState());
             Context::borrow((*state).es_query_cxt).run(|| {
-                let (class, columns) = (&*(*relation).rd_rel, (*relation).rd_att);
+                let class = &*(*relation).rd_rel;
+                let columns = (*relation).rd_att;
                 let attributes: Vec<Attribute> = (0..(*columns).natts as usize)
                     .map(|at| describe_attribute(version::attribute(columns, at)))
                     .collect();
@@ -244,7 +246,9 @@ impl Table {
     }
 
     pub fn set_default(&self, row: &mut Values, attribute: usize) {
-        let (state, prepared, mut null) = (self.executor().state, &self.defaults[attribute], true);
+        let state = self.executor().state;
+        let prepared = &self.defaults[attribute];
+        let mut null = true;
         // SAFETY: the expression is the catalog's, so of the attribute's type. Its value is copied before it is freed.
         unsafe {
             if prepared.get().is_null() {
@@ -253,7 +257,8 @@ impl Table {
             let evaluate = |expression: &mut sys::ExprState| {
                 sys::ExecEvalExprSwitchContext(expression, (*state).es_per_tuple_exprcontext, &mut null)
             };
-            let value = prepared.get().as_mut().map(evaluate).filter(|_| !null);
+            let datum = prepared.get().as_mut().map(evaluate);
+            let value = if null { None } else { datum };
             row.set_copy(attribute, self.attributes[attribute].type_oid, value);
             self.forget_row();
         }
@@ -278,7 +283,8 @@ impl Table {
     /// One of the slots that pin nothing, of which it is cheap to have hundreds.
     #[inline]
     pub(super) fn loose_slot(&self, number: usize) -> Slot<'_> {
-        let (relation, mut slots) = (self.executor().relation, self.loose_slots.borrow_mut());
+        let relation = self.executor().relation;
+        let mut slots = self.loose_slots.borrow_mut();
         while slots.len() <= number {
             // SAFETY: the slots and their copy of the row type, which is not reference-counted, go with the executor.
             let slot = self.memory().run(|| unsafe {
@@ -348,7 +354,8 @@ fn sources(table: &Definition, root: &Definition) -> Vec<Option<usize>> {
 
 fn describe_attribute(form: &sys::FormData_pg_attribute) -> Attribute {
     // SAFETY: a name is a C string.
-    let name = unsafe { text::from_c(form.attname.data.as_ptr()) }.filter(|_| !form.attisdropped).unwrap_or_default();
+    let name = unsafe { text::from_c(form.attname.data.as_ptr()) }.unwrap_or_default();
+    let name = if form.attisdropped { String::new() } else { name };
     Attribute {
         name,
         type_oid: form.atttypid,

@@ -111,7 +111,8 @@ impl std::fmt::Display for Name {
 
 /// The names in a comma-separated setting, by the server's rules; `None` if it is malformed.
 pub fn split_names(list: &str) -> Option<Vec<String>> {
-    let (mut copy, mut names) = (to_c(list).into_bytes_with_nul(), std::ptr::null_mut());
+    let mut copy = to_c(list).into_bytes_with_nul();
+    let mut names = std::ptr::null_mut();
     // SAFETY: the list points into `copy`, which outlives it.
     unsafe {
         sys::SplitIdentifierString(copy.as_mut_ptr().cast(), b',' as c_char, &mut names)

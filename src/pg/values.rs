@@ -67,7 +67,8 @@ impl Values {
     /// `value` is of type `type_oid`.
     #[inline]
     pub(super) unsafe fn set_copy(&mut self, attribute: usize, type_oid: Oid, value: Option<Datum>) {
-        let (by_value, length) = (self.of.attributes[attribute].by_value, self.of.attributes[attribute].length);
+        let by_value = self.of.attributes[attribute].by_value;
+        let length = self.of.attributes[attribute].length;
         // SAFETY: `set` compares the types before it asks for the copy.
         unsafe {
             let copy = |value: Datum| if by_value { value } else { guarded!(datumCopy(value, false, length.into())) };
@@ -111,12 +112,13 @@ impl<'t> Slot<'t> {
     /// The slot borrows the datums, so it is materialized or done with before `row` changes.
     #[inline]
     pub unsafe fn fill(self, row: &Values) {
-        let (datums, slot) = (row.datums_of(&self.table.root), self.raw);
+        let datums = row.datums_of(&self.table.root);
+        let slot = self.raw;
         self.clear();
         // SAFETY: the slot has one value an attribute.
         unsafe {
             for (at, (source, attribute)) in self.table.sources.iter().zip(&self.table.attributes).enumerate() {
-                let value = source.and_then(|source| datums[source]).filter(|_| !attribute.generated);
+                let value = if !attribute.generated { source.and_then(|source| datums[source]) } else { None };
                 *(*slot).tts_values.add(at) = value.unwrap_or(0.into());
                 *(*slot).tts_isnull.add(at) = value.is_none();
             }

@@ -152,7 +152,8 @@ pub unsafe fn collision(
     state: *mut sys::EState,
     index: Oid,
 ) -> Option<sys::ItemPointerData> {
-    let (mut other, indexes) = (sys::ItemPointerData::default(), sys::lappend_oid(null_mut(), index));
+    let mut other = sys::ItemPointerData::default();
+    let indexes = sys::lappend_oid(null_mut(), index);
     let free = since!(18 {
         sys::ExecCheckIndexConstraints(result, slot, state, &mut other, &mut sys::ItemPointerData::default(), indexes)
     } else {

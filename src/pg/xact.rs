@@ -126,7 +126,8 @@ pub fn transaction<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 pub fn subtransaction<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     // SAFETY: the sequence that PL/pgSQL uses for an exception block.
     unsafe {
-        let (context, owner) = (sys::CurrentMemoryContext, sys::CurrentResourceOwner);
+        let context = sys::CurrentMemoryContext;
+        let owner = sys::CurrentResourceOwner;
         sys::BeginInternalSubTransaction(std::ptr::null());
         sys::CurrentMemoryContext = context;
         SCOPES.with_borrow_mut(|scopes| scopes.push(Rc::default()));

@@ -1,10 +1,11 @@
 //! Questions to the publisher, in SQL.
-use crate::catalog::shapes::Column;
+use crate::catalog::column_history::Column;
 use crate::catalog::tables::Membership;
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::text::{Name, literal};
 use crate::row::{Row, list, record};
+use crate::sqlstate;
 use serde::{Deserialize, Serialize};
 use stream::Lsn;
 
@@ -64,7 +65,7 @@ pub(super) fn planning(tables: &[&Published]) -> String {
 }
 
 /// A query of whether a snapshot can still read these tables, which are locked. TRUNCATE and the ALTER TABLEs that
-/// rewrite would otherwise make one look empty. [`require_pinned`] takes the answer.
+/// rewrite would otherwise make one look empty, and a query finds its columns by the names that they have now. [`require_pinned`] takes the answer.
 pub(super) fn still_readable(tables: &[&Published]) -> String {
     let row = |(at, table): (usize, &&Published)| {
         format!("({at}, {}, {}::oid, {})", literal(&table.name.quoted()), table.oid, table.partitioned)
@@ -72,6 +73,8 @@ pub(super) fn still_readable(tables: &[&Published]) -> String {
     format!(
         "SELECT name::regclass = id AND NOT (is_partitioned AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = id AND inhrelid <> ALL (tree)))
             AND (SELECT bool_and(pg_relation_filenode(oid) IS NOT DISTINCT FROM nullif(relfilenode, 0)) FROM pg_class WHERE oid = ANY (tree))
+            AND NOT EXISTS (SELECT FROM pg_attribute, pg_identify_object_as_address('pg_class'::regclass, id, attnum) now
+                            WHERE attrelid = id AND attnum > 0 AND NOT attisdropped AND xmax <> '0' AND object_names[3] IS DISTINCT FROM attname::text)
          FROM (VALUES {}) t (n, name, id, is_partitioned), LATERAL (SELECT ARRAY(SELECT relid::oid FROM pg_partition_tree(id)) || id) p (tree)
          ORDER BY n",
         list(tables.iter().enumerate(), row)
@@ -79,11 +82,12 @@ pub(super) fn still_readable(tables: &[&Published]) -> String {
 }
 
 pub fn require_pinned(tables: &[&Published], answer: Result<Vec<Row>>) -> Result {
-    let rows = answer.or_else(|error| if error.code == "42P01" { Ok(Vec::new()) } else { Err(error) })?;
+    let rows =
+        answer.or_else(|error| if error.code == sqlstate::UNDEFINED_TABLE { Ok(Vec::new()) } else { Err(error) })?;
     let Some(at) = (0..tables.len()).find(|&at| !rows.get(at).is_some_and(Row::flag)) else { return Ok(()) };
     let message =
         format!("table {} was rewritten or altered on the publisher while it was being read", tables[at].name);
-    Err(Error::coded(Kind::Publisher, "40001", message))
+    Err(Error::coded(Kind::Publisher, sqlstate::SERIALIZATION_FAILURE, message))
 }
 
 pub fn published(connection: &mut Connection, publications: &Vec<String>) -> Result<Vec<Published>> {
@@ -102,7 +106,7 @@ pub fn require_publications(connection: &mut Connection, publications: &Vec<Stri
     let others = others.map(|others| format!(", or name one that it has: {others}")).unwrap_or_default();
     Err(Error::coded(
         Kind::Setup,
-        "42704",
+        sqlstate::UNDEFINED_OBJECT,
         format!("publication \"{name}\" does not exist in database \"{database}\" of the publisher"),
     )
     .hint(format!("Run CREATE PUBLICATION {} FOR ALL TABLES there{others}.", crate::pg::text::ident(&name))))

@@ -9,6 +9,7 @@ use crate::pg::libpq::{self, Connection, Options};
 use crate::pg::program::Login;
 use crate::pg::{process, shared, spi, text, xact};
 use crate::settings;
+use crate::sqlstate;
 use std::time::{Duration, Instant};
 
 /// Deliberately not `Debug`: it holds a password.
@@ -176,7 +177,8 @@ impl Publisher {
         let left = |deadline: Instant| deadline.saturating_duration_since(Instant::now()).max(Duration::from_secs(1));
         let patience = self.deadline.map_or(Duration::MAX, left).min(settings::timeout());
         let timeout = limit.map_or(patience, Duration::from_secs).min(patience);
-        let (mut attempt, mut left) = (self.clone(), self.hosts());
+        let mut attempt = self.clone();
+        let mut left = self.hosts();
         loop {
             left -= 1;
             match Connection::open(&attempt.options, timeout, waiting).await {
@@ -219,6 +221,10 @@ impl Publisher {
 }
 
 fn password_required() -> Error {
-    Error::coded(Kind::Setup, "2F003", "a role that is not a superuser must authenticate to the publisher by password")
-        .hint("Put password=... in the conninfo, and have the publisher's pg_hba.conf ask for it.")
+    Error::coded(
+        Kind::Setup,
+        sqlstate::PROHIBITED_SQL_STATEMENT_ATTEMPTED,
+        "a role that is not a superuser must authenticate to the publisher by password",
+    )
+    .hint("Put password=... in the conninfo, and have the publisher's pg_hba.conf ask for it.")
 }

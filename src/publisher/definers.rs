@@ -3,12 +3,16 @@
 //! The planner calls functions that it finds in a table's indexes, statistics and partition key. `SET ROLE` is no guard,
 //! since such a function can undo it. So a query of such a table is opened as a cursor inside a temporary
 //! `SECURITY DEFINER` function of the owner's, where nothing can, and is then only fetched from.
-use super::catalog;
+use super::{catalog, questions};
+use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::text::literal;
 use crate::row::Row;
+use crate::sqlstate;
 use std::collections::{BTreeSet, HashMap};
+
+pub const QUERY: &str = include_str!("../../sql/publisher/definers.sql");
 
 const USE_PLAIN_ROLE: &str = "An index, statistics object or partition key of a table calls code of its owner's, which a superuser \
 must not run. Give the conninfo a role that is no superuser, and has REPLICATION, BYPASSRLS and SELECT.";
@@ -28,13 +32,12 @@ pub struct Relation<'a> {
 impl Definers {
     /// The connection has no transaction open.
     pub fn load(connection: &mut Connection) -> Result<Definers> {
-        let definers: HashMap<u32, u32> =
-            connection.one(include_str!("../../sql/publisher/definers.sql"), &[])?.json()?;
+        let definers: HashMap<u32, u32> = connection.one(QUERY, &[])?.json()?;
         for owner in definers.values().collect::<BTreeSet<_>>() {
             let script = include_str!("../../sql/publisher/open_cursor.sql").replace("@owner@", &owner.to_string());
             match connection.query(&script, &[]) {
                 // A standby makes no function. That matters only once such a table is read.
-                Err(error) if error.code == "25006" => break,
+                Err(error) if error.code == sqlstate::READ_ONLY_SQL_TRANSACTION => break,
                 made => drop(made?),
             }
         }
@@ -66,7 +69,15 @@ impl Definers {
         );
         // The owner may be subject to its own row security, or lack a right; or the function may be missing.
         let advise = |error: Error| {
-            if ["42501", "42883", "3F000"].contains(&error.code.as_str()) { refusal(relation, &error) } else { error }
+            if error.is_any(&[
+                sqlstate::INSUFFICIENT_PRIVILEGE,
+                sqlstate::UNDEFINED_FUNCTION,
+                sqlstate::INVALID_SCHEMA_NAME,
+            ]) {
+                refusal(relation, &error)
+            } else {
+                error
+            }
         };
         connection.query(&open, &[]).map_err(advise)
     }
@@ -81,8 +92,16 @@ impl Definers {
     }
 }
 
+/// Whether a query of this relation may not be planned as the conninfo's role.
+pub fn are_needed(subscription: &Subscription, relation: u32) -> Result<bool> {
+    Ok(Definers(questions::ask(subscription, QUERY, &[])?.json()?).covers(relation))
+}
+
 fn refusal(relation: Relation<'_>, cause: &Error) -> Error {
-    Error::setup(format!("{} cannot be read as its owner: {}", relation.name, cause.message), USE_PLAIN_ROLE)
+    Error::setup(
+        format!("{} cannot be read as its owner: {}", relation.name.trim_start_matches("ONLY "), cause.message),
+        USE_PLAIN_ROLE,
+    )
 }
 
 #[derive(Clone, Copy)]

@@ -3,6 +3,7 @@ pub mod catalog;
 mod connect;
 pub mod definers;
 pub mod position;
+pub mod questions;
 pub mod raw;
 mod reader;
 pub mod replication;

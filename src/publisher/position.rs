@@ -21,10 +21,11 @@ use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::text::literal;
+use crate::sqlstate;
 use std::time::Instant;
 use stream::Lsn;
 
-pub(super) const FLUSHED: &str =
+pub const FLUSHED: &str =
     "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END";
 
 /// How far the publisher's log is on disk, and so can be sent.
@@ -42,7 +43,7 @@ pub async fn after_visible_commits(connection: &mut Connection) -> Result<Lsn> {
     // An asynchronous commit may be unflushed, and nothing need flush it soon. Committing an empty message does.
     match connection.ask("SELECT pg_logical_emit_message(true, 'pg_receiver', '')", &[]).await {
         // Taking a transaction ID writes a commit record, which the WAL writer flushes within a few `wal_writer_delay`.
-        Err(error) if error.code == "42501" => {
+        Err(error) if error.code == sqlstate::INSUFFICIENT_PRIVILEGE => {
             connection.ask("SELECT pg_current_wal_insert_lsn() FROM pg_current_xact_id()", &[]).await?.value()
         }
         answer => answer?.value(),
@@ -87,7 +88,7 @@ pub fn require_followed(walsender: &mut Connection, subscription: &Subscription)
     }
     Err(Error::coded(
         Kind::Publisher,
-        "08000",
+        sqlstate::CONNECTION_EXCEPTION,
         "the conninfo now leads to another server or timeline than the stream is from",
     )
     .hint("Try again once the subscription streams from it. receiver.status says why it does not."))

@@ -9,6 +9,7 @@ use crate::error::Result;
 use crate::pg::libpq::Connection;
 use crate::pg::text::{literal, quoted};
 use crate::row::Row;
+use crate::sqlstate;
 
 pub struct Reader {
     pub connection: Connection,
@@ -43,6 +44,20 @@ impl Reader {
             self.connection.query("ROLLBACK", &[])?;
         }
         Ok(())
+    }
+
+    /// Runs `work` in a transaction of its own, and again if it has not got a lock on either server. It has the reader to pin and query.
+    pub fn in_transaction<T>(&mut self, mut work: impl FnMut(&mut Reader) -> Result<T>) -> Result<T> {
+        let deadline = std::time::Instant::now() + crate::settings::timeout();
+        let may_retry = |reader: &Reader| reader.connection.retries_locks && std::time::Instant::now() < deadline;
+        loop {
+            self.rest()?;
+            self.connection.query(&self.begin, &[])?;
+            match work(self) {
+                Err(error) if error.code == sqlstate::LOCK_NOT_AVAILABLE && may_retry(self) => {}
+                outcome => return self.rest().and(outcome),
+            }
+        }
     }
 
     /// Runs `work` in a transaction of its own, and again if it has not got a lock.

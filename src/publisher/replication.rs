@@ -1,13 +1,14 @@
 //! The commands of the replication protocol.
 use super::Publisher;
 use crate::catalog::origins;
-use crate::catalog::subscription::{Format, Subscription};
+use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::shared::Text;
 use crate::pg::text::{literal, quoted};
 use crate::pg::{process, report, xact};
 use crate::row::{list, record};
+use crate::sqlstate;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 use stream::Lsn;
@@ -112,7 +113,7 @@ pub fn end_waiting_snapshots(walsender: &mut Connection, prefix: &str) -> Result
     );
     match walsender.query(&sql, &[]) {
         // The conninfo named another role then.
-        Err(error) if error.code == "42501" => Ok(()),
+        Err(error) if error.code == sqlstate::INSUFFICIENT_PRIVILEGE => Ok(()),
         outcome => outcome.map(drop),
     }
 }
@@ -120,7 +121,9 @@ pub fn end_waiting_snapshots(walsender: &mut Connection, prefix: &str) -> Result
 /// Meanwhile the subscription shows which transaction it waits for.
 pub fn await_snapshot(walsender: &mut Connection, subscription: &Subscription) -> Result<Snapshot> {
     let show = |text: &str| subscription.key().with(|entry| entry.status.awaited = Text::new(text));
-    let (mut watcher, mut looked_at, mut probed_at) = (None, Instant::now(), Instant::now());
+    let mut watcher = None;
+    let mut looked_at = Instant::now();
+    let mut probed_at = Instant::now();
     let waited = process::poll(None, || {
         if subscription.speaks_sql() && looked_at.elapsed() >= LOOK_EVERY {
             // A publisher that has no connection to spare still gives the snapshot.
@@ -166,7 +169,9 @@ fn awaited_transaction(
 
 pub fn plugin_hint(error: Error, plugin: &str) -> Error {
     match error.code.as_str() {
-        "42501" | "58P01" if plugin != "pgoutput" => error.hint(plugin_advice(plugin)),
+        sqlstate::INSUFFICIENT_PRIVILEGE | sqlstate::UNDEFINED_FILE if plugin != "pgoutput" => {
+            error.hint(plugin_advice(plugin))
+        }
         _ => error,
     }
 }
@@ -180,10 +185,11 @@ pub fn plugin_advice(plugin: &str) -> String {
 /// A slot that is not there counts as dropped. It does not use WAIT: that would outlast our connection, and take the
 /// slot from whoever is using it at their next reconnection.
 pub fn drop_slot(walsender: &mut Connection, slot: &str) -> Result {
-    let (command, deadline) = (format!("DROP_REPLICATION_SLOT {}", quoted(slot)), Instant::now() + SLOT_RELEASE);
+    let command = format!("DROP_REPLICATION_SLOT {}", quoted(slot));
+    let deadline = Instant::now() + SLOT_RELEASE;
     let attempt = || match walsender.query(&command, &[]) {
-        Err(error) if error.code == "55006" && Instant::now() < deadline => Ok(None),
-        Err(error) if error.code != "42704" => Err(error),
+        Err(error) if error.code == sqlstate::OBJECT_IN_USE && Instant::now() < deadline => Ok(None),
+        Err(error) if error.code != sqlstate::UNDEFINED_OBJECT => Err(error),
         _ => Ok(Some(())),
     };
     process::poll(None, attempt).map(drop)
@@ -198,7 +204,7 @@ pub fn start(walsender: &mut Connection, subscription: &Subscription, from: Lsn,
     let captures = subscription.capture_secret.is_some();
     let mut options = BTreeMap::<&str, String>::new();
     let mut set = |name: &'static str, value: &str| options.insert(name, value.into());
-    if subscription.format == Format::Raw {
+    if !subscription.stream().has_publications {
         set("include_transaction", "on");
     } else {
         set("publication_names", &publications);

@@ -2,22 +2,19 @@
 //!
 //! What has to be created is first stored as pending, in one transaction, and crossed off as it is made. So a crash
 //! cannot leave a table that looks like the user's own but lacks its indexes.
-use super::columns;
-use super::columns::Editor;
-use super::ddl::{Ddl, relation_owner};
-use super::object::{Attribute, Details, Kind, Object, Table, table_key};
-use super::poll::{layout, names};
-use super::rights;
-use super::shaped::{self, Adapted};
-use super::statements;
-use super::store::Awaits;
-use crate::catalog::mapping::Mapping;
-use crate::catalog::tables;
+use super::align::{Columns, LocalTable};
+use super::object::{Attribute, Details, Kind, Object, Table, local_form};
+use super::pending::Awaits;
+use super::poll::{names, partitions};
+use super::{Ddl, local, parts, rights, statements, tenants};
+use crate::catalog::{mapping, owners, tables};
 use crate::error::{Error, Result};
-use crate::pg::text::{Name, ident};
-use crate::pg::{Oid, role, spi, xact};
-use description::order;
-use std::cmp::Reverse;
+use crate::pg::text::Name;
+use crate::pg::{role, spi, xact};
+use crate::sqlstate;
+use description::{order, plain_type};
+use plan::guard::Claim;
+use plan::{Evidence, Sharing, When};
 use std::collections::{HashMap, HashSet};
 
 /// Each object holds a few locks until its transaction ends.
@@ -27,17 +24,25 @@ const OBJECTS_A_TRANSACTION: usize = 50;
 pub fn plan(ddl: Ddl<'_>, objects: &[Object]) -> Result {
     let mut tables: Vec<&Object> = objects.iter().filter(|object| object.kind() == Kind::Table).collect();
     tables.sort_by_key(|table| table.depth);
-    let (mut missing, mut unmapped) = (HashSet::new(), HashSet::new());
+    let mut missing = HashSet::new();
+    let mut unmapped = HashSet::new();
+    // The roots whose partitions are ours to make. How any other is partitioned here is the user's business.
+    let mut our_roots = HashSet::new();
     for table in tables.iter().filter(|table| table.under == table.oid) {
         if ddl.table_of(table)? == table.name {
             unmapped.insert(table.oid);
+            let is_tenants = |found: local::Found| {
+                Ok::<_, Error>(
+                    owners::is_created(found.id())? && ddl.policy_of(&table.name)?.sharing == Sharing::Tenant,
+                )
+            };
+            our_roots.extend(local::find(ddl, table)?.map_or(Ok(true), is_tenants)?.then_some(table.oid));
         }
     }
     for table in tables {
-        // How a table is partitioned here is the user's business, unless it is created here too.
         let is_ours_to_make = match table.under {
             0 => !unmapped.is_empty(),
-            root => root == table.oid || missing.contains(&root) && unmapped.contains(&root),
+            root => root == table.oid || our_roots.contains(&root),
         };
         if is_ours_to_make && ddl.local_owner(table)?.is_none() {
             missing.insert(table.oid);
@@ -55,9 +60,22 @@ pub fn plan(ddl: Ddl<'_>, objects: &[Object]) -> Result {
         let is_stricter = object.kind() == Kind::DomainCheck && ddl.subscription.polls_schema() && has_domain(object)?;
         if !(is_stricter || is_followed && (object.kind() > Kind::Table || ddl.store().get(&object.key)?.is_some())) {
             ddl.store().put(object, ddl.lsn, awaits)?;
+            if awaits.is_none() && !object.kind().is_part_of_table() {
+                adopt(ddl, object)?;
+            }
         }
     }
     Ok(())
+}
+
+/// Notes that the namesake which is here already stands for this object. In a whole database it follows the publisher's
+/// as if it had been created, and so does one that another subscription has created for a table that they share.
+fn adopt(ddl: Ddl<'_>, object: &Object) -> Result {
+    let Some(found) = local::find(ddl, object)? else { return Ok(()) };
+    let is_shared =
+        object.kind() < Kind::Table && mapping::has_tenants(ddl.subscription.id)? && owners::is_created(found.id())?;
+    let claim = if ddl.subscription.brings_all() || is_shared { Claim::Created } else { Claim::Adopted };
+    owners::claim(ddl.subscription.id, found.id(), &object.key, claim)
 }
 
 fn is_unvalidated_domain_check(object: &Object) -> bool {
@@ -67,6 +85,13 @@ fn is_unvalidated_domain_check(object: &Object) -> bool {
 fn has_domain(check: &Object) -> Result<bool> {
     let Details::DomainCheck { domain, .. } = &check.details else { return Ok(false) };
     let sql = "SELECT EXISTS (SELECT FROM pg_type WHERE typtype = 'd' AND format_type(oid, NULL) = $1)";
+    Ok(spi::one(sql, &[domain])?.flag())
+}
+
+/// Whether a table uses the domain of this check.
+fn has_columns(check: &Object) -> Result<bool> {
+    let Details::DomainCheck { domain, .. } = &check.details else { return Ok(false) };
+    let sql = "SELECT EXISTS (SELECT FROM pg_depend WHERE (refclassid, refobjid, classid) = ('pg_type'::regclass, to_regtype($1), 'pg_class'::regclass))";
     Ok(spi::one(sql, &[domain])?.flag())
 }
 
@@ -81,7 +106,10 @@ pub fn finish_abandoned(ddl: Ddl<'_>, tables: &HashSet<Name>, objects: &[Object]
         // Only checks that were never validated are owed. The others came with the table.
         let awaits = if object.kind() == Kind::Check { Awaits::AllTables } else { awaited_by(object) };
         ddl.store().put(object, ddl.lsn, is_owed.then_some(awaits))?;
-        ddl.store().forget_abandoned(&table)?;
+        ddl.pending().forget_abandoned(&table)?;
+        if object.kind() == Kind::Table {
+            adopt(ddl, object)?;
+        }
     }
     Ok(())
 }
@@ -119,7 +147,7 @@ pub fn tables_and_types(ddl: Ddl<'_>, within: Within) -> Result {
         Within::OwnTransactions => xact::transaction(|| tables::lock_out_others().and_then(|()| work())),
     };
     let mut pending = Vec::new();
-    step(&mut || ddl.store().pending(Awaits::Nothing).map(|found| pending = found))?;
+    step(&mut || ddl.pending().awaiting(Awaits::Nothing).map(|found| pending = found))?;
     if !pending.is_empty() {
         step(&mut || provide_owners(ddl, &pending))?;
     }
@@ -139,7 +167,7 @@ pub fn tables_and_types(ddl: Ddl<'_>, within: Within) -> Result {
                     Some(attached) if object.kind() == Kind::Table => &attached[..],
                     _ => &[],
                 };
-                failed.extend(ddl.attempt(|| create(ddl, object, attached))?.map(|error| (object, error)));
+                failed.extend(ddl.attempt(|| self::object(ddl, object, attached))?.map(|error| (object, error)));
             }
             Ok(())
         })?;
@@ -156,9 +184,9 @@ pub fn tables_and_types(ddl: Ddl<'_>, within: Within) -> Result {
         return Err(Error::setup(message, "Create or install what it needs here, or create the table by hand."));
     }
     step(&mut || {
-        failed.iter().try_for_each(|(object, error)| {
-            ddl.give_up("created", object, error).and(ddl.store().set_pending(&object.key, None))
-        })
+        failed
+            .iter()
+            .try_for_each(|(object, error)| ddl.give_up("created", object, error).and(ddl.pending().cross_off(object)))
     })
 }
 
@@ -177,68 +205,88 @@ fn provide_owners(ddl: Ddl<'_>, pending: &[Object]) -> Result {
         .try_for_each(|function| ddl.attempt(|| rights::admit_callers(ddl, function)).map(drop))
 }
 
-fn create(ddl: Ddl<'_>, object: &Object, attached: &[&Object]) -> Result {
-    let is_missing = ddl.local_owner(object)?.is_none();
-    ddl.store().set_pending(&object.key, None)?;
-    if is_missing {
-        ddl.store().claim(object)?;
+/// `attached` holds a table's checks and sequences.
+pub fn object(ddl: Ddl<'_>, object: &Object, attached: &[&Object]) -> Result {
+    ddl.pending().cross_off(object)?;
+    let mut checks = attached.iter().filter(|part| part.kind() == Kind::Check);
+    if ddl.local_owner(object)?.is_some() {
+        adopt(ddl, object)?;
+        return checks.try_for_each(|check| ddl.pending().cross_off(check));
     }
-    if is_missing && partition_like_parent(ddl, object)? {
-        rights::close_created(ddl, object, ddl.new_owner(object)?)?;
-    } else if is_missing {
-        let owner = ddl.new_owner(object)?;
-        let name = &object.name;
+    if object.kind() == Kind::DomainCheck && mapping::has_tenants(ddl.subscription.id)? && has_columns(object)? {
+        return ddl.note(&format!("-- constraint {}", object.name), "not done: other tenants' values need not pass it");
+    }
+    let owner = ddl.new_owner(object)?;
+    if !partition_like_parent(ddl, object)? {
         let (role, home) = match object.kind() {
-            Kind::Schema | Kind::Extension => (ddl.subscription.owner(), name.schema.clone()),
+            Kind::Schema | Kind::Extension => (ddl.subscription.owner(), object.name.schema.clone()),
             Kind::Table => (owner, ddl.table_of(object)?.schema),
-            _ => (owner, name.schema.clone()),
+            _ => (owner, object.name.schema.clone()),
         };
-        if object.kind() == Kind::Extension || object.kind() != Kind::Schema && object.remote_schema.is_some() {
-            ddl.ensure_schema(&home)?;
-        }
-        if let Some(table) = object.as_table() {
-            ddl.ensure_schema(&home)?;
-            let mut sequences = table.columns.iter().filter_map(|column| column.sequence.as_ref());
-            sequences.try_for_each(|options| names::free_sequence(ddl, options))?;
-        }
-        statements::create(ddl, object, owner, attached)?.iter().try_for_each(|sql| ddl.run_in(role, &home, sql))?;
-        if let Some(child) = object.as_table().filter(|table| table.bound.is_none() && !table.parents.is_empty())
-            && ddl.table_of(object)? == *name
+        if matches!(object.kind(), Kind::Extension | Kind::Table)
+            || object.kind() != Kind::Schema && object.remote_schema.is_some()
         {
-            Editor { ddl, table: name.clone(), owner }.match_not_nulls(child)?;
+            ddl.ensure_schema(&home)?;
         }
-        rights::close_created(ddl, object, owner)?;
-        match ddl.attempt(|| attach(ddl, object))? {
-            // The default partition has yet to give up these rows, and one that is published on its own can wait.
-            Some(error) if error.code == "23514" && object.under == object.oid => {
-                ddl.store().set_pending(&object.key, Some(Awaits::AllTables))?
-            }
-            error => error.map_or(Ok(()), Err)?,
+        let columns = object.as_table().into_iter().flat_map(|table| &table.columns);
+        columns
+            .filter_map(|column| column.sequence.as_ref())
+            .try_for_each(|options| names::free_sequence(ddl, options))?;
+        statements::create(ddl, object, owner, attached)?.iter().try_for_each(|sql| ddl.run_in(role, &home, sql))?;
+    }
+    let id = local::find(ddl, object)?.map(|found| found.id());
+    owners::claim(ddl.subscription.id, id.unwrap_or_default(), &object.key, Claim::Created)?;
+    rights::close_created(ddl, object, owner)?;
+    match_not_nulls(ddl, object)?;
+    match ddl.attempt(|| attach(ddl, object))? {
+        // The default partition has yet to give up these rows, and one that is published on its own can wait.
+        Some(error) if error.code == sqlstate::CHECK_VIOLATION && object.under == object.oid => {
+            ddl.pending().create_later(&object.key, Awaits::AllTables)?
         }
+        error => error.map_or(Ok(()), Err)?,
     }
     // Under a column list, a check may need a column that is not here, so each is tried on its own.
-    for check in attached.iter().filter(|part| part.kind() == Kind::Check) {
-        if is_missing { part(ddl, check)? } else { ddl.store().set_pending(&check.key, None)? }
-    }
-    Ok(())
+    checks.try_for_each(|check| parts::create(ddl, check))
 }
 
-/// Does nothing for what is no partition.
-fn attach(ddl: Ddl<'_>, object: &Object) -> Result {
+/// A child that has just been created has taken the NOT NULL of its parents, which it may lack on the publisher.
+fn match_not_nulls(ddl: Ddl<'_>, child: &Object) -> Result {
+    let Some(table) = child.as_table().filter(|table| table.bound.is_none() && !table.parents.is_empty()) else {
+        return Ok(());
+    };
+    let Some(local) = LocalTable::of(ddl, child, ddl.table_of(child)?, When::Reached, Evidence::Reported)? else {
+        return Ok(());
+    };
+    let here = local.columns()?;
+    let now = local_form(table);
+    let as_made = |column: &Attribute| Attribute {
+        not_null: here.iter().any(|here| here.name == column.name && here.not_null),
+        ..column.clone()
+    };
+    let followed: Vec<Attribute> = now.iter().map(as_made).collect();
+    local.align_columns(Columns { followed: &followed, now: &now, sent: None, is_complete: false }).map(drop)
+}
+
+/// Does nothing for what is no partition, or is attached already.
+pub fn attach(ddl: Ddl<'_>, object: &Object) -> Result {
     let Some(table) = object.as_table() else { return Ok(()) };
-    let Some(sql) =
-        statements::attach(&object.name, table).filter(|_| ddl.table_of(object).is_ok_and(|name| name == object.name))
+    let (Some(sql), Some(owner)) = (statements::attach(&object.name, table), local::relation_owner(&object.name)?)
     else {
         return Ok(());
     };
-    let Some(owner) = relation_owner(&object.name)? else { return Ok(()) };
+    if ddl.table_of(object)? != object.name || local::parent_of(&object.name)?.is_some() {
+        return Ok(());
+    }
+    if tenants::would_narrow_default(ddl, object, &table.parents[0])? {
+        return ddl.note(&format!("-- {sql}"), "not done: other tenants still have such rows in the default partition");
+    }
     with_room(ddl, table, &|| ddl.run_in(owner, &object.name.schema, &sql))
 }
 
 /// A partition that the publisher no longer has gives way to a new one.
 fn with_room(ddl: Ddl<'_>, partition: &Table, place: &dyn Fn() -> Result) -> Result {
     while let Some(error) = ddl.attempt(place)? {
-        if !layout::make_room(ddl, partition, &error)? {
+        if !partitions::make_room(ddl, partition, &error)? {
             return Err(error);
         }
     }
@@ -250,10 +298,16 @@ fn with_room(ddl: Ddl<'_>, partition: &Table, place: &dyn Fn() -> Result) -> Res
 fn partition_like_parent(ddl: Ddl<'_>, object: &Object) -> Result<bool> {
     let Some(table) = object.as_table() else { return Ok(false) };
     let (Some(bound), Some(parent)) = (&table.bound, table.parents.first()) else { return Ok(false) };
-    let (name, owner, above) = (ddl.table_of(object)?, ddl.new_owner(object)?, columns::local_columns(parent)?);
-    let Some(parents_owner) = relation_owner(parent)?.filter(|_| name == object.name) else { return Ok(false) };
-    let is_above =
-        |column: &Attribute| above.iter().any(|here| here.name == column.name && here.type_name == column.plain_type());
+    let name = ddl.table_of(object)?;
+    let Some(parents_owner) = local::relation_owner(parent)? else { return Ok(false) };
+    if name != object.name {
+        return Ok(false);
+    }
+    let owner = ddl.new_owner(object)?;
+    let above = local::columns(parent, None)?;
+    let is_above = |column: &Attribute| {
+        above.iter().any(|here| here.name == column.name && plain_type(&here.type_name) == column.plain_type())
+    };
     if role::can_become(owner, parents_owner)
         && above.len() == table.columns.len()
         && table.columns.iter().all(is_above)
@@ -261,116 +315,14 @@ fn partition_like_parent(ddl: Ddl<'_>, object: &Object) -> Result<bool> {
         return Ok(false);
     }
     ddl.ensure_schema(&name.schema)?;
+    if tenants::would_narrow_default(ddl, object, parent)? {
+        let sql = format!("CREATE TABLE {name} (LIKE {parent} INCLUDING ALL){}", statements::partition_by(table));
+        return ddl.run_in(parents_owner, &name.schema, &sql).map(|()| true);
+    }
     let sql = format!("CREATE TABLE {name} PARTITION OF {parent} {bound}{}", statements::partition_by(table));
     with_room(ddl, table, &|| ddl.run_in(parents_owner, &name.schema, &sql))?;
     if owner != parents_owner {
         ddl.hand_over(&name, owner)?;
     }
     Ok(true)
-}
-
-/// The indexes and constraints that wait for this, in an order in which they can be made.
-pub fn pending_parts(ddl: Ddl<'_>, awaited: Awaits) -> Result<Vec<Object>> {
-    let mut pending = ddl.store().pending(awaited)?;
-    sort_parts(&mut pending);
-    Ok(pending)
-}
-
-/// Partitions first: the index of a partitioned table then adopts theirs, names and all.
-pub fn sort_parts(parts: &mut [Object]) {
-    parts.sort_by_key(|part| {
-        (
-            part.kind() != Kind::Table,
-            part.kind() == Kind::ForeignKey,
-            Reverse(part.depth),
-            !part.is_identity(),
-            part.oid,
-        )
-    });
-}
-
-/// One that cannot be made is named and left out. A table is owed its place as a partition.
-pub fn part(ddl: Ddl<'_>, part: &Object) -> Result {
-    ddl.store().set_pending(&part.key, None)?;
-    if part.kind() == Kind::DomainCheck {
-        return ddl.best_effort("created", part, || create(ddl, part, &[]));
-    }
-    let Some(details) = part.as_part() else { return ddl.best_effort("attached", part, || attach(ddl, part)) };
-    let table = ddl.table_of(part)?;
-    let is_mapped = part.table.as_ref() != Some(&table);
-    let Some(owner) = relation_owner(&table)? else { return Ok(()) };
-    // Attaching the partition has made its share of an index that its parent had already.
-    let adopted = "SELECT EXISTS (SELECT FROM pg_inherits JOIN pg_index ON indexrelid = inhrelid WHERE inhparent = to_regclass($1) AND indrelid = to_regclass($2))";
-    // A key that a mapping has loosened is an index here.
-    let as_index = Object { details: Details::Index(details.clone()), ..part.clone() };
-    if ddl.local_owner(part)?.is_some()
-        || part.kind() == Kind::Key
-            && ddl.local_owner(&as_index)?.is_some()
-            && !Mapping::of_local(ddl.subscription.id, &table)?.is_plain()
-        || details.inherits.is_some() && spi::one(adopted, &[&details.inherits, &table.quoted()])?.flag()
-    {
-        return Ok(());
-    }
-    // Under another table's name, an index's own could clash with that of a second mapped table.
-    let name = if is_mapped { String::new() } else { ident(&part.name.name) + " " };
-    let (definition, is_loosened) = match shaped::adapt(ddl, part, &table)? {
-        Adapted::AsDescribed => (details.definition.clone(), false),
-        Adapted::Redefined(definition) => (definition, false),
-        Adapted::Loosened(definition) => (definition, true),
-        Adapted::LeftOut => {
-            return ddl.note(&format!("-- constraint {} of {table}", ident(&part.name.name)), shaped::LEFT_OUT);
-        }
-    };
-    // Before version 18 a temporal key is a plain one, which every row passes too.
-    let definition = match part.kind() {
-        Kind::Key if !cfg!(feature = "pg18") => definition.replace(" WITHOUT OVERLAPS)", ")"),
-        _ => definition,
-    };
-    let mut statements = vec![match part.kind() {
-        _ if is_loosened => format!("CREATE INDEX {name}ON {table} USING {definition}"),
-        Kind::Index => {
-            let (unique, only) =
-                (if details.unique { "UNIQUE " } else { "" }, if details.not_valid { "ONLY " } else { "" });
-            format!("CREATE {unique}INDEX {name}ON {only}{table} USING {definition}")
-        }
-        Kind::Key if is_mapped => format!("ALTER TABLE {table} ADD {definition}"),
-        _ => format!("ALTER TABLE {table} ADD CONSTRAINT {} {definition}", ident(&part.name.name)),
-    }];
-    let identity =
-        ddl.store().get(&table_key(part.table_oid))?.and_then(|(_, table)| table.as_table()?.identity.clone());
-    let identity =
-        identity.filter(|identity| details.is_identity && !is_mapped && !is_loosened && identity.starts_with("USING"));
-    statements.extend(identity.map(|identity| format!("ALTER TABLE ONLY {table} REPLICA IDENTITY {identity}")));
-    let run = |statements: &[String]| {
-        if ddl.subscription.polls_schema() && !is_mapped {
-            names::free(ddl, part)?;
-        }
-        let referenced = referenced_table(part)?;
-        statements.iter().try_for_each(|sql| ddl.run_referring(owner, &table.schema, referenced.as_deref(), sql))?;
-        // One that was lifted for a while may be the user's.
-        if part.key.starts_with("lifted:") { Ok(()) } else { ddl.store().claim(part) }
-    };
-    // What the check reads may have changed since the rows passed it.
-    if details.may_read_tables && !details.not_valid && ddl.attempt(|| run(&statements))?.is_some() {
-        return ddl.best_effort("created", part, || run(&[format!("{} NOT VALID", statements[0])]));
-    }
-    if ddl.local_owner(part)?.is_some() {
-        return Ok(());
-    }
-    ddl.best_effort("created", part, || validating(owner, part, || run(&statements)))
-}
-
-/// Validating a foreign key plans a query of the referenced table, and planning calls that table's functions.
-pub fn validating(owner: Oid, part: &Object, work: impl FnOnce() -> Result) -> Result {
-    let sql = "SELECT relowner, relnamespace FROM pg_class WHERE oid = to_regclass($1)";
-    let planner = spi::one(sql, &[&referenced_table(part)?])?.found()?;
-    match planner.filter(|_| role::is_superuser(owner)) {
-        Some(planner) => spi::planned_as(planner, work),
-        None => work(),
-    }
-}
-
-fn referenced_table(part: &Object) -> Result<Option<String>> {
-    let Details::ForeignKey(key) = &part.details else { return Ok(None) };
-    spi::one(r#"SELECT substring($1 FROM '\) REFERENCES ((?:"[^"]*"|[^"(])+)\(')"#, &[&key.definition])?.value()
 }

@@ -1,15 +1,18 @@
 //! Runs schema statements: one at a time, with the right role, and on the record.
+use super::guard::dependents;
 use super::object::{Details, Object};
+use super::pending::Pending;
 use super::store::Store;
-use super::{dependents, rights};
+use super::{local, rights};
+use crate::catalog::mapping::{self, Mapping};
 use crate::catalog::subscription::Subscription;
-use crate::catalog::{history, mapping, roles};
+use crate::catalog::{history, policy, roles};
 use crate::error::{self, Error, Result};
 use crate::pg::text::{Name, ident};
 use crate::pg::{Oid, hooks, parser, report, role, spi, table, xact};
-use crate::retry;
-use crate::row::{Params, Row};
-use description::Address;
+use crate::row::Row;
+use crate::sqlstate;
+use plan::Policy;
 use stream::Lsn;
 
 /// Every reader of a table queues behind a statement that waits for it. Autovacuum gives way after `deadlock_timeout`.
@@ -29,6 +32,10 @@ pub struct Ddl<'a> {
 impl Ddl<'_> {
     pub fn store(&self) -> Store {
         Store(self.subscription.id)
+    }
+
+    pub fn pending(&self) -> Pending {
+        Pending(self.subscription.id)
     }
 
     /// Descriptions hold expressions from the publisher's users, so `role` is never more than the object's owner.
@@ -72,11 +79,13 @@ impl Ddl<'_> {
         loop {
             match xact::subtransaction(run) {
                 Ok(_) => return self.note(sql, "applied"),
-                Err(error) if error.code == "55P03" => return Err(lock_not_got(sql)?.during(format!("running {sql}"))),
+                Err(error) if error.code == sqlstate::LOCK_NOT_AVAILABLE => {
+                    return Err(lock_not_got(sql)?.during(format!("running {sql}")));
+                }
                 Err(error)
-                    if error.code == "42501"
+                    if error.code == sqlstate::INSUFFICIENT_PRIVILEGE
                         && self.subscription.owner_is_superuser
-                        && reaches_others_heirs(role, sql)? =>
+                        && reaches_others_children(role, sql)? =>
                 {
                     return self.run_guarded(sql);
                 }
@@ -114,7 +123,7 @@ impl Ddl<'_> {
     /// Undoes `work` if it fails for a reason that will not pass, and returns that reason.
     pub fn attempt(&self, work: impl FnOnce() -> Result) -> Result<Option<Error>> {
         match xact::subtransaction(work) {
-            Err(error) if retry::passes_by_itself(&error) => Err(error),
+            Err(error) if error.passes_by_itself() => Err(error),
             outcome => Ok(outcome.err()),
         }
     }
@@ -145,44 +154,12 @@ impl Ddl<'_> {
 
     /// The owner of the object's namesake here, if there is one.
     pub fn local_owner(&self, object: &Object) -> Result<Option<Oid>> {
-        let (schema, name) = (&object.name.schema, &object.name.name);
-        let (whole, table) = (object.name.quoted(), || self.table_of(object).map(|table| table.quoted()));
-        let (sql, params): (&str, Params<'_>) = match &object.details {
-            Details::Schema => ("SELECT nspowner FROM pg_namespace WHERE nspname = $1::name", &[name]),
-            Details::Extension => ("SELECT extowner FROM pg_extension WHERE extname = $1::name", &[name]),
-            Details::Collation { .. } => {
-                ("SELECT collowner FROM pg_collation WHERE oid = to_regcollation($1)", &[&whole])
-            }
-            Details::Enum { .. } | Details::Range { .. } | Details::Domain { .. } | Details::Composite { .. } => (
-                "SELECT typowner FROM pg_type WHERE typname = $2::name AND typnamespace = to_regnamespace(quote_ident($1))",
-                &[schema, name],
-            ),
-            Details::Function { arguments, .. } => (
-                "SELECT proowner FROM pg_proc WHERE proname = $2::name AND pronamespace = to_regnamespace(quote_ident($1)) AND oidvectortypes(proargtypes) = $3",
-                &[schema, name, arguments],
-            ),
-            // The address of a prefix operator is not one that the server takes back.
-            Details::Other(other) if other.word == "OPERATOR" => {
-                let sql = "SELECT oprowner FROM pg_operator WHERE oid >= 16384 AND oprcode <> 0 AND (pg_identify_object(tableoid, oid, 0)).identity = $1";
-                return spi::one(sql, &[&other.identity])?.value();
-            }
-            Details::Other(other) => return owner_at(&other.address),
-            Details::Sequence { .. } => return relation_owner(&object.name),
-            Details::Table(_) => return relation_owner(&self.table_of(object)?),
-            Details::DomainCheck { domain, .. } => (
-                "SELECT typowner FROM pg_constraint JOIN pg_type t ON t.oid = contypid WHERE conname = $2::name AND t.oid = to_regtype($1)",
-                &[domain, name],
-            ),
-            Details::Index(_) => (
-                "SELECT relowner FROM pg_index JOIN pg_class i ON i.oid = indexrelid WHERE indrelid = to_regclass($1) AND relname = $2::name",
-                &[&table()?, name],
-            ),
-            Details::Check(_) | Details::Key(_) | Details::ForeignKey(_) => (
-                "SELECT relowner FROM pg_constraint JOIN pg_class t ON t.oid = conrelid WHERE conrelid = to_regclass($1) AND conname = $2::name",
-                &[&table()?, name],
-            ),
-        };
-        spi::one(sql, params)?.value()
+        Ok(local::find(*self, object)?.map(|found| found.owner))
+    }
+
+    /// That of a local table, or of the published table whose partition it is.
+    pub fn policy_of(&self, table: &Name) -> Result<Policy> {
+        policy::of(&Mapping::of_local(self.subscription.id, table)?, table)
     }
 
     /// Who owns an object that is created here: the namesake of its owner on the publisher. If there is none it is
@@ -202,11 +179,11 @@ impl Ddl<'_> {
 }
 
 /// Whether it alters a table of `role` that has a partition or child of another owner, as `OWNER TO` leaves them.
-fn reaches_others_heirs(role: Oid, statement: &str) -> Result<bool> {
-    let sql = "WITH RECURSIVE heir (oid) AS (
+fn reaches_others_children(role: Oid, statement: &str) -> Result<bool> {
+    let sql = "WITH RECURSIVE child (oid) AS (
             SELECT oid FROM pg_class WHERE relowner = $1::oid AND relhassubclass AND starts_with($2, 'ALTER TABLE ' || oid::regclass || ' ')
-            UNION SELECT inhrelid FROM pg_inherits JOIN heir ON inhparent = oid)
-        SELECT bool_or(NOT pg_has_role($1::oid, relowner, 'USAGE')) FROM heir JOIN pg_class USING (oid)";
+            UNION SELECT inhrelid FROM pg_inherits JOIN child ON inhparent = oid)
+        SELECT bool_or(NOT pg_has_role($1::oid, relowner, 'USAGE')) FROM child JOIN pg_class USING (oid)";
     Ok(spi::one(sql, &[&role, &statement])?.flag())
 }
 
@@ -216,22 +193,12 @@ fn lock_not_got(statement: &str) -> Result<Error> {
           AND strpos($1 || ' ', ' ' || coalesce(pg_partition_root(relation), relation::regclass) || ' ') > 0";
     let holders =
         spi::one(sql, &[&statement])?.get().map(|pids| format!(" held by process {pids}")).unwrap_or_default();
-    Ok(Error::coded(error::Kind::Local, "55P03", format!("waiting for a lock{holders}, to change the schema"))
-        .hint("The change is tried again and again, and holds up other queries only briefly each time."))
-}
-
-fn owner_at(address: &Address) -> Result<Option<Oid>> {
-    let sql = "SELECT coalesce((SELECT refobjid FROM pg_shdepend d WHERE (d.classid, d.objid, deptype) = (a.classid, a.objid, 'o')
-                                AND dbid = (SELECT oid FROM pg_database WHERE datname = current_database())), 10)
-        FROM pg_get_object_address($1, $2::text[], $3::text[]) a";
-    match xact::subtransaction(|| spi::one(sql, &[&address.kind, &address.names, &address.arguments])) {
-        Err(error) if error.code.starts_with("42") || error.code == "3F000" => Ok(None),
-        found => found?.value(),
-    }
-}
-
-pub fn relation_owner(name: &Name) -> Result<Option<Oid>> {
-    spi::one("SELECT relowner FROM pg_class WHERE oid = to_regclass($1)", &[&name.quoted()])?.value()
+    Ok(Error::coded(
+        error::Kind::Local,
+        sqlstate::LOCK_NOT_AVAILABLE,
+        format!("waiting for a lock{holders}, to change the schema"),
+    )
+    .hint("The change is tried again and again, and holds up other queries only briefly each time."))
 }
 
 /// The object as ALTER, DROP and COMMENT name it, after its kind's word.

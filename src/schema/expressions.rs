@@ -1,15 +1,17 @@
 //! Compiles a mapping's expressions for a table, and refuses those that cannot work.
+use crate::catalog::column_history::{self, Column};
 use crate::catalog::mapping::Mapping;
-use crate::catalog::shapes::{self, Column};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::TableState;
 use crate::error::{Error, Kind, Result};
-use crate::pg::codec::RemoteType;
+use crate::pg::codec::{self, RemoteType};
 use crate::pg::expression::Expression;
 use crate::pg::role::{self, Ownership};
 use crate::pg::text::{Name, ident};
 use crate::pg::{Oid, report, spi, table, xact};
-use crate::retry;
+use crate::sqlstate;
+use description::Attribute;
+use plan::Retention;
 use std::collections::BTreeMap;
 
 /// The type as which expressions see a column: its own if this server has that, and otherwise text.
@@ -24,13 +26,13 @@ pub fn input_type(column: &Column) -> Result<Oid> {
 }
 
 pub fn in_expression(error: Error, column: &str, table: impl std::fmt::Display) -> Error {
-    if retry::passes_by_itself(&error) {
+    if error.passes_by_itself() {
         return error;
     }
     let hint = error.hint.clone().unwrap_or("Give another with receiver.map_table.".into());
     Error::coded(
         Kind::Setup,
-        "42P17",
+        sqlstate::INVALID_OBJECT_DEFINITION,
         format!("the expression for column {} of {table} cannot be used: {}", ident(column), error.message),
     )
     .hint(hint)
@@ -55,7 +57,7 @@ pub fn compile(
         let applies = !mapping.is_for_schema
             || match xact::subtransaction(|| compile().map(|expression| expression.inputs().len())) {
                 Ok(inputs) if inputs > 0 || is_published => true,
-                Err(error) if error.code != "42703" => true,
+                Err(error) if error.code != sqlstate::UNDEFINED_COLUMN => true,
                 _ => is_expected(name)?,
             };
         if !applies {
@@ -97,7 +99,8 @@ pub fn owner_of(subscription: &Subscription, state: &TableState) -> Result<Owner
         "the expressions for table {} would run as its owner, whom the subscription's owner may not act as",
         state.local
     );
-    Err(Error::coded(Kind::Setup, "42501", message).hint("Make the one a member of the other."))
+    Err(Error::coded(Kind::Setup, sqlstate::INSUFFICIENT_PRIVILEGE, message)
+        .hint("Make the one a member of the other."))
 }
 
 /// As `compile`, for a table that is here.
@@ -112,7 +115,67 @@ pub fn compile_for(
         let is_computed_here = state.mapping.is_for_schema
             && !is_published
             && spi::one(has_column, &[&state.local.quoted(), &name])?.flag();
-        Ok(is_computed_here || shapes::ever_had(state.id, name)?)
+        Ok(is_computed_here || column_history::ever_had(state.id, name)?)
     };
     compile(&state.mapping, &state.local, columns, owner_of(subscription, state)?, &is_expected)
+}
+
+/// Which of these published columns a mapping's expressions replace or read.
+pub fn concerned(mapping: &Mapping, columns: &[Attribute]) -> plan::columns::Mapping {
+    let read = columns.iter().map(|column| column.name.clone()).filter(|name| mapping.concerns(name));
+    plan::columns::Mapping {
+        filled: Vec::new(),
+        replaced: mapping.columns.keys().cloned().collect(),
+        read: read.collect(),
+    }
+}
+
+/// The columns that a table's mapping fills. `sent` are the published ones.
+pub fn filled(subscription: &Subscription, state: &TableState, sent: &[Column]) -> Result<Vec<Attribute>> {
+    let mapping = &state.mapping;
+    let column = |name: &str, type_name: &str| Attribute {
+        name: name.into(),
+        type_name: type_name.into(),
+        ..Attribute::default()
+    };
+    let mut filled: Vec<Attribute> =
+        mapping.constants.iter().map(|(name, constant)| column(name, &constant.type_name)).collect();
+    if !mapping.columns.is_empty() {
+        for (name, expression) in compile_for(subscription, state, sent)? {
+            let replaced = sent.iter().find(|column| column.name == name);
+            let type_name = expression.type_oid.map(|oid| codec::type_name(oid, -1));
+            let type_name = type_name.as_deref().or(replaced.map(|column| column.type_name.as_str())).unwrap_or("text");
+            filled.push(Attribute { not_null: replaced.is_some_and(|column| column.key), ..column(&name, type_name) });
+        }
+    }
+    if mapping.mode == Retention::History {
+        let missing = Some("{-infinity}".into());
+        filled.push(Attribute {
+            not_null: true,
+            default: Some("'-infinity'".into()),
+            missing,
+            ..column(Retention::VALID_FROM, "timestamptz")
+        });
+    }
+    filled.extend(mapping.mode.end_column().map(|name| column(name, "timestamptz")));
+    Ok(filled)
+}
+
+/// Refuses to go on if a column that an expression reads or replaces has got a name that none does. `now` has the
+/// numbers of the published columns.
+pub fn require_still_hidden(state: &TableState, now: &BTreeMap<String, i16>) -> Result {
+    for (old, number) in state.membership.numbers.iter().filter(|(old, _)| state.mapping.concerns(old)) {
+        if let Some((new, _)) = now.iter().find(|(new, same)| *same == number && !state.mapping.concerns(new)) {
+            return Err(Error::setup(
+                format!(
+                    "the expression for column {} of {} cannot be used: the publisher has renamed it to {}",
+                    ident(old),
+                    state.local,
+                    ident(new)
+                ),
+                "Give the columns anew, with receiver.map_table or map_schema.",
+            ));
+        }
+    }
+    Ok(())
 }

@@ -1,14 +1,17 @@
 //! Finds the table that the stream announces, and follows its name and its columns.
-use super::ddl::{Ddl, relation_owner};
+use super::local::relation_owner;
 use super::object::{Details, Object};
 use super::poll::{announced, names};
+use super::{Ddl, tenants};
+use crate::catalog::column_history::{self, Column};
 use crate::catalog::mapping;
-use crate::catalog::shapes::{self, Column};
-use crate::catalog::subscription::{Format, Subscription};
+use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Phase, TableState};
 use crate::error::{self, Error, Result};
+use crate::sqlstate;
 
 use crate::pg::text::{Name, ident};
+use plan::Sharing;
 use stream::Lsn;
 use stream::life::Event;
 
@@ -38,17 +41,21 @@ pub fn follow(
     }
     let mut state = match by_oid.map_or_else(|| tables::by_name(subscription.id, seen.name), |state| Ok(Some(state)))? {
         Some(state) => state,
-        None => before_change().and_then(|()| newcomer(subscription, seen))?,
+        None => before_change().and_then(|()| newcomer(ddl, seen))?,
     };
     if seen.lsn < state.from_lsn || !state.is_live() && state.state != Phase::Unpublished {
         return Ok(state);
     }
     let minds_oids = subscription.follows_schema() || subscription.reads_catalog() && subscription.copy_data;
     if minds_oids && ![0, seen.oid].contains(&state.remote_oid) {
-        // Its copy refuses to start while the rows of the table that had the name before are still here.
+        // The rows of the table that had the name before keep its copy from starting, unless they are a tenant's in a shared table.
         before_change()?;
         state.remote_oid = seen.oid;
-        return state.start_over(false).map(|()| state);
+        let is_tenant = state.policy()?.sharing == Sharing::Tenant;
+        if is_tenant {
+            column_history::record(&state, seen.lsn, &[])?;
+        }
+        return state.start_over(is_tenant && state.may_replace_rows(subscription)).map(|()| state);
     }
     if state.state == Phase::Unpublished {
         before_change()?;
@@ -59,9 +66,9 @@ pub fn follow(
         before_change()?;
         rename(ddl, &mut state, seen.name)?;
     }
-    if state.is_live() && subscription.format == Format::Pgoutput {
-        let before = shapes::latest(state.id)?.filter(|columns| !columns.is_empty());
-        if before.as_ref().is_none_or(|before| !shapes::same(before, seen.columns)) {
+    if state.is_live() && subscription.stream().announces_tables {
+        let before = column_history::latest(state.id)?.filter(|columns| !columns.is_empty());
+        if before.as_ref().is_none_or(|before| !column_history::same(before, seen.columns)) {
             before_change()?;
             announced::follow(ddl, &mut state, before.as_deref(), seen.columns)?;
         }
@@ -69,18 +76,26 @@ pub fn follow(
     Ok(state)
 }
 
-fn newcomer(subscription: &Subscription, seen: &Seen<'_>) -> Result<TableState> {
+fn newcomer(ddl: Ddl<'_>, seen: &Seen<'_>) -> Result<TableState> {
+    let subscription = ddl.subscription;
+    let has_predecessor = tenants::move_out(ddl, seen.name, 0)?;
     let local = tables::local_name(subscription.id, seen.name)?;
-    let (exists, can_copy) = (relation_owner(&local)?.is_some(), subscription.reads_catalog());
+    let exists = relation_owner(&local)?.is_some();
+    let can_copy = subscription.reads_catalog();
     if !(exists || subscription.create_tables && can_copy) {
         return Err(missing_table(&local));
     }
     let phase = if can_copy && (subscription.copy_data || !exists) { Phase::Waiting } else { Phase::Ready };
-    tables::register(subscription, seen.name, if subscription.format == Format::Raw { 0 } else { seen.oid }, phase)
+    let oid = if subscription.stream().announces_tables { seen.oid } else { 0 };
+    let mut state = tables::register(subscription, seen.name, oid, phase)?;
+    if has_predecessor {
+        state.start_over(true)?;
+    }
+    Ok(state)
 }
 
 pub fn missing_table(name: &Name) -> Error {
-    Error::coded(error::Kind::Setup, "42P01", format!("table {}.{} does not exist here", name.schema, name.name))
+    Error::coded(error::Kind::Setup, sqlstate::UNDEFINED_TABLE, format!("table {}.{} does not exist here", name.schema, name.name))
         .hint("Create it, name another with receiver.map_table, or have it created with receiver.alter(name, create_tables => true).")
 }
 
@@ -94,7 +109,7 @@ pub fn adopt(ddl: Ddl<'_>, name: &Name, oid: u32) -> Result<TableState> {
 
 /// The publisher's table, known by its OID, may have a new name.
 pub fn rename(ddl: Ddl<'_>, state: &mut TableState, name: &Name) -> Result {
-    if state.remote == *name {
+    if state.remote == *name || tenants::move_in(ddl, state, name)? {
         return Ok(());
     }
     let described = if state.is_renamed { state.remote.clone() } else { state.local.clone() };
@@ -116,17 +131,20 @@ pub fn rename(ddl: Ddl<'_>, state: &mut TableState, name: &Name) -> Result {
     ddl.store().rename_table(&described, if state.is_renamed { name } else { &state.local })?;
     state.remote = name.clone();
     state.save()?;
-    shapes::latest(state.id)?.map_or(Ok(()), |columns| shapes::record(state, ddl.lsn, &columns))
+    column_history::latest(state.id)?.map_or(Ok(()), |columns| column_history::record(state, ddl.lsn, &columns))
 }
 
 pub fn rename_table(ddl: Ddl<'_>, old: &Name, new: &Name) -> Result {
-    match (relation_owner(old)?.filter(|_| old != new), relation_owner(new)?) {
+    if old == new {
+        return Ok(());
+    }
+    match (relation_owner(old)?, relation_owner(new)?) {
         (Some(_), Some(_)) => Err(Error::setup(
             format!("table {old} has been renamed to {new} on the publisher, but a table of that name exists here"),
             format!("Run ALTER TABLE {new} RENAME TO {} here.", ident(&format!("{}_old", new.name))),
         )),
         (Some(owner), None) => {
-            super::alter::move_and_rename(ddl, owner, Object::named(old.clone(), Details::Table(Box::default())), new)
+            super::execute::move_and_rename(ddl, owner, Object::named(old.clone(), Details::Table(Box::default())), new)
         }
         (None, _) => Ok(()),
     }

@@ -1,30 +1,31 @@
 //! The schema here, kept in line with the publisher's.
 //!
-//! No command of the publisher's is replayed. It describes its objects from its catalog, and the statements are made
-//! here: from the description alone to create an object, from the last two descriptions to alter one.
-mod alter;
+//! No command of the publisher's is replayed. `capture`, `poll` and the copy each supply descriptions from its catalog.
+//! `align` has `crates/plan` turn those into steps, `execute` takes the steps, and whatever removes anything passes `guard`.
+pub mod align;
 pub mod capture;
 pub mod changeover;
-mod columns;
+pub mod copying;
 pub mod create;
 mod ddl;
-mod dependents;
-mod drop;
+mod execute;
 pub mod expressions;
 pub mod follow;
+pub mod guard;
+pub mod local;
 mod localize;
 pub mod named;
-mod not_null;
 pub mod object;
+pub mod old_rows;
+pub mod parts;
+pub mod pending;
 pub mod poll;
 pub mod reconcile;
 pub mod rights;
 pub mod sequences;
-pub mod shaped;
 pub mod statements;
 pub mod store;
+pub mod tenants;
 pub mod trust;
 
-pub use alter::realign;
-pub use columns::lift_unvalidated_checks;
 pub use ddl::Ddl;

@@ -8,7 +8,7 @@ use crate::pg::codec::RemoteType;
 use crate::pg::text::quoted;
 use crate::pg::xact;
 use crate::publisher::catalog::Published;
-use crate::publisher::{Publisher, Reader};
+use crate::publisher::{Reader, questions};
 use std::collections::BTreeSet;
 use stream::Lsn;
 
@@ -60,7 +60,8 @@ pub fn in_values<'a>(reader: &mut Reader, tables: impl Iterator<Item = &'a Publi
 
 /// A query of catalogs and OIDs. `None` if no column names anything.
 fn values_of(table: &Published) -> Option<String> {
-    let (mut names, mut lists) = (Vec::new(), Vec::new());
+    let mut names = Vec::new();
+    let mut lists = Vec::new();
     for column in &table.columns {
         let type_name = RemoteType::new(column.type_oid, column.base.as_ref()).describe(-1);
         let element = type_name.trim_end_matches("[]");
@@ -71,19 +72,25 @@ fn values_of(table: &Published) -> Option<String> {
             names.push(name);
         }
     }
-    let (names, lists) = (names.join(", "), lists.join(" UNION ALL "));
+    let names = names.join(", ");
+    let lists = lists.join(" UNION ALL ");
     (!names.is_empty()).then(|| {
         format!("SELECT DISTINCT one.* FROM (SELECT {names} FROM {}) naming, LATERAL ({lists}) one", table.rows())
     })
 }
 
-/// For a row that `error` has refused, for want of an object. No local transaction is open.
-pub fn create_for(subscription: &Subscription, lsn: Lsn, error: &Error) -> Result {
-    let mut publisher = Publisher::of(subscription)?.sql()?;
-    let keys = publisher.query(&format!("{IN_MESSAGE} {AS_KEYS}"), &[&error.message])?;
-    let objects =
-        object::describe(&mut publisher, subscription, &keys.iter().map(|row| row.text().to_owned()).collect())?;
-    create(Ddl { subscription, lsn }, &objects)
+/// For a row that `error` has refused, for want of an object. True if any has been made. No local transaction is open.
+pub fn create_for(subscription: &Subscription, lsn: Lsn, error: &Error) -> Result<bool> {
+    let objects = xact::transaction(|| {
+        let sql = format!("SELECT to_json(ARRAY({IN_MESSAGE} {AS_KEYS}))");
+        Ok(object::ask_about(subscription, &questions::ask(subscription, &sql, &[&error.message])?.json()?)?.0)
+    })?;
+    let ddl = Ddl { subscription, lsn };
+    let count_here =
+        || xact::transaction(|| objects.iter().map(|object| Ok(usize::from(ddl.local_owner(object)?.is_some()))).sum());
+    let before: usize = count_here()?;
+    create(ddl, &objects)?;
+    Ok(count_here()? > before)
 }
 
 /// Creates those that are missing. What is here already is left to be followed in its own time. No transaction is open.
@@ -102,7 +109,7 @@ pub fn create(ddl: Ddl<'_>, objects: &[Object]) -> Result {
     })?;
     create::tables_and_types(ddl, Within::OwnTransactions)?;
     for index in missing.iter().filter(|object| object.asked && object.kind().is_part_of_table()) {
-        xact::transaction(|| ddl.store().put(index, ddl.lsn, None).and_then(|()| create::part(ddl, index)))?;
+        xact::transaction(|| ddl.store().put(index, ddl.lsn, None).and_then(|()| super::parts::create(ddl, index)))?;
     }
     Ok(())
 }

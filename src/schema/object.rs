@@ -1,13 +1,16 @@
 //! An object on the publisher, as `sql/publisher/objects.sql` describes it.
 use crate::catalog::subscription::Subscription;
+use crate::catalog::tables::TableState;
 use crate::error::Result;
 use crate::pg::libpq::Connection;
 use crate::pg::text::Name;
 use crate::pg::xact;
 use crate::publisher::catalog::{PUBLISHED, Published};
+use crate::publisher::questions;
 use serde::{Deserialize, Serialize};
+use stream::Lsn;
 
-pub use description::{Attribute, Kind, Part};
+pub use description::{Attribute, IndexOrConstraint, Kind};
 
 pub type Details = description::Details<Name, Published>;
 pub type Table = description::Table<Name, Published>;
@@ -32,6 +35,9 @@ pub struct Object {
     /// For an extension.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub version: Option<String>,
+    /// For an extension, its functions that not everybody may call, each with the roles that may.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub closed: Vec<(String, Vec<String>)>,
     /// For a schema, the roles that may use it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub users: Vec<String>,
@@ -62,6 +68,7 @@ impl Object {
             comment: None,
             needs: Vec::new(),
             version: None,
+            closed: Vec::new(),
             remote_schema: None,
             users: Vec::new(),
             callers: None,
@@ -71,6 +78,22 @@ impl Object {
             depth: 0,
             details,
         }
+    }
+
+    /// For a published table whose description is not at hand.
+    pub fn of_table(state: &TableState) -> Object {
+        let oid = state.remote_oid;
+        Object {
+            key: table_key(oid),
+            oid,
+            table_oid: oid,
+            under: oid,
+            ..Object::named(state.local.clone(), Details::Table(Box::default()))
+        }
+    }
+
+    pub fn is_described(&self) -> bool {
+        self.oid != 0
     }
 
     pub fn kind(&self) -> Kind {
@@ -93,7 +116,7 @@ impl Object {
         }
     }
 
-    pub fn as_part(&self) -> Option<&Part> {
+    pub fn as_part(&self) -> Option<&IndexOrConstraint> {
         match &self.details {
             Details::Check(part) | Details::Key(part) | Details::Index(part) | Details::ForeignKey(part) => Some(part),
             _ => None,
@@ -104,7 +127,7 @@ impl Object {
     pub fn comes_before_rows(&self) -> bool {
         matches!(
             self.details,
-            Details::Table(_) | Details::Check(Part { not_valid: false, may_read_tables: false, .. })
+            Details::Table(_) | Details::Check(IndexOrConstraint { not_valid: false, may_read_tables: false, .. })
         )
     }
 
@@ -117,13 +140,18 @@ impl Object {
     }
 }
 
-/// The columns that the subscriber has: all, unless a column list leaves some out.
-pub fn replicated_columns(table: &Table) -> impl Iterator<Item = &Attribute> {
+/// The columns that the subscriber has: all, unless a column list leaves some out. A generated one whose values the
+/// publisher sends is a plain one here.
+pub fn local_form(table: &Table) -> Vec<Attribute> {
     let is_whole = !has_column_list(table);
-    table.columns.iter().filter(move |column| is_whole || is_sent(table, column))
+    let as_here = |column: &Attribute| match is_sent(table, column) {
+        true => Some(Attribute { generated: None, ..column.clone() }),
+        false => is_whole.then(|| column.clone()),
+    };
+    table.columns.iter().filter_map(as_here).collect()
 }
 
-pub fn is_sent(table: &Table, column: &Attribute) -> bool {
+fn is_sent(table: &Table, column: &Attribute) -> bool {
     table.published.as_ref().is_some_and(|table| table.columns.iter().any(|sent| sent.name == column.name))
 }
 
@@ -158,9 +186,26 @@ pub fn describe(connection: &mut Connection, subscription: &Subscription, keys: 
     Ok(objects)
 }
 
+/// As `describe`, for the receive loop. Also returns a position by which the publisher had them so.
+pub fn ask_about(subscription: &Subscription, keys: &Vec<String>) -> Result<(Vec<Object>, Lsn)> {
+    let answer = questions::ask_dated(subscription, &describing_query(), &[&subscription.publications, keys])?;
+    let mut objects = answer.row.json()?;
+    receive(subscription, &mut objects).map(|()| (objects, answer.lsn))
+}
+
 /// Every description passes here as it arrives, whoever has asked for it.
-pub fn receive(subscription: &Subscription, objects: &mut [Object]) -> Result {
+pub fn receive(subscription: &Subscription, objects: &mut Vec<Object>) -> Result {
     objects.iter_mut().for_each(super::localize::respell);
     super::localize::all(subscription.id, objects)?;
+    // That schema is the extension's here, so a namesake in it does not stand for anything of the publisher's.
+    let ddl = super::Ddl { subscription, lsn: Lsn::NONE };
+    for object in std::mem::take(objects) {
+        let is_mapped = object.kind() >= Kind::Table
+            && object.name.schema == "receiver"
+            && ddl.table_of(&object)?.schema != "receiver";
+        if object.name.schema != "receiver" || is_mapped {
+            objects.push(object);
+        }
+    }
     super::trust::require_no_foreign_code(subscription, objects)
 }

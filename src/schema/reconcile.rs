@@ -1,10 +1,9 @@
 //! Acts on a check of the publisher's catalog, for what the stream does not announce: tables that join or leave the
 //! publications without being written to, changes that it has left out, and new enum labels.
-use super::alter;
-use super::ddl::Ddl;
 use super::follow::{self, Seen};
 use super::object::{Details, Object};
 use super::poll::{self, Findings, names};
+use super::{Ddl, align};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Attachment, Membership, TableState};
 use crate::error::Result;
@@ -72,14 +71,15 @@ pub fn is_rewritten(old: &str, new: &str) -> bool {
 
 /// VACUUM FULL and TRUNCATE give a table new files too, but alter no column.
 fn follow_rewrite(ddl: Ddl<'_>, state: &mut TableState, table: &Published, is_truncated: bool) -> Result {
-    let (then, now) = (&state.membership.definition, &table.membership.definition);
+    let then = &state.membership.definition;
+    let now = &table.membership.definition;
     let is_altered = |number: &i16| then.column_version(number) != now.column_version(number);
     let is_computed = now.columns.keys().any(|number| !then.columns.contains_key(number));
     if then.columns.is_empty() || state.storage.is_empty() || !crate::catalog::sources::has_own_rows(state)? {
         Ok(())
     } else if table.membership.numbers.values().any(is_altered) {
         let reason = "the publisher has rewritten it and altered a column, which may have new values";
-        match state.is_mirror(ddl.subscription) {
+        match state.may_replace_rows(ddl.subscription) {
             true => state.missed_changes(ddl.subscription, reason, ddl.lsn),
             false => state.warn_of_gap(ddl.subscription, reason, "not done", ddl.lsn),
         }
@@ -144,39 +144,12 @@ pub fn unpublish(ddl: Ddl<'_>, has_left: impl Fn(&TableState) -> bool) -> Result
     states.iter_mut().try_for_each(|state| state.leave(ddl.lsn))
 }
 
-/// Adds the labels that the user's own enums lack. That does no harm ahead of the stream. An enum that has a label which
-/// the publisher's lacks is left alone, since that may be a rename.
-pub fn add_enum_labels(ddl: Ddl<'_>, enums: &[Object]) -> Result {
-    for object in enums {
-        let Details::Enum { labels } = &object.details else { continue };
-        let labels: Vec<&str> = labels.iter().map(|(_, label)| label.as_str()).collect();
-        let present = alter::local_labels(&object.name)?;
-        // Tenants share the type, and it has the labels of all.
-        if labels.iter().any(|label| !present.iter().any(|here| here == label))
-            && crate::catalog::mapping::has_tenants(ddl.subscription.id)?
-            && let Some(owner) = ddl.local_owner(object)?
-        {
-            ddl.attempt(|| alter::add_labels(ddl, owner, &object.name, &labels))?;
-            if present.iter().any(|label| !labels.contains(&label.as_str())) {
-                super::poll::copy_users(ddl, &object.name)?;
-            }
-        } else if present.len() < labels.len()
-            && present.iter().all(|label| labels.contains(&label.as_str()))
-            && let Some(owner) = ddl.local_owner(object)?
-            && ddl.store().ours_named(&object.name)?.is_empty()
-        {
-            ddl.attempt(|| alter::add_labels(ddl, owner, &object.name, &labels))?;
-        }
-    }
-    Ok(())
-}
-
-/// As `add_enum_labels`, for the routine check.
+/// As [`align::add_labels`], for the routine check.
 pub fn add_labels_of(ddl: Ddl<'_>, enums: &[Enum]) -> Result {
     let as_object = |Enum { name, labels }: &Enum| {
         Object::named(name.clone(), Details::Enum { labels: labels.iter().map(|label| (0, label.clone())).collect() })
     };
     let mut objects: Vec<Object> = enums.iter().map(as_object).collect();
     super::localize::all(ddl.subscription.id, &mut objects)?;
-    add_enum_labels(ddl, &objects)
+    align::add_labels(ddl, &objects)
 }

@@ -1,9 +1,10 @@
 //! The rights on what is created here. The stream carries no grants, so an object is made no more open than it is on the
 //! publisher, and its owner is lent the rights that it needs.
 use super::Ddl;
-use super::ddl::{reference, relation_owner};
+use super::ddl::reference;
+use super::local::relation_owner;
 use super::object::{Details, Kind, Object};
-use crate::catalog::brought::{self, Due};
+use crate::catalog::due::{self, Due};
 use crate::catalog::subscription::Subscription;
 use crate::error::Result;
 use crate::pg::text::ident;
@@ -12,8 +13,8 @@ use crate::row::{record, records};
 
 /// The use of a schema that was created here is granted for good to those who have it on the publisher, since their
 /// functions need it whenever a row is written. That ends once the schema's own grants have been brought.
-const LACKING: &str = "SELECT format('%s ON SCHEMA %I', privilege, nspname), privilege = 'USAGE' AND coalesce(is_ours AND definition->'users' ? rolname, false)
-        AND NOT EXISTS (SELECT FROM receiver.brought WHERE (class, object) = (n.tableoid, n.oid))
+const LACKING: &str = "SELECT format('%s ON SCHEMA %I', privilege, nspname), privilege = 'USAGE' AND coalesce(definition->'users' ? rolname, false)
+        AND coalesce((SELECT bool_or(is_created) AND NOT bool_or(key = '') FROM receiver.owned_object WHERE (object, class) = (n.oid, n.tableoid)), false)
     FROM pg_namespace n CROSS JOIN unnest('{USAGE,CREATE}'::text[]) privilege JOIN pg_roles r ON r.oid = $1::oid
     LEFT JOIN receiver.remote_object ON subscription = $3::integer AND starts_with(key, 'pg_namespace:')
         AND definition->'name' = jsonb_build_object('schema', nspname, 'name', nspname)
@@ -50,7 +51,8 @@ pub fn with_lent(
     }
     // Two transactions cannot change the rights on one object at once.
     table::lock_grants();
-    let (rights, name) = (lacking()?, ident(&role::name(role)));
+    let rights = lacking()?;
+    let name = ident(&role::name(role));
     rights.iter().try_for_each(|right| spi::dynamic(&format!("GRANT {} TO {name}", right.what), &[]).map(drop))?;
     work()?;
     let mut lent = rights.iter().filter(|right| !right.is_kept);
@@ -73,6 +75,10 @@ pub fn close(ddl: Ddl<'_>, word: &str, name: &str, owner: Oid, shuts_out_public:
 
 /// For an object that has just been created from its description. In a whole database its grants come last, with its policies.
 pub fn close_created(ddl: Ddl<'_>, object: &Object, owner: Oid) -> Result {
+    for (name, callers) in &object.closed {
+        // This server may have another version of the extension.
+        ddl.attempt(|| close(ddl, "ROUTINE", name, owner, true).and_then(|_| grant_execute(ddl, name, callers)))?;
+    }
     let (word, name) = match &object.details {
         Details::Schema => ("SCHEMA", reference(object)),
         Details::Sequence { .. } => ("SEQUENCE", reference(object)),
@@ -82,7 +88,7 @@ pub fn close_created(ddl: Ddl<'_>, object: &Object, owner: Oid) -> Result {
         _ => return Ok(()),
     };
     if close(ddl, word, &name, owner, object.callers.is_some())? && ddl.subscription.brings_all() {
-        brought::fall_due(ddl.subscription.id, Due::Schema)?;
+        due::fall_due(ddl.subscription.id, Due::Schema)?;
     }
     admit_callers(ddl, object)?;
     follow_row_security(ddl, object)
@@ -90,11 +96,13 @@ pub fn close_created(ddl: Ddl<'_>, object: &Object, owner: Oid) -> Result {
 
 /// Lets the roles call a closed function that may on the publisher, as far as they exist here: their tables need it.
 pub fn admit_callers(ddl: Ddl<'_>, function: &Object) -> Result {
-    let Some(callers) = &function.callers else { return Ok(()) };
+    function.callers.iter().try_for_each(|callers| grant_execute(ddl, &reference(function), callers))
+}
+
+fn grant_execute(ddl: Ddl<'_>, name: &str, callers: &Vec<String>) -> Result {
     let sql = "SELECT string_agg(quote_ident(rolname), ', ') FROM pg_roles r, to_regprocedure($2) routine
         WHERE rolname = ANY ($1::name[]) AND NOT has_function_privilege(r.oid, routine, 'EXECUTE')
-          AND NOT EXISTS (SELECT FROM receiver.brought WHERE (class, object) = ('pg_proc'::regclass, routine))";
-    let name = reference(function);
+          AND NOT EXISTS (SELECT FROM receiver.owned_object WHERE (object, class, key) = (routine, 'pg_proc'::regclass, ''))";
     let Some(lacking) = spi::one(sql, &[callers, &name])?.value::<Option<String>>()? else { return Ok(()) };
     ddl.run(ddl.subscription.owner(), &format!("GRANT EXECUTE ON ROUTINE {name} TO {lacking}"))
 }
@@ -107,9 +115,9 @@ pub fn follow_row_security(ddl: Ddl<'_>, object: &Object) -> Result {
     let table = ddl.table_of(object)?;
     let is_open =
         spi::one("SELECT NOT relrowsecurity FROM pg_class WHERE oid = to_regclass($1)", &[&table.quoted()])?.flag();
-    if let Some(owner) = relation_owner(&table)?.filter(|_| is_open) {
+    if is_open && let Some(owner) = relation_owner(&table)? {
         ddl.run_in(owner, &table.schema, &format!("ALTER TABLE {table} ENABLE ROW LEVEL SECURITY"))?;
-        brought::fall_due(ddl.subscription.id, Due::Schema)?;
+        due::fall_due(ddl.subscription.id, Due::Schema)?;
     }
     Ok(())
 }

@@ -11,9 +11,10 @@ use crate::pg::libpq::Connection;
 use crate::pg::{spi, xact};
 use crate::publisher::sequences::{self, LOCKED_TOGETHER, Reach, Sequence};
 use crate::row::{record, records};
+use crate::sqlstate;
 use std::collections::HashSet;
 
-pub const OUT_OF_RANGE: &str = "22003";
+pub const OUT_OF_RANGE: &str = sqlstate::NUMERIC_VALUE_OUT_OF_RANGE;
 /// Planning a union takes more than linear time.
 const READ_TOGETHER: usize = 25;
 
@@ -103,6 +104,7 @@ fn set(subscription: &Subscription, mut all: Vec<Sequence>, effort: Effort) -> R
     for sequence in all.iter_mut().filter(|sequence| sequence.readable) {
         sequence.name = with_schema(&sequence.name, &schemas).unwrap_or(std::mem::take(&mut sequence.name));
     }
+    all.retain(|sequence| !sequence.name.starts_with("receiver."));
     let mut left: Vec<String> = all.iter().map(|sequence| sequence.name.clone()).collect();
     let mut failure = all.iter().find(|sequence| sequence.reach == Reach::Needed && !sequence.readable).map(unreadable);
     let mut wanted: Vec<Sequence> = all.into_iter().filter(|sequence| sequence.is_wanted(effort)).collect();
@@ -160,7 +162,8 @@ fn unreadable(Sequence { name, .. }: &Sequence) -> Error {
 
 /// No table has brought these here, but the application will need them.
 fn create_standalone(subscription: &Subscription, publisher: &mut Connection, sequences: &[Sequence]) -> Result {
-    let (mut keys, schemas) = (Vec::new(), mapping::schemas(subscription.id)?);
+    let mut keys = Vec::new();
+    let schemas = mapping::schemas(subscription.id)?;
     for sequence in sequences.iter().filter(|sequence| sequence.standalone && sequence.is_wanted(Effort::Routine)) {
         if spi::one(
             "SELECT to_regclass($1) IS NULL",

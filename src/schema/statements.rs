@@ -1,12 +1,13 @@
 //! The statements that create an object from its description.
 use super::ddl::{Ddl, reference};
-use super::object::{Attribute, Details, Kind, Object, Table, has_column_list, replicated_columns};
-use super::{columns, not_null};
-use crate::catalog::mapping::Mapping;
+use super::execute::not_null;
+use super::local;
+use super::object::{Attribute, Details, Kind, Object, Table, has_column_list, local_form};
 use crate::error::Result;
 use crate::pg::text::{Name, ident, literal};
 use crate::pg::{Oid, role, spi, version};
 use crate::row::list;
+use plan::Policy;
 
 /// `attached` holds a table's checks and sequences.
 pub fn create(ddl: Ddl<'_>, object: &Object, owner: Oid, attached: &[&Object]) -> Result<Vec<String>> {
@@ -42,7 +43,12 @@ pub fn create(ddl: Ddl<'_>, object: &Object, owner: Oid, attached: &[&Object]) -
         Details::Sequence { definition, .. } => format!("CREATE SEQUENCE {name} {definition}"),
         Details::Function { definition, .. } => definition.clone(),
         Details::DomainCheck { definition, domain } => {
-            format!("ALTER DOMAIN {domain} ADD CONSTRAINT {} {definition}", ident(&name.name))
+            // From version 17 the domain's NOT NULL has a name, which the server has chosen.
+            let sql = "SELECT format('ALTER DOMAIN %s RENAME CONSTRAINT %I TO %I', contypid::regtype, conname, left(conname, 62) || 1)
+                FROM pg_constraint WHERE contypid = to_regtype($1) AND conname = $2::name AND contype = 'n'";
+            let mut statements: Vec<String> = spi::column(sql, &[domain, &name.name])?;
+            statements.push(format!("ALTER DOMAIN {domain} ADD CONSTRAINT {} {definition}", ident(&name.name)));
+            return Ok(statements);
         }
         Details::Check(_) | Details::Key(_) | Details::Index(_) | Details::ForeignKey(_) => return Ok(Vec::new()),
     };
@@ -55,13 +61,38 @@ pub fn extension_version(name: &str, version: Option<&str>) -> Result<String> {
     spi::one(sql, &[&name, &version])?.value()
 }
 
+fn stored(generated: &str) -> String {
+    generated.strip_suffix("VIRTUAL").map_or(generated.into(), |expression| format!("{expression}STORED"))
+}
+
+/// As CREATE TABLE takes it. Before version 18 every generated column is stored.
+pub fn column(column: &Attribute, is_mapped: bool) -> String {
+    let origin = match (&column.generated, &column.default, identity(column, is_mapped)) {
+        (Some(generated), ..) if version::MAJOR < 18 => format!(" GENERATED ALWAYS AS {}", stored(generated)),
+        (Some(generated), ..) => format!(" GENERATED ALWAYS AS {generated}"),
+        (_, Some(default), _) => format!(" DEFAULT {default}"),
+        (_, _, Some(identity)) => format!(" {identity}"),
+        _ => String::new(),
+    };
+    format!("{} {}{origin}{}", ident(&column.name), column.type_name, not_null::clause(column))
+}
+
+/// A mapped table's sequence takes its name from that table.
+pub fn identity(column: &Attribute, is_mapped: bool) -> Option<String> {
+    let options = match &column.sequence {
+        Some(options) if !is_mapped => format!(" ({options})"),
+        _ => String::new(),
+    };
+    column.identity.as_ref().map(|when| format!("GENERATED {when} AS IDENTITY{options}"))
+}
+
 pub fn partition_by(table: &Table) -> String {
     table.partition_key.as_ref().map(|key| format!(" PARTITION BY {key}")).unwrap_or_default()
 }
 
 fn comment(ddl: Ddl<'_>, object: &Object) -> Result<Option<String>> {
     let target = match object.kind() {
-        Kind::Extension | Kind::DomainCheck => return Ok(None),
+        Kind::Extension => return Ok(None),
         Kind::Table => ddl.table_of(object)?.to_string(),
         _ => reference(object),
     };
@@ -73,31 +104,41 @@ fn table(ddl: Ddl<'_>, object: &Object, table: &Table, attached: &[&Object]) -> 
     let name = ddl.table_of(object)?;
     let is_mapped = name != object.name;
     let mut above = Vec::new();
-    for parent in table.parents.iter().filter(|_| !is_mapped) {
-        above.extend(columns::local_columns(parent)?);
+    if !is_mapped {
+        for parent in table.parents.iter() {
+            above.extend(local::columns(parent, None)?);
+        }
     }
 
     let inherits = !is_mapped && table.bound.is_none() && !table.parents.is_empty();
-    let columns = replicated_columns(table).filter(|column| !(inherits && column.inherited));
+    let columns = local_form(table);
+    let (inherited, own): (Vec<&Attribute>, Vec<&Attribute>) =
+        columns.iter().partition(|column| inherits && column.inherited);
+    let policy = ddl.policy_of(&name)?;
     // Each is then tried by itself.
-    let is_whole = !has_column_list(table) && Mapping::of_local(ddl.subscription.id, &name)?.is_plain();
-    let checks = attached.iter().filter(|_| is_whole).filter_map(|part| match &part.details {
-        Details::Check(check) if !(inherits && check.is_inherited) => {
+    let is_whole = !has_column_list(table) && policy == Policy::default();
+    let checks = attached.iter().filter_map(|part| match &part.details {
+        Details::Check(check) if is_whole && !(inherits && check.is_inherited) => {
             Some(format!("CONSTRAINT {} {}", ident(&part.name.name), check.definition))
         }
         _ => None,
     });
-    let definition = |column: &Attribute| {
+    let definition = |attribute: &Attribute| {
+        let mut attribute = attribute.clone();
         // Before version 16 a child takes its parent's expression, and may not repeat it.
-        let is_repeated =
-            inherits && version::MAJOR < 16 && above.iter().any(|here| here.name == column.name && here.is_generated);
-        let generated = column.generated.clone().filter(|_| !is_repeated);
-        columns::definition(table, &Attribute { generated, ..column.clone() }, is_mapped)
+        let is_generated_above = above.iter().any(|here| here.name == attribute.name && here.generated.is_some());
+        if inherits && version::MAJOR < 16 && is_generated_above {
+            attribute.generated = None;
+        }
+        // A partition has its parent's.
+        if table.bound.is_some() {
+            attribute.identity = None;
+        }
+        column(&attribute, is_mapped)
     };
     // The constraint of an inherited column can be given its own name only now.
-    let not_nulls =
-        replicated_columns(table).filter(|column| inherits && column.inherited).filter_map(not_null::of_its_own);
-    let parts = columns.map(definition).chain(checks).chain(not_nulls);
+    let not_nulls = inherited.into_iter().filter_map(not_null::of_its_own);
+    let parts = own.into_iter().map(definition).chain(checks).chain(not_nulls);
     let mut create = format!("CREATE TABLE {name} ({})", list(parts, |part| part));
     if inherits {
         create += &format!(" INHERITS ({})", list(&table.parents, |parent| parent.to_string()));
@@ -109,7 +150,7 @@ fn table(ddl: Ddl<'_>, object: &Object, table: &Table, attached: &[&Object]) -> 
         create += &format!(" WITH ({})", table.options);
     }
     let mut statements = vec![create];
-    for column in replicated_columns(table) {
+    for column in &columns {
         let mut actions: Vec<String> = column.storage.iter().map(|storage| format!("SET STORAGE {storage}")).collect();
         if inherits && column.inherited {
             actions.extend(column.default.iter().map(|default| format!("SET DEFAULT {default}")));
@@ -122,7 +163,7 @@ fn table(ddl: Ddl<'_>, object: &Object, table: &Table, attached: &[&Object]) -> 
     statements.extend(identity.map(|identity| format!("ALTER TABLE ONLY {name} REPLICA IDENTITY {identity}")));
     for sequence in attached.iter().filter(|part| name.schema == part.name.schema) {
         if let Details::Sequence { owned_by: Some(column), .. } = &sequence.details
-            && replicated_columns(table).any(|replicated| replicated.name == *column)
+            && columns.iter().any(|replicated| replicated.name == *column)
         {
             statements.push(format!("ALTER SEQUENCE {} OWNED BY {name}.{}", sequence.name, ident(column)));
         }

@@ -1,46 +1,28 @@
-//! The last known description of each object on the publisher, and which are still to be created.
+//! The description of each object on the publisher, as far as it has been followed.
 use super::object::{Kind, Object};
+use super::pending::{Awaits, Pending};
 use crate::error::Result;
 use crate::pg::spi;
 use crate::pg::text::Name;
 use crate::row::{Json, record};
-use std::collections::HashSet;
 use stream::Lsn;
-
-/// What an object that is not created yet waits for.
-#[derive(Clone, Copy)]
-pub enum Awaits {
-    Nothing,
-    /// The rows of the published table with this OID.
-    Rows(u32),
-    AllTables,
-}
-
-impl Awaits {
-    fn number(self) -> i64 {
-        match self {
-            Awaits::Nothing => -1,
-            Awaits::Rows(table) => table.into(),
-            Awaits::AllTables => 0,
-        }
-    }
-}
-
-const ABANDONED: &str = "pending_for >= 0 AND (subscription NOT IN (SELECT id FROM receiver.subscription)
-    OR subscription = $1::integer AND pending_for > 0
-       AND NOT EXISTS (SELECT FROM receiver.table_state t WHERE t.subscription = o.subscription AND remote_oid = pending_for))";
 
 pub struct Store(pub i32);
 
 /// Follows a filter on `receiver.remote_object`.
 macro_rules! ours {
     ($filter:literal) => {
-        concat!("SELECT definition FROM receiver.remote_object WHERE subscription = $1::integer AND (is_ours OR pending_for IS NOT NULL) AND ", $filter)
+        concat!(
+            "SELECT definition FROM receiver.remote_object o WHERE subscription = $1::integer AND EXISTS (
+                SELECT FROM receiver.owned_object WHERE (subscription, key) = (o.subscription, o.key) AND key <> '' AND is_created
+                UNION ALL SELECT FROM receiver.pending_object WHERE (subscription, task, key) = (o.subscription, 'create', o.key)) AND ",
+            $filter
+        )
     };
 }
 
 impl Store {
-    /// The description, if the object here was made from it or is going to be. Anything else is the user's.
+    /// The description, if the object here was made from it or is going to be.
     pub fn ours(&self, key: &str) -> Result<Option<Object>> {
         spi::one(ours!("key = $2"), &[&self.0, &key])?.json()
     }
@@ -63,28 +45,26 @@ impl Store {
         spi::documents(sql, &[&self.0])
     }
 
-    /// Those that have been created here, and that not everybody may call.
+    /// Those that not everybody may call.
     pub fn closed_functions(&self) -> Result<Vec<Object>> {
-        spi::documents(
-            ours!("starts_with(key, 'pg_proc:') AND pending_for IS NULL AND definition ? 'callers'"),
-            &[&self.0],
-        )
+        spi::documents(ours!("starts_with(key, 'pg_proc:') AND definition ? 'callers'"), &[&self.0])
     }
 
     pub fn our_partitions(&self) -> Result<Vec<Object>> {
         spi::documents(ours!("definition->>'bound' IS NOT NULL"), &[&self.0])
     }
 
-    /// The object has just been created here. A table's parts come with it, or later.
-    pub fn claim(&self, object: &Object) -> Result {
-        let sql = "UPDATE receiver.remote_object SET is_ours = true WHERE subscription = $1::integer AND key = $2";
-        let parts = if object.kind() == Kind::Table { self.parts_of(object.oid)? } else { Vec::new() };
-        parts.iter().chain([object]).try_for_each(|object| spi::execute(sql, &[&self.0, &object.key]))
+    /// Those of the `published` tables that were made with no indexes, for their row types alone.
+    pub fn made_for_row_types(&self, published: Vec<u32>) -> Result<Vec<Name>> {
+        let sql = ours!("definition->>'word' = 'TABLE' AND (definition->>'oid')::oid = ANY ($2::oid[])");
+        Ok(spi::documents::<Object>(sql, &[&self.0, &published])?.into_iter().map(|table| table.name).collect())
     }
 
     /// The object here now stands for `new`, or for a part of the way there.
     pub fn amend(&self, key: &str, new: &Object) -> Result {
-        let sql = "UPDATE receiver.remote_object SET key = $3, definition = $4::jsonb WHERE subscription = $1::integer AND key = $2";
+        let sql = "WITH owned AS (UPDATE receiver.owned_object SET key = $3 WHERE (subscription, key) = ($1::integer, $2) AND key <> '' AND key <> $3),
+                pending AS (UPDATE receiver.pending_object SET key = $3 WHERE (subscription, task, key) = ($1::integer, 'create', $2) AND key <> $3)
+            UPDATE receiver.remote_object SET key = $3, definition = $4::jsonb WHERE subscription = $1::integer AND key = $2";
         if key != new.key {
             self.forget(&new.key)?;
         }
@@ -97,29 +77,21 @@ impl Store {
         Ok(spi::one(sql, &[&self.0, &key, &lsn])?.flag())
     }
 
-    /// A foreign key that was lifted for a while is not to come back.
-    pub fn forget_lifted(&self, name: &Name) -> Result {
-        let sql = "DELETE FROM receiver.remote_object WHERE subscription = $1::integer AND definition->'name' = $2::jsonb AND starts_with(key, 'lifted:')";
-        spi::execute(sql, &[&self.0, &serde_json::to_value(name)?])
-    }
     pub fn get(&self, key: &str) -> Result<Option<(Lsn, Object)>> {
         let sql = "SELECT lsn, definition FROM receiver.remote_object WHERE subscription = $1::integer AND key = $2";
         record! { struct Stored { lsn: Lsn, object: Json<Object> } }
         Ok(spi::one(sql, &[&self.0, &key])?.found()?.map(|Stored { lsn, object }| (lsn, object.0)))
     }
 
-    /// An object that is pending stays so. A newer description is kept. In a whole database, every object is ours.
+    /// An object that is pending stays so. A newer description is kept.
     pub fn put(&self, object: &Object, lsn: Lsn, awaits: Option<Awaits>) -> Result {
-        let sql = "INSERT INTO receiver.remote_object AS o VALUES ($1::integer, $2, $3::pg_lsn, $4::jsonb, $5::bigint,
-                EXISTS (SELECT FROM receiver.subscription WHERE id = $1::integer AND objects = 'all'))
-            ON CONFLICT (subscription, key) DO UPDATE
-            SET lsn = excluded.lsn, definition = excluded.definition, pending_for = coalesce(excluded.pending_for, o.pending_for) WHERE o.lsn <= excluded.lsn";
-        spi::execute(sql, &[&self.0, &object.key, &lsn, &serde_json::to_value(object)?, &awaits.map(Awaits::number)])
-    }
-
-    pub fn pending(&self, awaits: Awaits) -> Result<Vec<Object>> {
-        let sql = "SELECT definition FROM receiver.remote_object WHERE subscription = $1::integer AND pending_for = $2::bigint";
-        spi::documents(sql, &[&self.0, &awaits.number()])
+        let sql = "INSERT INTO receiver.remote_object AS o VALUES ($1::integer, $2, $3::pg_lsn, $4::jsonb) ON CONFLICT (subscription, key)
+            DO UPDATE SET lsn = excluded.lsn, definition = excluded.definition WHERE o.lsn <= excluded.lsn RETURNING true";
+        let is_stored = spi::one(sql, &[&self.0, &object.key, &lsn, &serde_json::to_value(object)?])?.flag();
+        match awaits {
+            Some(awaits) if is_stored => Pending(self.0).create_later(&object.key, awaits),
+            _ => Ok(()),
+        }
     }
 
     /// The indexes and constraints of a table.
@@ -129,54 +101,34 @@ impl Store {
         Ok(all.into_iter().filter(|object| object.kind().is_part_of_table()).collect())
     }
 
-    /// REINDEX CONCURRENTLY gives an index another OID without a word, and then only its name finds it.
-    pub fn index_keys(&self, name: &Name) -> Result<Vec<String>> {
-        let sql = "SELECT key FROM receiver.remote_object WHERE subscription = $1::integer AND definition->>'kind' = 'index' AND definition->'name' = $2::jsonb";
-        spi::column(sql, &[&self.0, &serde_json::to_value(name)?])
+    pub fn named(&self, kind: Kind, name: &Name) -> Result<Vec<Object>> {
+        let sql = "SELECT definition FROM receiver.remote_object WHERE subscription = $1::integer AND definition->'name' = $2::jsonb";
+        let all: Vec<Object> = spi::documents(sql, &[&self.0, &serde_json::to_value(name)?])?;
+        Ok(all.into_iter().filter(|object| object.kind() == kind).collect())
     }
 
-    pub fn set_pending(&self, key: &str, awaits: Option<Awaits>) -> Result {
-        let sql =
-            "UPDATE receiver.remote_object SET pending_for = $3::bigint WHERE subscription = $1::integer AND key = $2";
-        spi::execute(sql, &[&self.0, &key, &awaits.map(Awaits::number)])
-    }
-
+    /// Whatever stands for it here is the subscriber's own from now on.
     pub fn forget(&self, key: &str) -> Result {
-        let sql = "DELETE FROM receiver.remote_object WHERE subscription = $1::integer AND key = $2";
+        let sql = "WITH owned AS (DELETE FROM receiver.owned_object WHERE (subscription, key) = ($1::integer, $2) AND key <> ''),
+                pending AS (DELETE FROM receiver.pending_object WHERE (subscription, task, key) = ($1::integer, 'create', $2))
+            DELETE FROM receiver.remote_object WHERE subscription = $1::integer AND key = $2";
         spi::execute(sql, &[&self.0, &key])
     }
 
-    /// The tables that had not got their indexes when their subscription was removed, or the publisher's table replaced.
-    /// And those of the `published` that were made with none, for their row types alone.
-    pub fn unfinished_tables(&self, published: Vec<u32>) -> Result<HashSet<Name>> {
-        let sql = format!(
-            "SELECT definition->'table' FROM receiver.remote_object o WHERE {ABANDONED}
-             UNION SELECT definition->'name' FROM receiver.remote_object
-             WHERE subscription = $1::integer AND is_ours AND definition->>'word' = 'TABLE' AND (definition->>'oid')::oid = ANY ($2::oid[])"
-        );
-        spi::dynamic(&sql, &[&self.0, &published])?.iter().map(|row| row.json()).collect()
-    }
-
-    pub fn forget_abandoned(&self, table: &Name) -> Result {
-        let sql = format!("DELETE FROM receiver.remote_object o WHERE definition->'table' = $2::jsonb AND {ABANDONED}");
-        spi::dynamic(&sql, &[&self.0, &serde_json::to_value(table)?]).map(drop)
+    pub fn forget_with_parts(&self, table: u32) -> Result {
+        self.parts_of(table)?.iter().try_for_each(|part| self.forget(&part.key))?;
+        self.forget(&super::object::table_key(table))
     }
 
     /// For the table, its parts, and the foreign keys that refer to it and are not made yet.
     pub fn rename_table(&self, old: &Name, new: &Name) -> Result {
-        let sql = "UPDATE receiver.remote_object
-            SET definition = definition || jsonb_build_object(
-                'table', CASE definition->'table' WHEN $2::jsonb THEN $3::jsonb ELSE definition->'table' END,
-                'definition', replace(definition->>'definition', ') REFERENCES ' || $4 || '(', ') REFERENCES ' || $5 || '('))
-            WHERE subscription = $1::integer AND pending_for >= 0 AND (definition->'table' = $2::jsonb OR definition->>'kind' = 'foreign_key')";
-        let names = [serde_json::to_value(old)?, serde_json::to_value(new)?];
-        spi::execute(sql, &[&self.0, &names[0], &names[1], &old.to_string(), &new.to_string()])?;
+        Pending(self.0).rename_table(old, new)?;
         let sql = "UPDATE receiver.remote_object SET definition = definition || jsonb_build_object('table', $3::jsonb,
                 'name', CASE definition->>'kind' WHEN 'table' THEN $3::jsonb ELSE jsonb_set(definition->'name', '{schema}', $3::jsonb->'schema') END)
             WHERE subscription = $1::integer AND definition->'table' = $2::jsonb
               AND definition->'table_oid' IN (SELECT definition->'oid' FROM receiver.remote_object
                                               WHERE subscription = $1::integer AND definition->'name' = $2::jsonb AND definition->>'kind' = 'table')";
-        spi::execute(sql, &[&self.0, &names[0], &names[1]])
+        spi::execute(sql, &[&self.0, &serde_json::to_value(old)?, &serde_json::to_value(new)?])
     }
 
     pub fn rename_schema(&self, old: &str, new: &str) -> Result {

@@ -2,15 +2,17 @@
 //!
 //! A table's checks, defaults and triggers run as its owner. A role that has made a function, a domain or the table
 //! itself beforehand would have its code run with that owner's rights, and be given the publisher's rows.
-use super::Ddl;
 use super::ddl::reference;
 use super::object::{Kind, Object};
+use super::{Ddl, local};
+use crate::catalog::owners;
 use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::text::ident;
 use crate::pg::{Oid, role, spi};
 use crate::row::record;
+use plan::guard::Claim;
 use std::collections::BTreeSet;
 use stream::Lsn;
 
@@ -18,9 +20,7 @@ use stream::Lsn;
 const UNCLAIMED: &str = "SELECT jsonb_agg(jsonb_build_array(nspname, relname, rolname))
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace JOIN pg_roles r ON r.oid = relowner
     WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND relpersistence <> 't' AND NOT rolsuper
-      AND NOT EXISTS (SELECT FROM receiver.brought WHERE (subscription, class, object) = ($1::integer, c.tableoid, c.oid))
-      AND NOT EXISTS (SELECT FROM receiver.remote_object WHERE subscription = $1::integer AND is_ours
-                      AND definition->'name' = jsonb_build_object('schema', nspname, 'name', relname))";
+      AND NOT EXISTS (SELECT FROM receiver.owned_object WHERE (object, class, subscription) = (c.oid, c.tableoid, $1::integer))";
 
 const OF_OTHER_OWNER: &str = "SELECT c.oid::regclass, here->>2, pg_get_userbyid(relowner) FROM jsonb_array_elements($1::jsonb) here
     JOIN pg_namespace n ON nspname = (here->>0)::name JOIN pg_class c ON relnamespace = n.oid AND relname = (here->>1)::name
@@ -57,11 +57,13 @@ pub fn require_no_foreign_code(subscription: &Subscription, objects: &[Object]) 
     let ddl = Ddl { subscription, lsn: Lsn::NONE };
     let mut table_owners = None;
     for object in objects.iter().filter(|object| has_code(subscription, object)) {
-        let Some(owner) = ddl.local_owner(object)? else { continue };
+        let Some(found) = local::find(ddl, object)? else { continue };
+        let owner = found.owner;
         let is_rightful = role::is_superuser(owner)
             || owner == subscription.owner()
             || object.owner.as_deref().and_then(role::by_name) == Some(owner);
-        if is_rightful || is_claimed(ddl, object)? {
+        // The owner of one that was created here has changed on the publisher since.
+        if is_rightful || owners::of(subscription.id, found.id(), None)?.claim == Claim::Created {
             continue;
         }
         let callers = match &table_owners {
@@ -83,14 +85,6 @@ fn has_code(subscription: &Subscription, object: &Object) -> bool {
         Kind::Table => subscription.brings_all(),
         _ => false,
     }
-}
-
-/// Its owner has then changed on the publisher since.
-fn is_claimed(ddl: Ddl<'_>, object: &Object) -> Result<bool> {
-    let sql = "SELECT EXISTS (SELECT FROM receiver.brought WHERE (subscription, class, object) = ($1::integer, 'pg_class'::regclass, to_regclass($2)))";
-    Ok(ddl.store().ours(&object.key)?.is_some()
-        || !ddl.store().ours_named(&object.name)?.is_empty()
-        || object.kind() == Kind::Table && spi::one(sql, &[&ddl.subscription.id, &object.name.quoted()])?.flag())
 }
 
 /// Of those that have been created here, or are going to be. `None` is a role that is yet to be made.

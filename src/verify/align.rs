@@ -3,8 +3,8 @@
 //! The stream is held, a slot gives the publisher's snapshot and its LSN, the stream runs up to exactly there, and the
 //! local snapshot is taken. A slot waits for open transactions, which may in turn wait for us as their synchronous
 //! standby. Its LSN is later than any at which it was seen waiting, so meanwhile the stream is let run that far.
+use crate::catalog::policy;
 use crate::catalog::registry::{Hold, Key, State};
-use crate::catalog::sources;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::TableState;
 use crate::compare::{self, Snapshotted};
@@ -14,6 +14,7 @@ use crate::pg::{hooks, process, report, spi, xact};
 use crate::publisher::catalog::{self, Published};
 use crate::publisher::replication::{self, Snapshot};
 use crate::publisher::{Publisher, Reader, position};
+use plan::Storage;
 use std::time::{Duration, Instant};
 use stream::Lsn;
 
@@ -94,11 +95,13 @@ pub fn with_both_sides<T>(
     keep_holding: bool,
     work: impl FnOnce(&mut Aligned) -> Result<T>,
 ) -> Result<T> {
-    let (publisher, key) = (Publisher::of(subscription)?, subscription.key());
+    let publisher = Publisher::of(subscription)?;
+    let key = subscription.key();
     let mut reader = Reader::open(&publisher)?;
     let leased = if keep_holding { tables } else { &[] };
     let (holding, _walsender, snapshot) = loop {
-        let (mut walsender, holding) = (publisher.replication()?, Holding::take(key)?);
+        let mut walsender = publisher.replication()?;
+        let holding = Holding::take(key)?;
         if !leased.is_empty() {
             position::require_followed(&mut walsender, subscription)?;
         }
@@ -107,7 +110,7 @@ pub fn with_both_sides<T>(
             break (holding, walsender, snapshot);
         }
     };
-    let mut reader = compare::reader_at(reader, &snapshot);
+    let mut reader = compare::in_one_time_zone(reader.at(&snapshot));
     holding.set(Some(snapshot.lsn));
     let has_arrived = arrives(subscription, snapshot.lsn)?;
     if !has_arrived {
@@ -132,7 +135,7 @@ pub fn with_both_sides<T>(
     }
     // TRUNCATE would empty a table even for an older snapshot.
     for table in tables {
-        if !sources::takes_sql(&table.local)? {
+        if policy::storage(&table.local)? == Storage::Heap {
             spi::dynamic(&format!("LOCK {} IN ACCESS SHARE MODE", table.local.quoted()), &[])?;
         }
     }
@@ -145,7 +148,8 @@ pub fn with_both_sides<T>(
 
 /// `None` if the stream has been let past it after all.
 fn take_snapshot(walsender: &mut Connection, reader: &mut Connection, holding: &Holding) -> Result<Option<Snapshot>> {
-    let (mut allowed, mut notice_at) = (Lsn::NONE, Some(Instant::now() + NOTICE_AFTER));
+    let mut allowed = Lsn::NONE;
+    let mut notice_at = Some(Instant::now() + NOTICE_AFTER);
     replication::ask_for_snapshot(walsender, &format!("pg_receiver_{}", process::pid()))?;
     process::poll(None, || {
         let position = position::flushed(reader)?;

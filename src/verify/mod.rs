@@ -4,10 +4,11 @@
 mod align;
 mod repair;
 
+use crate::catalog::policy;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Phase, TableState};
-use crate::catalog::{control, origins, sources};
-use crate::compare::{Comparison, SAME_TEXT, Snapshotted, Tally, shaped};
+use crate::catalog::{control, origins};
+use crate::compare::{Comparison, SAME_TEXT, Tally};
 use crate::copy::split;
 use crate::error::{Error, Result};
 use crate::pg::text::Name;
@@ -18,6 +19,7 @@ use crate::retry;
 use crate::row::Row;
 use crate::schema::poll::archive::{self, Kept};
 use align::Aligned;
+use plan::Storage;
 use std::collections::HashSet;
 use std::rc::Rc;
 
@@ -54,10 +56,11 @@ fn groups<'a>(
 ) -> Result<Vec<Vec<(&'a Published, &'a TableState)>>> {
     let tables = states.iter().map(|state| align::find(published, state)).collect::<Result<Vec<&Published>>>()?;
     let sizes = split::sizes(reader, tables.iter().map(|table| table.oid).collect())?;
-    let (mut numbers, mut groups, mut previous) = (split::Groups::default(), Vec::<Vec<_>>::new(), None);
+    let mut numbers = split::Groups::default();
+    let mut groups = Vec::<Vec<_>>::new();
+    let mut previous = None;
     for (table, state) in tables.into_iter().zip(states) {
         let number = numbers.assign(sizes.get(&table.oid).copied().unwrap_or_default(), usize::MAX);
-        let number = if shaped::applies(state)? { None } else { number };
         match groups.last_mut() {
             Some(group) if number.is_some() && number == previous => group.push((table, state)),
             _ => groups.push(vec![(table, state)]),
@@ -69,10 +72,11 @@ fn groups<'a>(
 
 /// Those that are written by SQL, and the others.
 fn partition_by_storage(states: Vec<TableState>) -> Result<(Vec<TableState>, Vec<TableState>)> {
-    let (mut by_sql, mut others) = (Vec::new(), Vec::new());
+    let mut by_sql = Vec::new();
+    let mut others = Vec::new();
     for state in states {
         // The stream may have a TRUNCATE to apply before it reaches the snapshot.
-        if xact::without_keeping_locks(|| sources::takes_sql(&state.local))? {
+        if xact::without_keeping_locks(|| policy::storage(&state.local))? == Storage::Sql {
             by_sql.push(state)
         } else {
             others.push(state)
@@ -92,22 +96,13 @@ fn tallies(subscription: &Subscription, states: &[TableState]) -> Result<Vec<Tal
                 subscription,
                 some,
                 keeps_holding,
-                |Aligned { reader, published, lsn, .. }: &mut Aligned| {
+                |Aligned { reader, published, .. }: &mut Aligned| {
                     for group in groups(reader, published, some)? {
                         for (at, (_, state)) in (tallies.len() + 1..).zip(&group) {
                             report::notice(format!("verifying {} ({at} of {})", state.remote, states.len()));
                         }
-                        if let [(table, state)] = group[..]
-                            && shaped::applies(state)?
-                        {
-                            tallies.push(shaped::tally(
-                                subscription,
-                                &mut Snapshotted { reader, table, lsn: *lsn },
-                                state,
-                            )?);
-                            continue;
-                        }
-                        for comparison in Comparison::begin(reader, &group)? {
+                        reader.pin(&Vec::from_iter(group.iter().map(|&(table, _)| table)))?;
+                        for comparison in Comparison::begin(subscription, reader, &group)? {
                             tallies.push(comparison.run(reader, &mut |_| Ok(()))?);
                         }
                     }

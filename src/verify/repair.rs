@@ -5,9 +5,10 @@ use crate::apply::target::Target;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, TableState};
 use crate::compare::rewrite::{self, Differing, Rules};
-use crate::compare::shaped;
 use crate::error::{Error, Result};
 use crate::pg::{report, xact};
+use crate::sqlstate;
+use plan::{Replacement, Transform};
 use std::rc::Rc;
 
 /// Returns how many rows it rewrote.
@@ -29,11 +30,13 @@ pub fn table(subscription: &Rc<Subscription>, aligned: &mut Aligned, state: &Tab
             ),
         ));
     }
-    let (mut has_local_columns, mut is_watched) = (true, false);
-    if !shaped::applies(state)? {
+    let mut has_local_columns = true;
+    let mut is_watched = false;
+    let policy = state.policy()?;
+    if policy.replacement() != Replacement::Merge && policy.transform == Transform::None {
         let target = Target::for_published(subscription, state, source.table)?;
         has_local_columns = target.has_local_columns;
-        is_watched = target.observers.triggers && !target.observers.shapes_inserts;
+        is_watched = target.observers.triggers && !target.observers.alters_inserts;
         target.close();
     }
     let differing = match membership.skips_updates {
@@ -46,10 +49,15 @@ pub fn table(subscription: &Rc<Subscription>, aligned: &mut Aligned, state: &Tab
         differing,
         removes_extra: (!membership.keeps_deleted).then_some(Triggers::Skip),
     };
-    let mut run = |rules: Rules| rewrite::table(subscription, &mut source, state, rules);
+    let mut run = |rules: Rules| {
+        source.reader.pin(&[source.table])?;
+        rewrite::table(subscription, &mut source, state, rules)
+    };
     let tally = if differing == Differing::Update && !has_local_columns {
         match xact::subtransaction(|| run(rules)) {
-            Err(error) if error.code == "23505" => run(Rules { differing: Differing::Replace, ..rules }),
+            Err(error) if error.code == sqlstate::UNIQUE_VIOLATION => {
+                run(Rules { differing: Differing::Replace, ..rules })
+            }
             outcome => outcome,
         }?
     } else {

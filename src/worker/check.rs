@@ -2,18 +2,18 @@
 //!
 //! It is read beside the stream. Tables are brought into line with it only once the stream has reached the time of reading.
 use crate::apply::Applier;
-use crate::background::Background;
-use crate::catalog::origins;
+use crate::background::{self, Background};
 use crate::catalog::registry::{Failure, State};
-use crate::catalog::subscription::{Format, Subscription};
+use crate::catalog::subscription::Subscription;
+use crate::catalog::{origins, owners};
 use crate::database::fence;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::orders::{self, Task};
 use crate::pg::{process, report, xact};
 use crate::publisher::catalog::{self, Published};
+use crate::publisher::questions::Desk;
 use crate::publisher::raw::{self, Keyless};
 use crate::publisher::survey::{self, Survey};
-use crate::publisher::{Publisher, retention};
 use crate::retry::{self, Backoff};
 use crate::schema::poll::{self, Findings};
 use crate::schema::{Ddl, reconcile, sequences};
@@ -54,6 +54,7 @@ pub struct Check {
     known: Option<(Rc<Vec<Published>>, u64)>,
     /// The version of the types, sequences and functions then.
     others: Option<Option<String>>,
+    questions: Rc<Desk>,
     warnings: Backoff,
     unfencer: Option<process::Child>,
 }
@@ -86,6 +87,7 @@ impl Check {
             table_changes: 0,
             known: None,
             others: None,
+            questions: Rc::default(),
             warnings: Backoff::default(),
             unfencer: None,
         }
@@ -98,8 +100,11 @@ impl Check {
 
     /// How soon it should be run again, while it is reading.
     pub fn next_step_in(&self) -> Option<Duration> {
-        let pause = || (self.began.elapsed() / 20).clamp(Duration::from_millis(1), Duration::from_millis(50));
-        matches!(self.stage, Stage::Reading(_)).then(pause)
+        match self.stage {
+            Stage::Reading(_) => Some(background::pause_after(self.began.elapsed())),
+            Stage::Waiting { .. } => self.questions.next_step_in(),
+            Stage::Idle { .. } => None,
+        }
     }
 
     /// Whether the schema here has been brought into line since a table last changed. If not, a check is started soon.
@@ -153,6 +158,7 @@ impl Check {
 
     fn begin(&mut self, table_changes: u64, request: u64) -> Result {
         self.began = Instant::now();
+        self.questions = Rc::default();
         self.request = request;
         self.table_changes = table_changes;
         let subscription = Rc::clone(&self.subscription);
@@ -162,20 +168,9 @@ impl Check {
             return Ok(());
         }
         self.answer_request();
-        self.stage = Stage::Idle { until: self.began + EVERY };
-        match subscription.format {
-            Format::Raw if subscription.speaks_sql() => {
-                let keyless = async move {
-                    let mut publisher = Publisher::of(&subscription)?.in_background().await?;
-                    retention::observe(&mut publisher, &subscription).await?;
-                    raw::keyless_on_publisher(&mut publisher, &subscription).await.map(Answer::Raw)
-                };
-                self.stage = Stage::Reading(Background::new(keyless));
-                Ok(())
-            }
-            Format::Raw => self.take(Answer::Raw(xact::transaction(raw::keyless_on_subscriber)?)),
-            Format::Pgoutput => Ok(()),
-        }
+        self.stage =
+            Stage::Reading(Background::new(async { raw::keyless_in_background(subscription).await.map(Answer::Raw) }));
+        Ok(())
     }
 
     fn take(&mut self, answer: Answer) -> Result {
@@ -215,7 +210,7 @@ impl Check {
         });
         // The sequence may be about to be widened here too.
         let may_pass = |error: &Error| error.code == sequences::OUT_OF_RANGE && findings.has_others();
-        if let Some(error) = synced.err().filter(|error| !retry::passes_by_itself(error) && !may_pass(error)) {
+        if let Some(error) = synced.err().filter(|error| !error.passes_by_itself() && !may_pass(error)) {
             self.warn(error.during("keeping sequences up, while the stream goes on"));
         }
         subscription.key().with(|entry| entry.status.check_failed = false);
@@ -229,12 +224,21 @@ impl Check {
     /// Brings the tables into line with the check, if the stream has reached it. Then `review` sees to their phases.
     pub fn act(&mut self, applier: &mut Applier, position: Lsn, review: impl FnOnce(&mut Applier) -> Result) -> Result {
         let Stage::Waiting { tables, others, findings, lsn } = &mut self.stage else { return Ok(()) };
-        if position < *lsn || self.table_changes != applier.table_changes() {
+        if position < *lsn || self.table_changes != applier.table_changes() || self.questions.awaited().is_some() {
             return Ok(());
         }
-        let (ddl, truncated) = (Ddl { subscription: &self.subscription, lsn: *lsn }, applier.take_truncated());
+        let ddl = Ddl { subscription: &self.subscription, lsn: *lsn };
+        xact::transaction(|| owners::refresh(self.subscription.id))?;
         xact::transaction(|| poll::types_reached(ddl, findings))?;
-        xact::transaction(|| reconcile::reconcile(ddl, tables, findings, &truncated))?;
+        self.questions.turn_to(Some(*lsn));
+        match self
+            .questions
+            .serve(|| xact::transaction(|| reconcile::reconcile(ddl, tables, findings, &applier.truncated)))
+        {
+            Err(error) if error.kind == Kind::Unanswered => return Ok(()),
+            outcome => outcome?,
+        }
+        applier.truncated.clear();
         self.others = Some(others.take());
         applier.reload_tables();
         review(applier)?;
@@ -249,7 +253,7 @@ impl Check {
     }
 
     fn turned_away(&mut self, error: Error) {
-        if retry::passes_by_itself(&error) {
+        if error.passes_by_itself() {
             self.stage = Stage::Idle { until: Instant::now() + AGAIN_AFTER };
             return;
         }

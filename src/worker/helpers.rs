@@ -85,7 +85,8 @@ pub fn remove_stray_fence(key: Key) -> Result {
 }
 
 pub fn show_copy_failure(subscription: &Subscription, error: Error, request: u64) {
-    let (failure, needs_a_person) = (Failure::new(&error), !retry::passes_by_itself(&error));
+    let failure = Failure::new(&error);
+    let needs_a_person = !error.passes_by_itself();
     let before = subscription.key().with(|entry| {
         entry.status.copy_failed = needs_a_person && !entry.status.copies_early;
         entry.status.failed_for = request;

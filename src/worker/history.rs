@@ -20,7 +20,8 @@ pub fn require_same(
     progress: &Progress,
     position: Lsn,
 ) -> Result {
-    let (ours, theirs) = (&progress.system_identifier, &system.identifier);
+    let ours = &progress.system_identifier;
+    let theirs = &system.identifier;
     if ours != theirs {
         let message = format!("the publisher is another server: its system identifier is {theirs}, not {ours}");
         return Err(gap(subscription, message));

@@ -32,7 +32,8 @@ pub fn run() -> Result {
     process::show_activity("watching the subscriptions", false);
     let databases = || xact::transaction(|| Ok(process::databases()));
     let mut unvisited: Vec<u32> = databases()?.into_iter().map(|(oid, _)| oid).collect();
-    let (mut started, mut declared) = (HashMap::<Key, Started>::new(), settings::declared());
+    let mut started = HashMap::<Key, Started>::new();
+    let mut declared = settings::declared();
     warn_of_missing_database(&databases()?);
     loop {
         process::reload_settings();

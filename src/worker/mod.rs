@@ -88,7 +88,8 @@ fn serve(key: Key, work: fn(Key) -> Result<Outcome>) -> Result {
         "the worker was terminated, and is being started again",
         "To keep it stopped, use receiver.stop.",
     ));
-    let (restarted, terminated) = (Text::new("restarted"), Text::new("terminated"));
+    let restarted = Text::new("restarted");
+    let terminated = Text::new("terminated");
     process::at_exit(move || {
         key.with(|entry| {
             let is_unexpected = entry.requests.wanted && entry.requests.generation == generation;

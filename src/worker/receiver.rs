@@ -42,8 +42,8 @@ pub fn run(key: Key) -> Result<Outcome> {
     let mut memory = Memory::default();
     while !process::is_retiring() {
         process::reload_settings();
-        let (began, (request, before)) =
-            (Instant::now(), key.with(|entry| (entry.requests.checks, entry.status.counts.transactions)));
+        let began = Instant::now();
+        let (request, before) = key.with(|entry| (entry.requests.checks, entry.status.counts.transactions));
         let Err(error) = xact::attempt(|| session::run(&subscription, &mut memory));
         key.with(|entry| entry.disconnect());
         control::dismiss(key, |entry| entry.turns.pids.to_vec())?;
@@ -57,7 +57,8 @@ pub fn run(key: Key) -> Result<Outcome> {
         }
         let error = retry::advise(error);
         memory.has_failed_to_apply = error.kind == Kind::Local;
-        let (end, reason) = (key.with(|entry| entry.status.applied_lsn), retry::end_reason(&error));
+        let end = key.with(|entry| entry.status.applied_lsn);
+        let reason = retry::end_reason(&error);
         if let Err(second) = xact::transaction(|| history::close_session(key.id, end, reason, Some(&error))) {
             report::log(format!("could not record the end of a session: {}", second.message));
         }
@@ -77,7 +78,8 @@ pub fn run(key: Key) -> Result<Outcome> {
 
 /// Records what the last worker had no time to.
 fn settle_predecessor(subscription: &Subscription) -> Result {
-    let (key, stored) = (subscription.key(), origins::position(subscription.key())?);
+    let key = subscription.key();
+    let stored = origins::position(subscription.key())?;
     let position = match progress::load(key.id)? {
         Some(progress) if stored == Lsn::NONE => progress.resting_lsn,
         _ => stored,
@@ -98,7 +100,7 @@ fn settle_predecessor(subscription: &Subscription) -> Result {
 
 /// Shows the error, and waits until the next attempt is due or asked for.
 fn pause_after(error: &Error, key: Key, name: &str, request: u64, backoff: &mut Backoff) {
-    let state = if retry::passes_by_itself(error) { State::Retrying } else { State::Failed };
+    let state = if error.passes_by_itself() { State::Retrying } else { State::Failed };
     let failure = Failure::new(error);
     key.with(|entry| entry.status.fail(state, failure, request));
     process::show_activity(state.name(), false);

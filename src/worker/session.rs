@@ -8,7 +8,7 @@ use super::upkeep::{Copier, Upkeep};
 use crate::apply::Applier;
 use crate::apply::pipeline::Pipeline;
 use crate::catalog::registry::State;
-use crate::catalog::subscription::{Format, Subscription};
+use crate::catalog::subscription::Subscription;
 use crate::catalog::{history, progress};
 use crate::error::{Error, Kind, Result};
 use crate::pg::heartbeat::KeptAlive;
@@ -70,15 +70,18 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
     xact::transaction(|| history::open_session(key.id, key.with(|entry| entry.status.applied_lsn)))?;
     let failed_in_stream = std::mem::take(&mut memory.was_streaming);
     let started = start::start(subscription, !memory.needs_text)?;
-    let (position, stored_by) = (progress::to_start_from(started.position).unwrap_or_default(), xact::last_commit());
+    let position = progress::to_start_from(started.position).unwrap_or_default();
+    let stored_by = xact::last_commit();
     xact::transaction(|| history::set_session_start(key.id, position))?;
     let mut applier = Applier::new(Rc::clone(subscription), started.publisher)?;
-    if subscription.format == Format::Pgoutput && !memory.needs_text {
+    if subscription.stream().announces_tables && !memory.needs_text {
         applier.expect_binary(started.walsender.server_major());
     }
-    let is_packed = subscription.format == Format::Pgoutput && subscription.plugin == "pg_receiver";
-    let (longest_nap, now) = (link::fit(Socket(started.walsender.socket()), is_packed), Instant::now());
-    let (mut pipeline, mut standbys) = (Pipeline::new(applier, position), Standbys::new(key));
+    let is_packed = subscription.stream().announces_tables && subscription.plugin == "pg_receiver";
+    let longest_nap = link::fit(Socket(started.walsender.socket()), is_packed);
+    let now = Instant::now();
+    let mut pipeline = Pipeline::new(applier, position);
+    let mut standbys = Standbys::new(key);
     pipeline.sequencer.acks.start_from_slot(started.confirmed, stored_by);
     pipeline.sequencer.acks.flushed(standbys.flushed(stored_by)?);
     key.with(|entry| entry.worker.is_connected = true);
@@ -86,7 +89,7 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
         link: KeptAlive::start(started.walsender, standbys.limit(pipeline.sequencer.acks.positions()))?,
         pipeline,
         standbys,
-        is_raw: subscription.format == Format::Raw,
+        is_raw: !subscription.stream().announces_tables,
         pace: Pace::new(longest_nap, now),
         is_dry: false,
         urgency: Urgency::None,
@@ -102,7 +105,8 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
     // A stream that failed stays `failed` until it has got past the cause, rather than flicker at every attempt.
     let mut failure =
         key.with(|entry| (entry.status.state == State::Failed && failed_in_stream).then_some(entry.status.failure));
-    let (mut has_unreported_work, mut busy_at) = (false, now);
+    let mut has_unreported_work = false;
+    let mut busy_at = now;
     loop {
         failure.take_if(|failure| match failure.lsn {
             Some(lsn) => session.pipeline.sequencer.position() > lsn,
@@ -114,7 +118,8 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
             read => read?,
         };
         session.show(failure.is_none());
-        let (held, most_bytes) = (session.pipeline.sequencer.backlog() as usize, settings::batch_memory() / 4);
+        let held = session.pipeline.sequencer.backlog() as usize;
+        let most_bytes = settings::batch_memory() / 4;
         if has_read
             && session.may_nap()
             && session.pace.gathers(held, most_bytes, settings::batch_time(), Instant::now())
@@ -132,7 +137,7 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
         }
         session.acknowledge()?;
         session.show(failure.is_none());
-        let next_step_in = upkeep.check.next_step_in().filter(|_| session.pipeline.sequencer.is_at_rest());
+        let next_step_in = if session.pipeline.sequencer.is_at_rest() { upkeep.check.next_step_in() } else { None };
         let sequencer = &session.pipeline.sequencer;
         if has_read || failure.is_some() || !sequencer.is_at_rest() || upkeep.has_work() {
             busy_at = Instant::now();
@@ -143,7 +148,8 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
             true => STANDBY_NAP,
             false => settings::idle_time() * if is_quiet { QUIET_NAPS } else { 1 },
         };
-        session.wait(has_read, next_step_in.unwrap_or(Duration::MAX).min(nap))?;
+        let next_steps = [next_step_in, session.pipeline.questions.next_step_in()];
+        session.wait(has_read, next_steps.into_iter().flatten().fold(nap, Duration::min))?;
     }
 }
 
@@ -234,7 +240,9 @@ impl Session {
         let now = Instant::now();
         let sequencer = &mut self.pipeline.sequencer;
         sequencer.acks.received(self.heard_of);
-        if let Some(position) = sequencer.acks.idle_position(now, urgency).filter(|_| sequencer.is_at_rest()) {
+        if let Some(position) = sequencer.acks.idle_position(now, urgency)
+            && sequencer.is_at_rest()
+        {
             self.pipeline.store_idle(position)?;
         }
         let acks = &mut self.pipeline.sequencer.acks;
@@ -262,7 +270,8 @@ impl Session {
     fn show(&mut self, is_well: bool) {
         let sequencer = &self.pipeline.sequencer;
         let positions = sequencer.acks.positions();
-        let behind_since = sequencer.oldest().or(sequencer.newest().filter(|_| self.pace.in_backlog()));
+        let behind_since =
+            if self.pace.in_backlog() { sequencer.oldest().or(sequencer.newest()) } else { sequencer.oldest() };
         let depth = sequencer.depth();
         self.pipeline.applier.subscription.key().with(|entry| {
             let status = &mut entry.status;

@@ -73,7 +73,8 @@ impl Standbys {
 
     /// How far the local log is on disk, here and on every standby. `wanted` is the latest commit that waits for that.
     pub fn flushed(&mut self, wanted: Lsn) -> Result<Lsn> {
-        let (here, slots) = (xact::flushed(), settings::standby_slots());
+        let here = xact::flushed();
+        let slots = settings::standby_slots();
         let is_synchronous = xact::flushed_synchronously().is_some();
         if slots.is_empty() && !is_synchronous && !self.exist() {
             self.looked = None;
@@ -109,7 +110,7 @@ impl Standbys {
         if has_arrived {
             self.awaited = (has < wanted).then(|| (wanted, Instant::now()));
         }
-        let waiting = last.as_ref().filter(|_| self.is_slow && error.is_none());
+        let waiting = if self.is_slow && error.is_none() { last.as_ref() } else { None };
         let waiting =
             waiting.map(|last| format!("waiting for {}, before the publisher is told of what is applied", last.name));
         let waiting = Text::new(&waiting.unwrap_or_default());
@@ -123,7 +124,9 @@ impl Standbys {
             }
         });
         let before = std::mem::replace(&mut self.failure, error.as_ref().map(|error| error.message.clone()));
-        error.iter().filter(|_| before != self.failure).for_each(report::warning);
+        if before != self.failure {
+            error.iter().for_each(report::warning);
+        }
         self.last = last;
     }
 }

@@ -4,9 +4,9 @@ use crate::apply::commit_at;
 use crate::background::to_end;
 use crate::catalog::progress::{self, Stage};
 use crate::catalog::registry::{Entry, State};
-use crate::catalog::subscription::{Format, OnConflict, Subscription};
+use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::catalog::tables::{self, Phase};
-use crate::catalog::{brought, control, life, origins, prepared, secrets};
+use crate::catalog::{control, life, origins, owners, prepared, secrets};
 use crate::copy;
 use crate::database::publication;
 use crate::error::{Error, Kind, Result};
@@ -16,6 +16,7 @@ use crate::pg::{origin, process, report, spi, table, xact};
 use crate::publisher::replication::{self, Snapshot, System};
 use crate::publisher::{Publisher, catalog, retention};
 use crate::schema::{capture, changeover};
+use crate::sqlstate;
 use std::rc::Rc;
 use stream::Lsn;
 use stream::route::{Hop, Route};
@@ -58,7 +59,7 @@ pub fn start(subscription: &Rc<Subscription>, binary: bool) -> Result<Started> {
     store(stage, position)?;
     xact::transaction(|| changeover::follow(subscription, stage, position))?;
 
-    let capture_secret = subscription.capture_secret.as_ref().filter(|_| subscription.capturing);
+    let capture_secret = if subscription.capturing { subscription.capture_secret.as_ref() } else { None };
     if let Some(secret) = capture_secret
         && let Err(error) = xact::transaction(|| capture::update(&mut publisher.sql()?, subscription, secret))
     {
@@ -105,7 +106,7 @@ fn require_usable(subscription: &Subscription) -> Result {
         let hint = format!("Run SELECT receiver.capture_ddl({}) again.", literal(&subscription.name));
         return Err(secrets::lost("secret for captured DDL", hint));
     }
-    if subscription.format == Format::Pgoutput && subscription.publications.is_empty() {
+    if subscription.stream().has_publications && subscription.publications.is_empty() {
         return Err(Error::setup(
             "no publication is named",
             "Set pg_receiver.publications, or pg_receiver.format = raw.",
@@ -129,18 +130,16 @@ fn first_copy(subscription: &Rc<Subscription>, snapshot: Option<Snapshot>) -> Re
 fn resume(subscription: &Subscription, walsender: &mut Connection, system: &System) -> Result<(Stage, Lsn)> {
     let key = subscription.key();
     let stored = origins::position(key)?.known();
-    if stored.is_none() {
-        brought::forget_renumbered(key.id)?;
-    }
+    owners::refresh(key.id)?;
     let starts_over = take_requests(subscription)?;
-    let progress = progress::load(key.id)?.filter(|_| !starts_over);
+    let progress = if !starts_over { progress::load(key.id)? } else { None };
     let Some(progress) = progress else {
         origins::drop_all(key)?;
         let exists =
             subscription.create_slot && !starts_over && catalog::slot(walsender, &subscription.slot_name)?.is_some();
         let (stage, position) = match (starts_over || subscription.create_slot, exists) {
             (true, false) => (Stage::CreatingSlot, Lsn::NONE),
-            (true, true) if subscription.declared => (Stage::Streaming, progress::UNKNOWN),
+            (true, true) if subscription.adopts_slot() => (Stage::Streaming, progress::UNKNOWN),
             (true, true) => return Err(crate::catalog::subscription::slot_exists(&subscription.slot_name)),
             (false, _) => (Stage::Copying, subscription.start_lsn.max(progress::UNKNOWN)),
         };
@@ -227,7 +226,9 @@ fn open_stream(subscription: &Subscription, walsender: &mut Connection, position
     let from = progress::to_start_from(position).unwrap_or_default();
     replication::start(walsender, subscription, from, binary).map_err(|error| {
         match (error.kind, error.code.as_str()) {
-            (Kind::Publisher, "42704" | "55000") if error.message.contains(name.as_str()) => {
+            (Kind::Publisher, sqlstate::UNDEFINED_OBJECT | sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE)
+                if error.message.contains(name.as_str()) =>
+            {
                 gap(subscription, error.message.clone())
             }
             _ => error,

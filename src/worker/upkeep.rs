@@ -11,9 +11,9 @@ use crate::orders::{self, Task};
 use crate::pg::process::Child;
 use crate::pg::{hooks, xact};
 use crate::retry::Backoff;
+use crate::schema::pending::Awaits;
 use crate::schema::poll::refusal::Inquiries;
-use crate::schema::store::Awaits;
-use crate::schema::{Ddl, create};
+use crate::schema::{Ddl, parts};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 use stream::Lsn;
@@ -180,8 +180,8 @@ fn review(applier: &mut Applier, position: Lsn, copier: &mut Copier, reviewed: &
     xact::transaction(|| ready.into_iter().try_for_each(|mut table| table.advance(Event::CaughtUp)))?;
     if left.is_empty() {
         let ddl = Ddl { subscription: &subscription, lsn: position };
-        for part in xact::transaction(|| create::pending_parts(ddl, Awaits::AllTables))? {
-            xact::transaction(|| create::part(ddl, &part))?;
+        for part in xact::transaction(|| parts::pending(ddl, Awaits::AllTables))? {
+            xact::transaction(|| parts::create(ddl, &part))?;
         }
     }
     let are_objects_due = left.is_empty() && xact::transaction(|| sync::is_due(&subscription))?;

@@ -53,7 +53,8 @@ impl Round {
             }
         };
         self.trail.note(format!("{fault:?}"));
-        let (crash, dice) = (self.random.choice([libc::SIGKILL, libc::SIGQUIT]).unwrap(), self.random.usize(..1000));
+        let crash = self.random.choice([libc::SIGKILL, libc::SIGQUIT]).unwrap();
+        let dice = self.random.usize(..1000);
         let t = &self.t;
         match fault {
             KillWorker => kill(&t.subscriber, one_of(&t.copy, OURS, dice)),
@@ -81,7 +82,8 @@ impl Round {
 
     /// Until the server has complained. It may have to give up, if that is over its log.
     fn fill_disk(&self) {
-        let (server, disk) = (&self.t.subscriber, self.t.subscriber.disk.as_ref().unwrap());
+        let server = &self.t.subscriber;
+        let disk = self.t.subscriber.disk.as_ref().unwrap();
         let complaints = || {
             let shown = self
                 .t

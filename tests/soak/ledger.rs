@@ -20,7 +20,9 @@ const READING: &str = "SELECT accounts, a.total, j.total,
 const BALANCED: &str = "50|0|0|t";
 
 pub fn transfer(random: &mut Rng) -> String {
-    let (from, to, amount) = (random.u32(1..=25), random.u32(26..=50), random.i32(-1000..1000));
+    let from = random.u32(1..=25);
+    let to = random.u32(26..=50);
+    let amount = random.i32(-1000..1000);
     format!(
         "UPDATE account SET balance = balance - {amount} WHERE id = {from}; INSERT INTO journal VALUES ({from}, -({amount}));
          UPDATE account SET balance = balance + {amount} WHERE id = {to}; INSERT INTO journal VALUES ({to}, {amount});"
@@ -50,7 +52,8 @@ impl Reader {
     pub fn start(copy: &Db) -> Reader {
         let reader = Reader(Arc::default());
         reader.move_to(copy);
-        let (db, seen) = (copy.another(), Arc::downgrade(&reader.0));
+        let db = copy.another();
+        let seen = Arc::downgrade(&reader.0);
         std::thread::spawn(move || read(db, &seen));
         reader
     }

@@ -33,8 +33,10 @@ fn a_short_run() {
 fn the_long_run() {
     let first = number("SEED").unwrap_or_else(|| fastrand::u64(..1_000_000));
     let rounds = (number("FAULTS").unwrap_or(2000) as usize).div_ceil(FAULTS_A_ROUND);
-    let (seeds, all) = (Mutex::new(first..first + rounds as u64), Mutex::new(BTreeMap::<String, usize>::new()));
-    let (next_seed, failed) = (|| seeds.lock().unwrap().next(), Mutex::new(Vec::new()));
+    let seeds = Mutex::new(first..first + rounds as u64);
+    let all = Mutex::new(BTreeMap::<String, usize>::new());
+    let next_seed = || seeds.lock().unwrap().next();
+    let failed = Mutex::new(Vec::new());
     std::thread::scope(|scope| {
         for _ in 0..std::thread::available_parallelism().unwrap().get() {
             scope.spawn(|| {

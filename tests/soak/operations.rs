@@ -41,7 +41,8 @@ impl Round {
                 operation => break (operation, at),
             }
         };
-        let (name, local) = (self.tables[at].name.clone(), self.tables[at].local_name());
+        let name = self.tables[at].name.clone();
+        let local = self.tables[at].local_name();
         self.trail.note(format!("{operation:?} {name}"));
         // Or one of its partitions.
         let published = self

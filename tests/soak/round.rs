@@ -99,7 +99,8 @@ impl Round {
         t.source
             .run(&format!("CREATE PUBLICATION p FOR ALL TABLES WITH (publish_via_partition_root = {})", random.bool()));
 
-        let (parks, captures) = (random.bool(), random.bool());
+        let parks = random.bool();
+        let captures = random.bool();
         let options = format!(
             "plugin => '{}', apply_workers => {}, copy_workers => {}, on_error => '{}', on_conflict => '{}', two_phase => {}",
             random.choice(["pgoutput", "pg_receiver"]).unwrap(),
@@ -110,7 +111,8 @@ impl Round {
             random.u8(..3) > 0 && major(&t.source) >= 15,
         );
         trail.note(format!("{publisher}, {options}, capture {captures}, standby {}\n{tables:?}", standby.is_some()));
-        let (relay, writers) = (Relay::to(t.publisher.port), Writers::start(&t.source, &tables, &mut random));
+        let relay = Relay::to(t.publisher.port);
+        let writers = Writers::start(&t.source, &tables, &mut random);
         let conninfo = t.source.conninfo.replace(&t.publisher.port.to_string(), &relay.port.to_string());
         t.call("subscribe", &format!("'{conninfo}', '{{p}}', start => false, {options}"));
         tables.iter().filter_map(Table::map_arguments).for_each(|arguments| drop(t.call("map_table", &arguments)));
@@ -137,7 +139,8 @@ impl Round {
                         "SELECT regexp_replace(r::text, '([0-9a-f]{{32}})[0-9a-f]+', '\\1', 'g') FROM {rows} r"
                     ))
                 };
-                let (there_rows, here_rows) = (rows(&self.t.source, &there), rows(&self.t.copy, &here));
+                let there_rows = rows(&self.t.source, &there);
+                let here_rows = rows(&self.t.copy, &here);
                 let only = |one: &[String], other: &[String]| {
                     Vec::from_iter(one.iter().filter(|row| !other.contains(row)).take(8).cloned())
                 };

@@ -129,7 +129,8 @@ impl Table {
 
     pub fn alteration(&mut self, random: &mut Rng) -> String {
         self.names += 1;
-        let (name, column) = (&self.name, format!("c{}", self.names));
+        let name = &self.name;
+        let column = format!("c{}", self.names);
         match (random.u8(..8), self.added.last().cloned()) {
             (0, _) => format!("ALTER TABLE {name} ALTER n TYPE bigint"),
             (1, _) => format!("CREATE INDEX ON {name} (n, id)"),

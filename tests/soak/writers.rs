@@ -17,7 +17,9 @@ impl Writers {
     pub fn start(source: &Db, tables: &[Table], random: &mut Rng) -> Writers {
         let start = |number: usize| {
             let tables = Arc::new(Mutex::new(tables.iter().map(|table| table.name.clone()).collect()));
-            let (db, random, shared) = (source.another(), random.fork(), Arc::downgrade(&tables));
+            let db = source.another();
+            let random = random.fork();
+            let shared = Arc::downgrade(&tables);
             std::thread::spawn(move || write(&db, &format!("writer {number}"), &shared, random));
             tables
         };
@@ -74,7 +76,9 @@ fn write(db: &Db, gid: &str, tables: &Weak<Mutex<Vec<String>>>, mut random: Rng)
 }
 
 fn change(table: &str, random: &mut Rng) -> String {
-    let (id, other, n) = (random.u32(1..300), random.u32(1..300), random.u32(..40));
+    let id = random.u32(1..300);
+    let other = random.u32(1..300);
+    let n = random.u32(..40);
     let insert = |ids: String| {
         format!("INSERT INTO {table} (id, n, secret) SELECT {ids}, {n}, 's{other}' ON CONFLICT DO NOTHING;")
     };

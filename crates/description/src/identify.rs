@@ -44,7 +44,8 @@ pub fn numbers(then: &Columns<'_>, now: &Columns<'_>, withheld: &[i16], announce
 
 fn candidates<'a>(then: &Columns<'a>, now: &Columns<'a>, withheld: &[i16]) -> Vec<Candidate<'a>> {
     let candidate = |number: i16| {
-        let (before, after) = (then.names.get(&number).copied(), now.names.get(&number).copied());
+        let before = then.names.get(&number).copied();
+        let after = now.names.get(&number).copied();
         let is_new = number > then.last_number;
         let presence = match (before, after) {
             (Some(_), Some(_)) => Presence::Certain,
@@ -52,7 +53,7 @@ fn candidates<'a>(then: &Columns<'a>, now: &Columns<'a>, withheld: &[i16]) -> Ve
             (None, None) if !is_new || withheld.contains(&number) => return None,
             _ => Presence::Unsure,
         };
-        let steady_name = before.filter(|_| before == after);
+        let steady_name = if before == after { before } else { None };
         Some(Candidate { number, then: before, is_published_now: after.is_some(), presence, steady_name })
     };
     (1..=now.last_number).filter_map(candidate).collect()

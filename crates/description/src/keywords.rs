@@ -43,6 +43,14 @@ pub fn respell(text: &str, kind: Text, major: u32) -> String {
         match SINCE_14.iter().find(|(keyword, _)| *keyword == word) {
             Some(&(_, since)) if major >= since && !is_built_in_type => respelled.extend(["\"", word, "\""]),
             Some(_) => respelled += word,
+            // A setting that has been renamed.
+            None if word == "force_parallel_mode"
+                && major >= 16
+                && respelled.ends_with("SET ")
+                && rest.starts_with(" TO ") =>
+            {
+                respelled += &token.replace(word, "debug_parallel_query")
+            }
             None => respelled += token,
         }
     }

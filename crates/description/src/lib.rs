@@ -4,7 +4,6 @@
 //! its default and one that is unknown is passed over.
 #![forbid(unsafe_code)]
 
-pub mod diff;
 pub mod identify;
 pub mod keywords;
 pub mod order;
@@ -54,15 +53,16 @@ pub enum Details<N, P> {
         domain: String,
     },
     Table(Box<Table<N, P>>),
-    Check(Part),
+    Check(IndexOrConstraint),
     /// A primary key, unique or exclusion constraint.
-    Key(Part),
-    Index(Part),
-    ForeignKey(Part),
+    Key(IndexOrConstraint),
+    Index(IndexOrConstraint),
+    ForeignKey(IndexOrConstraint),
 }
 
 /// In the order in which objects are created, as far as their dependencies allow.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Kind {
     Schema,
     Extension,
@@ -143,7 +143,7 @@ pub struct Address {
 /// An index or constraint of a table.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Part {
+pub struct IndexOrConstraint {
     pub definition: String,
     pub unique: bool,
     pub is_identity: bool,
@@ -188,8 +188,22 @@ pub struct Attribute {
 impl Attribute {
     /// Without its collation.
     pub fn plain_type(&self) -> &str {
-        self.type_name.split(" COLLATE ").next().unwrap_or_default()
+        plain_type(&self.type_name)
     }
+
+    pub fn has_built_in_type(&self) -> bool {
+        self.type_oid < 10_000
+    }
+}
+
+/// A type's name without its collation.
+pub fn plain_type(type_name: &str) -> &str {
+    type_name.split(" COLLATE ").next().unwrap_or_default()
+}
+
+/// A column is known by its number, which outlasts a rename and is never used again.
+pub fn earlier<'a>(before: &'a [Attribute], column: &Attribute) -> Option<&'a Attribute> {
+    before.iter().find(|was| was.number == column.number)
 }
 
 impl<N, P> Details<N, P> {

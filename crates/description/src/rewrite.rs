@@ -42,13 +42,15 @@ fn tokens(mut text: &str) -> impl Iterator<Item = &str> {
 
 /// Replaces qualified names, also where a string is one, as in `'public.s'::regclass`.
 pub fn rename(definition: &str, names: &HashMap<String, String>) -> String {
-    let (mut renamed, mut done) = (String::with_capacity(definition.len()), 0);
+    let mut renamed = String::with_capacity(definition.len());
+    let mut done = 0;
     for token in tokens(definition) {
         done += token.len();
-        let in_string = token
-            .strip_prefix('\'')
-            .and_then(|rest| rest.strip_suffix('\''))
-            .filter(|_| definition[done..].starts_with("::reg"));
+        let in_string = if definition[done..].starts_with("::reg") {
+            token.strip_prefix('\'').and_then(|rest| rest.strip_suffix('\''))
+        } else {
+            None
+        };
         match in_string.and_then(|name| names.get(&name.replace("''", "'"))) {
             Some(name) => renamed += &format!("'{}'", name.replace('\'', "''")),
             None => renamed += names.get(token).map_or(token, String::as_str),
@@ -64,11 +66,16 @@ pub fn mentions(definition: &str, column: &str) -> bool {
 
 /// What is before the first list in brackets, in it, and after it.
 pub fn first_list(definition: &str) -> Option<(&str, &str, &str)> {
-    let (mut at, mut start, mut depth) = (0, 0, 0);
+    let mut at = 0;
+    let mut start = 0;
+    let mut depth = 0;
     for token in tokens(definition) {
         at += token.len();
         match (token, depth) {
-            ("(", 0) => (start, depth) = (at, 1),
+            ("(", 0) => {
+                start = at;
+                depth = 1;
+            }
             ("(", _) => depth += 1,
             (")", 1) => return Some((&definition[..start - 1], &definition[start..at - 1], &definition[at..])),
             (")", 2..) => depth -= 1,

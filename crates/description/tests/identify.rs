@@ -36,16 +36,22 @@ fn view(history: &(BTreeMap<i16, String>, i16)) -> Columns<'_> {
 /// Every history of four steps. A name that is given is new, or one that a dropped column had.
 #[test]
 fn no_column_that_still_exists_is_ever_taken_for_another() {
-    let (mut answered, mut asked) = (0, 0);
+    let mut answered = 0;
+    let mut asked = 0;
     for mut choices in 0..9_u32.pow(4) {
         let mut table = BTreeMap::from([1, 2, 3].map(|number| (number, format!("c{number}"))));
-        let (mut last, mut freed) = (3, Vec::new());
+        let mut last = 3;
+        let mut freed = Vec::new();
         let mut history = vec![(table.clone(), last)];
         for step in 0..4 {
-            let (action, which) = (choices % 3, choices / 3 % 3);
+            let action = choices % 3;
+            let which = choices / 3 % 3;
             choices /= 9;
             let number = table.keys().rev().nth(which as usize).copied();
-            let mut name = || freed.pop().filter(|_| which == 0).unwrap_or(format!("n{step}"));
+            let mut name = || match freed.pop() {
+                Some(name) if which == 0 => name,
+                _ => format!("n{step}"),
+            };
             match (action, number) {
                 (0, Some(number)) => freed.extend(table.remove(&number)),
                 (1, Some(number)) => drop(table.insert(number, name())),
@@ -56,7 +62,8 @@ fn no_column_that_still_exists_is_ever_taken_for_another() {
             }
             history.push((table.clone(), last));
         }
-        let (then, now) = (view(&history[0]), view(&history[4]));
+        let then = view(&history[0]);
+        let now = view(&history[4]);
         for (truth, _) in &history {
             asked += 1;
             let names: Vec<&str> = truth.values().map(String::as_str).collect();

@@ -51,7 +51,8 @@ pub fn compare<'a>(source: &'a [Entry], copy: &'a [Entry], is_equivalent: Equiva
     for (at, entry) in copy.iter().enumerate().rev().filter(|(_, entry)| is_compared(entry)) {
         unpaired.entry(entry.key()).or_default().push(at);
     }
-    let (mut others, mut pairs) = (Vec::new(), Vec::new());
+    let mut others = Vec::new();
+    let mut pairs = Vec::new();
     for entry in source.iter().filter(is_compared) {
         // Comments on overloaded objects, and names with spaces, can share a key.
         let namesake = unpaired.get_mut(&entry.key()).and_then(|places| {
@@ -86,7 +87,7 @@ fn differ<'a>(source: &'a Entry, copy: &'a Entry, is_equivalent: Equivalence<'_>
             return (rights(source, source) != rights(copy, source)).then_some(Difference::Unlike { source, copy });
         }
         (_, Some((wanted, wanted_tuning)), Some((present, tuning))) => {
-            if wanted != present && !is_equivalent(source, copy) {
+            if wanted != present && !not_null::is_only_named(source, wanted, present) && !is_equivalent(source, copy) {
                 return Some(Difference::Unlike { source, copy });
             }
             if wanted_tuning != tuning {

@@ -7,6 +7,9 @@ use std::collections::{HashMap, HashSet};
 /// The name of the schema and the triggers of a switchover's fence.
 pub const FENCE: &str = "_pg_receiver_fence";
 
+/// The OID of `pg_class`.
+pub const RELATION: u32 = 1259;
+
 /// An object's catalog, and its OID there. Both are 0 for what is no object, such as a comment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
 pub struct CatalogId {
@@ -112,6 +115,32 @@ impl Entry {
         RELATIONS.contains(&self.kind.as_str())
     }
 
+    /// A comment, a grant or the like, which belongs to another entry's object.
+    pub fn is_attached(&self) -> bool {
+        ATTACHED.contains(&self.kind.as_str())
+            || ["SEQUENCE OWNED BY", "INDEX ATTACH", "TABLE ATTACH"].contains(&self.kind.as_str())
+    }
+
+    /// It is what its object is, rather than something about it.
+    pub fn is_definition(&self) -> bool {
+        !self.is_attached()
+            && (!self.is_property || self.kind == "CHECK CONSTRAINT")
+            && !["EXTENSION", "DEFAULT ACL"].contains(&self.kind.as_str())
+    }
+
+    /// It is one of the things about a table that a mapping may change.
+    pub fn defines_table(&self) -> bool {
+        let kinds = ["COLUMN", "NOT NULL", "DEFAULT", "IDENTITY", "INDEX", "INDEX ATTACH", "REPLICA IDENTITY"];
+        kinds.contains(&self.kind.as_str()) || self.kind.ends_with("CONSTRAINT")
+    }
+
+    /// It can refuse, alter or hide the rows of its table.
+    pub fn acts_on_rows(&self) -> bool {
+        let is_unique = self.statements.first().is_some_and(|sql| sql.starts_with("CREATE UNIQUE INDEX"));
+        let kinds = ["NOT NULL", "DEFAULT", "IDENTITY", "TRIGGER", "RULE", "UNLOGGED"];
+        is_unique || self.is_row_security() || kinds.contains(&self.kind.as_str()) || self.kind.ends_with("CONSTRAINT")
+    }
+
     pub fn is_grant(&self) -> bool {
         matches!(self.kind.as_str(), "ACL" | "DEFAULT ACL")
     }
@@ -165,15 +194,25 @@ impl Entry {
     }
 }
 
+/// Whether a name is one that a subscription makes from that of its slot, which ends in a hash.
+fn is_derived(name: &str, prefix: &str) -> bool {
+    let is_hash = |text: &str| text.len() == 8 && text.bytes().all(|digit| digit.is_ascii_hexdigit());
+    name.strip_prefix(prefix).and_then(|rest| rest.rsplit_once('_')).is_some_and(|(_, hash)| is_hash(hash))
+}
+
 /// What replication itself has made, on either side.
 fn is_plumbing(item: &Item, publications: &[String]) -> bool {
-    let is_ours = |name: &str| name == "receiver" || name.starts_with("receiver_ddl_") || name == FENCE;
+    let is_ours = |name: &str| name == "receiver" || is_derived(name, "receiver_ddl_") || name == FENCE;
     is_ours(&item.schema)
         || match item.kind.as_str() {
-            "SCHEMA" | "EVENT TRIGGER" => is_ours(&item.name),
+            "SCHEMA" => is_ours(&item.name),
+            "EVENT TRIGGER" => {
+                item.name.starts_with(FENCE)
+                    || item.name.rsplit_once('_').is_some_and(|(schema, _event)| is_derived(schema, "receiver_ddl_"))
+            }
             "EXTENSION" => item.name == "pg_receiver",
             "TRIGGER" => item.name.ends_with(FENCE),
-            "PUBLICATION" => item.name.starts_with("pg_receiver_") || publications.contains(&item.name),
+            "PUBLICATION" => is_derived(&item.name, "pg_receiver_") || publications.contains(&item.name),
             _ => false,
         }
 }
@@ -211,7 +250,8 @@ fn from_item(item: &Item, needs: &[&Item], split: &dyn Fn(&str) -> Vec<String>) 
     // A column's options come from the catalog. A dump may have a server's own notes among them, which no other takes.
     let sets_options = |statement: &str| statement.starts_with("ALTER ") && scan::split(statement, " SET (").is_some();
     statements.retain(|statement| !(RELATIONS.contains(&kind) && sets_options(statement)));
-    let replace = statements.first().filter(|_| REPLACEABLE.contains(&kind)).map(|first| match first {
+    let replaceable = if REPLACEABLE.contains(&kind) { statements.first() } else { None };
+    let replace = replaceable.map(|first| match first {
         first if first.starts_with("CREATE OR REPLACE ") => first.clone(),
         first => first.replacen("CREATE ", "CREATE OR REPLACE ", 1),
     });
@@ -226,7 +266,7 @@ fn from_item(item: &Item, needs: &[&Item], split: &dyn Fn(&str) -> Vec<String>) 
         // The columns of a base type would go with it.
         drop: split(&item.drop).pop().map(|drop| drop.strip_suffix(" CASCADE").map_or(drop.clone(), str::to_owned)),
         replace,
-        relation: relation_of(item, needs).filter(|_| PARTS_OF_RELATIONS.contains(&kind)),
+        relation: if PARTS_OF_RELATIONS.contains(&kind) { relation_of(item, needs) } else { None },
         is_property: false,
     }
 }

@@ -12,4 +12,4 @@ pub mod rehearsal;
 mod scan;
 pub mod undo;
 
-pub use entry::{CatalogId, Entry, FENCE, entries};
+pub use entry::{CatalogId, Entry, FENCE, RELATION, entries};

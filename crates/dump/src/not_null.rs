@@ -21,3 +21,12 @@ pub fn realign(source: &Entry, copy: &Entry) -> Vec<String> {
     ];
     steps.into_iter().flatten().collect()
 }
+
+/// Whether a domain differs only in that this server has had to name its NOT NULL, which the publisher cannot.
+pub fn is_only_named(source: &Entry, wanted: &str, present: &str) -> bool {
+    let unnamed = || {
+        let (before, constraint) = scan::split(present, " CONSTRAINT ")?;
+        Some(format!("{before} {}", scan::split(constraint, " ")?.1))
+    };
+    source.kind == "DOMAIN" && unnamed().is_some_and(|unnamed| unnamed == wanted)
+}

@@ -41,11 +41,14 @@ pub fn grantor(statement: &str) -> Option<Option<&str>> {
 
 /// Takes back those of the grants and revocations in `statements` that are not `kept`.
 pub fn grants(statements: &[String], kept: &[String]) -> Vec<String> {
-    let (mut groups, mut role) = (Vec::new(), None);
+    let mut groups = Vec::new();
+    let mut role = None;
     for statement in statements {
         if let Some(next) = grantor(statement) {
             role = next;
-        } else if let Some(opposite) = opposite(statement).filter(|_| !kept.contains(statement)) {
+        } else if !kept.contains(statement)
+            && let Some(opposite) = opposite(statement)
+        {
             groups.push(match role {
                 Some(role) => {
                     vec![format!("SET SESSION AUTHORIZATION {role}"), opposite, "RESET SESSION AUTHORIZATION".into()]

@@ -38,7 +38,8 @@ fn answer(command: &str, wire: &mut Wire, shared: &Shared, temporary: &mut Vec<S
     let position = store.position.to_string();
     Ok(match words[..] {
         ["IDENTIFY_SYSTEM"] => {
-            let (system, timeline) = (store.system_identifier.to_string(), store.timeline.to_string());
+            let system = store.system_identifier.to_string();
+            let timeline = store.timeline.to_string();
             wire::row(
                 words[0],
                 &[

@@ -40,7 +40,8 @@ impl Primary {
             store: Shared(Arc::new(Mutex::new(store))),
             closing: Arc::default(),
         };
-        let (store, closing) = (primary.store.clone(), Arc::clone(&primary.closing));
+        let store = primary.store.clone();
+        let closing = Arc::clone(&primary.closing);
         std::thread::spawn(move || {
             for socket in listener.incoming().take_while(|_| !closing.load(Ordering::Relaxed)).flatten() {
                 let store = store.clone();

@@ -33,8 +33,12 @@ pub fn stream(wire: &mut Wire, store: &Shared, slot: &str, confirmed: Lsn, start
     ))?;
     wire.send(&wire::message(b'W', &[0; 3]))?;
     let ended = [wire::complete("COPY 0"), wire::complete("START_REPLICATION")].concat();
-    let (mut sent, mut told, mut announced) = (start.max(confirmed), Lsn::NONE, false);
-    let (mut heard_at, mut pinged, mut has_ended) = (Instant::now(), false, false);
+    let mut sent = start.max(confirmed);
+    let mut told = Lsn::NONE;
+    let mut announced = false;
+    let mut heard_at = Instant::now();
+    let mut pinged = false;
+    let mut has_ended = false;
     loop {
         let (next, position, timeout) = {
             let mut store = store.lock();
@@ -49,11 +53,13 @@ pub fn stream(wire: &mut Wire, store: &Shared, slot: &str, confirmed: Lsn, start
             let data = |payload: &Vec<u8>| copy_data(Frame::Data { lsn: transaction.end, sent_at: 0, payload });
             let (first, rest) = transaction.messages.split_at(transaction.messages.len().min(1));
             let first: Vec<u8> = first.iter().flat_map(data).collect();
-            let rest: Vec<u8> = announcements.iter().filter(|_| !announced).chain(rest).flat_map(data).collect();
+            let unsent = if announced { &[] } else { &announcements[..] };
+            let rest: Vec<u8> = unsent.iter().chain(rest).flat_map(data).collect();
             match fault {
                 None => {
                     wire.send(&[first, rest].concat())?;
-                    (sent, announced) = (transaction.end, true);
+                    sent = transaction.end;
+                    announced = true;
                 }
                 Some(Fault::Cut(length)) => {
                     let whole = [first, rest].concat();
@@ -65,19 +71,22 @@ pub fn stream(wire: &mut Wire, store: &Shared, slot: &str, confirmed: Lsn, start
                 Some(Fault::Resend) => sent = Lsn::NONE,
                 Some(Fault::Frame(body)) => {
                     wire.send(&[first, wire::message(b'd', &body), rest].concat())?;
-                    (sent, announced) = (transaction.end, true);
+                    sent = transaction.end;
+                    announced = true;
                 }
                 Some(Fault::Error(code)) => return Ok([first, wire::error(code, "a scripted error")].concat()),
                 Some(Fault::End) => has_ended = wire.send(&wire::message(b'c', &[])).map(|()| true)?,
             }
         } else if told != position && !has_ended {
-            (sent, told) = (sent.max(position), position);
+            sent = sent.max(position);
+            told = position;
             wire.send(&keepalive(sent, false))?;
         }
         match wire.receive(Some(TICK))? {
             Some((b'd', body)) => {
                 let feedback = Feedback::parse(&body).map_err(io::Error::other)?;
-                (heard_at, pinged) = (Instant::now(), false);
+                heard_at = Instant::now();
+                pinged = false;
                 store.lock().acknowledge(slot, feedback.flushed);
                 if feedback.reply && !has_ended {
                     wire.send(&keepalive(sent, false))?;

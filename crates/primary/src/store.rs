@@ -112,13 +112,19 @@ impl Store {
     }
 
     pub(crate) fn acknowledge(&mut self, slot: &str, flushed: Lsn) {
-        match self.slots.get_mut(slot).filter(|_| flushed != Lsn::NONE) {
+        if flushed == Lsn::NONE {
+            return;
+        }
+        match self.slots.get_mut(slot) {
             Some(slot) if flushed < slot.confirmed => self.regressions += 1,
             Some(slot) => slot.confirmed = flushed,
             None => {}
         }
-        let needed =
-            self.slots.values().map(|slot| slot.confirmed).min().filter(|_| !self.keeps_all).unwrap_or_default();
+        let needed = if self.keeps_all {
+            Lsn::NONE
+        } else {
+            self.slots.values().map(|slot| slot.confirmed).min().unwrap_or_default()
+        };
         self.transactions.retain(|transaction| transaction.commit >= needed);
     }
 }

@@ -27,7 +27,8 @@ pub fn error(code: &str, text: &str) -> Vec<u8> {
 /// A result of one row of text, and its completion.
 pub fn row(command: &str, columns: &[(&str, Option<&str>)]) -> Vec<u8> {
     let count = (columns.len() as u16).to_be_bytes();
-    let (mut description, mut data) = (count.to_vec(), count.to_vec());
+    let mut description = count.to_vec();
+    let mut data = count.to_vec();
     for (name, value) in columns {
         description.put_slice(name.as_bytes());
         // No table, of type text, of no fixed length or modifier, in text format.
@@ -49,7 +50,8 @@ impl Wire {
         loop {
             let mut header = [0; 8];
             socket.read_exact(&mut header)?;
-            let (length, code) = ((&header[..4]).get_u32() as usize, (&header[4..]).get_u32());
+            let length = (&header[..4]).get_u32() as usize;
+            let code = (&header[4..]).get_u32();
             socket.read_exact(&mut vec![0; length.clamp(8, LARGEST) - 8])?;
             match code >> 16 {
                 3 => break,

@@ -16,8 +16,8 @@ impl Link {
 
     pub fn between(publisher: Install, subscriber: Install, settings: &[(&str, &str)]) -> Link {
         let own = [("shared_preload_libraries", "pg_receiver"), ("pg_receiver.max_retry_interval", "200ms")];
-        let (publisher, subscriber) =
-            (Cluster::new(publisher, settings), Cluster::new(subscriber, &[&own, settings].concat()));
+        let publisher = Cluster::new(publisher, settings);
+        let subscriber = Cluster::new(subscriber, &[&own, settings].concat());
         let link = Link { source: publisher.db("postgres"), copy: subscriber.db("postgres"), publisher, subscriber };
         link.copy.run("CREATE EXTENSION pg_receiver");
         link

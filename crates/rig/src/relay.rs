@@ -54,7 +54,9 @@ impl Relay {
 
 impl Pair {
     fn pass_on(&self, from: usize) {
-        let (mut source, mut sink, mut buffer) = (&self.ends[from], &self.ends[1 - from], vec![0; 64 << 10]);
+        let mut source = &self.ends[from];
+        let mut sink = &self.ends[1 - from];
+        let mut buffer = vec![0; 64 << 10];
         let _ = sink.set_nodelay(true);
         while let Ok(length @ 1..) = source.read(&mut buffer) {
             if !self.is_silent.load(Ordering::Relaxed) && sink.write_all(&buffer[..length]).is_err() {

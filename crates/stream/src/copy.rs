@@ -10,7 +10,8 @@ pub fn binary_row<'a>(message: &[u8], buffer: &'a mut Vec<u8>) -> Parsed<Option<
     let mut reader = Reader(message);
     if let Some(header) = message.strip_prefix(SIGNATURE) {
         reader = Reader(header);
-        let (_flags, _extension) = (reader.u32()?, reader.counted()?);
+        let _flags = reader.u32()?;
+        let _extension = reader.counted()?;
     }
     if reader.0 == [0xff, 0xff] {
         return Ok(None);
@@ -28,7 +29,8 @@ pub fn binary_row<'a>(message: &[u8], buffer: &'a mut Vec<u8>) -> Parsed<Option<
 /// One line of the text format. The column count tells a row of no columns from one empty string.
 pub fn text_row<'a>(line: &[u8], columns: usize, buffer: &'a mut Vec<u8>) -> Parsed<Tuple<'a>> {
     let line = line.strip_suffix(b"\n").ok_or(Malformed::Truncated)?;
-    let (mut row, mut unescaped) = (Builder::new(buffer), Vec::new());
+    let mut row = Builder::new(buffer);
+    let mut unescaped = Vec::new();
     if columns == 0 && line.is_empty() {
         return Ok(row.finish());
     }

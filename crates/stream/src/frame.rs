@@ -21,7 +21,8 @@ impl<'a> Frame<'a> {
         let mut reader = Reader(bytes);
         let frame = match reader.u8()? {
             b'w' => {
-                let (lsn, _wal_end) = (reader.lsn()?, reader.lsn()?);
+                let lsn = reader.lsn()?;
+                let _wal_end = reader.lsn()?;
                 Frame::Data { lsn, sent_at: reader.i64()?, payload: reader.rest() }
             }
             b'k' => Frame::Keepalive { lsn: reader.lsn()?, sent_at: reader.i64()?, reply: reader.u8()? != 0 },
@@ -86,7 +87,10 @@ impl Feedback {
         let mut reader = Reader(bytes);
         match reader.u8()? {
             b'r' => {
-                let (received, flushed, applied, _now) = (reader.lsn()?, reader.lsn()?, reader.lsn()?, reader.i64()?);
+                let received = reader.lsn()?;
+                let flushed = reader.lsn()?;
+                let applied = reader.lsn()?;
+                let _now = reader.i64()?;
                 let reply = reader.u8()? != 0;
                 reader.finish(Feedback { received, flushed, applied, reply })
             }

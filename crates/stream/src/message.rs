@@ -109,12 +109,14 @@ impl<'a> Message<'a> {
             b'R' => Message::Relation(Box::new(read_relation(&mut r)?)),
             b'Y' => Message::Type { oid: r.u32()?, schema: r.name()?, name: r.name()? },
             b'T' => {
-                let (count, options) = (r.u32()?, r.u8()?);
+                let count = r.u32()?;
+                let options = r.u8()?;
                 let relations = (0..count).map(|_| r.u32()).collect::<Parsed<_>>()?;
                 Message::Truncate { relations, restart_identity: options & 2 != 0 }
             }
             b'M' => {
-                let (flags, _lsn) = (r.u8()?, r.lsn()?);
+                let flags = r.u8()?;
+                let _lsn = r.lsn()?;
                 Message::Logical { transactional: flags & 1 != 0, prefix: r.name()?, content: r.counted()? }
             }
             b'S' => Message::StreamStart { xid: r.u32()?, first: r.u8()? != 0 },
@@ -126,7 +128,10 @@ impl<'a> Message<'a> {
             b'p' => Message::StreamPrepare(r.u8().and_then(|_| read_two_phase(&mut r))?),
             b'K' => Message::CommitPrepared(r.u8().and_then(|_| read_two_phase(&mut r))?),
             b'r' => {
-                let (_flags, _prepare_end, end_lsn, _prepare_time) = (r.u8()?, r.lsn()?, r.lsn()?, r.i64()?);
+                let _flags = r.u8()?;
+                let _prepare_end = r.lsn()?;
+                let end_lsn = r.lsn()?;
+                let _prepare_time = r.i64()?;
                 let at = Commit { commit_lsn: Lsn(end_lsn.0.saturating_sub(1)), end_lsn, commit_time: r.i64()? };
                 Message::RollbackPrepared(TwoPhase { at, xid: r.u32()?, gid: r.name()? })
             }
@@ -209,7 +214,10 @@ fn read_change<'a>(tag: u8, r: &mut Reader<'a>) -> Parsed<Change<'a>> {
 }
 
 fn read_relation(r: &mut Reader<'_>) -> Parsed<Relation> {
-    let (id, schema, name, identity) = (r.u32()?, r.name()?.to_vec(), r.name()?.to_vec(), r.u8()?);
+    let id = r.u32()?;
+    let schema = r.name()?.to_vec();
+    let name = r.name()?.to_vec();
+    let identity = r.u8()?;
     let count = r.column_count()?;
     let mut read_column = || {
         Ok(Column { is_key: r.u8()? & 1 != 0, name: r.name()?.to_vec(), type_oid: r.u32()?, typmod: r.u32()? as i32 })

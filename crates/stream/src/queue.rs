@@ -120,11 +120,13 @@ impl Queue {
     /// Without `folding`, every change is a chain of its own, in source order.
     pub fn plan(&self, folding: Option<&Folding>) -> Plan {
         let mut plan = Plan::default();
-        let Some(folding) = folding.filter(|_| self.may_fold()) else {
+        let folding = if self.may_fold() { folding } else { None };
+        let Some(folding) = folding else {
             (0..self.len()).for_each(|position| plan.push([position], Order::AsPlanned));
             return plan;
         };
-        let (mut keys, mut run) = (Vec::new(), Vec::with_capacity(self.len()));
+        let mut keys = Vec::new();
+        let mut run = Vec::with_capacity(self.len());
         for position in 0..self.len() {
             match self.keyed(position, folding, &mut keys) {
                 Some(keyed) => run.push(keyed),
@@ -194,7 +196,8 @@ impl Queue {
         {
             return None;
         }
-        let (start, mut prefix) = (keys.len(), None);
+        let start = keys.len();
+        let mut prefix = None;
         for value in pick(change.identity(), &folding.key) {
             let (Value::Text(bytes) | Value::Binary(bytes)) = value else { return None };
             prefix.get_or_insert_with(|| bytes.iter().take(8).fold(0, |sum, &byte| sum << 8 | u64::from(byte)));

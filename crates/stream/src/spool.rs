@@ -64,7 +64,8 @@ impl<F: File> Spool<F> {
         let create = || Box::new(Spilled { file: F::create(), ends: Vec::new(), cache: Vec::new(), cache_start: 0 });
         let spilled = self.spilled.get_or_insert_with(create);
         spilled.file.write_at(start, &self.memory);
-        let (mut end, mut chunk_start) = (0, 0);
+        let mut end = 0;
+        let mut chunk_start = 0;
         for record in frame::unpack(&self.memory).flatten() {
             end += 4 + record.len();
             if end - chunk_start >= CHUNK || end == self.memory.len() {

@@ -49,8 +49,8 @@ pub struct Applier {
     local: Option<Local>,
     /// The count of table changes that shared memory knows of: `wait` must not return before they are reviewed.
     changes_shown: u64,
-    /// The publisher's tables that have been truncated.
-    truncated: HashSet<u32>,
+    /// The publisher's tables that have been truncated since the routine check was last acted on.
+    pub truncated: HashSet<u32>,
 }
 
 impl Applier {
@@ -87,10 +87,6 @@ impl Applier {
     /// Since this was last asked.
     pub(super) fn has_changed_tables(&mut self) -> bool {
         std::mem::replace(&mut self.changes_shown, self.relations.changes) != self.relations.changes
-    }
-
-    pub fn take_truncated(&mut self) -> HashSet<u32> {
-        std::mem::take(&mut self.truncated)
     }
 
     pub fn reload_tables(&mut self) {

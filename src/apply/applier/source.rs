@@ -63,10 +63,10 @@ impl Applier {
         if at == CommitAt::InProgress {
             self.relations.reload();
         }
-        let careful = matches!(mode, Mode::Careful | Mode::Park);
-        if careful != self.batch.conflicts.careful {
+        let row_by_row = matches!(mode, Mode::RowByRow | Mode::Park);
+        if row_by_row != self.batch.conflicts.row_by_row {
             self.batch.flush()?;
-            self.batch.conflicts.careful = careful;
+            self.batch.conflicts.row_by_row = row_by_row;
         }
         self.current = Current { at, xid, commit_time, mode, new_route, ..Current::default() };
         match phase {
@@ -163,7 +163,9 @@ impl Applier {
                 self.stash.push(binding, require_commit(at)?, self.current.commit_time, bytes)
             }
             Destination::Table(binding) | Destination::Stash(binding) => {
-                if let Some(local) = self.local.as_mut().filter(|_| self.current.mode != Mode::Park) {
+                if self.current.mode != Mode::Park
+                    && let Some(local) = self.local.as_mut()
+                {
                     local.counts.count(change);
                 }
                 self.batch.push(binding, at, change)
@@ -250,7 +252,7 @@ impl Applier {
         self.batch.end_source_transaction()?;
         let Some(local) = &mut self.local else { return Ok(false) };
         local.is_used = true;
-        let is_applied = self.current.has_entered && matches!(self.current.mode, Mode::Optimistic | Mode::Careful);
+        let is_applied = self.current.has_entered && matches!(self.current.mode, Mode::Optimistic | Mode::RowByRow);
         local.counts.transactions += u64::from(is_applied);
         // Reading the clock costs as much as holding a small change, so quick transactions share a reading.
         let is_slow = self.batch.has_written() || local.counts.transactions % 64 == 1;

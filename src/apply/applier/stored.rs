@@ -57,7 +57,8 @@ impl Applier {
     /// Stores the first transaction of the sequencer, in a local transaction of its own.
     pub(in crate::apply) fn store_prepared(&mut self, header: &Header, sequencer: &mut Sequencer<TempFile>) -> Result {
         self.close_unused()?;
-        let (subscription, xid) = (self.subscription.id, header.xid);
+        let subscription = self.subscription.id;
+        let xid = header.xid;
         xact::transaction(|| {
             if !prepared::is_new(subscription, header)? {
                 return Ok(());
@@ -137,7 +138,8 @@ impl Applier {
 
     /// Reads the messages of the transaction that commits at `lsn`. Needs a transaction.
     pub(super) fn load_prepared(&mut self, xid: u32, lsn: Lsn, loader: &mut Loader<TempFile>) -> Result {
-        let (mut announced, mut lost) = (BTreeSet::new(), BTreeSet::new());
+        let mut announced = BTreeSet::new();
+        let mut lost = BTreeSet::new();
         let mut position = 0;
         while let Some(chunk) = prepared::chunk(self.subscription.id, xid, position)? {
             position += 1;

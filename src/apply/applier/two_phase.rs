@@ -5,17 +5,20 @@
 //! commit, and all its changes are applied from what was stored.
 use super::Applier;
 use crate::apply::relations::Destination;
-use crate::catalog::mapping::Mode;
+use crate::catalog::origins;
+use crate::catalog::policy;
 use crate::catalog::prepared::{self, Extent, Stored};
 use crate::catalog::registry::Counts;
 use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::catalog::tables::TableState;
-use crate::catalog::{origins, sources};
 use crate::error::{Error, Kind, Result};
 use crate::failpoint;
 use crate::pg::tempfile::TempFile;
 use crate::pg::text::literal;
 use crate::pg::{origin, report, xact};
+use crate::sqlstate;
+use plan::Retention;
+use plan::Storage;
 use std::collections::HashMap;
 use stream::Lsn;
 use stream::message::Commit;
@@ -37,7 +40,7 @@ impl Preparing {
     }
 
     pub fn stop(&mut self) {
-        self.extent = Extent::Part;
+        self.extent = Extent::Partial;
         self.has_stopped = true;
     }
 
@@ -51,7 +54,9 @@ impl Applier {
     #[cold]
     pub(super) fn is_left_for_commit(&mut self, relation: u32) -> Result<bool> {
         let Some(preparing) = &mut self.current.preparing else { return Ok(false) };
-        if let Some(&is_applied) = preparing.tables.get(&relation).filter(|_| !preparing.has_stopped) {
+        if !preparing.has_stopped
+            && let Some(&is_applied) = preparing.tables.get(&relation)
+        {
             return Ok(!is_applied);
         }
         let at = self.current.at;
@@ -65,14 +70,14 @@ impl Applier {
                         table.remote_oid == relation
                             && !at.is_before(table.mixed_until)
                             && !table.has_parked
-                            && table.mapping.mode == Mode::Mirror
-                            && !sources::takes_sql(&table.local)?
+                            && table.mapping.mode == Retention::Mirror
+                            && policy::storage(&table.local)? == Storage::Heap
                     }
                     Destination::Stash(_) | Destination::Nowhere => false,
                 };
         preparing.tables.insert(relation, is_applied);
         if !is_applied {
-            preparing.extent = Extent::Part;
+            preparing.extent = Extent::Partial;
         }
         Ok(!is_applied)
     }
@@ -83,17 +88,17 @@ impl Applier {
         let Some(Preparing { mut extent, .. }) = self.current.preparing.take() else { return self.commit(at) };
         self.batch.close()?;
         if !std::mem::take(&mut self.batch.conflicts.copies_wanted).is_empty() {
-            extent = Extent::Part;
+            extent = Extent::Partial;
         }
         prepared::mark_applied(self.subscription.id, self.current.xid, extent)?;
-        let whole = self.local.as_ref().filter(|_| extent == Extent::Whole);
+        let whole = if extent == Extent::Whole { self.local.as_ref() } else { None };
         let counts = whole.map_or(Counts::default(), |local| Counts { transactions: 0, ..local.counts });
         xact::fire_deferred_triggers();
         failpoint::reach("before_prepare")?;
         origin::set_position(at.end_lsn, at.commit_time);
         let gid = prepared::local_gid(self.subscription.key(), self.current.xid, extent);
         let end = report::catch(|| Ok(xact::prepare(&gid))).map_err(|error| match error.routine.as_str() {
-            "MarkAsPreparing" if error.code != "42710" => Error::setup(
+            "MarkAsPreparing" if error.code != sqlstate::DUPLICATE_OBJECT => Error::setup(
                 "max_prepared_transactions is too low on this server",
                 "Raise it to the publisher's value or more, and restart.",
             ),
@@ -125,7 +130,7 @@ impl Applier {
             match (outcome, stored.applied) {
                 (Outcome::Commit, Some(Extent::Whole)) | (Outcome::Rollback, None) => {}
                 (Outcome::Commit, None) => self.load_prepared(xid, at.commit_lsn, loader)?,
-                (Outcome::Commit, Some(Extent::Part)) => {
+                (Outcome::Commit, Some(Extent::Partial)) => {
                     let reason = "part of a prepared transaction has been committed here by hand";
                     for mut table in prepared::unchanged_tables(key.id, xid)?.into_iter().filter(TableState::is_live) {
                         table.copy_again(&self.subscription, reason, at.commit_lsn)?;
@@ -168,7 +173,7 @@ impl Applier {
 fn warn_of_unknown(subscription: &Subscription, lsn: Lsn) {
     if subscription.start_lsn.known().is_some()
         || !subscription.create_slot
-        || subscription.declared
+        || subscription.adopts_slot()
         || subscription.failover
     {
         let name = &subscription.name;

@@ -65,13 +65,15 @@ impl Parking {
         crate::catalog::origins::provide_for_sessions(subscription.key(), route)?;
         let sql = "INSERT INTO receiver.parked_transaction (subscription, lsn, source_time, route, error, public_error)
             VALUES ($1::integer, $2::pg_lsn, $3::bigint, $4, $5, $6) RETURNING id";
-        let (whole, public) = (error.to_string(), error.without_rows().to_string());
+        let whole = error.to_string();
+        let public = error.without_rows().to_string();
         let id = spi::one(sql, &[&subscription.id, &lsn, &stamp.time, &route.to_string(), &whole, &public])?.value()?;
         Ok(Parking { subscription: Rc::clone(subscription), id, changes: 0 })
     }
 
     pub fn change(&mut self, binding: &Rc<Binding>, change: Change<'_>) -> Result {
-        let (table, is_insert) = (&binding.announced, matches!(change, Change::Insert { .. }));
+        let table = &binding.announced;
+        let is_insert = matches!(change, Change::Insert { .. });
         let stored = Stored {
             op: change.verb().into(),
             table: Some(table.name.to_string()),

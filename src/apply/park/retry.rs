@@ -5,9 +5,11 @@ use crate::apply::binding::{Announced, Binding, Form};
 use crate::apply::conflict::{Since, Stamp, written_since};
 use crate::apply::raw::Translator;
 use crate::apply::relations::{Destination, Relations};
+use crate::catalog::policy;
+use crate::sqlstate;
+use plan::{Retention, Storage};
 
 use crate::catalog::history::{self, Conflict};
-use crate::catalog::mapping::Mode;
 use crate::catalog::sources;
 use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::catalog::tables::{self, TableState};
@@ -30,7 +32,7 @@ pub fn retry(subscription: &Rc<Subscription>, ids: &[i64]) -> Result<Vec<(i64, E
     for &id in ids {
         match xact::subtransaction(|| apply(subscription, id, &retries).and_then(|()| discard(id))) {
             Ok(()) => {}
-            Err(error) if error.code == "57014" => return Err(error),
+            Err(error) if error.code == sqlstate::QUERY_CANCELED => return Err(error),
             Err(error) => {
                 let sql = "UPDATE receiver.parked_transaction SET error = $2, public_error = $3 WHERE id = $1::bigint";
                 spi::execute(sql, &[&id, &error.to_string(), &error.without_rows().to_string()])?;
@@ -55,7 +57,8 @@ fn apply(subscription: &Rc<Subscription>, id: i64, retries: &Rc<HashSet<u32>>) -
     record! { struct Transaction { lsn: Lsn, time: i64, route: String } }
     let sql = "SELECT lsn, source_time, route FROM receiver.parked_transaction WHERE id = $1::bigint";
     let Transaction { lsn, time, route } = spi::one(sql, &[&id])?.read()?;
-    let (tables, batch) = (lease_tables(id, lsn)?, Batch::new(subscription, true));
+    let tables = lease_tables(id, lsn)?;
+    let batch = Batch::new(subscription, true);
     let mut retry = Retry { subscription, id, lsn, tables, batch, binding: None };
     retry.batch.conflicts.remote = Stamp { time, node: Route::parse(&route).first_writer().unwrap_or(0) };
     let sql = "SELECT to_jsonb(tables), change, found FROM receiver.parked_change WHERE parked = $1::bigint AND position = $2::bigint";
@@ -133,13 +136,15 @@ impl Retry<'_> {
     fn guard_newer_rows(&self, table: &TableState) -> Result {
         let is_newer = "age(xmin) < (SELECT age(parked_by::xid) FROM receiver.parked_transaction WHERE id = $1::bigint)
             AND xmin NOT IN (SELECT xid::xid FROM receiver.parked_retry)";
-        if sources::takes_sql(&table.local)? || !sources::has_own_rows_where(table, is_newer, &[&self.id])? {
+        if policy::storage(&table.local)? == Storage::Sql || !sources::has_own_rows_where(table, is_newer, &[&self.id])?
+        {
             return Ok(());
         }
         if self.subscription.on_conflict != OnConflict::RemoteWins {
             return Err(written_since());
         }
-        let (kind, table) = ("delete_origin_differs", Some(table.local.to_string()));
+        let kind = "delete_origin_differs";
+        let table = Some(table.local.to_string());
         let conflict = Conflict { lsn: self.lsn, table, kind, resolution: "remote_wins", ..Conflict::default() };
         history::record_conflict(self.subscription.id, &conflict)
     }
@@ -172,7 +177,7 @@ impl Stored {
         let in_key = key.unwrap_or(&empty);
         let names = in_key.keys().chain(new.unwrap_or(&empty).keys().filter(|name| !in_key.contains_key(*name)));
         // An insert is stored with no key, but may have to take a deleted row over.
-        let takes_over = key.is_none() && table.mapping.mode == Mode::SoftDelete && !self.identity_full;
+        let takes_over = key.is_none() && table.mapping.mode == Retention::SoftDelete && !self.identity_full;
         let local_key = if takes_over { unique_key(table)? } else { Vec::new() };
         let columns = names.map(|name| (name.clone(), in_key.contains_key(name) || local_key.contains(name)));
         Ok(Announced::untyped(table.id as u32, table.remote.clone(), self.identity_full, columns))

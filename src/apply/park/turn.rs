@@ -4,13 +4,14 @@
 //! any other scheme may be to the same row, so it waits its turn too. TRUNCATE has a scheme of its own.
 use crate::apply::binding::Binding;
 use crate::apply::render;
-use crate::catalog::shapes::Column;
+use crate::catalog::column_history::Column;
 use crate::catalog::sources::ONE_TIME_ZONE;
 use crate::catalog::tables::TableState;
 use crate::error::{Error, Kind, Result};
 use crate::pg::{Oid, role, spi, xact};
 use crate::retry;
 use crate::row::{record, records};
+use crate::sqlstate;
 use serde_json::{Value as Json, json};
 use stream::CommitAt;
 use stream::tuple::{Change, Tuple};
@@ -42,7 +43,8 @@ impl Keys {
 
         let rendered =
             |row: Option<Tuple<'_>>| row.map(|row| role::with_settings(&ONE_TIME_ZONE, || render::row(table, row)));
-        let (old, mut new) = (rendered(change.old_row()), rendered(change.new_row()));
+        let old = rendered(change.old_row());
+        let mut new = rendered(change.new_row());
         if let (Some(Json::Object(old)), Some(Json::Object(new))) = (&old, &mut new) {
             // A TOAST value that the update left alone.
             old.iter().for_each(|(name, value)| {
@@ -53,7 +55,7 @@ impl Keys {
             names.iter().map(|name| (name.clone(), row[name].clone())).collect::<Json>().to_string()
         };
         let mut keys: Vec<String> =
-            old.iter().chain(&new).filter(|_| !names.is_empty()).map(|row| key(row, &names)).collect();
+            if names.is_empty() { Vec::new() } else { old.iter().chain(&new).map(|row| key(row, &names)).collect() };
         if let Some(new) = &new {
             let taken = unique.iter().filter(|names| names.iter().all(|name| !new[name].is_null()));
             keys.extend(taken.map(|names| key(new, names)));
@@ -107,7 +109,7 @@ fn computed_keys(table: &TableState, rows: &[&Json]) -> Result<Vec<String>> {
                 || role::run_as_owner(owner, || role::with_settings(&ONE_TIME_ZONE, || spi::dynamic(&sql, &[row])));
             match xact::subtransaction(compute) {
                 Ok(hashes) => keys.extend(hashes.iter().map(|hash| format!("{expressions} {}", hash.text()))),
-                Err(error) if retry::passes_by_itself(&error) => return Err(error),
+                Err(error) if error.passes_by_itself() => return Err(error),
                 // The row cannot be written as it is, and so takes no value.
                 Err(error) if retry::is_about_data(&error) => {}
                 Err(_) => keys.push(ANY_ROW.into()),
@@ -163,6 +165,10 @@ fn refuse_behind(earlier: Option<&str>) -> Result {
 }
 
 pub fn behind(parked: impl std::fmt::Display) -> Error {
-    Error::coded(Kind::Local, "23000", format!("it changes a row that parked transaction {parked} changes first"))
-        .hint("Retry that one, with receiver.retry_parked. Or, to lose its changes, call receiver.discard_parked.")
+    Error::coded(
+        Kind::Local,
+        sqlstate::INTEGRITY_CONSTRAINT_VIOLATION,
+        format!("it changes a row that parked transaction {parked} changes first"),
+    )
+    .hint("Retry that one, with receiver.retry_parked. Or, to lose its changes, call receiver.discard_parked.")
 }

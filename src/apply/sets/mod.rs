@@ -1,7 +1,7 @@
 //! Writes sets of rows by SQL, to what is no heap of ours: a foreign table, a view, or a table that Citus distributes.
 //!
 //! Changes to different keys are taken to commute. Where they do not, a statement fails, and the batch is run again
-//! carefully, a change at a time.
+//! row by row, a change at a time.
 mod citus;
 mod shards;
 mod statements;
@@ -11,11 +11,12 @@ use super::conflict::Conflicts;
 use super::narrowing::Narrowing;
 use super::render;
 use crate::catalog::history::Conflict;
-use crate::catalog::mapping::Mode;
 use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::error::{Error, Kind, Result};
+use crate::sqlstate;
+use plan::Retention;
 use shards::Shards;
-use statements::{Cell, Part, Row, Statements};
+use statements::{Cell, Destination, Row, Statements};
 use std::collections::HashMap;
 use std::rc::Rc;
 use stream::queue::Queue;
@@ -51,7 +52,10 @@ struct Set {
 impl SetWriter {
     pub fn open(subscription: &Subscription, binding: Rc<Binding>, conflicts: &Conflicts) -> Result<SetWriter> {
         let state = &binding.table;
-        if state.mapping.mode != Mode::Mirror || state.is_guest || subscription.on_conflict == OnConflict::LatestWins {
+        if state.mapping.mode != Retention::Mirror
+            || state.is_later_source
+            || subscription.on_conflict == OnConflict::LatestWins
+        {
             return Err(Error::setup(
                 format!(
                     "{} is written by SQL, which keeps no old rows, compares no commit times and cannot tell sources apart by itself",
@@ -95,24 +99,31 @@ impl SetWriter {
             .chunk_by_mut(|(one, _), (next, _)| self.shards.count_behind(*one) == self.shards.count_behind(*next))
             .collect::<Vec<_>>()
         {
-            let (lsn, parts) = (run[0].0, self.shards.behind(run[0].0, &self.statements));
+            let lsn = run[0].0;
+            let destinations = self.shards.behind(run[0].0, &self.statements);
             let mut set = Set::default();
-            for &(_, change) in run.iter().filter(|_| !parts.is_empty()) {
-                let (old, new) = (self.row(change.identity()), change.new_row().map(|new| self.row(new)));
-                let old = (!matches!(change, Change::Insert { .. })).then_some(old);
-                let net = Net { is_deleted: new.is_none(), old, new };
-                if let Some(net) = self.fold(&mut set, net) {
-                    self.write(std::mem::take(&mut set).nets, &parts, lsn, conflicts)?;
-                    self.write_alone(net, &parts, lsn, conflicts)?;
+            if !destinations.is_empty() {
+                for &(_, change) in run.iter() {
+                    let old = self.row(change.identity());
+                    let new = change.new_row().map(|new| self.row(new));
+                    let old = (!matches!(change, Change::Insert { .. })).then_some(old);
+                    let net = Net { is_deleted: new.is_none(), old, new };
+                    if let Some(net) = self.fold(&mut set, net) {
+                        self.write(std::mem::take(&mut set).nets, &destinations, lsn, conflicts)?;
+                        self.write_alone(net, &destinations, lsn, conflicts)?;
+                    }
                 }
             }
-            self.write(set.nets, &parts, lsn, conflicts)?;
+            self.write(set.nets, &destinations, lsn, conflicts)?;
         }
         self.shards.record(last, &self.statements)
     }
 
     pub fn truncate(&mut self, lsn: Lsn) -> Result {
-        self.shards.behind(lsn, &self.statements).iter().try_for_each(|part| self.statements.delete_all(part))?;
+        self.shards
+            .behind(lsn, &self.statements)
+            .iter()
+            .try_for_each(|destination| self.statements.delete_all(destination))?;
         self.shards.record(lsn, &self.statements)
     }
 
@@ -151,8 +162,10 @@ impl SetWriter {
         None
     }
 
-    fn write(&self, nets: Vec<Net>, parts: &[Part], lsn: Lsn, conflicts: &mut Conflicts) -> Result {
-        let (mut deleted, mut updated, mut inserted) = (Vec::new(), Vec::new(), Vec::new());
+    fn write(&self, nets: Vec<Net>, destinations: &[Destination], lsn: Lsn, conflicts: &mut Conflicts) -> Result {
+        let mut deleted = Vec::new();
+        let mut updated = Vec::new();
+        let mut inserted = Vec::new();
         for net in nets {
             match (net.old, net.new, net.is_deleted) {
                 (Some(_), Some(new), false) => updated.push(new),
@@ -163,58 +176,70 @@ impl SetWriter {
             }
         }
         let mut found = [0, 0];
-        for part in parts {
-            found[0] += self.statements.delete(part, &deleted)?;
+        for destination in destinations {
+            found[0] += self.statements.delete(destination, &deleted)?;
         }
         if self.statements.may_change_shard {
-            found[1] = self.move_rows(&updated.iter().map(|row| (row, row)).collect::<Vec<_>>(), parts, conflicts)?;
+            found[1] =
+                self.move_rows(&updated.iter().map(|row| (row, row)).collect::<Vec<_>>(), destinations, conflicts)?;
         } else {
-            for part in parts {
-                found[1] += self.statements.update(part, &updated)?;
+            for destination in destinations {
+                found[1] += self.statements.update(destination, &updated)?;
             }
         }
-        self.note_missing("delete_missing", deleted.len().saturating_sub(found[0]), parts, lsn, conflicts);
-        self.note_missing("update_missing", updated.len().saturating_sub(found[1]), parts, lsn, conflicts);
+        self.note_missing("delete_missing", deleted.len().saturating_sub(found[0]), destinations, lsn, conflicts);
+        self.note_missing("update_missing", updated.len().saturating_sub(found[1]), destinations, lsn, conflicts);
         if inserted.iter().flatten().any(|cell| *cell == Cell::Unchanged) {
             inserted.retain(|row| !row.contains(&Cell::Unchanged));
             conflicts.ask_for_copy(&self.binding, "a row came into its filter without its large values")?;
         }
         match &inserted[..] {
-            [row] if conflicts.careful && self.statements.has_unique_key && self.statements.is_whole(parts) => {
-                self.insert_carefully(row, parts, lsn, conflicts)
+            [row]
+                if conflicts.row_by_row && self.statements.has_unique_key && self.statements.is_whole(destinations) =>
+            {
+                self.insert_or_settle_conflict(row, destinations, lsn, conflicts)
             }
-            rows => parts.iter().try_for_each(|part| self.statements.insert(part, rows)),
+            rows => destinations.iter().try_for_each(|destination| self.statements.insert(destination, rows)),
         }
     }
 
     /// A change of key, a change to a row that has none, or one that does not follow from the change before it.
-    fn write_alone(&self, net: Net, parts: &[Part], lsn: Lsn, conflicts: &mut Conflicts) -> Result {
+    fn write_alone(&self, net: Net, destinations: &[Destination], lsn: Lsn, conflicts: &mut Conflicts) -> Result {
         let (kind, found) = match (&net.old, &net.new) {
             (Some(old), None) if !self.statements.has_unique_key => {
-                ("delete_missing", self.statements.take_one(parts, old)?.map_or(0, |_| 1))
+                ("delete_missing", self.statements.take_one(destinations, old)?.map_or(0, |_| 1))
             }
             (Some(old), Some(new)) if self.statements.moves_by_update => {
                 ("update_missing", self.statements.update_key(old, new)?)
             }
-            (Some(old), Some(new)) => ("update_missing", self.move_rows(&[(old, new)], parts, conflicts)?),
-            _ => return self.write(vec![net], parts, lsn, conflicts),
+            (Some(old), Some(new)) => ("update_missing", self.move_rows(&[(old, new)], destinations, conflicts)?),
+            _ => return self.write(vec![net], destinations, lsn, conflicts),
         };
-        self.note_missing(kind, usize::from(found == 0), parts, lsn, conflicts);
+        self.note_missing(kind, usize::from(found == 0), destinations, lsn, conflicts);
         Ok(())
     }
 
     /// Deletes each row and inserts it again, since an update cannot take it to another shard. Returns how many there were.
-    fn move_rows(&self, rows: &[(&Row, &Row)], parts: &[Part], conflicts: &mut Conflicts) -> Result<usize> {
-        let (mut moved, mut unfound) = (Vec::new(), Vec::new());
-        for (taken, (_, new)) in
-            self.statements.take(parts, &rows.iter().map(|(old, _)| *old).collect::<Vec<_>>())?.into_iter().zip(rows)
+    fn move_rows(
+        &self,
+        rows: &[(&Row, &Row)],
+        destinations: &[Destination],
+        conflicts: &mut Conflicts,
+    ) -> Result<usize> {
+        let mut moved = Vec::new();
+        let mut unfound = Vec::new();
+        for (taken, (_, new)) in self
+            .statements
+            .take(destinations, &rows.iter().map(|(old, _)| *old).collect::<Vec<_>>())?
+            .into_iter()
+            .zip(rows)
         {
             match taken {
                 Some(mut row) => {
                     statements::overlay(&mut row, new);
                     moved.push(row);
                 }
-                None if self.statements.is_whole(parts) => {}
+                None if self.statements.is_whole(destinations) => {}
                 // It has left a shard that has committed.
                 None if new.contains(&Cell::Unchanged) => {
                     conflicts.ask_for_copy(&self.binding, "a row was between two shards at a crash")?
@@ -222,22 +247,31 @@ impl SetWriter {
                 None => unfound.push((*new).clone()),
             }
         }
-        parts.iter().try_for_each(|part| {
-            self.statements.insert(part, &moved).and_then(|()| self.statements.insert(part, &unfound))
+        destinations.iter().try_for_each(|destination| {
+            self.statements.insert(destination, &moved).and_then(|()| self.statements.insert(destination, &unfound))
         })?;
         Ok(moved.len())
     }
 
-    fn insert_carefully(&self, row: &Row, parts: &[Part], lsn: Lsn, conflicts: &mut Conflicts) -> Result {
+    fn insert_or_settle_conflict(
+        &self,
+        row: &Row,
+        destinations: &[Destination],
+        lsn: Lsn,
+        conflicts: &mut Conflicts,
+    ) -> Result {
         let Some(local_row) = self.statements.find(row)? else {
-            return parts.iter().try_for_each(|part| self.statements.insert(part, std::slice::from_ref(row)));
+            return destinations
+                .iter()
+                .try_for_each(|destination| self.statements.insert(destination, std::slice::from_ref(row)));
         };
         let resolution = match self.on_conflict {
             OnConflict::RemoteWins => "remote_wins",
             OnConflict::LocalWins => "local_wins",
             _ => "stop",
         };
-        let (table, remote_row) = (Some(self.binding.table.local.to_string()), Some(self.statements.shown(row)));
+        let table = Some(self.binding.table.local.to_string());
+        let remote_row = Some(self.statements.shown(row));
         conflicts.records.push(Conflict {
             lsn,
             table,
@@ -247,17 +281,24 @@ impl SetWriter {
             remote_row,
         });
         match self.on_conflict {
-            OnConflict::RemoteWins => self.write(vec![Net { old: Some(row.clone()), new: Some(row.clone()), is_deleted: false }], parts, lsn, conflicts),
+            OnConflict::RemoteWins => self.write(vec![Net { old: Some(row.clone()), new: Some(row.clone()), is_deleted: false }], destinations, lsn, conflicts),
             OnConflict::LocalWins => Ok(()),
-            _ => Err(Error::coded(Kind::Local, "23505", format!("{} has a row with that key already (conflict insert_exists)", self.binding.table.local))
+            _ => Err(Error::coded(Kind::Local, sqlstate::UNIQUE_VIOLATION, format!("{} has a row with that key already (conflict insert_exists)", self.binding.table.local))
                 .hint("receiver.conflicts has both rows. Give the one here another key, or choose an on_conflict policy, which loses one of them.")),
         }
     }
 
     /// A set does not say which of its rows those are.
-    fn note_missing(&self, kind: &'static str, count: usize, parts: &[Part], lsn: Lsn, conflicts: &mut Conflicts) {
+    fn note_missing(
+        &self,
+        kind: &'static str,
+        count: usize,
+        destinations: &[Destination],
+        lsn: Lsn,
+        conflicts: &mut Conflicts,
+    ) {
         let table = || Some(self.binding.table.local.to_string());
-        let count = if self.statements.is_whole(parts) { count } else { 0 };
+        let count = if self.statements.is_whole(destinations) { count } else { 0 };
         conflicts.records.extend((0..count).map(|_| Conflict {
             lsn,
             table: table(),

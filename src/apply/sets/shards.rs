@@ -3,14 +3,15 @@
 //! `postgres_fdw` commits each server just before the local commit, and not atomically with it. So a shard keeps, for
 //! each table, the last source commit that it has, written in the same transaction as the rows. After a crash the
 //! stream starts again from the local position, and a shard that is ahead of it is left out until it is not.
-use super::statements::{Part, Statements};
+use super::statements::{Destination, Statements};
+use crate::catalog::origins;
 use crate::catalog::tables::TableState;
-use crate::catalog::{origins, sources};
 use crate::error::{Error, Result};
 use crate::pg::text::{ident, literal};
 use crate::pg::{Oid, process, role, spi, table, xact};
 use crate::publisher::Publisher;
 use crate::row::{record, records};
+use crate::sqlstate;
 use stream::Lsn;
 
 const COLUMNS: &str = "(source text PRIMARY KEY, lsn pg_lsn NOT NULL, earlier pg_lsn NOT NULL, writer text NOT NULL)";
@@ -66,42 +67,48 @@ impl Shards {
                 "Use postgres_fdw, and map to the foreign table itself or to a table that is partitioned over it.",
             ));
         }
-        for leaf in leaves.iter().filter(|_| is_view) {
-            if sources::is_distributed(spi::one("SELECT $1::regclass::oid", &[&leaf.name])?.value()?)? {
-                return Err(Error::setup(
-                    format!("table {} could get a row twice through a view", leaf.name),
-                    "Map to the table itself.",
-                ));
+        if is_view {
+            for leaf in leaves.iter() {
+                if crate::catalog::policy::is_distributed(
+                    spi::one("SELECT $1::regclass::oid", &[&leaf.name])?.value()?,
+                )? {
+                    return Err(Error::setup(
+                        format!("table {} could get a row twice through a view", leaf.name),
+                        "Map to the table itself.",
+                    ));
+                }
             }
         }
         let writer = format!("{} {}", process::pid(), spi::one("SELECT extract(epoch FROM now())", &[])?.text());
         let mut shards = Vec::new();
-        for of_server in leaves.chunk_by(|one, next| one.server == next.server).filter(|_| keeps_positions) {
-            let (Some(server), schema) = (of_server[0].server, &of_server[0].schema) else { continue };
-            // Neither the server's OID nor this cluster's identifier would outlast `pg_upgrade`.
-            let pair = "SELECT extract(epoch FROM created_at) || ' ' || srvname FROM receiver.subscription, pg_foreign_server s
+        if keeps_positions {
+            for of_server in leaves.chunk_by(|one, next| one.server == next.server) {
+                let (Some(server), schema) = (of_server[0].server, &of_server[0].schema) else { continue };
+                // Neither the server's OID nor this cluster's identifier would outlast `pg_upgrade`.
+                let pair = "SELECT extract(epoch FROM created_at) || ' ' || srvname FROM receiver.subscription, pg_foreign_server s
                 WHERE id = $1::integer AND s.oid = $2::oid";
-            let pair = spi::one(pair, &[&state.subscription, &server])?;
-            let source = format!("{} {} {} {}", pair.text(), state.id, state.generation, parked.unwrap_or(0));
-            let positions = positions_of(server, schema, statements.owner.role)?;
-            let sql = format!(
-                "SELECT CASE writer WHEN {} THEN earlier ELSE lsn END FROM {positions} WHERE source = {}",
-                literal(&writer),
-                literal(&source)
-            );
-            let found = match xact::subtransaction(|| statements.run(&sql)) {
-                Err(error) if error.code == "42P01" => {
-                    create_on_shard(server, schema, statements.owner.role).and_then(|()| statements.run(&sql))?
-                }
-                found => found?,
-            };
-            shards.push(Shard {
-                server,
-                positions,
-                source,
-                has_row: !found.is_empty(),
-                has: crate::row::first(found).value()?,
-            });
+                let pair = spi::one(pair, &[&state.subscription, &server])?;
+                let source = format!("{} {} {} {}", pair.text(), state.id, state.generation, parked.unwrap_or(0));
+                let positions = positions_of(server, schema, statements.owner.role)?;
+                let sql = format!(
+                    "SELECT CASE writer WHEN {} THEN earlier ELSE lsn END FROM {positions} WHERE source = {}",
+                    literal(&writer),
+                    literal(&source)
+                );
+                let found = match xact::subtransaction(|| statements.run(&sql)) {
+                    Err(error) if error.code == sqlstate::UNDEFINED_TABLE => {
+                        create_on_shard(server, schema, statements.owner.role).and_then(|()| statements.run(&sql))?
+                    }
+                    found => found?,
+                };
+                shards.push(Shard {
+                    server,
+                    positions,
+                    source,
+                    has_row: !found.is_empty(),
+                    has: crate::row::first(found).value()?,
+                });
+            }
         }
         Ok(Shards { leaves, shards, writer })
     }
@@ -110,8 +117,8 @@ impl Shards {
         self.shards.iter().filter(|shard| shard.has < commit).count()
     }
 
-    /// The parts that lack the changes of this commit.
-    pub fn behind(&self, commit: Lsn, statements: &Statements) -> Vec<Part> {
+    /// The destinations that lack the changes of this commit.
+    pub fn behind(&self, commit: Lsn, statements: &Statements) -> Vec<Destination> {
         if self.count_behind(commit) == self.shards.len() {
             return vec![statements.whole()];
         }
@@ -120,14 +127,15 @@ impl Shards {
         self.leaves
             .iter()
             .filter(is_behind)
-            .map(|leaf| Part { name: leaf.name.clone(), bound: Some(leaf.bound.clone()) })
+            .map(|leaf| Destination { name: leaf.name.clone(), bound: Some(leaf.bound.clone()) })
             .collect()
     }
 
     /// The local transaction ends where a source transaction does, so by then the shards have all of this commit.
     pub fn record(&mut self, commit: Lsn, statements: &Statements) -> Result {
         for Shard { positions, source, has, has_row, .. } in self.shards.iter_mut().filter(|shard| shard.has < commit) {
-            let (source, writer) = (literal(source), literal(&self.writer));
+            let source = literal(source);
+            let writer = literal(&self.writer);
             statements.run(&match std::mem::replace(has_row, true) {
                 true => format!("UPDATE {positions} SET lsn = '{commit}', earlier = '{has}', writer = {writer} WHERE source = {source}"),
                 false => format!("INSERT INTO {positions} VALUES ({source}, '{commit}', '{has}', {writer})"),
@@ -149,7 +157,8 @@ fn positions_of(server: Oid, schema: &str, owner: Oid) -> Result<String> {
     record! { struct Found { name: String, is_new: bool, server: String } }
     let Found { name, is_new, server } = spi::one(sql, &[&server, &prefix])?.read()?;
     if is_new {
-        let (columns, schema) = (COLUMNS.replace(" PRIMARY KEY", ""), literal(schema));
+        let columns = COLUMNS.replace(" PRIMARY KEY", "");
+        let schema = literal(schema);
         spi::dynamic(
             &format!(
                 "CREATE FOREIGN TABLE {name} {columns} SERVER {server} OPTIONS (schema_name {schema}, table_name 'pg_receiver_position')"

@@ -8,6 +8,7 @@ use crate::pg::role::{self, Ownership};
 use crate::pg::text::{ident, literal, quoted};
 use crate::pg::{Oid, spi, table};
 use crate::row::{self, Param, list, record, records};
+use crate::sqlstate;
 use std::collections::HashMap;
 
 /// Each row of an update that is sent to a shard looks through the keys of its set.
@@ -28,7 +29,7 @@ pub fn overlay(row: &mut Row, new: &Row) {
 }
 
 /// The table, or one of its partitions.
-pub struct Part {
+pub struct Destination {
     pub name: String,
     /// Which rows belong in it.
     pub bound: Option<String>,
@@ -83,7 +84,8 @@ fn text(cell: &Cell) -> Option<&str> {
 
 impl Statements {
     pub fn open(subscription: &Subscription, binding: &Binding) -> Result<Statements> {
-        let (local, announced) = (&binding.table.local, &binding.announced);
+        let local = &binding.table.local;
+        let announced = &binding.announced;
         let oid = locate_any(subscription, local)?;
         binding.require_same_table(oid)?;
         let (kind, owner) = table::kind_and_owner(oid);
@@ -92,7 +94,7 @@ impl Statements {
         for column in &announced.columns {
             let missing = || {
                 let message = format!("table {local} has no column {}, which the publisher sends", ident(&column.name));
-                Error::coded(Kind::Setup, "42703", message).hint("Add it here, and on every shard.")
+                Error::coded(Kind::Setup, sqlstate::UNDEFINED_COLUMN, message).hint("Add it here, and on every shard.")
             };
             columns.push(rest.remove(rest.iter().position(|here| here.name == column.name).ok_or_else(missing)?));
         }
@@ -103,8 +105,8 @@ impl Statements {
         columns.extend(rest.into_iter().filter(|column| !column.is_generated));
         let has_code = "SELECT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = $1::oid AND tgtype & 64 <> 0 UNION ALL SELECT FROM pg_rewrite WHERE ev_class = $1::oid AND ev_type <> '1')";
         Ok(Statements {
-            is_distributed: crate::catalog::sources::is_distributed(oid)?,
-            is_foreign: kind == b'f' || crate::catalog::sources::has_foreign_partitions(oid)?,
+            is_distributed: crate::catalog::policy::is_distributed(oid)?,
+            is_foreign: kind == b'f' || crate::catalog::policy::has_foreign_partitions(oid)?,
             oid,
             owner: Ownership { role: owner, schema: table::schema(&local.schema) },
             name: local.to_string(),
@@ -123,12 +125,12 @@ impl Statements {
         self.columns.iter().map(|column| (column.type_oid, column.typmod))
     }
 
-    pub fn whole(&self) -> Part {
-        Part { name: self.name.clone(), bound: None }
+    pub fn whole(&self) -> Destination {
+        Destination { name: self.name.clone(), bound: None }
     }
 
-    pub fn is_whole(&self, parts: &[Part]) -> bool {
-        matches!(parts, [Part { bound: None, .. }])
+    pub fn is_whole(&self, destinations: &[Destination]) -> bool {
+        matches!(destinations, [Destination { bound: None, .. }])
     }
 
     pub fn key_of(&self, row: &Row) -> Row {
@@ -196,7 +198,8 @@ impl Statements {
         };
         let condition: String = self.key.iter().copied().filter(is_testable).map(narrow).collect();
         let is_exact = self.has_unique_key && varying.len() <= 1 && self.key.iter().all(is_testable);
-        (format!("true{condition}"), varying.first().or(self.key.first()).copied().filter(|_| is_exact))
+        let key = if is_exact { varying.first().or(self.key.first()).copied() } else { None };
+        (format!("true{condition}"), key)
     }
 
     fn same_key(&self) -> String {
@@ -244,21 +247,21 @@ impl Statements {
         Ok(found.into_iter().next().map(|found| self.shown(&found.0.into_iter().map(Cell::Sent).collect())))
     }
 
-    pub fn delete_all(&self, part: &Part) -> Result {
-        self.run(&format!("DELETE FROM {} WHERE {}", part.name, self.own_rows)).map(drop)
+    pub fn delete_all(&self, destination: &Destination) -> Result {
+        self.run(&format!("DELETE FROM {} WHERE {}", destination.name, self.own_rows)).map(drop)
     }
 
-    pub fn delete(&self, part: &Part, rows: &[Row]) -> Result<usize> {
+    pub fn delete(&self, destination: &Destination, rows: &[Row]) -> Result<usize> {
         let rows: Vec<&Row> = rows.iter().collect();
         rows.chunks(WRITTEN_TOGETHER)
-            .map(|some| self.count(&format!("DELETE FROM {} {}", part.name, self.finding(some, "USING")?)))
+            .map(|some| self.count(&format!("DELETE FROM {} {}", destination.name, self.finding(some, "USING")?)))
             .sum()
     }
 
-    fn delete_returning(&self, part: &Part, rows: &[&Row]) -> Result<Vec<Row>> {
+    fn delete_returning(&self, destination: &Destination, rows: &[&Row]) -> Result<Vec<Row>> {
         let deleted = self.run(&format!(
             "DELETE FROM {} {} RETURNING {}",
-            part.name,
+            destination.name,
             self.finding(rows, "USING")?,
             self.texts()
         ))?;
@@ -266,25 +269,26 @@ impl Statements {
     }
 
     /// Deletes one of the rows that are the same as this, and returns it.
-    pub fn take_one(&self, parts: &[Part], row: &Row) -> Result<Option<Row>> {
-        for part in parts {
-            let mut deleted = self.delete_returning(part, &[row])?;
+    pub fn take_one(&self, destinations: &[Destination], row: &Row) -> Result<Option<Row>> {
+        for destination in destinations {
+            let mut deleted = self.delete_returning(destination, &[row])?;
             if let Some(taken) = deleted.pop() {
-                return self.insert(part, &deleted).map(|()| Some(taken));
+                return self.insert(destination, &deleted).map(|()| Some(taken));
             }
         }
         Ok(None)
     }
 
     /// Deletes these rows, and returns each as it was.
-    pub fn take(&self, parts: &[Part], rows: &[&Row]) -> Result<Vec<Option<Row>>> {
+    pub fn take(&self, destinations: &[Destination], rows: &[&Row]) -> Result<Vec<Option<Row>>> {
         if let [row] = rows {
-            return Ok(vec![self.take_one(parts, row)?]);
+            return Ok(vec![self.take_one(destinations, row)?]);
         }
-        let (mut taken, mut all) = (HashMap::new(), Vec::new());
+        let mut taken = HashMap::new();
+        let mut all = Vec::new();
         for some in rows.chunks(WRITTEN_TOGETHER) {
-            for part in parts {
-                taken.extend(self.delete_returning(part, some)?.into_iter().map(|row| (self.key_of(&row), row)));
+            for destination in destinations {
+                taken.extend(self.delete_returning(destination, some)?.into_iter().map(|row| (self.key_of(&row), row)));
             }
         }
         all.extend(rows.iter().map(|row| taken.remove(&self.key_of(row))));
@@ -292,12 +296,16 @@ impl Statements {
         if taken.is_empty() {
             Ok(all)
         } else {
-            Err(Error::coded(Kind::Local, "23000", "the keys of a set of rows could not be paired"))
+            Err(Error::coded(
+                Kind::Local,
+                sqlstate::INTEGRITY_CONSTRAINT_VIOLATION,
+                "the keys of a set of rows could not be paired",
+            ))
         }
     }
 
     /// The rows keep their keys. Returns how many were there.
-    pub fn update(&self, part: &Part, rows: &[Row]) -> Result<usize> {
+    pub fn update(&self, destination: &Destination, rows: &[Row]) -> Result<usize> {
         let mut by_columns = HashMap::<Vec<usize>, Vec<&Row>>::new();
         for row in rows {
             let sent = (0..row.len()).filter(|at| row[*at] != Cell::Unchanged && !self.key.contains(at));
@@ -306,8 +314,11 @@ impl Statements {
         let mut count = 0;
         for (columns, rows) in by_columns {
             for some in rows.chunks(UPDATED_TOGETHER) {
-                count +=
-                    if columns.is_empty() { some.len() } else { self.count(&self.updating(part, some, &columns))? };
+                count += if columns.is_empty() {
+                    some.len()
+                } else {
+                    self.count(&self.updating(destination, some, &columns))?
+                };
             }
         }
         Ok(count)
@@ -315,21 +326,24 @@ impl Statements {
 
     /// `postgres_fdw` sends a statement whole only if it has no join. Otherwise each row costs a round trip.
     /// Nothing else gets the form with subscripts, on which the planner of Citus 13 crashes.
-    fn updating(&self, part: &Part, rows: &[&Row], columns: &[usize]) -> String {
+    fn updating(&self, destination: &Destination, rows: &[&Row], columns: &[usize]) -> String {
         let (condition, key) = self.narrowing(rows);
-        if let Some(key) = key.filter(|_| self.is_foreign && columns.iter().all(|&at| self.columns[at].is_simple)) {
+        if self.is_foreign
+            && columns.iter().all(|&at| self.columns[at].is_simple)
+            && let Some(key) = key
+        {
             let place = format!("array_position({}, target.{})", self.typed_array(rows, key), self.name_of(key));
             let value = |at: usize| match rows.iter().all(|row| row[at] == rows[0][at]) {
                 true => format!("({})[1]", self.typed_array(&rows[..1], at)),
                 false => format!("({})[{place}]", self.typed_array(rows, at)),
             };
             let set = list(columns, |&at| format!("{} = {}", self.name_of(at), value(at)));
-            return format!("UPDATE {} target SET {set} WHERE {condition}", part.name);
+            return format!("UPDATE {} target SET {set} WHERE {condition}", destination.name);
         }
         let set = list(columns, |&at| format!("{0} = given.{0}", self.name_of(at)));
         format!(
             "UPDATE {} target SET {set} FROM {} WHERE {condition}{}",
-            part.name,
+            destination.name,
             self.values(rows, &[columns, &self.key].concat()),
             self.same_key()
         )
@@ -349,14 +363,15 @@ impl Statements {
         self.count(&format!("UPDATE {} SET {set} WHERE true{key}", self.name))
     }
 
-    /// Of rows that all have the same columns, those that belong in the part.
-    pub fn insert(&self, part: &Part, rows: &[Row]) -> Result {
+    /// Of rows that all have the same columns, those that belong in the destination.
+    pub fn insert(&self, destination: &Destination, rows: &[Row]) -> Result {
         for some in rows.iter().collect::<Vec<&Row>>().chunks(WRITTEN_TOGETHER) {
             let columns: Vec<usize> = (0..some[0].len()).collect();
-            let (names, bound) = (list(&columns, |&at| self.name_of(at)), part.bound.as_deref().unwrap_or("true"));
+            let names = list(&columns, |&at| self.name_of(at));
+            let bound = destination.bound.as_deref().unwrap_or("true");
             self.run(&format!(
                 "INSERT INTO {} ({names}) OVERRIDING SYSTEM VALUE SELECT * FROM {} WHERE {bound}",
-                part.name,
+                destination.name,
                 self.values(some, &columns)
             ))?;
         }

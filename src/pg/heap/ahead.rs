@@ -2,7 +2,7 @@
 use super::entries::{self, OpenIndex};
 use super::lookup::Lookup;
 use super::prefetch::{Prefetch, Purpose};
-use super::{Heap, census_of};
+use super::{Heap, key_hash_of};
 use crate::pg::values::Values;
 
 impl Heap {
@@ -52,20 +52,20 @@ impl Heap {
     }
 
     /// Does nothing if an index finds the row.
-    pub fn expect_in_census(&mut self, key: &Values) {
+    pub fn expect_in_key_hash(&mut self, key: &Values) {
         let lookup = self.lookup.get_or_insert_with(|| Lookup::new(&self.table, &self.key, self.key_kind));
-        lookup.expect_in_census(&self.table, key.datums_of(&self.table.root))
+        lookup.expect_in_key_hash(&self.table, key.datums_of(&self.table.root))
     }
 
-    /// Scans, if at least so many searches are expected. The active snapshot has to last until `end_census`.
-    pub fn take_census(&mut self, fewest: usize) {
-        match census_of(&mut self.lookup) {
-            Some(census) if census.searches >= fewest && !self.table.has_triggers => census.take(&self.table),
-            _ => self.end_census(),
+    /// Scans, if at least so many searches are expected. The active snapshot has to last until `end_key_hash`.
+    pub fn build_key_hash(&mut self, fewest: usize) {
+        match key_hash_of(&mut self.lookup) {
+            Some(key_hash) if key_hash.searches >= fewest && !self.table.has_triggers => key_hash.take(&self.table),
+            _ => self.end_key_hash(),
         }
     }
 
-    pub fn end_census(&mut self) {
-        self.lookup.iter_mut().for_each(|lookup| lookup.census = None)
+    pub fn end_key_hash(&mut self) {
+        self.lookup.iter_mut().for_each(|lookup| lookup.key_hash = None)
     }
 }

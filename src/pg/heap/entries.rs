@@ -47,11 +47,13 @@ impl OpenIndex {
     /// The slot holds a row of the index's table.
     #[inline]
     pub unsafe fn entry_of(self, slot: Slot<'_>) -> Option<([Datum; MOST_COLUMNS], [bool; MOST_COLUMNS])> {
-        let (mut values, mut nulls) = ([Datum::from(0); MOST_COLUMNS], [false; MOST_COLUMNS]);
+        let mut values = [Datum::from(0); MOST_COLUMNS];
+        let mut nulls = [false; MOST_COLUMNS];
         let state = slot.table.executor().state;
         // SAFETY: the steps of ExecInsertIndexTuples.
         unsafe {
-            let (info, context) = (&mut *self.info, (*state).es_per_tuple_exprcontext);
+            let info = &mut *self.info;
+            let context = (*state).es_per_tuple_exprcontext;
             (*context).ecxt_scantuple = slot.raw;
             if !info.ii_Predicate.is_null() {
                 if info.ii_PredicateState.is_null() {
@@ -102,7 +104,8 @@ impl SortedEntries {
 
     /// Takes the wanted indexes from the executor, unless another has.
     fn begin(table: &Table, is_wanted: impl Fn(OpenIndex) -> bool) -> SortedEntries {
-        let (memory, mut sorts) = (Arena::create(), Vec::new());
+        let memory = Arena::create();
+        let mut sorts = Vec::new();
         // SAFETY: `IndexInfo` is the executor's own copy, which `finish` sets back.
         memory.context().run(|| unsafe {
             for open @ OpenIndex { index, info } in btrees(table) {
@@ -128,7 +131,8 @@ impl SortedEntries {
             // SAFETY: the steps of an index build. The sort copies the values.
             unsafe {
                 if let Some((mut values, mut nulls)) = open.entry_of(slot) {
-                    let (values, nulls) = (values.as_mut_ptr(), nulls.as_mut_ptr());
+                    let values = values.as_mut_ptr();
+                    let nulls = nulls.as_mut_ptr();
                     sys::tuplesort_putindextuplevalues(*state, open.index, &mut place.0, values, nulls);
                 }
             }
@@ -164,7 +168,8 @@ pub(super) fn finish(all: Vec<SortedEntries>, table: &Table) {
         let (own, shareable): (Vec<&Sort>, Vec<&Sort>) = sorts().partition(|sort| (*sort.open.info).ii_Unique);
         let useful = (count / sharing::ENTRIES_A_WORKER).min(shareable.len().saturating_sub(own.is_empty().into()));
         let is_built_in = |sort: &Sort| {
-            let (index, width) = (&*sort.open.index, (*sort.open.info).ii_NumIndexKeyAttrs as usize);
+            let index = &*sort.open.index;
+            let width = (*sort.open.info).ii_NumIndexKeyAttrs as usize;
             // An array or a row is compared by its elements' functions, and the planner takes those as safe too.
             (0..width).all(|column| (*index.rd_opfamily.add(column)).to_u32() < sys::FirstNormalObjectId)
         };
@@ -187,9 +192,12 @@ impl Sort {
     /// # Safety
     /// Its memory is still there, and it is not used again.
     unsafe fn insert(&self, table: &Table) {
-        let (Sort { open: OpenIndex { index, info }, state }, relation) = (*self, table.executor().relation);
-        let (mut values, mut nulls) = ([Datum::from(0); MOST_COLUMNS], [false; MOST_COLUMNS]);
-        let (values, nulls) = (values.as_mut_ptr(), nulls.as_mut_ptr());
+        let Sort { open: OpenIndex { index, info }, state } = *self;
+        let relation = table.executor().relation;
+        let mut values = [Datum::from(0); MOST_COLUMNS];
+        let mut nulls = [false; MOST_COLUMNS];
+        let values = values.as_mut_ptr();
+        let nulls = nulls.as_mut_ptr();
         // SAFETY: an entry lasts until the next is fetched, and has the index's columns.
         unsafe {
             (*info).ii_ReadyForInserts = true;

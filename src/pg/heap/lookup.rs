@@ -4,8 +4,8 @@
 //! cannot settle is first compared by identity: some types have no equality, and others call values equal that a reader
 //! can tell apart, such as 1.0 and 1.00. Only if no row is identical does one count that is equal, by its column's type
 //! and collation.
-use super::census::Census;
 use super::entries::MOST_COLUMNS;
+use super::key_hash::KeyHash;
 use super::prefetch::{Prefetch, Purpose};
 use crate::pg::erase::Place;
 use crate::pg::table::{Attribute, Index, Table};
@@ -60,7 +60,7 @@ pub(super) struct Lookup {
     conclusive: bool,
     snapshot: Box<sys::SnapshotData>,
     walk: Option<Walk>,
-    pub census: Option<Census>,
+    pub key_hash: Option<KeyHash>,
 }
 
 /// For a unique integer key: when keys come one after another, the next row is the index's next entry, with no descent
@@ -100,7 +100,7 @@ impl Lookup {
             conclusive: false,
             snapshot: Box::new(snapshot),
             walk: None,
-            census: None,
+            key_hash: None,
         };
         lookup.compared.sort_by_key(|column| !table.attributes[column.here].by_value);
         let find = |attribute: usize| key.iter().copied().find(|column| column.here == attribute);
@@ -128,14 +128,15 @@ impl Lookup {
         self.index
     }
 
-    pub fn expect_in_census(&mut self, table: &Table, key: Key<'_>) {
+    pub fn expect_in_key_hash(&mut self, table: &Table, key: Key<'_>) {
         if self.index.is_null() {
-            self.census.get_or_insert_with(|| Census::new(table, &self.compared)).expect(table, key)
+            self.key_hash.get_or_insert_with(|| KeyHash::new(table, &self.compared)).expect(table, key)
         }
     }
 
     pub fn foresee(&self, key: Key<'_>, prefetch: &mut Prefetch) {
-        let (mut values, mut nulls) = ([Datum::from(0); MOST_COLUMNS], [true; MOST_COLUMNS]);
+        let mut values = [Datum::from(0); MOST_COLUMNS];
+        let mut nulls = [true; MOST_COLUMNS];
         for (at, column) in self.indexed.iter().enumerate() {
             values[at] = key[column.given].unwrap_or(0.into());
             nulls[at] = key[column.given].is_none();
@@ -212,11 +213,12 @@ impl Lookup {
 
     #[inline]
     fn search(&mut self, key: Key<'_>, slot: Slot<'_>, wanted: Wanted) -> bool {
-        let (relation, memory) = (slot.table.executor().relation, slot.table.memory());
+        let relation = slot.table.executor().relation;
+        let memory = slot.table.memory();
         // SAFETY: the scans use the boxed snapshot, and end before it or the table goes.
         unsafe {
             if self.index.is_null() {
-                if let Some(is_found) = self.search_census(key, slot, wanted) {
+                if let Some(is_found) = self.search_key_hash(key, slot, wanted) {
                     return is_found;
                 }
                 let scan = sys::table_beginscan(relation, &mut *self.snapshot, 0, null_mut());
@@ -254,10 +256,10 @@ impl Lookup {
     }
 
     /// `None` if only a scan can tell.
-    fn search_census(&mut self, key: Key<'_>, slot: Slot<'_>, wanted: Wanted) -> Option<bool> {
-        let census = self.census.as_mut()?;
-        let has_other_writers = census.has_other_writers;
-        let bucket = census.candidates(slot.table, key)?;
+    fn search_key_hash(&mut self, key: Key<'_>, slot: Slot<'_>, wanted: Wanted) -> Option<bool> {
+        let key_hash = self.key_hash.as_mut()?;
+        let has_other_writers = key_hash.has_other_writers;
+        let bucket = key_hash.candidates(slot.table, key)?;
         for &(mut place) in &bucket.places {
             let relation = slot.table.executor().relation;
             // SAFETY: the fetch checks the place against the page.
@@ -313,7 +315,8 @@ fn matches(columns: &[KeyColumn], key: Key<'_>, slot: Slot<'_>, wanted: Wanted) 
 unsafe fn new_scan_key(index: sys::Relation, column: usize, strategy: u32) -> sys::ScanKeyData {
     // SAFETY: each operator family of a B-tree has every comparison for its input type.
     unsafe {
-        let (family, input) = (*(*index).rd_opfamily.add(column), *(*index).rd_opcintype.add(column));
+        let family = *(*index).rd_opfamily.add(column);
+        let input = *(*index).rd_opcintype.add(column);
         let function = sys::get_opcode(sys::get_opfamily_member(family, input, input, strategy as i16));
         let mut key = sys::ScanKeyData::default();
         sys::ScanKeyInit(&mut key, column as i16 + 1, strategy as u16, function, 0.into());

@@ -4,8 +4,8 @@
 //! The modules below are parts of a [`Heap`], which hands them no table but its own.
 mod advice;
 mod ahead;
-mod census;
 mod entries;
+mod key_hash;
 mod lookup;
 mod prefetch;
 pub mod recheck;
@@ -75,7 +75,7 @@ impl Heap {
     /// `key` lists attributes of the root. Opening an index can run the functions in its definition, so here too the
     /// caller acts as the table's owner.
     pub fn open(table: Table, key: &[usize], key_kind: KeyKind) -> Heap {
-        assert!(table.kind == b'r', "not a plain table");
+        assert!(b"rm".contains(&table.kind), "not a heap");
         let here = |given: usize| table.sources.iter().position(|&source| source == Some(given));
         let mut recheck = Box::<sys::EPQState>::default();
         // SAFETY: both live in the table's executor, which closes them.
@@ -116,7 +116,8 @@ impl Heap {
     #[inline]
     pub fn insert(&mut self, row: &Values, size: usize) {
         finish(&mut self.kept_entries, &self.table);
-        let (table, Executor { result, state, .. }) = (&self.table, self.table.executor());
+        let table = &self.table;
+        let Executor { result, state, .. } = self.table.executor();
         if table.has_triggers {
             // SAFETY: the slot holds a row of this table.
             let insert = || unsafe { sys::ExecSimpleRelationInsert(result, state, self.stage(table.staged(), row)) };
@@ -183,7 +184,8 @@ impl Heap {
     }
 
     fn store_buffer(&mut self) {
-        let (table, Executor { relation, state, result }) = (&self.table, self.table.executor());
+        let table = &self.table;
+        let Executor { relation, state, result } = self.table.executor();
         let sorted: usize = self.insert_entries.iter().chain(&self.late_entries).map(SortedEntries::indexes).sum();
         let slots = (0..std::mem::take(&mut self.buffered)).map(|number| table.loose_slot(number));
         let mut raw: Vec<*mut sys::TupleTableSlot> = slots.clone().map(|slot| slot.raw).collect();
@@ -199,7 +201,7 @@ impl Heap {
                 {
                     note_suspect(&mut self.suspects, slot);
                 }
-                census_of(&mut self.lookup).into_iter().for_each(|census| census.add(slot));
+                key_hash_of(&mut self.lookup).into_iter().for_each(|key_hash| key_hash.add(slot));
                 table.forget_row();
                 slot.clear();
             }
@@ -243,7 +245,8 @@ impl Heap {
     /// Whether a key that should be unique, and that `find` has just found, is that of a second row too.
     #[inline]
     pub fn has_duplicate(&mut self, key: &Values) -> bool {
-        let (key, found) = (key.datums_of(&self.table.root), self.found_place());
+        let key = key.datums_of(&self.table.root);
+        let found = self.found_place();
         self.lookup.as_mut().is_some_and(|lookup| lookup.finds_another(key, found, self.table.staged()))
     }
 
@@ -267,11 +270,15 @@ impl Heap {
     }
 
     fn lock_found(&self) -> bool {
-        let (mode, wait) = (sys::LockTupleMode::LockTupleNoKeyExclusive, sys::LockWaitPolicy::LockWaitBlock);
-        let (relation, slot, place) = (self.table.executor().relation, self.stored(), &mut self.found_place().0);
+        let mode = sys::LockTupleMode::LockTupleNoKeyExclusive;
+        let wait = sys::LockWaitPolicy::LockWaitBlock;
+        let relation = self.table.executor().relation;
+        let slot = self.stored();
+        let place = &mut self.found_place().0;
         // SAFETY: the slot holds a stored row, and the active snapshot keeps its place from being reused.
         let outcome = unsafe {
-            let (snapshot, command) = (sys::GetActiveSnapshot(), sys::GetCurrentCommandId(true));
+            let snapshot = sys::GetActiveSnapshot();
+            let command = sys::GetCurrentCommandId(true);
             sys::table_tuple_lock(relation, place, snapshot, slot, command, mode, wait, 0, &mut Default::default())
         };
         outcome == sys::TM_Result::TM_Ok
@@ -305,7 +312,9 @@ impl Heap {
             finish(&mut self.kept_entries, &self.table);
         }
         let old_place = self.found_place();
-        let (table, found, Executor { result, state, .. }) = (&self.table, self.stored(), self.table.executor());
+        let table = &self.table;
+        let found = self.stored();
+        let Executor { result, state, .. } = self.table.executor();
         if table.has_triggers || !self.generated.is_empty() {
             self.updated.get_or_insert_with(|| UpdatedColumns::new(table)).set(table, sent);
         }
@@ -317,9 +326,9 @@ impl Heap {
                 *(*staged).tts_values.add(at) = sys::slot_getattr(found, at as i32 + 1, (*staged).tts_isnull.add(at));
             }
             statement(table, || sys::ExecSimpleRelationUpdate(result, state, &mut *self.recheck, found, staged));
-            if let Some(census) = census_of(&mut self.lookup) {
-                census.remove(old_place);
-                census.add(table.staged());
+            if let Some(key_hash) = key_hash_of(&mut self.lookup) {
+                key_hash.remove(old_place);
+                key_hash.add(table.staged());
             }
             let stored = || &*(*sys::ExecFetchSlotHeapTuple(staged, false, null_mut())).t_data;
             let needs_entries = !self.shows_new_versions || u32::from(stored().t_infomask2) & sys::HEAP_ONLY_TUPLE == 0;
@@ -338,8 +347,9 @@ impl Heap {
 
     #[inline]
     pub fn delete_found(&mut self) {
-        census_of(&mut self.lookup).into_iter().for_each(|census| census.remove(self.table.found().place()));
-        let (found, Executor { result, state, .. }) = (self.stored(), self.table.executor());
+        key_hash_of(&mut self.lookup).into_iter().for_each(|key_hash| key_hash.remove(self.table.found().place()));
+        let found = self.stored();
+        let Executor { result, state, .. } = self.table.executor();
         // SAFETY: the slot holds a stored row of this table.
         statement(&self.table, || unsafe { sys::ExecSimpleRelationDelete(result, state, &mut *self.recheck, found) })
     }
@@ -347,7 +357,9 @@ impl Heap {
     /// Deletes the found row and inserts `row` into another partition of the same owner, before any AFTER trigger fires.
     pub fn move_found(&mut self, to: &mut Heap, row: &Values) {
         to.flush();
-        let (found, from, into) = (self.stored(), self.table.executor(), to.table.executor());
+        let found = self.stored();
+        let from = self.table.executor();
+        let into = to.table.executor();
         // SAFETY: each slot holds a row of its own table, and the found one is stored.
         statement(&self.table, || unsafe {
             sys::ExecSimpleRelationDelete(from.result, from.state, &mut *self.recheck, found);
@@ -366,14 +378,16 @@ impl Heap {
     pub fn collisions(&mut self, row: &Values) -> Vec<(Oid, Place)> {
         self.flush();
         finish(&mut self.kept_entries, &self.table);
-        let (table, Executor { result, state, .. }) = (&self.table, self.table.executor());
+        let table = &self.table;
+        let Executor { result, state, .. } = self.table.executor();
         let mut found = Vec::<(Oid, Place)>::new();
         // SAFETY: the index arrays have `ri_NumIndices` elements, and the slot holds a row of this table.
         unsafe {
             let slot = self.stage(table.staged(), row);
             self.generate(slot);
             for at in 0..(*result).ri_NumIndices as usize {
-                let (index, info) = (*(*result).ri_IndexRelationDescs.add(at), *(*result).ri_IndexRelationInfo.add(at));
+                let index = *(*result).ri_IndexRelationDescs.add(at);
+                let info = *(*result).ri_IndexRelationInfo.add(at);
                 let oid = (*index).rd_id;
                 if table.indexes.iter().any(|known| known.oid == oid && known.unique) {
                     if (*info).ii_UniqueOps.is_null() {
@@ -461,8 +475,8 @@ fn note_suspect(suspects: &mut Option<recheck::Places>, slot: Slot<'_>) {
 }
 
 #[inline]
-fn census_of(lookup: &mut Option<Lookup>) -> Option<&mut census::Census> {
-    lookup.as_mut()?.census.as_mut()
+fn key_hash_of(lookup: &mut Option<Lookup>) -> Option<&mut key_hash::KeyHash> {
+    lookup.as_mut()?.key_hash.as_mut()
 }
 
 /// One write. With triggers it is a query of its own, whose AFTER triggers fire at its end.

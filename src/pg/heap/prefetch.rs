@@ -159,7 +159,8 @@ impl Node {
     }
 
     unsafe fn first_not_before(&self, key: *mut SearchKey) -> u16 {
-        let (mut low, mut high) = (self.first, self.last + 1);
+        let mut low = self.first;
+        let mut high = self.last + 1;
         while low < high {
             let middle = low.midpoint(high);
             if self.compare(key, middle) > 0 { low = middle + 1 } else { high = middle }

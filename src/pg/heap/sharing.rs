@@ -109,8 +109,10 @@ impl Shared {
 /// `run` has laid out `header` and what follows it.
 unsafe fn take_jobs(header: *mut Header) {
     let lock = sys::RowExclusiveLock as i32;
-    let (mut values, mut nulls) = ([Datum::from(0); MOST_COLUMNS], [false; MOST_COLUMNS]);
-    let (values, nulls) = (values.as_mut_ptr(), nulls.as_mut_ptr());
+    let mut values = [Datum::from(0); MOST_COLUMNS];
+    let mut nulls = [false; MOST_COLUMNS];
+    let values = values.as_mut_ptr();
+    let nulls = nulls.as_mut_ptr();
     let mut memory = Arena::create();
     // SAFETY: each job has that many entries of its index. A B-tree does not look at the `IndexInfo`.
     unsafe {
@@ -118,10 +120,12 @@ unsafe fn take_jobs(header: *mut Header) {
         let words = header.add(1).cast::<Job>().add(jobs.len()).cast::<u64>();
         let table = sys::table_open((*header).table, lock);
         while let Some(job) = jobs.get((*header).next.fetch_add(1, Ordering::Relaxed)) {
-            let (index, mut next) = (sys::index_open(job.index, lock), words.add(job.start));
+            let index = sys::index_open(job.index, lock);
+            let mut next = words.add(job.start);
             for _ in 0..job.entries {
                 process::check_interrupts();
-                let (entry, check) = (&mut *next.cast::<sys::IndexTupleData>(), sys::IndexUniqueCheck::UNIQUE_CHECK_NO);
+                let entry = &mut *next.cast::<sys::IndexTupleData>();
+                let check = sys::IndexUniqueCheck::UNIQUE_CHECK_NO;
                 next = next.add(words_of(entry));
                 sys::index_deform_tuple(entry, (*index).rd_att, values, nulls);
                 let info = std::ptr::null_mut();

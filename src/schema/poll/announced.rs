@@ -1,21 +1,23 @@
 //! Follows a table's columns from what the stream announces: their names and types, but not their numbers.
-use super::renames::{Numbers, editor_for, heirs, rename};
-use super::{Described, When, parts, types};
-use crate::catalog::shapes::{self, Column};
+use super::sent::{Numbers, Sent, as_it_is_now};
+use super::{Described, types};
+use crate::catalog::column_history::{self, Column};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, TableState};
-use crate::catalog::{self, sources};
+use crate::catalog::{columns, sources};
 use crate::error::{Error, Result};
 use crate::pg::codec;
-use crate::pg::text::{Name, ident};
-use crate::publisher::Publisher;
+use crate::pg::text::ident;
+use crate::publisher::questions;
 use crate::row::list;
-use crate::schema::columns::{self, LocalColumn};
-use crate::schema::ddl::{Ddl, relation_owner};
-use crate::schema::object::{Attribute, Table, table_key};
+use crate::schema::align::LocalTable;
+use crate::schema::object::{Attribute, Object};
 use crate::schema::reconcile::is_rewritten;
-use crate::schema::shaped;
-use description::identify;
+use crate::schema::{Ddl, copying, expressions, local, parts};
+use crate::sqlstate;
+use description::{earlier, identify};
+use plan::columns::LocalColumn;
+use plan::{ColumnChange, Evidence, Step, When};
 use std::collections::BTreeMap;
 
 const RECOMPUTED: &str = "the publisher has computed new values for its rows";
@@ -25,93 +27,143 @@ const UNKNOWN: &str = "its columns have changed again since, and the catalog no 
 pub fn follow(ddl: Ddl<'_>, state: &mut TableState, before: Option<&[Column]>, announced: &[Column]) -> Result {
     let subscription = ddl.subscription;
     let now = name_types(subscription, announced, before.unwrap_or_default())?;
-    shaped::ensure_columns(ddl, state, &now)?;
-    let here = columns::local_columns(&state.local)?;
-    let is_all_here = before.is_none() && now.iter().all(|column| find(&here, column).is_some());
-    if !subscription.follows_schema() || here.is_empty() && relation_owner(&state.local)?.is_none() || is_all_here {
-        return shapes::record(state, ddl.lsn, &now);
+    let here = local::columns(&state.local, Some(state.id))?;
+    let is_all_here = before.is_none() && now.iter().all(|column| find(&here, &column.name).is_some());
+    if !subscription.follows_schema() || local::relation(&state.local)?.is_none() || is_all_here {
+        copying::add_mapped_columns(ddl, state, &now)?;
+        return column_history::record(state, ddl.lsn, &now);
     }
     let described = Described::ask(subscription, state.remote_oid)?;
-    described.published().iter().try_for_each(|now| shaped::require_still_hidden(state, &now.membership.numbers))?;
-    let may_copy = state.is_mirror(subscription) && !sources::has_guests(&state.local)?;
-    let mut change =
-        Change { ddl, state, known: before.unwrap_or_default().to_vec(), now: &now, described: &described };
-    let numbers = change.identify();
-    let is_decidable = subscription.polls_schema() && before.is_some() && described.published().is_some();
-    let reason = match numbers {
-        Some(numbers) => change.by_numbers(&numbers, may_copy)?,
-        None if may_copy && is_decidable && change.has_numbers() => Some(UNKNOWN),
-        None => change.by_names(None, may_copy)?,
-    };
-    reason.map_or(Ok(()), |reason| copy_with_siblings(ddl, state, reason))
+    described
+        .published()
+        .iter()
+        .try_for_each(|now| expressions::require_still_hidden(state, &now.membership.numbers))?;
+    let mut change = Change { ddl, state, before: before.unwrap_or_default(), now: &now, described: &described, here };
+    let Some(reason) = change.follow()? else { return Ok(()) };
+    state.copy_again(subscription, reason, ddl.lsn)?;
+    // A copy alters the columns through the root, and so has to be of all its partitions.
+    let mut siblings = tables::feeding(&local::root_of(&state.local)?)?;
+    siblings
+        .retain(|other| other.subscription == state.subscription && other.mapping.constants == state.mapping.constants);
+    siblings.retain(|sibling| sibling.local != state.local && sibling.is_live() && sibling.from_lsn <= ddl.lsn);
+    siblings.iter_mut().try_for_each(|sibling| sibling.copy_again(subscription, reason, ddl.lsn))
 }
 
-pub(super) fn find<'a>(here: &'a [LocalColumn], column: &Column) -> Option<&'a LocalColumn> {
-    here.iter().find(|local| local.name == column.name)
-}
-
-/// A copy alters the columns through the root, and so has to be of all its partitions.
-fn copy_with_siblings(ddl: Ddl<'_>, state: &mut TableState, reason: &str) -> Result {
-    state.copy_again(ddl.subscription, reason, ddl.lsn)?;
-    let mut siblings = heirs(ddl, &columns::root_of(&state.local)?)?;
-    siblings.retain(|sibling| sibling.id != state.id && sibling.is_live() && sibling.from_lsn <= ddl.lsn);
-    siblings.iter_mut().try_for_each(|sibling| sibling.copy_again(ddl.subscription, reason, ddl.lsn))
+fn find<'a>(here: &'a [LocalColumn], name: &str) -> Option<&'a LocalColumn> {
+    here.iter().find(|local| local.name == name)
 }
 
 struct Change<'a> {
     ddl: Ddl<'a>,
     state: &'a mut TableState,
-    known: Vec<Column>,
+    before: &'a [Column],
     now: &'a [Column],
     described: &'a Described,
+    here: Vec<LocalColumn>,
 }
 
-/// By name, between the columns that a table had and those that it has.
-struct Difference<'a> {
-    /// No longer sent, and still here.
-    removed: Vec<&'a Column>,
-    /// No longer sent, and not here either.
-    vanished: Vec<&'a Column>,
-    /// Newly sent, and here already.
-    arrived: Vec<&'a Column>,
-    added: Vec<&'a Column>,
-    /// Each as it was and as it is.
-    retyped: Vec<(&'a Column, &'a Column)>,
-}
-
-impl<'a> Difference<'a> {
-    fn between(known: &'a [Column], now: &'a [Column], here: &[LocalColumn]) -> Difference<'a> {
-        let earlier = |column: &Column| known.iter().find(|earlier| earlier.name == column.name);
-        let is_here = |column: &&Column| find(here, column).is_some();
-        let (removed, vanished) =
-            known.iter().filter(|old| now.iter().all(|kept| kept.name != old.name)).partition(is_here);
-        let (mut arrived, added): (Vec<_>, _) = now.iter().filter(|new| earlier(new).is_none()).partition(is_here);
-        arrived.retain(|_| !known.is_empty());
-        let retyped =
-            now.iter().filter_map(|new| Some((earlier(new).filter(|old| !old.has_type_of(new))?, new))).collect();
-        Difference { removed, vanished, arrived, added, retyped }
+impl<'a> Change<'a> {
+    /// Returns why the table has to be copied again, if it has.
+    fn follow(&mut self) -> Result<Option<&'static str>> {
+        let ddl = self.ddl;
+        let may_copy = self.state.may_replace_rows(ddl.subscription);
+        let numbers = self.identify();
+        let is_decidable =
+            ddl.subscription.polls_schema() && self.described.published().is_some() && self.has_numbers();
+        if numbers.is_none() && may_copy && is_decidable {
+            return Ok(Some(UNKNOWN));
+        }
+        let mut sent = self.sent(numbers.as_ref());
+        let places = columns::places(self.state.id)?;
+        let is_here = |column: &&Attribute| find(&self.here, places.local_name(&column.name)).is_some();
+        let lost: Vec<Attribute> =
+            sent.followed.iter().filter(|was| earlier(&sent.now, was).is_none()).cloned().collect();
+        let kept: Vec<&Attribute> = lost.iter().filter(is_here).collect();
+        let (arrived, added): (Vec<&Attribute>, Vec<&Attribute>) =
+            sent.now.iter().filter(|column| earlier(&sent.followed, column).is_none()).partition(is_here);
+        if numbers.is_none() && !added.is_empty() && !kept.is_empty() {
+            return if may_copy { Ok(Some(UNKNOWN)) } else { Err(self.rename_or_replacement(&kept, &added)) };
+        }
+        let has_arrivals = !arrived.is_empty() && !self.before.is_empty();
+        let retyped = self.retyped(&sent);
+        if ddl.subscription.polls_schema() && (!kept.is_empty() || !retyped.is_empty() || self.has_new_key()) {
+            // An old key, check or generated column would keep a column from being altered, and refuse the rows to come.
+            super::loosen(self.described.ddl(ddl), self.state, &self.described.objects, When::Behind)?;
+        }
+        if !added.is_empty() || !retyped.is_empty() {
+            types::create_needs(self.described.ddl(ddl), &self.described.objects)?;
+            self.here = local::columns(&self.state.local, Some(self.state.id))?;
+            sent = self.sent(numbers.as_ref());
+        }
+        let object = Object::of_table(self.state);
+        let Some(table) = LocalTable::of(ddl, &object, self.state.local.clone(), When::Behind, Evidence::Inferred)?
+        else {
+            return Ok(None);
+        };
+        let plan = table.plan_columns(sent.columns())?;
+        let has_rows = self.state.has_parked || sources::has_own_rows(self.state)?;
+        let mut reason = if has_rows || has_arrivals { plan.steps.iter().find_map(Step::reason_to_copy) } else { None };
+        if has_rows && self.has_new_values(&sent, !retyped.is_empty(), numbers.as_ref()) {
+            reason = Some(RECOMPUTED);
+        }
+        // What can be done ahead of a copy is, since the copy would hold its lock for long.
+        let narrowed = retyped
+            .iter()
+            .find(|(old, new)| !codec::is_wider(new.type_oid.into(), new.typmod, old.type_oid.into(), old.typmod));
+        if reason.is_some() && (narrowed.is_some() || has_arrivals) {
+            return Ok(reason);
+        }
+        let retypes = plan.steps.iter().any(|step| matches!(step, Step::Column(_, ColumnChange::Retype(..))));
+        let is_unexplained = retypes && narrowed.is_some() && has_rows && self.described.published().is_none();
+        let failure = if is_unexplained { None } else { ddl.attempt(|| table.execute(&plan))? };
+        match (failure, narrowed.or(retyped.first())) {
+            // A view, trigger or policy uses the column.
+            (Some(error), _) if error.code == sqlstate::FEATURE_NOT_SUPPORTED => {
+                return Err(
+                    error.hint("Save its definition and drop it, and make it again once the subscription has gone on.")
+                );
+            }
+            (None, _) if !is_unexplained => {}
+            (Some(error), None) => return Err(error),
+            (_, Some((old, new))) if !may_copy => return Err(self.retyped_somehow(old, new)),
+            _ => return Ok(Some(RECOMPUTED)),
+        }
+        for column in
+            kept.iter().filter(|column| !plan.steps.contains(&Step::Column(column.name.clone(), ColumnChange::Drop)))
+        {
+            let statement = format!("-- drop column {} of {}", ident(&column.name), self.state.local);
+            ddl.note(&statement, "not dropped: the publisher no longer sends it")?;
+        }
+        self.note_renames_by_hand(&sent, &lost)?;
+        self.build_identity()?;
+        self.record(numbers.as_ref()).map(|()| reason)
     }
-}
 
-fn is_wider((old, new): &(&Column, &Column)) -> bool {
-    codec::is_wider(new.type_oid.into(), new.typmod, old.type_oid.into(), old.typmod)
-}
+    fn sent(&self, numbers: Option<&Numbers>) -> Sent<'a> {
+        Sent::between(self.state, self.before, self.now, numbers, self.described.table(), &self.here)
+    }
 
-/// Why the table has to be copied again, if it has.
-type Outcome = Result<Option<&'static str>>;
+    /// Each column as it was and as it is.
+    fn retyped(&self, sent: &Sent<'_>) -> Vec<(&'a Column, &'a Column)> {
+        let pair = |(attribute, new): (&Attribute, &'a Column)| {
+            let old = &self.before[sent.followed.iter().position(|was| was.number == attribute.number)?];
+            (!old.has_type_of(new)).then_some((old, new))
+        };
+        sent.now.iter().zip(self.now).filter_map(pair).collect()
+    }
 
-impl Change<'_> {
     fn has_numbers(&self) -> bool {
-        !self.known.is_empty()
-            && self.known.iter().all(|column| self.state.membership.numbers.contains_key(&column.name))
+        !self.before.is_empty()
+            && self.before.iter().all(|column| self.state.membership.numbers.contains_key(&column.name))
     }
 
     fn identify(&self) -> Option<Numbers> {
-        let (then, now) = (&self.state.membership, &self.described.published()?.membership);
+        let then = &self.state.membership;
+        let now = &self.described.published()?.membership;
         if !self.ddl.subscription.polls_schema() || !self.has_numbers() {
             return None;
         }
-        let known = self.known.iter().map(|column| (then.numbers[&column.name], column.name.as_str()));
+        let known = self.before.iter().map(|column| (then.numbers[&column.name], column.name.as_str()));
         let highest = then.numbers.values().copied().fold(then.definition.last_number, i16::max);
         let before = identify::Columns { names: known.collect(), last_number: highest };
         let names: BTreeMap<i16, &str> = now.numbers.iter().map(|(name, number)| (*number, name.as_str())).collect();
@@ -123,119 +175,68 @@ impl Change<'_> {
         Some(announced.into_iter().map(str::to_owned).zip(found).collect())
     }
 
-    fn by_numbers(&mut self, numbers: &Numbers, may_copy: bool) -> Outcome {
-        let old = self.state.membership.numbers.clone();
-        let is_renamed = |(name, number): (&String, &i16)| old.iter().any(|(was, same)| same == number && was != name);
-        if numbers.iter().any(is_renamed) {
-            if sources::has_guests(&self.state.local)? {
-                return self.by_names(None, may_copy);
-            }
-            if self.ddl.attempt(|| rename(self.ddl, self.state, numbers))?.is_some() {
-                return if may_copy { Ok(Some(UNKNOWN)) } else { self.by_names(None, may_copy) };
-            }
-            self.known = shapes::latest(self.state.id)?.unwrap_or_default();
-            self.state.membership = tables::by_id(self.state.id)?.map(|state| state.membership).unwrap_or_default();
-        }
-        let is_taken_over =
-            |(name, number): (&String, &i16)| self.state.membership.numbers.get(name).is_some_and(|old| old != number);
-        if numbers.iter().any(is_taken_over) {
-            return Ok(Some("another column has taken the name of one that it had"));
-        }
-        self.by_names(Some(numbers), may_copy)
-    }
-
-    /// With `numbers`, no rename is among the changes.
-    fn by_names(&mut self, numbers: Option<&Numbers>, may_copy: bool) -> Outcome {
-        let (ddl, table) = (self.ddl, self.state.local.clone());
-        let here = columns::local_columns(&table)?;
-        let difference = Difference::between(&self.known, self.now, &here);
-        let Difference { removed, arrived, added, retyped, .. } = &difference;
-        if numbers.is_none() && !added.is_empty() && !removed.is_empty() {
-            let question = rename_or_replacement(self.state, removed, added, &here);
-            return if may_copy { Ok(Some(UNKNOWN)) } else { Err(question) };
-        }
-        let has_rows = self.state.has_parked || sources::has_own_rows(self.state)?;
-        let reason = if has_rows { self.reason_to_copy(&difference, &here, numbers)? } else { None };
-        // What can be done ahead of a copy is, since the copy would hold its lock for long.
-        if reason.is_some() && !(retyped.iter().all(is_wider) && arrived.is_empty()) {
-            return Ok(reason);
-        }
-        if ddl.subscription.polls_schema() {
-            self.follow_key(!removed.is_empty() || !retyped.is_empty())?;
-        }
-        for column in removed {
-            let statement = format!("-- drop column {} of {table}", ident(&column.name));
-            ddl.note(&statement, "not dropped: the publisher no longer sends it")?;
-            editor_for(ddl, &table, &column.name)?.relax(&column.name)?;
-        }
-        self.create_needs(added.iter().chain(retyped.iter().map(|(_, new)| new)).copied(), numbers)?;
-        for pair @ &(old, new) in retyped {
-            let is_ours = find(&here, new).is_some_and(|local| is_ours_to_retype(ddl, self.state, local, old));
-            let is_unexplained = !is_wider(pair) && has_rows && self.described.published().is_none();
-            if is_ours && (is_unexplained || !self.retype(new, numbers)?) {
-                return if may_copy { Ok(Some(RECOMPUTED)) } else { Err(retyped_somehow(self.state, old, new)) };
-            }
-        }
-        // A person has answered the question with a rename, which keeps the column's place.
-        if let ([old], [new], None) = (&difference.vanished[..], &arrived[..], numbers)
-            && self.known.iter().position(|column| column == *old) == self.now.iter().position(|column| column == *new)
-        {
-            catalog::columns::renamed(&table, &old.name, &new.name)?;
-        }
-        make_plain(ddl, self.state, arrived, &here)?;
-        add(ddl, &table, self.described.table(), added, numbers)?;
-        if ddl.subscription.polls_schema() && self.has_new_key() && self.has_current_key() {
-            let Described { objects, lsn, oid } = self.described;
-            parts::build_identity(Ddl { lsn: *lsn, ..ddl }, objects, *oid)?;
-        }
-        self.record(numbers).map(|()| reason)
-    }
-
-    /// For a table that has rows.
-    fn reason_to_copy(&self, difference: &Difference<'_>, here: &[LocalColumn], numbers: Option<&Numbers>) -> Outcome {
-        let is_inherited = |column: &Column| find(here, column).is_some_and(|local| local.inherited);
-        let lacks_value = |column: &&Column| {
-            let is_unfilled = is_inherited(column) && find(here, column).is_some_and(|local| !local.has_missing);
-            self.as_it_is_now(column, numbers).is_none_or(|now| now.missing.is_some() && is_unfilled)
+    /// Whether the publisher's rows may have values now that no statement here could give them.
+    fn has_new_values(&self, sent: &Sent<'_>, is_retyped: bool, numbers: Option<&Numbers>) -> bool {
+        let (Some(table), Some(published)) = (self.described.table(), self.described.published()) else { return false };
+        // A column that is generated here has not merely lost its expression there, if it has a new number.
+        let is_replacement = |(name, number): (&String, &i16)| {
+            *number > self.state.membership.definition.last_number
+                && find(&self.here, name).is_some_and(|here| here.generated.is_some())
         };
+        if numbers.is_some_and(|numbers| numbers.iter().any(is_replacement)) {
+            return true;
+        }
         // A partition or child gets a new column through its parent, for whichever table announces it first.
-        let inherited = difference.arrived.iter().filter(|column| is_inherited(column));
-        let new: Vec<&Column> = difference.added.iter().chain(inherited).copied().collect();
-        if let Some(published) = self.described.published() {
-            let is_altered = !new.is_empty() || !difference.retyped.is_empty();
-            if is_altered && is_rewritten(&self.state.storage, &published.storage) || new.iter().any(lacks_value) {
-                return Ok(Some(RECOMPUTED));
-            }
-        }
-        for column in difference.added.iter().chain(&difference.arrived) {
-            let has_value = self.as_it_is_now(column, numbers).is_some_and(|now| now.missing.is_some());
-            if shaped::must_be_copied(self.state, &column.name, has_value)? {
-                return Ok(Some("it has a new column, whose values no default here could give"));
-            }
-        }
-        for column in &difference.arrived {
-            if shapes::ever_had(self.state.id, &column.name)? {
-                return Ok(Some("a column that it once had is back"));
-            }
-        }
-        Ok(None)
+        let is_new = |(attribute, _): &(&Attribute, &Column)| {
+            earlier(&sent.followed, attribute).is_none()
+                && find(&self.here, &attribute.name).is_none_or(|here| here.is_inherited && !self.before.is_empty())
+        };
+        let new: Vec<&Column> = sent.now.iter().zip(self.now).filter(is_new).map(|(_, column)| column).collect();
+        let lacks_value = |column: &&Column| {
+            let is_unfilled = find(&self.here, &column.name).is_some_and(|here| !here.has_missing);
+            as_it_is_now(table, column, numbers).is_none_or(|now| now.missing.is_some() && is_unfilled)
+        };
+        (is_retyped || !new.is_empty()) && is_rewritten(&self.state.storage, &published.storage)
+            || new.iter().any(lacks_value)
     }
 
-    fn as_it_is_now(&self, column: &Column, numbers: Option<&Numbers>) -> Option<&Attribute> {
-        as_it_is_now(self.described.table()?, column, numbers)
+    /// Parked rows follow a rename that a person has made. With no numbers, that is known by the column's place.
+    fn note_renames_by_hand(&self, sent: &Sent<'_>, lost: &[Attribute]) -> Result {
+        for (at, column) in sent.now.iter().enumerate().filter(|(_, column)| find(&self.here, &column.name).is_some()) {
+            let in_its_place = sent.followed.get(at).filter(|was| lost == std::slice::from_ref(*was));
+            if let Some(was) = earlier(&sent.followed, column).or(in_its_place)
+                && find(&self.here, &was.name).is_none()
+            {
+                columns::renamed(self.state.id, &was.name, &column.name)?;
+            }
+        }
+        Ok(())
     }
 
-    /// False if the values here cannot be cast.
-    fn retype(&self, column: &Column, numbers: Option<&Numbers>) -> Result<bool> {
-        let editor = editor_for(self.ddl, &self.state.local, &column.name)?;
-        let type_name = self.as_it_is_now(column, numbers).map_or(&column.type_name, |now| &now.type_name);
-        match self.ddl.attempt(|| editor.retype(&column.name, type_name, false))? {
-            // A view, trigger or policy uses the column.
-            Some(error) if error.code == "0A000" => {
-                Err(error.hint("Save its definition and drop it, and make it again once the subscription has gone on."))
-            }
-            error => Ok(error.is_none()),
+    fn has_new_key(&self) -> bool {
+        !key_names(self.before).eq(key_names(self.now))
+    }
+
+    /// Once the stream names rows by the key that the publisher has now, that key holds.
+    fn build_identity(&self) -> Result {
+        let ddl = self.described.ddl(self.ddl);
+        let is_current =
+            self.described.published().is_some_and(|table| key_names(&table.columns).eq(key_names(self.now)));
+        let is_ours = ddl.store().ours(&Object::of_table(self.state).key)?.is_some();
+        if !(ddl.subscription.polls_schema() && self.has_new_key() && is_current && is_ours) {
+            return Ok(());
         }
+        for key in
+            self.described.objects.iter().filter(|part| part.table_oid == self.state.remote_oid && part.is_identity())
+        {
+            // A partition's is made with its parent's, at the next check.
+            let is_inherited = key.as_part().is_some_and(|details| details.inherits.is_some());
+            if !is_inherited && ddl.store().get(&key.key)?.is_none() {
+                ddl.store().put(key, ddl.lsn, None)?;
+                parts::create(ddl, key)?;
+            }
+        }
+        Ok(())
     }
 
     /// Where the numbers could not be found, the names have to stand for them.
@@ -250,37 +251,51 @@ impl Change<'_> {
         let numbers: Numbers = self.now.iter().filter_map(number_of).collect();
         let earlier = std::mem::replace(&mut membership.numbers, numbers);
         membership.definition.last_number = earlier.into_values().fold(membership.definition.last_number, i16::max);
+        self.state.has_places = !columns::places(self.state.id)?.0.is_empty();
         self.state.save()?;
-        shapes::record(self.state, self.ddl.lsn, self.now)
+        column_history::record(self.state, self.ddl.lsn, self.now)
     }
 
-    fn has_new_key(&self) -> bool {
-        !key_names(&self.known).eq(key_names(self.now))
+    fn rename_or_replacement(&self, lost: &[&Attribute], gained: &[&Attribute]) -> Error {
+        let table = &self.state.local;
+        let old = list(lost, |column| ident(&column.name));
+        let new = list(gained, |column| ident(&column.name));
+        let hint = match (lost, gained) {
+            ([one], [_]) => {
+                let is_required = find(&self.here, &one.name).is_some_and(|local| local.not_null);
+                let relax = if is_required {
+                    format!("ALTER TABLE {table} ALTER COLUMN {old} DROP NOT NULL; ")
+                } else {
+                    String::new()
+                };
+                let rename = format!("ALTER TABLE {table} RENAME COLUMN {old} TO");
+                let kept = ident(&format!("{}_kept", one.name));
+                format!("If it was renamed, run {rename} {new} here. If not, run {relax}{rename} {kept} here.")
+            }
+            _ => "Give those that were renamed their new names here, and the other lost ones any name that is free."
+                .into(),
+        };
+        Error::setup(
+            format!(
+                "table {} has lost column {old} and gained column {new} on the publisher, which may be a rename or a drop and an add",
+                self.state.remote
+            ),
+            format!("{hint} receiver.capture_ddl spares you the question."),
+        )
     }
 
-    fn has_current_key(&self) -> bool {
-        self.described.published().is_some_and(|table| key_names(&table.columns).eq(key_names(self.now)))
-    }
-
-    /// An old key or check would keep a column from being altered, and refuse the rows that are to come.
-    fn follow_key(&self, has_altered_columns: bool) -> Result {
-        if self.described.table().is_none() || !(has_altered_columns || self.has_new_key()) {
-            return Ok(());
-        }
-        parts::follow(Ddl { lsn: self.described.lsn, ..self.ddl }, &self.described.objects, When::Early).map(drop)
-    }
-
-    fn create_needs<'c>(&self, mut columns: impl Iterator<Item = &'c Column>, numbers: Option<&Numbers>) -> Result {
-        let has_default = |column: &Column| self.as_it_is_now(column, numbers).is_some_and(|now| now.default.is_some());
-        if !columns.any(|column| column.base.is_some() || has_default(column)) {
-            return Ok(());
-        }
-        if !self.ddl.subscription.polls_schema() {
-            return types::create_missing(self.ddl, &self.described.objects);
-        }
-        let ddl = Ddl { lsn: self.described.lsn, ..self.ddl };
-        types::follow(ddl, &self.described.objects, When::Early)?;
-        types::create_missing(ddl, &self.described.objects)
+    fn retyped_somehow(&self, old: &Column, new: &Column) -> Error {
+        let name = ident(&new.name);
+        Error::setup(
+            format!(
+                "column {name} of {} has changed from {} to {} on the publisher, and that cannot be done here as it is",
+                self.state.remote, old.type_name, new.type_name
+            ),
+            format!(
+                "This may round the values here, and needs the USING clause that the publisher had, if any. Run ALTER TABLE {} ALTER COLUMN {name} TYPE {} here.",
+                self.state.local, new.type_name,
+            ),
+        )
     }
 }
 
@@ -288,104 +303,8 @@ fn key_names(columns: &[Column]) -> impl Iterator<Item = &String> {
     columns.iter().filter(|column| column.key).map(|column| &column.name)
 }
 
-/// A column that the user has given a type of its own keeps it. One of the publisher's types may have another name by now.
-pub(super) fn is_ours_to_retype(ddl: Ddl<'_>, state: &TableState, local: &LocalColumn, old: &Column) -> bool {
-    let is_ours = || ddl.store().ours(&table_key(state.remote_oid)).is_ok_and(|stored| stored.is_some());
-    // Another source may have widened it already, but not enough.
-    let is_widened = !state.mapping.constants.is_empty() || state.mapping.mode.end_column().is_some();
-    local.type_name == old.type_name || is_widened || old.base.is_some() && is_ours()
-}
-
-/// A generated column whose values begin to come has been made plain.
-pub(super) fn make_plain(ddl: Ddl<'_>, state: &TableState, columns: &[&Column], here: &[LocalColumn]) -> Result {
-    for column in columns.iter().filter(|column| find(here, column).is_some_and(|local| local.is_generated)) {
-        if ddl.store().ours(&table_key(state.remote_oid))?.is_some() {
-            editor_for(ddl, &state.local, &column.name)?
-                .alter(&format!("ALTER COLUMN {} DROP EXPRESSION", ident(&column.name)))?;
-        }
-    }
-    Ok(())
-}
-
-/// `None` if the column has since been dropped or given another type.
-pub(super) fn as_it_is_now<'a>(table: &'a Table, column: &Column, numbers: Option<&Numbers>) -> Option<&'a Attribute> {
-    let number = numbers.and_then(|numbers| numbers.get(&column.name)).map(|&number| i32::from(number));
-    let is_it = |current: &&Attribute| number.map_or(current.name == column.name, |number| current.number == number);
-    table
-        .columns
-        .iter()
-        .find(is_it)
-        .filter(|current| current.type_oid == column.type_oid && is_namesake(current.plain_type(), &column.type_name))
-}
-
-/// `map_schema` gives a type another schema here.
-pub(super) fn is_namesake(one: &str, other: &str) -> bool {
-    one.rsplit('.').next() == other.rsplit('.').next()
-}
-
-pub(super) fn add(
-    ddl: Ddl<'_>,
-    local: &Name,
-    table: Option<&Table>,
-    added: &[&Column],
-    numbers: Option<&Numbers>,
-) -> Result {
-    for &column in added {
-        let plain = Attribute { type_name: column.type_name.clone(), ..Attribute::default() };
-        let current = table.and_then(|table| as_it_is_now(table, column, numbers)).unwrap_or(&plain);
-        let attribute = Attribute { name: column.name.clone(), generated: None, ..current.clone() };
-        // NOT NULL may have come later than this point of the stream, unless every older row has a value. A table of
-        // ours gets it from the next check.
-        let is_checked = ddl.subscription.polls_schema() && !ddl.store().ours_named(local)?.is_empty();
-        let constrain = attribute.missing.is_some() && !is_checked;
-        editor_for(ddl, local, &column.name)?.add(&Table::default(), &attribute, constrain)?;
-    }
-    Ok(())
-}
-
-fn rename_or_replacement(state: &TableState, lost: &[&Column], gained: &[&Column], here: &[LocalColumn]) -> Error {
-    let names = |columns: &[&Column]| list(columns, |column| ident(&column.name));
-    let (table, old, new) = (&state.local, names(lost), names(gained));
-    let hint = match (lost, gained) {
-        ([one], [_]) => {
-            let is_required = find(here, one).is_some_and(|local| local.not_null);
-            let relax = if is_required {
-                format!("ALTER TABLE {table} ALTER COLUMN {old} DROP NOT NULL; ")
-            } else {
-                String::new()
-            };
-            let (rename, kept) =
-                (format!("ALTER TABLE {table} RENAME COLUMN {old} TO"), ident(&format!("{}_kept", one.name)));
-            format!("If it was renamed, run {rename} {new} here. If not, run {relax}{rename} {kept} here.")
-        }
-        _ => "Give those that were renamed their new names here, and the other lost ones any name that is free.".into(),
-    };
-    Error::setup(
-        format!(
-            "table {} has lost column {old} and gained column {new} on the publisher, which may be a rename or a drop and an add",
-            state.remote
-        ),
-        format!("{hint} receiver.capture_ddl spares you the question."),
-    )
-}
-
-fn retyped_somehow(state: &TableState, old: &Column, new: &Column) -> Error {
-    let name = ident(&new.name);
-    Error::setup(
-        format!(
-            "column {name} of {} has changed from {} to {} on the publisher, and that cannot be done here as it is",
-            state.remote, old.type_name, new.type_name
-        ),
-        format!(
-            "This may round the values here, and needs the USING clause that the publisher had, if any. Run ALTER TABLE {} ALTER COLUMN {name} TYPE {} here.",
-            state.local, new.type_name,
-        ),
-    )
-}
-
 /// Fills in the names of the columns' types. Only the publisher knows those of its own.
 fn name_types(subscription: &Subscription, columns: &[Column], known: &[Column]) -> Result<Vec<Column>> {
-    let mut publisher = None;
     let name = |column: &Column| {
         let type_name = match (known.iter().find(|known| known.has_type_of(column)), &column.base) {
             _ if !column.type_name.is_empty() => column.type_name.clone(),
@@ -393,14 +312,10 @@ fn name_types(subscription: &Subscription, columns: &[Column], known: &[Column])
             (None, None) => codec::type_name(column.type_oid.into(), column.typmod),
             (None, Some(base)) if !subscription.reads_catalog() => base.name.clone(),
             (None, Some(_)) => {
-                let connection = match &mut publisher {
-                    Some(connection) => connection,
-                    None => publisher.insert(Publisher::of(subscription)?.sql()?),
-                };
                 // Text holds the values of a type that is gone by now.
                 let sql =
                     "SELECT coalesce((SELECT format_type(oid, $2::integer) FROM pg_type WHERE oid = $1::oid), 'text')";
-                connection.one(sql, &[&column.type_oid, &column.typmod])?.value()?
+                questions::ask(subscription, sql, &[&column.type_oid, &column.typmod])?.value()?
             }
         };
         Ok(Column { type_name, ..column.clone() })

@@ -3,62 +3,47 @@
 //! The catalog is of now, and the stream may be far behind it. So whatever only lets more rows in may be followed at
 //! once, and everything else waits until the stream has reached the time of asking. What cannot be followed in place is
 //! followed by a new copy, which is never wrong. Only objects that were created here are dropped or relaxed.
-mod align;
 pub mod announced;
 pub mod archive;
-mod definition;
-pub mod layout;
 pub mod names;
-mod parts;
+pub mod partitions;
+pub(super) mod properties;
 pub mod refusal;
-mod renames;
-mod types;
+pub(super) mod sent;
+pub(super) mod types;
 
-pub use align::align_columns;
-pub use renames::editor_for;
-pub use renames::heirs;
-pub use types::copy_users;
-
-use super::create::{self, Within};
-use super::ddl::Ddl;
+use super::Ddl;
+use super::align::{self, LocalTable};
 use super::object::{self, Kind, Object, Table};
 use super::store::Store;
-use crate::background::to_end;
 use crate::catalog::life;
 use crate::catalog::subscription::Subscription;
-use crate::catalog::tables::{self, Definition, TableState};
-use crate::error::{Error, Result};
+use crate::catalog::tables::{self, TableState};
+use crate::error::Result;
 use crate::pg::libpq::Connection;
 use crate::pg::xact;
 use crate::publisher::catalog::Published;
-use crate::publisher::{Publisher, position, survey};
+use crate::publisher::survey;
+use plan::{Evidence, Hazard, Step, When};
 use std::collections::HashMap;
 use stream::Lsn;
-
-/// Where the stream stands to a description.
-#[derive(Clone, Copy)]
-pub enum When<'a> {
-    /// It may be behind.
-    Early,
-    /// It may be behind, and a row has met this error.
-    Refused(&'a Error),
-    /// It may be behind, but the described tables are to be copied as of the description.
-    Copying,
-    Reached,
-}
 
 /// A table, its partitions and all that they need, as the publisher had them by `lsn`.
 pub struct Described {
     oid: u32,
-    objects: Vec<Object>,
+    pub objects: Vec<Object>,
     lsn: Lsn,
 }
 
 impl Described {
     pub fn ask(subscription: &Subscription, oid: u32) -> Result<Described> {
-        let mut publisher = Publisher::of(subscription)?.sql()?;
-        let objects = object::describe(&mut publisher, subscription, &vec![object::table_key(oid)])?;
-        Ok(Described { oid, objects, lsn: to_end(position::after_visible_commits(&mut publisher))? })
+        let (objects, lsn) = object::ask_about(subscription, &vec![object::table_key(oid)])?;
+        Ok(Described { oid, objects, lsn })
+    }
+
+    /// What is followed from it is dated to its time. Under capture, the reports in between are still to be followed.
+    fn ddl<'a>(&self, ddl: Ddl<'a>) -> Ddl<'a> {
+        if ddl.subscription.polls_schema() { Ddl { lsn: self.lsn, ..ddl } } else { ddl }
     }
 
     /// `None` once it is dropped, or out of the publications.
@@ -135,7 +120,7 @@ pub fn types_reached(ddl: Ddl<'_>, findings: &Findings) -> Result {
 }
 
 /// `altered` has each live table whose columns are in line already, with the definition that it had before.
-pub fn tables_reached(ddl: Ddl<'_>, findings: &Findings, altered: &[(u32, Definition)]) -> Result {
+pub fn tables_reached(ddl: Ddl<'_>, findings: &Findings, altered: &[(u32, tables::Definition)]) -> Result {
     let mut by_table = families(&findings.objects, altered.iter().map(|(oid, _)| *oid));
     for (oid, before) in altered {
         let (Some(objects), Some(mut state)) = (by_table.remove(oid), tables::by_oid(ddl.subscription.id, *oid)?)
@@ -147,18 +132,46 @@ pub fn tables_reached(ddl: Ddl<'_>, findings: &Findings, altered: &[(u32, Defini
         }
         objects.iter().try_for_each(|object| super::rights::follow_row_security(ddl, object))?;
         create_needs(ddl, &findings.objects, &objects)?;
-        if layout::has_misrouted(ddl, &state, &objects)? || !layout::follow(ddl, &state, &objects, When::Reached)? {
-            state.copy_again(ddl.subscription, layout::CHANGED, ddl.lsn)?;
+        if partitions::has_misrouted(ddl, &state, &objects)?
+            || !partitions::follow(ddl, &state, &objects, When::Reached)?
+        {
+            state.copy_again(ddl.subscription, partitions::CHANGED, ddl.lsn)?;
             continue;
         }
         // An old key keeps its columns NOT NULL, and a new index may be on a new generated column.
-        parts::follow(ddl, &objects, When::Early)?;
-        let is_stricter = definition::follow(ddl, &objects, before)? | parts::follow(ddl, &objects, When::Reached)?;
-        if is_stricter && state.has_parked {
-            state.copy_again(ddl.subscription, life::OUTDATES_PARKED, ddl.lsn)?;
+        follow_parts(ddl, &objects, When::Behind)?;
+        let mut as_before = state.clone();
+        as_before.membership.definition = before.clone();
+        let steps = properties::follow(ddl, &as_before, &objects, When::Reached)?;
+        let is_stricter = follow_parts(ddl, &objects, When::Reached)?
+            || steps.iter().any(|step| step.hazards().contains(&Hazard::OutdatesParkedRows));
+        let outdated = (is_stricter && state.has_parked).then_some(life::OUTDATES_PARKED);
+        if let Some(reason) = steps.iter().find_map(Step::reason_to_copy).or(outdated) {
+            state.copy_again(ddl.subscription, reason, ddl.lsn)?;
         }
     }
-    layout::detach_all(ddl, &findings.detached)
+    partitions::detach_all(ddl, &findings.detached)
+}
+
+/// The indexes and constraints that were created here. True if a new one may refuse rows.
+pub fn follow_parts(ddl: Ddl<'_>, family: &[Object], when: When<'_>) -> Result<bool> {
+    let mut tables = Vec::new();
+    for (table, _) in tables_in(family) {
+        let is_ours = ddl.store().ours(&table.key)?.is_some() || !ddl.store().our_parts_of(table.oid)?.is_empty();
+        if is_ours
+            && !ddl.store().is_ahead(&table.key, ddl.lsn)?
+            && let Some(name) = partitions::local_name(ddl, table)?
+        {
+            tables.extend(LocalTable::of(ddl, table, name, when, Evidence::Inferred)?);
+        }
+    }
+    align::parts(&tables, family)
+}
+
+/// Follows whatever lets more rows into the table of `state`, ahead of the stream.
+fn loosen(ddl: Ddl<'_>, state: &TableState, described: &[Object], when: When<'_>) -> Result {
+    follow_parts(ddl, described, when)?;
+    properties::follow(ddl, state, described, when).map(drop)
 }
 
 /// Only for tables that were created here: the user's own may do without the publisher's defaults.
@@ -194,28 +207,4 @@ pub fn families(objects: &[Object], tables: impl Iterator<Item = u32>) -> HashMa
         }
     }
     families
-}
-
-/// Before the tables in `objects` are created or copied again. It needs a transaction of its own, as `types_reached` does.
-pub fn before_copy(ddl: Ddl<'_>, objects: &[Object]) -> Result {
-    types::follow(ddl, objects, When::Copying)?;
-    super::reconcile::add_enum_labels(ddl, objects)?;
-    layout::detach_departed(ddl, objects)?;
-    parts::follow(ddl, objects, When::Copying)?;
-    definition::drop_generated(ddl, objects)?;
-    names::clear_for(ddl, objects)
-}
-
-/// Brings a table whose rows are being replaced into line with its family as of the copy's snapshot.
-pub fn align(ddl: Ddl<'_>, state: &TableState, published: &Published, family: &[Object]) -> Result {
-    align_columns(ddl, state, published, family)?;
-    layout::follow(ddl, state, family, When::Copying)?;
-    create::tables_and_types(ddl, Within::ThisTransaction)?;
-    definition::allow_nulls(ddl, family)
-}
-
-/// What `align` has left for after the rows.
-pub fn after_copy(ddl: Ddl<'_>, state: &TableState, family: &[Object]) -> Result {
-    definition::follow(ddl, family, &state.membership.definition)?;
-    types::drop_replaced(ddl)
 }

@@ -1,15 +1,17 @@
 //! Frees a name here that the publisher has passed on to another object.
 use crate::catalog::registry::Entry;
 use crate::catalog::tables::{self, Phase, TableState};
-use crate::catalog::{control, mapping, shapes, sources};
+use crate::catalog::{column_history, control, mapping, owners};
 use crate::error::Result;
 use crate::pg::text::{self, Name, ident};
 use crate::pg::{Oid, process, spi};
-use crate::publisher::Publisher;
+use crate::publisher::questions;
 use crate::row::record;
-use crate::schema::ddl::{Ddl, relation_owner};
+use crate::schema::local::{self, relation_owner};
 use crate::schema::object::{Details, Kind, Object, table_key};
-use crate::schema::{alter, follow};
+use crate::schema::{Ddl, align, execute, follow, guard};
+use plan::guard::Claim;
+use plan::{Evidence, Replacement};
 
 /// Within the 63 bytes of a name.
 fn with_suffix(name: &str, suffix: &str) -> String {
@@ -41,7 +43,7 @@ pub fn free(ddl: Ddl<'_>, new: &Object) -> Result {
             let name = Name::new(&holder.name.schema, &with_suffix(&holder.name.name, &suffix(&holder)));
             let renamed = Object { name, ..holder.clone() };
             ddl.attempt(|| {
-                alter::object(ddl, &holder, &renamed).and_then(|()| ddl.store().amend(&holder.key, &renamed))
+                align::rename(ddl, &holder, &renamed).and_then(|()| ddl.store().amend(&holder.key, &renamed))
             })?;
         }
     }
@@ -103,7 +105,7 @@ pub fn free_table(ddl: Ddl<'_>, name: &Name, oid: u32) -> Result {
 fn vacate(ddl: Ddl<'_>, holder: &Object) -> Result {
     let sql =
         "SELECT nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = $1::oid";
-    let now: Option<Name> = Publisher::of(ddl.subscription)?.sql()?.one(sql, &[&holder.oid])?.found()?;
+    let now: Option<Name> = questions::ask(ddl.subscription, sql, &[&holder.oid])?.found()?;
     let Some(mut name) = now else { return archive(ddl, holder) };
     let state = tables::by_oid(ddl.subscription.id, holder.oid)?;
     // It is ahead of the stream, and has the name by right.
@@ -137,37 +139,35 @@ fn is_built_on(table: &Name) -> Result<bool> {
 pub fn archive(ddl: Ddl<'_>, table: &Object) -> Result {
     let state = tables::by_oid(ddl.subscription.id, table.oid)?;
     let is_bound = |state: &TableState| {
-        Ok::<_, crate::error::Error>(
-            state.is_mapped()
-                || sources::must_merge(state)?
-                || !state.is_mirror(ddl.subscription)
-                || sources::is_shared(state)?,
-        )
+        let is_own = state.policy()?.replacement() == Replacement::RemoveAll;
+        Ok::<_, crate::error::Error>(state.is_mapped() || !is_own || !state.may_replace_rows(ddl.subscription))
     };
     // In a whole database that is the publisher's work, and is made again on the table that takes the name.
     let is_needed = !ddl.subscription.brings_all() && is_built_on(&table.name)?;
     if table.key.is_empty() || is_needed || state.as_ref().map_or(Ok(false), is_bound)? {
         return Ok(());
     }
-    if let Some(owner) = relation_owner(&table.name)? {
-        super::parts::drop_foreign_keys(ddl, &table.name)?;
-        super::layout::detach(ddl, &table.name)?;
+    let found = local::relation(&table.name)?;
+    if let Some(&local::Found { owner, .. }) = found.as_ref() {
+        guard::drop_foreign_keys(ddl, &table.name, Evidence::Inferred)?;
+        guard::detach(ddl, table, Evidence::Inferred)?;
         let schema = with_suffix(&table.name.schema, "_replaced");
         let mut place = Name::new(&schema, &table.name.name);
-        let is_ours = "SELECT EXISTS (SELECT FROM pg_class WHERE oid = to_regclass($1) AND relkind = 'r' AND obj_description(oid, 'pg_class') = $2)";
-        if spi::one(is_ours, &[&place.quoted(), &ARCHIVED])?.flag() {
-            ddl.attempt(|| ddl.run_in(owner, &schema, &format!("DROP TABLE {place}")))?;
-        }
-        let move_to = |place: &Name| alter::move_and_rename(ddl, owner, table.clone(), place);
+        guard::drop_archived(ddl, &place)?;
+        let move_to = |place: &Name| execute::move_and_rename(ddl, owner, table.clone(), place);
         if ddl.attempt(|| move_to(&place))?.is_some() {
             place.schema = with_suffix(&table.name.schema, &suffix(table));
             move_to(&place)?;
         }
         ddl.run_in(owner, &place.schema, &format!("COMMENT ON TABLE {place} IS {}", text::literal(ARCHIVED)))?;
     }
-    ddl.store().parts_of(table.oid)?.iter().chain([table]).try_for_each(|object| ddl.store().forget(&object.key))?;
-    state.iter().try_for_each(|state| shapes::record(state, ddl.lsn, &[]).and_then(|()| state.remove()))
+    ddl.store().forget_with_parts(table.oid)?;
+    found.iter().try_for_each(|found| owners::claim(ddl.subscription.id, found.id(), ARCHIVE_KEY, Claim::Created))?;
+    state.iter().try_for_each(|state| column_history::record(state, ddl.lsn, &[]).and_then(|()| state.remove()))
 }
+
+/// In place of the key of a description, which an archived table no longer has.
+pub const ARCHIVE_KEY: &str = "archived";
 
 const ARCHIVED: &str = "Replaced on the publisher. pg_receiver drops it when the next table of this name is replaced";
 
@@ -176,13 +176,12 @@ pub fn free_sequence(ddl: Ddl<'_>, options: &str) -> Result {
     let name = options.strip_prefix("SEQUENCE NAME ").and_then(|rest| rest.rsplit_once(" INCREMENT "));
     let sql = "SELECT s.oid, s.relname, s.relowner, d.deptype = 'a' FROM pg_class s
         JOIN pg_depend d ON classid = s.tableoid AND objid = s.oid AND refclassid = s.tableoid AND deptype IN ('a', 'i')
-        JOIN pg_class t ON t.oid = refobjid JOIN pg_namespace n ON n.oid = t.relnamespace
-        WHERE s.oid = to_regclass($2) AND s.relkind = 'S' AND EXISTS (SELECT FROM receiver.remote_object
-              WHERE subscription = $1::integer AND is_ours AND definition->'name' = jsonb_build_object('schema', nspname, 'name', t.relname))";
+        WHERE s.oid = to_regclass($2) AND s.relkind = 'S'
+          AND EXISTS (SELECT FROM receiver.owned_object WHERE (object, class, subscription) = (refobjid, refclassid, $1::integer) AND is_created)";
     record! { struct Holder { oid: u32, name: String, owner: Oid, is_serial: bool } }
     let Some((name, _)) = name else { return Ok(()) };
     let Some(holder) = spi::one(sql, &[&ddl.subscription.id, &name])?.found::<Holder>()? else { return Ok(()) };
-    if holder.is_serial && ddl.attempt(|| ddl.run_in(holder.owner, "", &format!("DROP SEQUENCE {name}")))?.is_none() {
+    if holder.is_serial && guard::drop_serial_sequence(ddl, name, holder.owner)? {
         return Ok(());
     }
     let aside = with_suffix(&holder.name, &format!("_replaced_{}", holder.oid));

@@ -1,15 +1,15 @@
 //! Asks the publisher before a row is given up. The publisher took it, so what refuses it here may be out of date.
-use super::{Described, When, definition, layout, parts, tables_in, types};
+use super::{Described, loosen, partitions, types};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, TableState};
 use crate::error::{Error, Kind, Result};
 use crate::pg::{Oid, spi, xact};
-use crate::publisher::{Publisher, catalog, position};
+use crate::publisher::{position, questions};
 use crate::retry;
-use crate::schema::columns::{self, Editor};
-use crate::schema::ddl::{Ddl, relation_owner};
-use crate::schema::object::{Attribute, Details, Object, table_key};
-use crate::schema::reconcile;
+use crate::schema::object::{Details, Object, table_key};
+use crate::schema::{Ddl, align};
+use crate::sqlstate;
+use plan::{Refusal, When};
 use std::collections::HashMap;
 use stream::Lsn;
 
@@ -38,9 +38,10 @@ impl Inquiries {
     /// transaction is open, and the change is to be tried again.
     pub fn ask(&mut self, subscription: &Subscription, oid: u32, lsn: Lsn, error: &Error) -> Result {
         if retry::lacks_named_object(subscription, error) {
+            crate::schema::named::create_for(subscription, lsn, error)?;
             self.0.retain(|_, inquiry| lsn < inquiry.through);
             self.0.insert(key(oid, error), Inquiry { through: Lsn(lsn.0.saturating_add(1)), is_exhausted: true });
-            return crate::schema::named::create_for(subscription, lsn, error);
+            return Ok(());
         }
         let is_repeat = self.find(oid, lsn, error).is_some();
         let through = xact::transaction(|| {
@@ -66,107 +67,84 @@ impl Inquiries {
 /// Only the names of types and constraints make a refusal another one. What users' code raises may have values in it.
 fn key(oid: u32, error: &Error) -> (u32, String) {
     let has_names = !error.is_users_own
-        && (["23", "42", "3F"].iter().any(|class| error.code.starts_with(class))
-            || ["enum_in", ""].contains(&error.routine.as_str()));
+        && (error.is_any(&[
+            sqlstate::class::CONSTRAINT,
+            sqlstate::class::SYNTAX_OR_ACCESS,
+            sqlstate::class::SCHEMA_NAME,
+        ]) || ["enum_in", ""].contains(&error.routine.as_str()));
     (oid, if has_names { error.message.clone() } else { format!("{} {}", error.code, error.routine) })
 }
 
 fn relax(ddl: Ddl<'_>, state: &TableState, described: &Described, error: &Error) -> Result {
-    types::follow(ddl, &described.objects, When::Refused(error))?;
-    reconcile::add_enum_labels(ddl, &described.objects)?;
+    let when = When::Refused(refusal(error, &described.objects));
+    types::follow(ddl, &described.objects, when)?;
+    align::add_labels(ddl, &described.objects)?;
+    let mut family = described.objects.clone();
     if described.table().is_none() {
-        return relax_gone(ddl, state, error);
+        // The table is gone, and nothing says any longer what its last rows had to pass.
+        let Some(stored) = ddl.store().ours(&table_key(state.remote_oid))? else { return Ok(()) };
+        family = ddl.store().our_parts_of(stored.oid)?;
+        family.retain(|part| !error.quotes(&part.name.name));
+        family.push(stored);
+    } else if state.is_live() && partitions::has_misrouted(ddl, state, &family)? {
+        return state.clone().copy_again(ddl.subscription, partitions::CHANGED, ddl.lsn);
     }
-    if state.is_live() && layout::has_misrouted(ddl, state, &described.objects)? {
-        return state.clone().copy_again(ddl.subscription, layout::CHANGED, ddl.lsn);
+    if error.code == sqlstate::NOT_NULL_VIOLATION {
+        allow_null(&mut family, state, described, error);
     }
-    parts::follow(ddl, &described.objects, When::Refused(error))?;
-    definition::drop_generated(ddl, &described.objects)?;
-    match error.code.as_str() {
-        "23502" => allow_null(ddl, state, described, error, &|name| {
-            let then = &state.membership;
-            let now = |number: i16| described.published()?.membership.definition.column_version(number);
-            then.numbers.get(name).is_some_and(|&number| then.definition.column_version(number) != now(number))
-        }),
-        _ if error.routine == "ExecFindPartition" => {
-            types::create_missing(ddl, &described.objects)?;
-            layout::follow(ddl, state, &described.objects, When::Early).map(drop)
-        }
-        _ => Ok(()),
-    }
-}
-
-/// Nothing says any longer what the table's last rows had to pass.
-fn relax_gone(ddl: Ddl<'_>, state: &TableState, error: &Error) -> Result {
-    let Some(stored) = ddl.store().ours(&table_key(state.remote_oid))? else { return Ok(()) };
-    let mut family: Vec<Object> = ddl.store().our_parts_of(stored.oid)?;
-    family.retain(|part| !error.quotes(&part.name.name));
-    family.push(stored.clone());
-    parts::follow(ddl, &family, When::Refused(error))?;
-    let gone = Described { oid: stored.oid, objects: vec![stored], lsn: ddl.lsn };
-    if error.code == "23502" { allow_null(ddl, state, &gone, error, &|_| true) } else { Ok(()) }
-}
-
-/// Also where NOT NULL has been dropped and set again, which `is_altered` tells by a column's name here. The next check
-/// then sets it again.
-fn allow_null(
-    ddl: Ddl<'_>,
-    state: &TableState,
-    described: &Described,
-    error: &Error,
-    is_altered: &dyn Fn(&str) -> bool,
-) -> Result {
-    // The refused transaction may have renamed the column, and has been rolled back.
-    let name_now = |here: &str| {
-        let number = state.membership.numbers.get(here)?;
-        described
-            .published()?
-            .membership
-            .numbers
-            .iter()
-            .find(|(_, same)| *same == number)
-            .map(|(name, _)| name.as_str())
-    };
-    for (object, new) in tables_in(&described.objects) {
-        // A parent that is published on its own has not refused the row.
-        if ![0, state.remote_oid].contains(&object.under) {
-            continue;
-        }
-        let Some(table) = layout::local_name(ddl, object)? else { continue };
-        let Some(owner) = relation_owner(&table)? else { continue };
-        let mut stored = ddl.store().ours(&object.key)?;
-        let editor = Editor { ddl, table, owner };
-        for here in columns::local_columns(&editor.table)?.iter().filter(|here| here.not_null) {
-            let now = name_now(&here.name).and_then(|name| new.columns.iter().find(|column| column.name == name));
-            let is_named = error.quotes(&here.name) || now.is_some_and(|now| error.quotes(&now.name));
-            if !(is_named && is_altered(&here.name) || now.is_some_and(|now| !now.not_null)) {
-                continue;
-            }
-            let is_ours = match stored.as_mut().map(|stored| &mut stored.details) {
-                Some(Details::Table(old)) => {
-                    let is_it =
-                        |was: &&mut Attribute| now.map_or(was.name == here.name, |now| was.number == now.number);
-                    old.columns
-                        .iter_mut()
-                        .find(is_it)
-                        .is_some_and(|was| std::mem::take(&mut was.not_null) | was.not_null_name.take().is_some())
-                }
-                _ => editor.has_set_not_null(&here.name)?,
-            };
-            if is_ours {
-                editor.relax(&here.name)?;
-                stored.iter().try_for_each(|stored| ddl.store().amend(&stored.key, stored))?;
-            }
-        }
+    loosen(ddl, state, &family, when)?;
+    if error.routine == "ExecFindPartition" && described.table().is_some() {
+        types::create_missing(ddl, &family)?;
+        partitions::follow(ddl, state, &family, When::Behind)?;
     }
     Ok(())
+}
+
+fn refusal<'a>(error: &Error, objects: &'a [Object]) -> Refusal<'a> {
+    let labels = objects
+        .iter()
+        .flat_map(|object| if let Details::Enum { labels } = &object.details { &labels[..] } else { &[] });
+    match error.routine.as_str() {
+        "enum_in" => labels
+            .map(|(_, label)| label)
+            .find(|label| error.quotes(label))
+            .map_or(Refusal::Other, |label| Refusal::Label(label)),
+        "record_in" => Refusal::Record,
+        _ if error.code.starts_with(sqlstate::class::CONSTRAINT) => Refusal::Constraint,
+        _ => Refusal::Other,
+    }
+}
+
+/// The NOT NULL of a column that has been altered since may have been dropped and set again. The next check sets it here.
+fn allow_null(family: &mut [Object], state: &TableState, described: &Described, error: &Error) {
+    let then = &state.membership;
+    let Some(table) = family.iter().filter(|object| object.oid == state.remote_oid).find_map(Object::as_table) else {
+        return;
+    };
+    let mut names = Vec::new();
+    for (name, &number) in &then.numbers {
+        let version_now = described.published().and_then(|now| now.membership.definition.column_version(number));
+        // The refused transaction may have renamed the column, and has been rolled back.
+        let now = table.columns.iter().find(|column| column.number == i32::from(number));
+        let is_named = error.quotes(name) || now.is_some_and(|now| error.quotes(&now.name));
+        if is_named && (version_now.is_none() || version_now != then.definition.column_version(number)) {
+            names.extend(now.map(|now| now.name.clone()));
+        }
+    }
+    for object in family {
+        let Details::Table(table) = &mut object.details else { continue };
+        for column in table.columns.iter_mut().filter(|column| names.contains(&column.name)) {
+            column.not_null = false;
+            column.not_null_name = None;
+        }
+    }
 }
 
 /// The row is of a schema that the publisher has had only for a while.
 fn copy_if_ours(ddl: Ddl<'_>, mut state: TableState, described: &Described, error: &Error) -> Result {
     let is_ours = ddl.store().ours(&table_key(state.remote_oid))?.is_some();
     let is_partitions_fault = match error.routine.as_str() {
-        "ExecFindPartition" => layout::is_complete(&described.objects)? || is_altered(&state, described),
+        "ExecFindPartition" => partitions::is_complete(&described.objects)? || is_altered(&state, described),
         routine => routine == "ExecPartitionCheckEmitError",
     };
     let mut has_our_types = false;
@@ -178,12 +156,14 @@ fn copy_if_ours(ddl: Ddl<'_>, mut state: TableState, described: &Described, erro
         };
         has_our_types |= is_named && ddl.store().ours(&object.key)?.is_some();
     }
-    let is_still_sent = |table: &catalog::Published| table.columns.iter().any(|column| error.quotes(&column.name));
+    let is_still_sent = |name: &String| {
+        described.published().is_some_and(|table| table.columns.iter().any(|column| column.name == *name))
+    };
     let reason = if is_ours && is_partitions_fault {
-        layout::CHANGED
+        partitions::CHANGED
     } else if has_our_types {
         "a row has a value that its type no longer has"
-    } else if error.kind == Kind::Setup && error.code == "42703" && !described.published().is_some_and(is_still_sent) {
+    } else if error.missing_column.as_ref().is_some_and(|name| !is_still_sent(name)) {
         "a row has a column that the table no longer has"
     } else {
         return Ok(());
@@ -219,23 +199,22 @@ impl Confirmed {
                 SELECT * FROM receiver.remote_object WHERE definition->'name' = jsonb_build_object('schema', nspname, 'name', relname)
                 UNION ALL SELECT o.* FROM receiver.table_state t JOIN receiver.remote_object o ON definition->'table_oid' = to_jsonb(remote_oid)
                 WHERE t.subscription = $1::integer AND local_oid = indrelid::bigint AND (local_schema, local_name) <> (remote_schema, remote_name)) o
-            WHERE i.oid IN ($2::oid, pg_partition_root($2::oid)) AND subscription = $1::integer AND is_ours AND definition->'unique' = 'true'";
+            WHERE i.oid IN ($2::oid, pg_partition_root($2::oid)) AND subscription = $1::integer AND definition->'unique' = 'true'
+              AND EXISTS (SELECT FROM receiver.owned_object w WHERE (w.subscription, w.key) = (o.subscription, o.key) AND w.key <> '' AND is_created)";
         let Some(keys) = spi::one(sql, &[&subscription.id, &index])?.get().map(str::to_owned) else {
             self.0.insert(index, None);
             return Ok(());
         };
-        let mut publisher = Publisher::of(subscription)?.sql()?;
-        let through = position::flushed(&mut publisher)?;
+        let through = questions::ask(subscription, position::FLUSHED, &[])?.value()?;
         let sql = "SELECT bool_and(CASE split_part(key, ':', 1) WHEN 'pg_class' THEN EXISTS (SELECT FROM pg_index WHERE indexrelid = id AND indisvalid)
                                    ELSE EXISTS (SELECT FROM pg_constraint WHERE oid = id) END)
             FROM unnest($1::text[]) key, CAST(split_part(key, ':', 2) AS oid) id";
-        if !publisher.one(sql, &[&keys])?.flag() {
+        if !questions::ask(subscription, sql, &[&keys])?.flag() {
             let name = crate::pg::table::relation_name(index);
             let message =
                 format!("a row collides in unique index \"{name}\", which the publisher has dropped or replaced");
-            return Err(
-                Error::coded(Kind::Local, "23505", message).hint("Drop it here too, with whatever depends on it.")
-            );
+            return Err(Error::coded(Kind::Local, sqlstate::UNIQUE_VIOLATION, message)
+                .hint("Drop it here too, with whatever depends on it."));
         }
         self.0.insert(index, Some(through));
         Ok(())

@@ -38,7 +38,9 @@ pub(super) struct Cursor {
 impl<F: File> Body<F> {
     #[inline]
     pub(super) fn push(&mut self, content: Content<'_>) {
-        if let Some(subxid) = content.subxid.filter(|_| content.subxid != self.subxid) {
+        if content.subxid != self.subxid
+            && let Some(subxid) = content.subxid
+        {
             self.subxid = Some(subxid);
             self.spool.push(&[SUBTRANSACTION], &subxid.to_be_bytes());
         }
@@ -84,7 +86,10 @@ impl<F: File> Body<F> {
 
     /// All its messages, if it was not streamed and is in memory.
     pub fn plain_messages(&self) -> Option<impl Iterator<Item = &[u8]>> {
-        let records = self.spool.in_memory().filter(|_| self.subxid.is_none() && self.origin.is_none())?;
+        if self.subxid.is_some() || self.origin.is_some() {
+            return None;
+        }
+        let records = self.spool.in_memory()?;
         Some(records.map(|record| &record[1..]))
     }
 }

@@ -73,7 +73,7 @@ impl<F: File> Intake<F> {
     /// The transaction in progress, if nothing else has been begun.
     pub fn only_streamed(&self) -> Option<(u32, &Body<F>)> {
         let is_alone = self.streamed.len() == 1 && matches!(self.open, Open::Nothing | Open::Block(_));
-        self.streamed.iter().next().filter(|_| is_alone).map(|(&xid, body)| (xid, body))
+        if is_alone { self.streamed.iter().next().map(|(&xid, body)| (xid, body)) } else { None }
     }
 
     /// The body that `arriving`, or else `only_streamed`, gives.
@@ -205,7 +205,9 @@ impl<F: File> Intake<F> {
     /// There may be any number of transactions in progress, so only one at a time has memory.
     fn turn_to(&mut self, streamed: Option<u32>) {
         let before = std::mem::replace(&mut self.latest_streamed, streamed);
-        if let Some(body) = before.filter(|_| before != streamed).and_then(|xid| self.streamed.get_mut(&xid)) {
+        if before != streamed
+            && let Some(body) = before.and_then(|xid| self.streamed.get_mut(&xid))
+        {
             body.spool.shelve();
         }
     }

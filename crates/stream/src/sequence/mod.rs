@@ -46,7 +46,7 @@ pub struct Policy {
     pub delay: i64,
     /// The commit of a transaction to drop.
     pub skip: Option<Lsn>,
-    /// Every transaction is applied carefully, and committed on its own.
+    /// Every transaction is applied row by row, and committed on its own.
     pub one_by_one: bool,
     pub has_helpers: bool,
     /// The stream does not say where a commit record starts.
@@ -73,7 +73,7 @@ pub enum Mode {
     /// Hold the changes, fold them, and expect no conflict.
     Optimistic,
     /// Write each change at once, with locks and conflict checks.
-    Careful,
+    RowByRow,
     Park,
     /// Record that it is dropped, and take only its announcements.
     Skip,
@@ -257,9 +257,10 @@ impl<F: File> Sequencer<F> {
             None => self.intake.arriving().filter(|(_, body)| self.is_large(body)).map(|(begin, _)| begin),
         };
         let stage = self.queue.get(self.applied).and_then(|next| next.two_phase.as_ref());
-        let (is_ordinary, phase) = (stage.is_none(), stage.and_then(Stage::phase));
-        let (needs_settling, is_passed_over) =
-            (stage.is_some_and(Stage::needs_settling), stage.is_some_and(Stage::is_passed_over));
+        let is_ordinary = stage.is_none();
+        let phase = stage.and_then(Stage::phase);
+        let needs_settling = stage.is_some_and(Stage::needs_settling);
+        let is_passed_over = stage.is_some_and(Stage::is_passed_over);
         // A rollback changes no row, and has no start that could be acknowledged while it waits.
         let must_wait =
             !stage.is_some_and(Stage::is_rollback) && next.is_some_and(|begin| self.must_wait(begin, conditions));
@@ -322,7 +323,7 @@ impl<F: File> Sequencer<F> {
             return Mode::Skip;
         }
         if self.policy.one_by_one {
-            self.precautions.be_careful_through(lsn);
+            self.precautions.go_row_by_row_through(lsn);
         }
         self.precautions.mode(lsn)
     }
@@ -381,7 +382,8 @@ impl<F: File> Sequencer<F> {
         }
         self.state = State::Early { cursor: Cursor::default(), xid, aborts: body.aborts(), heard_at: conditions.now };
         self.unflushed = 0;
-        let (at, origin) = (CommitAt::InProgress, body.origin.as_deref());
+        let at = CommitAt::InProgress;
+        let origin = body.origin.as_deref();
         Some(Step::Begin(Source {
             xid,
             at,
@@ -493,7 +495,7 @@ impl<F: File> Sequencer<F> {
         if let Some(first) = self.queue.front_mut()
             && first.two_phase == Some(Stage::ToPrepare)
             && fault != Fault::Transient
-            && self.precautions.mode(first.commit.commit_lsn) == Mode::Careful
+            && self.precautions.mode(first.commit.commit_lsn) == Mode::RowByRow
         {
             first.two_phase = Some(Stage::Stored);
             return Recovery::Defer(first.xid);
@@ -511,14 +513,14 @@ impl<F: File> Sequencer<F> {
     }
 
     /// For when conflicts are expected: spares what has been received an optimistic run that would fail.
-    pub fn be_careful(&mut self) {
-        // Recovery would take an optimistic run that is under way for a careful one, and blame a mere conflict.
+    pub fn go_row_by_row(&mut self) {
+        // Recovery would take an optimistic run that is under way for a row-by-row one, and blame a mere conflict.
         if !self.is_at_rest() {
             return;
         }
         let latest = self.received().next_back();
         if let Some(latest) = latest {
-            self.precautions.be_careful_through(latest);
+            self.precautions.go_row_by_row_through(latest);
         }
     }
 
@@ -576,7 +578,7 @@ impl<F: File> Sequencer<F> {
 
     /// Changes that are received and not committed.
     pub fn depth(&self) -> u64 {
-        let early = self.intake.only_streamed().filter(|_| matches!(self.state, State::Early { .. }));
+        let early = if matches!(self.state, State::Early { .. }) { self.intake.only_streamed() } else { None };
         let unfinished = self.intake.arriving().map(|(_, body)| body).or(early.map(|(_, body)| body));
         self.queued_changes + unfinished.map_or(0, |body| body.changes)
     }

@@ -1,6 +1,6 @@
 //! Finds the transaction at fault in a batch that has failed.
 //!
-//! The batch is run again up to three times: carefully, which settles conflicts and makes each change fail in its own
+//! The batch is run again up to three times: row by row, which settles conflicts and makes each change fail in its own
 //! turn; then with the transactions before the failing one committed; then, if the policy allows, parking that one. So
 //! whatever happens, all earlier transactions are applied and no later one is, unless the failing one is parked.
 use super::Mode;
@@ -40,23 +40,23 @@ pub(super) struct Failed<'a> {
 
 #[derive(Default)]
 pub(super) struct Precautions {
-    careful_through: Option<Lsn>,
+    row_by_row_through: Option<Lsn>,
     /// The transaction that commits here is the first of its batch.
     commit_before: Option<Lsn>,
     park: Option<Lsn>,
 }
 
 impl Precautions {
-    pub fn be_careful_through(&mut self, lsn: Lsn) {
-        self.careful_through = self.careful_through.max(Some(lsn));
+    pub fn go_row_by_row_through(&mut self, lsn: Lsn) {
+        self.row_by_row_through = self.row_by_row_through.max(Some(lsn));
     }
 
     #[inline]
     pub fn mode(&self, lsn: Lsn) -> Mode {
         if self.park == Some(lsn) {
             Mode::Park
-        } else if self.careful_through >= Some(lsn) {
-            Mode::Careful
+        } else if self.row_by_row_through >= Some(lsn) {
+            Mode::RowByRow
         } else {
             Mode::Optimistic
         }
@@ -75,7 +75,7 @@ impl Precautions {
         let last = failed.commits.last().copied().unwrap_or(failed.latest);
         match (fault, self.mode(last), failed.commits) {
             (Fault::Transient, ..) | (_, Mode::Park, _) => return Recovery::Stop,
-            (_, Mode::Optimistic, _) => self.be_careful_through(failed.latest),
+            (_, Mode::Optimistic, _) => self.go_row_by_row_through(failed.latest),
             (_, _, [_, _, ..]) if failed.is_within_last => self.commit_before = Some(last),
             // The commit itself has failed, which says nothing of whose fault that is.
             (_, _, [_, _, ..]) => self.commit_before = Some(failed.commits[failed.commits.len() / 2]),

@@ -10,7 +10,10 @@ proptest! {
     fn acknowledgements_never_go_back_and_never_pass_the_disk(events in vec((0..3, 0..300u64), 0..60)) {
         let now = Instant::now();
         let mut acks = Acks::new(Lsn(10), now);
-        let (mut commits, mut local, mut disk, mut last) = (vec![(0, 10)], 0, 0, acks.positions());
+let mut commits = vec![(0, 10)];
+let mut local = 0;
+let mut disk = 0;
+let mut last = acks.positions();
         for (event, amount) in events {
             let source = (last.applied.0 + amount).saturating_sub(50);
             match event {

@@ -104,13 +104,14 @@ type Step = (u8, u8, u8, u8);
 
 /// What a publisher that starts empty sends for these steps. Now and then it gives out a seat twice.
 fn publish(steps: &[Step], spellings: bool) -> Queue {
-    let (mut queue, mut live) = (Queue::default(), BTreeMap::<u8, (u8, u8)>::new());
+    let mut queue = Queue::default();
+    let mut live = BTreeMap::<u8, (u8, u8)>::new();
     for (at, &(action, a, b, value)) in steps.iter().enumerate() {
         let spell = |key: u8| if spellings && value % 2 == 0 { key.to_ascii_uppercase() } else { key };
         let is_free = |seat: &u8| value < 8 || live.values().all(|(_, taken)| taken != seat);
         let free_seat = (0..6).map(|more| (value % 6 + more) % 6).find(is_free).unwrap();
         let old_row = live.remove(&a);
-        let seat = old_row.filter(|_| action != 3).map_or(free_seat, |(_, seat)| seat);
+        let seat = if action == 3 { free_seat } else { old_row.map_or(free_seat, |(_, seat)| seat) };
         let (was, is) = match old_row.map(|(was, _)| was) {
             None => (None, Some(spell(a))),
             Some(was) if action == 0 => (Some(was), None),
@@ -118,7 +119,9 @@ fn publish(steps: &[Step], spellings: bool) -> Queue {
             Some(was) => (Some(was), Some(was)),
         };
         live.extend(is.map(|is| (is.to_ascii_lowercase(), (is, seat))));
-        let (mut old_bytes, mut new_bytes, cell) = (Vec::new(), Vec::new(), [value]);
+        let mut old_bytes = Vec::new();
+        let mut new_bytes = Vec::new();
+        let cell = [value];
         let required = if value == 0 { Value::Null } else { Value::Text(&cell) };
         let toasted = match usize::from(value) % (2 + usize::from(was.is_some())) {
             _ if value == 255 => Value::Text(&TOO_LONG),
@@ -130,7 +133,7 @@ fn publish(steps: &[Step], spellings: bool) -> Queue {
             is.map(|is| Tuple::build(&mut new_bytes, [Value::Text(&[is]), required, toasted, Value::Text(&[seat])]));
         let change = match (old, new) {
             (None, Some(new)) => Change::Insert { new },
-            (old, Some(new)) => Change::Update { old: old.filter(|_| was != is || action == 2), new },
+            (old, Some(new)) => Change::Update { old: if was != is || action == 2 { old } else { None }, new },
             (old, None) => Change::Delete { old: old.unwrap() },
         };
         queue.push(Lsn(at as u64 + 1).into(), change);
@@ -152,7 +155,8 @@ proptest! {
         toasted_is_indexed: bool,
     ) {
         let all = publish(&steps, !sortable);
-        let (mut before, mut batch) = (Queue::default(), Queue::default());
+let mut before = Queue::default();
+let mut batch = Queue::default();
         for at in 0..all.len() {
             let (lsn, change) = all.get(at);
             if at < split { before.push(lsn, change) } else { batch.push(lsn, change) }

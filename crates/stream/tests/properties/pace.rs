@@ -12,8 +12,10 @@ proptest! {
         longest in 1..50_000u64,
         events in vec((0..8, 0..100_000u64, 0..2 * BURST), 0..80),
     ) {
-        let (longest, mut now) = (Duration::from_micros(longest), Instant::now());
-        let (mut pace, mut applied) = (Pace::new(longest, now), now);
+let longest = Duration::from_micros(longest);
+let mut now = Instant::now();
+let mut pace = Pace::new(longest, now);
+let mut applied = now;
         for (event, micros, bytes) in events {
             now += Duration::from_micros(micros);
             match event {
@@ -36,7 +38,9 @@ proptest! {
 #[test]
 fn naps_and_batches_start_short_and_grow_with_the_backlog() {
     let began = Instant::now();
-    let (mut pace, mut now, mut naps) = (Pace::new(LONGEST_NAP, began), began, Vec::new());
+    let mut pace = Pace::new(LONGEST_NAP, began);
+    let mut now = began;
+    let mut naps = Vec::new();
     pace.fell_behind(now);
     for _ in 0..7 {
         pace.has_read(1000, now);

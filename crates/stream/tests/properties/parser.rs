@@ -21,10 +21,12 @@ fn tuple<'a>(cells: &[(u8, Vec<u8>)], buffer: &'a mut Vec<u8>) -> Tuple<'a> {
 
 fn encoded_message() -> impl Strategy<Value = Vec<u8>> {
     (0..20, any::<u32>(), any::<i64>(), name(), name(), cells(), cells()).prop_map(|(kind, n, time, a, b, old, new)| {
-        let (mut first, mut second) = (Vec::new(), Vec::new());
+        let mut first = Vec::new();
+        let mut second = Vec::new();
         let column = |(kind, _): &(u8, _)| Column { name: a.clone(), is_key: *kind == 0, type_oid: n, typmod: -1 };
         let columns = old.iter().map(column).collect();
-        let (old, new) = (tuple(&old, &mut first), tuple(&new, &mut second));
+        let old = tuple(&old, &mut first);
+        let new = tuple(&new, &mut second);
         let commit = Commit { commit_lsn: Lsn(n.into()), end_lsn: Lsn(u64::from(n) + 48), commit_time: time };
         let message = match kind {
             0 => Message::Begin(Begin { commit_lsn: Lsn(n.into()), commit_time: time, xid: n }),

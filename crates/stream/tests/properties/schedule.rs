@@ -12,11 +12,12 @@ struct Write {
 
 impl Write {
     fn touches(self) -> Vec<Touch> {
-        let (mut old_bytes, mut new_bytes) = (Vec::new(), Vec::new());
+        let mut old_bytes = Vec::new();
+        let mut new_bytes = Vec::new();
         let old = self.old.map(|key| Tuple::build(&mut old_bytes, [Value::Binary(&[key])]));
         let change = match self.new.map(|key| Tuple::build(&mut new_bytes, [Value::Binary(&[key])])) {
             Some(new) if old.is_none() => Change::Insert { new },
-            Some(new) => Change::Update { old: old.filter(|_| self.old != self.new), new },
+            Some(new) => Change::Update { old: if self.old == self.new { None } else { old }, new },
             None => Change::Delete { old: old.unwrap() },
         };
         Touch::of(self.table, (self.table == 0).then_some(&[true]), change)

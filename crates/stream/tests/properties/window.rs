@@ -7,7 +7,8 @@ proptest! {
 
     #[test]
     fn prefetching_follows_the_disk_one_window_behind(runs in vec((4..20_000usize, any::<bool>()), 1..8)) {
-        let (mut window, mut was_cold) = (Window::default(), true);
+let mut window = Window::default();
+let mut was_cold = true;
         for (mut left, is_cold) in runs {
             while left > 0 {
                 let size = window.size(left).expect("no window leaves too few for another");

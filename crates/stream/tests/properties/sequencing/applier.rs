@@ -44,8 +44,8 @@ impl Batch {
             (_, None) => {}
             (_, Some(Flaw::BadAtCommit)) => self.fails_at_commit = true,
             (Mode::Optimistic, _) => self.fails_in = self.fails_in.or(Some(lateness)),
-            (Mode::Careful, Some(Flaw::Conflict)) => saw("conflict settled"),
-            (Mode::Careful, Some(Flaw::Bad)) => return Err(Rejected),
+            (Mode::RowByRow, Some(Flaw::Conflict)) => saw("conflict settled"),
+            (Mode::RowByRow, Some(Flaw::Bad)) => return Err(Rejected),
         }
         self.written.rows.push(id);
         Ok(())

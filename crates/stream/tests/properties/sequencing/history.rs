@@ -43,7 +43,9 @@ impl History {
         let mut open: BTreeMap<usize, Vec<u32>> = BTreeMap::new();
         for (n, (client, action)) in (1..).zip(workload) {
             let stack = open.entry(*client).or_insert_with(|| vec![2 * n]);
-            let (xid, subxid, new_xid) = (stack[0], stack[stack.len() - 1], 2 * n + 1);
+            let xid = stack[0];
+            let subxid = stack[stack.len() - 1];
+            let new_xid = 2 * n + 1;
             match action {
                 Action::Whole(rows) => {
                     history.write(new_xid, new_xid, rows);

@@ -103,7 +103,8 @@ impl<'a> World<'a> {
         let skip = skip.and_then(|nth| history.committed.get(nth)).map(|one| one.commit.commit_lsn);
         let policy = Policy { delay, skip, one_by_one, has_helpers, ..Policy::default() };
         let database = Database::new();
-        let (start, now) = (database.stored(), Instant::now());
+        let start = database.stored();
+        let now = Instant::now();
         World {
             history,
             sent: start,
@@ -157,7 +158,7 @@ impl<'a> World<'a> {
             }
             Event::Hold(ahead) => self.conditions.hold = ahead.map(|records| Lsn(self.sent.0 + records * RECORD_SIZE)),
             Event::Awaited(is_awaited) => self.conditions.is_awaited = is_awaited,
-            Event::ExpectConflicts => self.session.sequencer.be_careful(),
+            Event::ExpectConflicts => self.session.sequencer.go_row_by_row(),
             Event::FlushLog(all_but) => self.session.sequencer.acks.flushed(self.database.flush(all_but)),
             Event::Fault(steps) => self.fault_in = Some(steps),
             Event::Disconnect => self.reconnect(),
@@ -200,8 +201,11 @@ impl<'a> World<'a> {
     }
 
     fn store_idle_position(&mut self, urgency: Urgency) {
-        let (sequencer, now) = (&mut self.session.sequencer, self.conditions.now);
-        if let Some(position) = sequencer.acks.idle_position(now, urgency).filter(|_| sequencer.is_at_rest()) {
+        let sequencer = &mut self.session.sequencer;
+        let now = self.conditions.now;
+        if let Some(position) = sequencer.acks.idle_position(now, urgency)
+            && sequencer.is_at_rest()
+        {
             saw("idle position stored");
             let local = self.database.commit(Contents::default(), position, self.history);
             sequencer.committed(position, Some(local), now);

@@ -35,7 +35,7 @@ pub struct Row {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flaw {
-    /// It fails unless it is applied carefully.
+    /// It fails unless it is applied row by row.
     Conflict,
     Bad,
     /// It breaks a deferred constraint.

@@ -18,7 +18,8 @@ enum Record {
 
 /// Each number starts a transaction or ends one that is prepared.
 fn log(numbers: &[u8]) -> Vec<Record> {
-    let (mut log, mut open) = (Vec::new(), Vec::new());
+    let mut log = Vec::new();
+    let mut open = Vec::new();
     for (xid, &number) in (1..).zip(numbers) {
         log.push(match number % 5 {
             0 => Record::Commit(xid),
@@ -48,7 +49,8 @@ fn stream(log: &[Record], first: Lsn, start: Lsn) -> VecDeque<Vec<u8>> {
     let mut prepared_at = BTreeMap::new();
     let mut sent = VecDeque::new();
     for (at, &record) in log.iter().enumerate() {
-        let (at, gid) = (position(at), &b"g"[..]);
+        let at = position(at);
+        let gid = &b"g"[..];
         let prepare = |xid, at| {
             vec![
                 Message::BeginPrepare(TwoPhase { xid, at, gid }),
@@ -70,7 +72,9 @@ fn stream(log: &[Record], first: Lsn, start: Lsn) -> VecDeque<Vec<u8>> {
             }
             Record::RollbackPrepared(xid) => vec![Message::RollbackPrepared(TwoPhase { xid, at, gid })],
         };
-        sent.extend(messages.iter().filter(|_| at.commit_lsn >= start).map(Message::to_bytes));
+        if at.commit_lsn >= start {
+            sent.extend(messages.iter().map(Message::to_bytes));
+        }
     }
     sent
 }
@@ -123,7 +127,8 @@ fn step(sequencer: &mut Sequencer<MemoryFile>, database: &mut Database, batch: &
         }
         Step::Store(prepared) => {
             assert!(batch.current.is_none(), "stored within a batch");
-            let (xid, mut messages) = (prepared.xid, Vec::new());
+            let xid = prepared.xid;
+            let mut messages = Vec::new();
             let keep = |message: &[u8]| {
                 messages.push(message.to_vec());
                 Ok::<_, ()>(())
@@ -134,7 +139,8 @@ fn step(sequencer: &mut Sequencer<MemoryFile>, database: &mut Database, batch: &
         }
         Step::Finish(finish) => {
             assert!(batch.current.is_none(), "finished within a batch");
-            let (prepared, mut loader) = (database.prepared.remove(&finish.xid), sequencer.loader());
+            let prepared = database.prepared.remove(&finish.xid);
+            let mut loader = sequencer.loader();
             match (finish.outcome, prepared) {
                 (Outcome::Commit, Some(rows)) => {
                     database.rows.extend(rows);
@@ -158,7 +164,8 @@ proptest! {
 
     #[test]
     fn each_commit_is_applied_once_in_its_order(numbers in vec(any::<u8>(), 0..20), skipped in 0..6usize, events in vec(0..20u8, 0..200), prepares: bool) {
-        let (log, first) = (log(&numbers), position(skipped).commit_lsn);
+let log = log(&numbers);
+let first = position(skipped).commit_lsn;
         let mut database = Database { position: first, ..Database::default() };
         let connect = |from: Lsn| {
             let sequencer = Sequencer::<MemoryFile>::new(Policy { prepares, ..Policy::default() }, from, 1 << 20, Instant::now());

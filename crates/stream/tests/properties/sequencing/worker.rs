@@ -112,7 +112,7 @@ impl World<'_> {
             Mode::Park => saw("parked"),
             Mode::Skip => saw("skipped"),
             Mode::PassOver => saw("passed over"),
-            Mode::Optimistic | Mode::Careful => {}
+            Mode::Optimistic | Mode::RowByRow => {}
         }
         self.session.batch.current = Some(current);
     }
@@ -129,8 +129,8 @@ impl World<'_> {
         assert!(self.conditions.hold.is_none_or(|hold| lsn < hold), "applied past a hold");
         assert_eq!(mode == Mode::Skip, self.policy.skip == Some(lsn), "just what is asked for is skipped");
         assert_eq!(mode == Mode::Park, self.session.parking == Some(lsn), "just what was named is parked");
-        let is_alone_and_careful = mode != Mode::Optimistic && !self.session.batch.is_open();
-        assert!(!self.policy.one_by_one || is_alone_and_careful, "not applied one by one");
+        let is_alone_and_row_by_row = mode != Mode::Optimistic && !self.session.batch.is_open();
+        assert!(!self.policy.one_by_one || is_alone_and_row_by_row, "not applied one by one");
     }
 
     fn apply(&mut self, message: Content) -> Result<(), Rejected> {
@@ -232,6 +232,6 @@ impl World<'_> {
     }
 
     fn flaw(&self, id: RowId) -> Option<Flaw> {
-        self.history.row(id).flaw.filter(|_| !self.repaired.contains(&id))
+        if self.repaired.contains(&id) { None } else { self.history.row(id).flaw }
     }
 }

@@ -1,0 +1,73 @@
+//! The SQLSTATEs that are raised or tested for, under the names of the server's `errcodes.txt`.
+
+pub const SUCCESSFUL_COMPLETION: &str = "00000";
+pub const CONNECTION_EXCEPTION: &str = "08000";
+pub const UNABLE_TO_ESTABLISH_CONNECTION: &str = "08001";
+pub const CONNECTION_FAILURE: &str = "08006";
+pub const PROTOCOL_VIOLATION: &str = "08P01";
+pub const FEATURE_NOT_SUPPORTED: &str = "0A000";
+pub const CARDINALITY_VIOLATION: &str = "21000";
+pub const DATA_EXCEPTION: &str = "22000";
+pub const NUMERIC_VALUE_OUT_OF_RANGE: &str = "22003";
+pub const INVALID_PARAMETER_VALUE: &str = "22023";
+pub const INVALID_JSON_TEXT: &str = "22032";
+pub const INTEGRITY_CONSTRAINT_VIOLATION: &str = "23000";
+pub const NOT_NULL_VIOLATION: &str = "23502";
+pub const UNIQUE_VIOLATION: &str = "23505";
+pub const CHECK_VIOLATION: &str = "23514";
+pub const ACTIVE_SQL_TRANSACTION: &str = "25001";
+pub const READ_ONLY_SQL_TRANSACTION: &str = "25006";
+pub const IDLE_IN_TRANSACTION_SESSION_TIMEOUT: &str = "25P03";
+pub const INVALID_PASSWORD: &str = "28P01";
+pub const DEPENDENT_OBJECTS_STILL_EXIST: &str = "2BP01";
+pub const PROHIBITED_SQL_STATEMENT_ATTEMPTED: &str = "2F003";
+pub const INVALID_SCHEMA_NAME: &str = "3F000";
+pub const SERIALIZATION_FAILURE: &str = "40001";
+pub const DEADLOCK_DETECTED: &str = "40P01";
+pub const INSUFFICIENT_PRIVILEGE: &str = "42501";
+pub const SYNTAX_ERROR: &str = "42601";
+pub const UNDEFINED_COLUMN: &str = "42703";
+pub const UNDEFINED_OBJECT: &str = "42704";
+pub const DUPLICATE_OBJECT: &str = "42710";
+pub const DATATYPE_MISMATCH: &str = "42804";
+pub const WRONG_OBJECT_TYPE: &str = "42809";
+pub const UNDEFINED_FUNCTION: &str = "42883";
+pub const UNDEFINED_TABLE: &str = "42P01";
+pub const INVALID_OBJECT_DEFINITION: &str = "42P17";
+pub const INSUFFICIENT_RESOURCES: &str = "53000";
+pub const DISK_FULL: &str = "53100";
+pub const OUT_OF_MEMORY: &str = "53200";
+pub const CONFIGURATION_LIMIT_EXCEEDED: &str = "53400";
+pub const PROGRAM_LIMIT_EXCEEDED: &str = "54000";
+pub const OBJECT_NOT_IN_PREREQUISITE_STATE: &str = "55000";
+pub const OBJECT_IN_USE: &str = "55006";
+pub const LOCK_NOT_AVAILABLE: &str = "55P03";
+pub const UNSAFE_NEW_ENUM_VALUE_USAGE: &str = "55P04";
+pub const QUERY_CANCELED: &str = "57014";
+pub const CANNOT_CONNECT_NOW: &str = "57P03";
+pub const IO_ERROR: &str = "58030";
+pub const UNDEFINED_FILE: &str = "58P01";
+
+/// The first two characters of a code.
+pub mod class {
+    pub const CONNECTION: &str = "08";
+    pub const CASE_NOT_FOUND: &str = "20";
+    pub const CARDINALITY: &str = "21";
+    pub const DATA: &str = "22";
+    pub const CONSTRAINT: &str = "23";
+    pub const TRANSACTION_STATE: &str = "25";
+    pub const TRIGGERED_CHANGE: &str = "27";
+    pub const SQL_ROUTINE: &str = "2F";
+    pub const EXTERNAL_ROUTINE: &str = "38";
+    pub const EXTERNAL_INVOCATION: &str = "39";
+    pub const SCHEMA_NAME: &str = "3F";
+    pub const ROLLBACK: &str = "40";
+    pub const SYNTAX_OR_ACCESS: &str = "42";
+    pub const CHECK_OPTION: &str = "44";
+    pub const RESOURCES: &str = "53";
+    pub const PROGRAM_LIMIT: &str = "54";
+    pub const PREREQUISITE_STATE: &str = "55";
+    pub const OPERATOR_INTERVENTION: &str = "57";
+    pub const SYSTEM: &str = "58";
+    pub const PLPGSQL: &str = "P0";
+}
