@@ -5,11 +5,12 @@ mod drain;
 mod hosts;
 mod moving;
 mod others;
+mod proving;
 mod reporting;
 mod sink;
 mod workloads;
 
-const SECTIONS: [(&str, fn()); 12] = [
+const SECTIONS: [(&str, fn()); 14] = [
     ("latency", others::latency),
     ("scale", others::scale),
     ("unix-socket", others::unix_socket),
@@ -17,6 +18,8 @@ const SECTIONS: [(&str, fn()); 12] = [
     ("raw", others::raw),
     ("copy", others::copy),
     ("verify", others::verify),
+    ("audit", proving::audit),
+    ("hooks", proving::hooks),
     ("clone", moving::clone),
     ("switchover", moving::switchover),
     ("mappings", reporting::mappings),

@@ -38,3 +38,21 @@ groups:
         expr: pg_receiver_oldest_prepared_seconds > 600
         annotations:
           summary: "{{ $labels.subscription }} has had no outcome for a prepared transaction; see receiver.prepared"
+      - alert: TableDiffers
+        expr: pg_receiver_tables_differing > 0
+        annotations:
+          summary: "{{ $labels.subscription }} has a table that differs from the publisher's; see doubt in receiver.tables"
+      - alert: TableLongInDoubt
+        expr: pg_receiver_tables_in_doubt > pg_receiver_tables_differing
+        for: 1h
+        annotations:
+          summary: "{{ $labels.subscription }} has not been able to compare a table; see doubt in receiver.tables"
+      - alert: TableNotReady
+        expr: pg_receiver_tables_not_ready > 0
+        for: 6h
+        annotations:
+          summary: "{{ $labels.subscription }} has a table whose copy has not finished; see receiver.tables"
+      - alert: TableLeftPublication
+        expr: delta(pg_receiver_tables_unpublished[1d]) > 0
+        annotations:
+          summary: "A table of {{ $labels.subscription }} gets no more changes; see the unpublished ones in receiver.tables"

@@ -1,6 +1,6 @@
 \echo Use "ALTER EXTENSION pg_receiver UPDATE" to load this file. \quit
 
-ALTER TABLE receiver.progress ADD publications text[], ADD changeover_lsn pg_lsn, ADD early_slot jsonb;
+ALTER TABLE receiver.progress ADD publications text[], ADD changeover_lsn pg_lsn, ADD early_slot jsonb, ADD database_version text;
 UPDATE receiver.progress SET publications = s.publications FROM receiver.subscription s WHERE s.id = subscription;
 
 -- Version 0.1.0 stored its secrets as they were given.
@@ -76,25 +76,6 @@ CREATE TABLE receiver.owned_object (
 CREATE INDEX ON receiver.owned_object (key) WHERE key <> '';
 COMMENT ON TABLE receiver.owned_object IS 'Internal: the local objects that stand for the publisher''s. All others are the subscriber''s own';
 
--- Default privileges may have opened the new tables to others.
-DO $$
-DECLARE
-    statement text;
-BEGIN
-    FOR statement IN
-        SELECT DISTINCT format('REVOKE ALL ON %s FROM %s CASCADE', oid::regclass, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
-        FROM pg_class, aclexplode(relacl)
-        WHERE relnamespace = 'receiver'::regnamespace AND relname IN ('column_place', 'pending_object', 'owned_object') AND grantee <> relowner
-    LOOP
-        EXECUTE statement;
-    END LOOP;
-END
-$$;
-
-SELECT pg_extension_config_dump('receiver.column_place', '');
-SELECT pg_extension_config_dump('receiver.pending_object', '');
-SELECT pg_extension_config_dump('receiver.owned_object', '');
-
 INSERT INTO receiver.pending_object
 SELECT subscription, task, key,
        CASE WHEN task = 'replace' THEN 'successor' WHEN pending_for < 0 THEN 'nothing' WHEN pending_for = 0 THEN 'all_tables' ELSE 'rows' END,
@@ -148,9 +129,64 @@ SELECT id, 'pg_largeobject'::regclass, l.oid, '', true FROM receiver.subscriptio
 DROP TABLE receiver.brought;
 ALTER TABLE receiver.remote_object DROP pending_for, DROP is_ours;
 
+CREATE TABLE receiver.doubt (
+    id bigserial PRIMARY KEY,
+    table_id integer NOT NULL,
+    cause text NOT NULL,  -- gap: it may lack changes; written: a session has written to it here; kept: it may differ on purpose
+    reason text NOT NULL,
+    is_urgent boolean NOT NULL,  -- it is compared at once, rather than in its turn
+    since timestamptz NOT NULL DEFAULT clock_timestamp(),
+    is_seen boolean NOT NULL DEFAULT false  -- a comparison has begun since
+);
+CREATE INDEX ON receiver.doubt (table_id);
+CREATE INDEX ON receiver.doubt (table_id) WHERE is_urgent;
+COMMENT ON TABLE receiver.doubt IS 'Internal: what may have parted a table from its source since it was last found equal';
+
+CREATE TABLE receiver.table_proof (
+    table_id integer PRIMARY KEY,
+    audited_at timestamptz NOT NULL DEFAULT now(),  -- when its latest comparison ended, or else its copy began
+    verified_at timestamptz,
+    difference text,  -- what was found unequal, and has not been repaired
+    is_recorded boolean NOT NULL DEFAULT false,  -- that difference is in conflict_log
+    resume_at jsonb,  -- the key at which the comparison under way goes on
+    seconds float8 NOT NULL DEFAULT 0,  -- that it has taken so far
+    retry_at timestamptz NOT NULL DEFAULT '-infinity',  -- unless someone waits, it is not compared before this
+    obstacle text  -- why the latest attempt came to nothing
+);
+COMMENT ON TABLE receiver.table_proof IS 'Internal: what the comparisons of each table have found, and how far the latest is';
+
+CREATE TABLE receiver.table_count (
+    table_id integer PRIMARY KEY,
+    inserts bigint NOT NULL,
+    updates bigint NOT NULL,
+    deletes bigint NOT NULL,
+    last_change_at timestamptz NOT NULL
+);
+COMMENT ON TABLE receiver.table_count IS 'Internal: the changes that the stream has applied to each table';
+
+SELECT pg_extension_config_dump('receiver.doubt', '');
+SELECT pg_extension_config_dump('receiver.table_proof', '');
+SELECT pg_extension_config_dump('receiver.table_count', '');
+SELECT pg_extension_config_dump('receiver.column_place', '');
+SELECT pg_extension_config_dump('receiver.pending_object', '');
+SELECT pg_extension_config_dump('receiver.owned_object', '');
+SELECT pg_extension_config_dump('receiver.doubt_id_seq', '');
+
+ALTER TABLE receiver.table_state ADD local_storage text;
+ALTER TABLE receiver.subscription ADD audit interval NOT NULL DEFAULT '1 day', ADD is_handed_over boolean NOT NULL DEFAULT false;
+-- Version 0.2.0 kept no record of a cutover, so a subscription that is stopped may be in production.
+UPDATE receiver.subscription SET is_handed_over = true WHERE id NOT IN (SELECT subscription FROM receiver.started);
+
+INSERT INTO receiver.table_proof (table_id, audited_at) SELECT id, '-infinity' FROM receiver.table_state;
+INSERT INTO receiver.doubt (table_id, cause, reason, is_urgent)
+SELECT id, 'kept', 'an earlier release did not note what was written here', false FROM receiver.table_state;
+
 ALTER FUNCTION receiver.subscribe RENAME TO subscribe_before;
 ALTER FUNCTION receiver.alter RENAME TO alter_before;
 ALTER FUNCTION receiver.check RENAME TO check_before;
+ALTER FUNCTION receiver.cutover RENAME TO cutover_before;
+ALTER FUNCTION receiver.clone RENAME TO clone_before;
+ALTER FUNCTION receiver.switchover RENAME TO switchover_before;
 
 CREATE FUNCTION receiver.subscribe(
     name text,
@@ -174,7 +210,8 @@ CREATE FUNCTION receiver.subscribe(
     apply_delay interval DEFAULT '0',
     failover boolean DEFAULT false,
     objects text DEFAULT 'needed',
-    two_phase boolean DEFAULT false
+    two_phase boolean DEFAULT false,
+    audit interval DEFAULT '1 day'
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.subscribe IS 'Makes this database a live copy of what the publications hold';
@@ -201,25 +238,230 @@ CREATE FUNCTION receiver.alter(
     apply_delay interval DEFAULT NULL,
     failover boolean DEFAULT NULL,
     objects text DEFAULT NULL,
-    two_phase boolean DEFAULT NULL
+    two_phase boolean DEFAULT NULL,
+    audit interval DEFAULT NULL
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.alter IS 'Changes the conninfo, the publications or an option; NULL leaves one as it is';
+COMMENT ON FUNCTION receiver.wait IS 'Waits until copies are done, doubts are settled, and lsn, or all that the publisher has now, is applied';
 
 CREATE FUNCTION receiver.check(conninfo text, publications anycompatible DEFAULT NULL::text[], objects text DEFAULT 'needed', two_phase boolean DEFAULT false)
 RETURNS TABLE (severity text, object text, problem text, fix text)
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.check IS 'Lists what would go wrong with a subscription, and the fixes';
 
--- Each new function gets the grants of the one that it replaces, and none from default privileges.
+CREATE FUNCTION receiver.cutover(name text, timeout interval DEFAULT '1 min', accept text[] DEFAULT NULL) RETURNS pg_lsn
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.cutover IS 'Once writes have ended on the publisher: drains, sets sequences and stops';
+
+CREATE FUNCTION receiver.clone(
+    name text,
+    conninfo text,
+    slot_name text DEFAULT NULL,
+    start boolean DEFAULT true,
+    plugin text DEFAULT NULL,
+    plugin_options jsonb DEFAULT NULL,
+    follow_ddl boolean DEFAULT true,
+    on_conflict text DEFAULT 'stop',
+    on_error text DEFAULT 'stop',
+    origin text DEFAULT 'any',
+    apply_workers integer DEFAULT 1,
+    copy_workers integer DEFAULT 2,
+    apply_delay interval DEFAULT '0',
+    failover boolean DEFAULT false,
+    two_phase boolean DEFAULT false,
+    audit interval DEFAULT '1 day'
+) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.clone IS 'Makes this database a live copy of all of another, with a publication of its own';
+
+CREATE FUNCTION receiver.switchover(
+    name text, timeout interval DEFAULT '1 min', way_back text DEFAULT NULL, allow_differences boolean DEFAULT false,
+    accept text[] DEFAULT NULL
+) RETURNS pg_lsn
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.switchover IS 'Fences the publisher against writes, drains, brings what the stream cannot, and stops';
+
+CREATE FUNCTION receiver.rate_activity() RETURNS TABLE (id integer, changes_per_second numeric, eta interval)
+LANGUAGE c ROWS 5 SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.rate_activity IS 'Internal: how fast running subscriptions go, for receiver.status';
+
+CREATE OR REPLACE VIEW receiver.status AS
+SELECT s.name,
+       CASE WHEN started.subscription IS NULL THEN 'stopped' ELSE coalesce(a.state, 'connecting') END AS state,
+       a.pid, a.publisher_lsn, a.received_lsn, a.applied_lsn, a.flushed_lsn,
+       CASE WHEN w.is_current THEN (a.publisher_lsn - a.applied_lsn)::bigint END AS lag_bytes,
+       CASE WHEN started.subscription IS NOT NULL THEN a.lag END AS lag,
+       coalesce(a.queue_depth, 0) AS queue_depth,
+       coalesce(a.transactions, 0) AS transactions,
+       coalesce(a.batches, 0) AS batches,
+       coalesce(a.inserts, 0) AS inserts,
+       coalesce(a.updates, 0) AS updates,
+       coalesce(a.deletes, 0) AS deletes,
+       a.last_message_at, a.last_error, a.last_error_at, a.last_error_lsn,
+       CASE WHEN w.is_current THEN a.retained_bytes END AS retained_wal_bytes,
+       w.safe_bytes AS safe_wal_bytes,
+       w.max_bytes AS max_wal_bytes,
+       CASE WHEN started.subscription IS NOT NULL AND pg_is_in_recovery() THEN 'waiting for this standby to be promoted' ELSE w.waits_for END AS waits_for,
+       w.blocking_pids,
+       (SELECT count(*) FROM receiver.table_state t
+        WHERE t.subscription = s.id AND t.state <> 'unpublished' AND t.id IN (
+            SELECT table_id FROM receiver.doubt WHERE is_urgent UNION SELECT table_id FROM receiver.table_proof WHERE difference IS NOT NULL)
+       ) AS tables_in_doubt,
+       coalesce(r.changes_per_second, 0) AS changes_per_second,
+       r.eta
+FROM receiver.subscription s
+LEFT JOIN receiver.started
+    ON started.subscription = s.id AND started.database = (SELECT oid FROM pg_database WHERE datname = current_database())
+LEFT JOIN receiver.activity() a ON a.id = s.id
+LEFT JOIN receiver.waiting_activity() w ON w.id = started.subscription
+LEFT JOIN receiver.rate_activity() r ON r.id = started.subscription
+ORDER BY s.name;
+
+CREATE OR REPLACE VIEW receiver.tables AS
+SELECT s.name AS subscription,
+       format('%I.%I', t.remote_schema, t.remote_name) AS remote_table,
+       format('%I.%I', t.local_schema, t.local_name) AS local_table,
+       CASE WHEN t.state = 'copied' THEN 'catching_up'
+            WHEN t.state = 'copying' AND live.rows IS NULL AND done.rows = 0 THEN 'waiting'
+            ELSE t.state END AS state,
+       done.rows AS rows_copied,
+       CASE WHEN t.state IN ('waiting', 'copying') THEN least(99.9, round(100.0 * done.rows / greatest(t.rows_expected, 1), 1))
+            ELSE 100 END AS percent,
+       CASE WHEN t.state NOT IN ('waiting', 'copying') THEN interval '0'
+            ELSE ceil(greatest(t.rows_expected - done.rows, 0) / nullif(live.rate, 0)) * interval '1 second' END AS eta,
+       CASE WHEN t.state = 'waiting' THEN (SELECT substring(last_error FROM '^waiting for (transaction .*)') FROM receiver.activity() a WHERE a.id = s.id)
+       END AS waits_for,
+       CASE WHEN t.state = 'unpublished' THEN NULL
+            WHEN p.difference IS NOT NULL THEN 'differs'
+            WHEN d.reasons IS NOT NULL THEN 'doubted'
+            WHEN p.verified_at IS NOT NULL THEN 'verified'
+            ELSE 'copied' END AS proof,
+       p.verified_at,
+       CASE WHEN t.state = 'unpublished' THEN 'it is in none of the publications, and gets no more changes'
+            ELSE nullif(concat_ws('; ', p.difference, d.reasons, 'it could not be compared: ' || p.obstacle), '') END AS doubt,
+       d.written_here_at,
+       coalesce(c.inserts, 0) AS inserts,
+       coalesce(c.updates, 0) AS updates,
+       coalesce(c.deletes, 0) AS deletes,
+       c.last_change_at
+FROM receiver.table_state t
+JOIN receiver.subscription s ON s.id = t.subscription
+LEFT JOIN (SELECT table_id, sum(rows)::bigint AS rows, sum(rows / greatest(seconds, 0.001)) AS rate
+           FROM receiver.copy_activity() GROUP BY table_id) live ON live.table_id = t.id
+LEFT JOIN (SELECT table_id, sum(rows)::bigint AS rows FROM receiver.copy_part GROUP BY table_id) parts ON parts.table_id = t.id
+CROSS JOIN LATERAL (SELECT coalesce(parts.rows, t.rows_copied) + coalesce(live.rows, 0) AS rows) done
+LEFT JOIN receiver.table_proof p ON p.table_id = t.id
+LEFT JOIN receiver.table_count c ON c.table_id = t.id
+LEFT JOIN (SELECT table_id, string_agg(DISTINCT reason, '; ') FILTER (WHERE is_urgent) AS reasons, min(since) FILTER (WHERE cause = 'written') AS written_here_at
+           FROM receiver.doubt GROUP BY table_id) d ON d.table_id = t.id
+WHERE t.state <> 'unpublished' OR EXISTS (
+    SELECT FROM pg_class r JOIN pg_namespace n ON n.oid = relnamespace WHERE relname = t.local_name::name AND nspname = t.local_schema::name)
+ORDER BY 1, 2;
+
+CREATE OR REPLACE FUNCTION receiver.metrics() RETURNS text
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    WITH sample AS (
+        SELECT m.*, replace(replace(replace(s.name, E'\\', E'\\\\'), '"', E'\\"'), E'\n', E'\\n') AS subscription
+        FROM receiver.status s
+        JOIN receiver.subscription USING (name)
+        LEFT JOIN (
+            SELECT subscription, count(*) FILTER (WHERE state NOT IN ('ready', 'unpublished')), count(*) FILTER (WHERE state = 'unpublished'),
+                   count(*) FILTER (WHERE proof = 'differs'), count(written_here_at), min(verified_at) FILTER (WHERE state <> 'unpublished')
+            FROM receiver.tables GROUP BY subscription
+        ) t (name, not_ready, unpublished, differing, written_here, oldest_verified_at) USING (name)
+        CROSS JOIN LATERAL (
+            SELECT 'state', format(',state="%s"', state), (state = s.state)::integer::numeric
+            FROM unnest('{stopped,connecting,copying,streaming,retrying,failed}'::text[]) state
+            UNION ALL SELECT 'conflicts_total', format(',kind="%s"', kind), conflicts FROM receiver.conflict_activity() c WHERE c.id = subscription.id
+            UNION ALL VALUES
+                ('lag_seconds', '', extract(epoch FROM s.lag)),
+                ('lag_bytes', '', s.lag_bytes),
+                ('retained_wal_bytes', '', s.retained_wal_bytes),
+                ('safe_wal_bytes', '', s.safe_wal_bytes),
+                ('max_wal_bytes', '', s.max_wal_bytes),
+                ('waiting', '', (s.waits_for IS NOT NULL)::integer),
+                ('oldest_prepared_seconds', '', (SELECT coalesce(extract(epoch FROM now() - min(prepared_at)), 0) FROM receiver.prepared_transaction p
+                                                 WHERE p.subscription = subscription.id)),
+                ('queue_depth', '', s.queue_depth),
+                ('transactions_total', '', s.transactions),
+                ('batches_total', '', s.batches),
+                ('changes_total', ',operation="insert"', s.inserts),
+                ('changes_total', ',operation="update"', s.updates),
+                ('changes_total', ',operation="delete"', s.deletes),
+                ('last_message_timestamp_seconds', '', extract(epoch FROM s.last_message_at)),
+                ('last_error_timestamp_seconds', '', extract(epoch FROM s.last_error_at)),
+                ('parked_transactions', '', (SELECT count(*) FROM receiver.parked_transaction p WHERE p.subscription = subscription.id)),
+                ('changes_per_second', '', s.changes_per_second),
+                ('eta_seconds', '', extract(epoch FROM s.eta)),
+                ('tables_in_doubt', '', s.tables_in_doubt),
+                ('tables_not_ready', '', coalesce(t.not_ready, 0)),
+                ('tables_unpublished', '', coalesce(t.unpublished, 0)),
+                ('tables_differing', '', coalesce(t.differing, 0)),
+                ('tables_written_here', '', coalesce(t.written_here, 0)),
+                ('oldest_verified_timestamp_seconds', '', extract(epoch FROM t.oldest_verified_at))
+        ) m (metric, labels, value)
+        WHERE m.value IS NOT NULL)
+    SELECT string_agg(
+        format(E'# HELP pg_receiver_%1$s %2$s\n# TYPE pg_receiver_%1$s %3$s\n', metric, help,
+               CASE WHEN metric LIKE '%total' THEN 'counter' ELSE 'gauge' END)
+        || coalesce((SELECT string_agg(format(E'pg_receiver_%s{subscription="%s"%s} %s\n', metric, subscription, labels, value), '')
+                     FROM sample WHERE sample.metric = family.metric), ''), '')
+    FROM (VALUES
+        ('state', '1 for the state that the subscription is in.'),
+        ('lag_seconds', 'Age of the oldest source commit not yet applied.'),
+        ('lag_bytes', 'Log on the publisher not yet applied.'),
+        ('retained_wal_bytes', 'Log that the slot keeps on the publisher.'),
+        ('safe_wal_bytes', 'Log that the publisher can write before the slot may be lost.'),
+        ('max_wal_bytes', 'max_slot_wal_keep_size on the publisher.'),
+        ('waiting', '1 while it waits for a lock, a standby or a transaction on the publisher.'),
+        ('oldest_prepared_seconds', 'Age of the oldest prepared source transaction that has no outcome yet.'),
+        ('queue_depth', 'Changes received and not yet committed.'),
+        ('transactions_total', 'Source transactions applied.'),
+        ('batches_total', 'Local transactions committed.'),
+        ('changes_total', 'Row changes applied.'),
+        ('conflicts_total', 'Changes that disagreed with the rows here.'),
+        ('last_message_timestamp_seconds', 'When the publisher was last heard.'),
+        ('last_error_timestamp_seconds', 'When the latest error happened.'),
+        ('parked_transactions', 'Source transactions set aside.'),
+        ('changes_per_second', 'Row changes applied in a second, of late.'),
+        ('eta_seconds', 'Time until it has caught up; absent while it does not gain.'),
+        ('tables_in_doubt', 'Tables that have to be compared, or differ.'),
+        ('tables_not_ready', 'Tables whose copy is not finished.'),
+        ('tables_unpublished', 'Tables that have left the publications, and get no more changes.'),
+        ('tables_differing', 'Tables that were found unequal, and have not been repaired.'),
+        ('tables_written_here', 'Tables that have been written to here since they were last found equal.'),
+        ('oldest_verified_timestamp_seconds', 'The earliest of the times at which tables were last found equal.')
+    ) family (metric, help)
+$$;
+COMMENT ON COLUMN receiver.status.tables_in_doubt IS 'Tables that are doubted or differ; receiver.tables says why';
+COMMENT ON COLUMN receiver.status.changes_per_second IS 'Row changes applied in a second, over about the last ten';
+COMMENT ON COLUMN receiver.status.eta IS 'Time until it has caught up, at that rate; NULL while it does not gain on the publisher';
+COMMENT ON VIEW receiver.tables IS 'One row a published table: how far its copy is, and whether that is known to be right';
+COMMENT ON COLUMN receiver.tables.state IS 'waiting, copying, indexing, catching_up, ready, or unpublished once it has left the publications';
+COMMENT ON COLUMN receiver.tables.proof IS 'copied, verified, doubted (has to be compared) or differs; NULL if it is unpublished';
+COMMENT ON COLUMN receiver.tables.verified_at IS 'When it was last found equal to the publisher''s';
+COMMENT ON COLUMN receiver.tables.doubt IS 'Why it has to be compared, or how it differs';
+COMMENT ON COLUMN receiver.tables.written_here_at IS 'The first write to it on this server since it was last found equal';
+COMMENT ON COLUMN receiver.tables.inserts IS 'Inserts that the stream has applied to it';
+COMMENT ON COLUMN receiver.tables.updates IS 'Updates that the stream has applied to it';
+COMMENT ON COLUMN receiver.tables.deletes IS 'Deletes that the stream has applied to it';
+COMMENT ON COLUMN receiver.tables.last_change_at IS 'When the latest of those was applied';
+COMMENT ON COLUMN receiver.conflicts.kind IS 'As PostgreSQL 18 names it, transaction_skipped or audit_mismatch';
+
+-- Nothing new keeps a right from default privileges, and each new function gets the grants of the one that it replaces.
 DO $$
 DECLARE
     statement text;
-    names regproc[] := '{receiver.subscribe,receiver.alter,receiver.check}';
+    relations regclass[] := '{receiver.doubt,receiver.table_proof,receiver.table_count,receiver.column_place,receiver.pending_object,receiver.owned_object,receiver.doubt_id_seq}';
+    functions regproc[] := '{receiver.subscribe,receiver.alter,receiver.check,receiver.cutover,receiver.clone,receiver.switchover,receiver.rate_activity}';
 BEGIN
     FOR statement IN
-        SELECT format('REVOKE ALL ON FUNCTION %s FROM %s CASCADE', oid::regproc, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
-        FROM pg_proc, aclexplode(coalesce(proacl, acldefault('f', proowner))) WHERE oid = ANY (names) AND grantee <> proowner
+        SELECT DISTINCT format('REVOKE ALL ON %s FROM %s CASCADE', name, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
+        FROM (SELECT oid::regclass::text, relowner, relacl FROM pg_class WHERE oid = ANY (relations)
+              UNION ALL SELECT 'FUNCTION ' || oid::regproc, proowner, coalesce(proacl, acldefault('f', proowner))
+              FROM pg_proc WHERE oid = ANY (functions)) o (name, owner, acl), aclexplode(acl)
+        WHERE grantee <> owner
     LOOP
         EXECUTE statement;
     END LOOP;
@@ -232,9 +474,15 @@ BEGIN
     END LOOP;
     -- What this script grants would count as the extension's own, which a dump leaves out.
     UPDATE pg_init_privs SET initprivs = ARRAY[makeaclitem(proowner, proowner, 'EXECUTE', false)]
-    FROM pg_proc p WHERE (classoid, objoid) = (p.tableoid, p.oid) AND p.oid = ANY (names);
+    FROM pg_proc p WHERE (classoid, objoid) = (p.tableoid, p.oid) AND p.oid = ANY (functions);
 END
 $$;
-DROP FUNCTION receiver.subscribe_before, receiver.alter_before, receiver.check_before;
+DROP FUNCTION receiver.subscribe_before;
+DROP FUNCTION receiver.alter_before;
+DROP FUNCTION receiver.check_before;
+DROP FUNCTION receiver.cutover_before;
+DROP FUNCTION receiver.clone_before;
+DROP FUNCTION receiver.switchover_before;
+GRANT EXECUTE ON FUNCTION receiver.rate_activity TO PUBLIC;
 
 SELECT receiver.announce();

@@ -16,6 +16,7 @@ pub extern "C-unwind" fn _PG_init() {
             dropping_database: api::dropping_database,
             dropping_extension: api::dropping_extension,
         });
+        pg::writes::install(catalog::watch::WATCHERS);
         // Anything that a worker wrote or acknowledged then would not reach the new cluster.
         if !pg::hooks::is_being_upgraded() {
             orders::register_launcher();
@@ -27,7 +28,7 @@ pub extern "C-unwind" fn _PG_init() {
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn pg_receiver_main(_: sys::Datum) {
     // SAFETY: only the server calls this, as the main function that `orders` has named.
-    unsafe { pg::process::run_worker(worker::main) }
+    unsafe { pg::process::run_worker(|orders| pg::writes::as_ours(|| worker::main(orders))) }
 }
 
 /// The one C function behind every SQL function of the extension.

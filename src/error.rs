@@ -48,6 +48,8 @@ pub struct Report {
     pub lsn: Option<Lsn>,
     /// The OID of the publisher's table at fault, where that need not be the one that was changed last.
     pub remote_table: Option<u32>,
+    /// A table that is unlike its source, and that a person has to see to.
+    pub differing_table: Option<i32>,
     /// A published column that its table here lacks.
     pub missing_column: Option<String>,
     /// A trigger or function raised it in its own words, under a code of its own choosing.

@@ -14,6 +14,8 @@ pub enum Task {
     Copy,
     /// Bring the objects that the stream does not.
     Objects,
+    /// Compare the tables that are in doubt, or whose turn it is.
+    Audit,
     /// Remove what a switchover that did not commit has left.
     Unfence,
     /// See to what the worker cannot just now.
@@ -45,6 +47,7 @@ pub fn spawn(key: Key, name: &str, task: Task) -> Result<Child> {
         Task::Launch | Task::Discover => "discovery",
         Task::Receive => "worker",
         Task::Copy | Task::Objects | Task::Unfence | Task::Parts(..) => "copier",
+        Task::Audit => "auditor",
         Task::Apply(..) => "applier",
         Task::Monitor | Task::RollBack => "monitor",
     };

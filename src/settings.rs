@@ -23,6 +23,7 @@ static CLONED_FROM: Text = Text::new(Some(c""));
 static FORMAT: GucSetting<Format> = GucSetting::<Format>::new(Format::Pgoutput);
 static IDLE_TIME: GucSetting<i32> = GucSetting::<i32>::new(100);
 static SYNC_MODE: GucSetting<bool> = GucSetting::<bool>::new(false);
+static ALLOW_WRITES: GucSetting<bool> = GucSetting::<bool>::new(false);
 static BATCH_MEMORY: GucSetting<i32> = GucSetting::<i32>::new(64 * 1024);
 static BATCH_TIME: GucSetting<i32> = GucSetting::<i32>::new(250);
 static TIMEOUT: GucSetting<i32> = GucSetting::<i32>::new(60_000);
@@ -47,6 +48,8 @@ pub fn define() {
     GucRegistry::define_enum_guc(c"pg_receiver.format", about, c"", &FORMAT, GucContext::Sighup, plain);
     let about = c"Flush and acknowledge each batch at once, to serve as a synchronous standby.";
     GucRegistry::define_bool_guc(c"pg_receiver.sync_mode", about, c"", &SYNC_MODE, GucContext::Sighup, plain);
+    let about = c"Lets this session write to a clone's tables before the switchover.";
+    GucRegistry::define_bool_guc(c"pg_receiver.allow_writes", about, c"", &ALLOW_WRITES, GucContext::Suset, plain);
     let name = c"pg_receiver.batch_memory";
     let about = c"Bound on changes received and not yet applied, per worker.";
     GucRegistry::define_int_guc(name, about, c"", &BATCH_MEMORY, 64, 4 << 20, GucContext::Sighup, GucFlags::UNIT_KB);
@@ -105,6 +108,10 @@ pub fn idle_time() -> Duration {
 
 pub fn sync_mode() -> bool {
     SYNC_MODE.get()
+}
+
+pub fn allows_writes() -> bool {
+    ALLOW_WRITES.get()
 }
 
 pub fn batch_memory() -> usize {

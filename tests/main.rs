@@ -1,5 +1,6 @@
 //! pg_receiver on real servers: a file a feature. `make test` sets PG_BIN and the other variables that name servers.
 mod applications;
+mod audit;
 mod capture;
 mod combinations;
 mod conflicts;
@@ -7,6 +8,7 @@ mod copy;
 mod crashes;
 mod cutover;
 mod differential;
+mod doubts;
 mod executor;
 mod faults;
 mod folding;
@@ -14,6 +16,7 @@ mod following;
 mod harm;
 mod indexes;
 mod keyless;
+mod later_objects;
 mod layers;
 mod lifecycle;
 mod manual;
@@ -27,6 +30,7 @@ mod patterns;
 mod pg_upgrade;
 mod positions;
 mod raw;
+mod read_only;
 mod replacing;
 mod reporting;
 mod rights;
@@ -54,6 +58,8 @@ mod whole;
 use rig::{Install, Link};
 
 const TABLE: &str = "CREATE TABLE x(id int PRIMARY KEY, v text)";
+const FIVE_ROWS: &str =
+    "CREATE TABLE x(id int PRIMARY KEY, v text); INSERT INTO x SELECT g, g FROM generate_series(1, 5) g";
 /// Too large to compress into a row, so it is stored as TOAST.
 const BIG: &str = "(SELECT string_agg(md5(i::text), '') FROM generate_series(1, 400) i)";
 
@@ -71,6 +77,36 @@ fn streaming(options: &str) -> Link {
     t.both(TABLE);
     t.subscribe(options);
     t
+}
+
+/// Table `x` with five rows, which the subscription has copied.
+fn copied(options: &str) -> Link {
+    let t = link();
+    t.source.run(FIVE_ROWS);
+    t.subscribe(options);
+    t
+}
+
+/// These columns of `receiver.tables`, for one table.
+fn shown(t: &Link, table: &str, columns: &str) -> String {
+    t.copy.one(&format!("SELECT {columns} FROM receiver.tables WHERE remote_table = 'public.{table}'"))
+}
+
+/// Changes a stored value while the server is stopped.
+fn spoil(cluster: &rig::Cluster, table: &str, old: &str, new: &str) {
+    let file = cluster.db("postgres").one(&format!("SELECT pg_relation_filepath('{table}')"));
+    let has_checksums = cluster.db("postgres").one("SHOW data_checksums") == "on";
+    cluster.stop(libc::SIGINT);
+    if has_checksums {
+        cluster.run("pg_checksums", &["-D", "data", "--disable", "--no-sync"]);
+    }
+    let path = cluster.path(&format!("data/{file}"));
+    let mut bytes = std::fs::read(&path).unwrap();
+    let places: Vec<usize> = (0..bytes.len()).filter(|&at| bytes[at..].starts_with(old.as_bytes())).collect();
+    assert!(!places.is_empty());
+    places.into_iter().for_each(|at| bytes[at..at + old.len()].copy_from_slice(new.as_bytes()));
+    std::fs::write(path, bytes).unwrap();
+    cluster.start();
 }
 
 /// A transaction for each `g` from 1 to `count`.

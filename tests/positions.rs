@@ -241,5 +241,5 @@ fn with_no_copy_what_happens_before_the_first_start_is_noticed() {
     t.call("start", "");
     t.sync();
     t.same(&["z"]);
-    assert!(t.subscriber.log().contains("table public.x may lack changes"));
+    assert_eq!(shown(&t, "x", "proof"), "differs");
 }

@@ -119,7 +119,7 @@ fn objects_that_only_values_and_bodies_name_are_there_before_the_rows() {
         t.sync();
         t.backlog(&["CREATE VIEW aside.later AS SELECT 2 AS two; INSERT INTO x VALUES (2, 'aside.later')"]);
         t.same(&["x"]);
-        t.copy.refuses("INSERT INTO x VALUES (0)", "check constraint");
+        t.copy.refuses("SET pg_receiver.allow_writes = on; INSERT INTO x VALUES (0)", "check constraint");
     }
 }
 
@@ -206,7 +206,7 @@ fn the_constraints_of_18_are_created_and_followed() {
         t.sync();
         t.backlog(&MIGRATION_OF_18);
         t.same(&["base", "child", "root", "x"]);
-        t.copy.refuses("INSERT INTO base VALUES (9, 9)", "not-null");
+        t.copy.refuses("SET pg_receiver.allow_writes = on; INSERT INTO base VALUES (9, 9)", "not-null");
         if is_clone {
             switches_over(&t);
             t.same(&[NOT_NULLS]);

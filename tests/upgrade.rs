@@ -171,9 +171,14 @@ fn what_databases_of_the_second_release_have_stored_goes_on() {
     assert_eq!(old.one("INSERT INTO x DEFAULT VALUES RETURNING id > 2"), "t");
 
     t.sync();
+    t.source.run("CREATE TABLE keyless AS SELECT 1 AS n; UPDATE keyless SET n = 2");
+    t.copy.refuses("DELETE FROM shop.note", "read-only");
     t.source.run("ALTER TABLE shop.note RENAME due TO done; CREATE VIEW shop.later AS SELECT done FROM shop.note");
+    // The application's event trigger has recorded the update here.
+    t.copy.refuses("SELECT receiver.switchover('s')", "shop.ddl_seen: differs");
+    t.call("repair", "");
     t.call("switchover", "");
     t.same(&whole::ROWS);
-    t.same(&["shop.later", "(SELECT rolcanlogin FROM pg_roles WHERE rolname = 'clerk')"]);
+    t.same(&["keyless", "shop.later", "(SELECT rolcanlogin FROM pg_roles WHERE rolname = 'clerk')"]);
     assert_eq!(t.copy.one("SELECT max(xmin::text) FROM shop.customer"), copied);
 }

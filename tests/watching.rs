@@ -1,5 +1,6 @@
 //! What an operator sees.
 use crate::*;
+use serde_json::{Value, json};
 use std::process::Command;
 
 #[test]
@@ -11,6 +12,7 @@ fn metrics_and_alert_rules_pass_promtool() {
         t.source.conninfo
     ));
     t.backlog(&["INSERT INTO x VALUES (1)"]);
+    t.call("verify", "");
     let metrics = t.copy.one("SELECT receiver.metrics()");
     assert!(
         metrics.contains("pg_receiver_changes_total{subscription=\"s\",operation=\"insert\"} 1\n")
@@ -88,4 +90,46 @@ fn a_subscription_that_has_failed_shows_its_true_lag_and_one_that_is_stopped_sho
     t.call("stop", "");
     assert_eq!(t.status("state, lag, lag_bytes, retained_wal_bytes"), "stopped|||");
     assert!(!t.copy.one("SELECT receiver.metrics()").contains("_bytes{"));
+}
+
+#[test]
+fn the_dashboard_has_only_queries_that_prometheus_answers() {
+    let t = copied("");
+    t.publisher.reload(&[("max_slot_wal_keep_size", "1GB")]);
+    t.call("verify", "");
+    t.copy.awaits("SELECT safe_wal_bytes IS NOT NULL AND eta IS NOT NULL FROM receiver.status", "t");
+    let metrics = t.copy.one("SELECT receiver.metrics()");
+    let samples = metrics.lines().filter(|line| !line.starts_with('#')).map(|line| line.rsplit_once(' ').unwrap());
+    let series: Vec<Value> =
+        samples.map(|(series, value)| json!({"series": series, "values": format!("{value}+0x10")})).collect();
+    let dashboard: Value = serde_json::from_str(include_str!("../docs/dashboard.json")).unwrap();
+    let queries = dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap());
+    let check = |query: &Value| {
+        let expression =
+            query["expr"].as_str().unwrap().replace("$subscription", "s").replace("$__rate_interval", "5m");
+        json!({"expr": format!("count({expression}) > bool 0"), "eval_time": "10m", "exp_samples": [{"labels": "{}", "value": 1}]})
+    };
+    let checks: Vec<Value> = queries.map(check).collect();
+    assert!(checks.len() > 10);
+    let file = t.subscriber.path("queries.yml");
+    std::fs::write(
+        &file,
+        json!({"tests": [{"interval": "1m", "input_series": series, "promql_expr_test": checks}]}).to_string(),
+    )
+    .unwrap();
+    let output = Command::new("promtool").args(["test", "rules"]).arg(file).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+}
+
+#[test]
+fn a_backlog_has_a_rate_and_an_end_and_each_table_its_counts() {
+    let t = streaming("");
+    t.copy.run("ALTER TABLE x ADD CHECK (pg_advisory_xact_lock_shared(id) IS NOT NULL); SELECT pg_advisory_lock(300)");
+    t.subscriber.reload(&[("pg_receiver.batch_time", "0")]);
+    t.queue(&[&each(400, "INSERT INTO x VALUES (g)"), "UPDATE x SET v = 'a' WHERE id < 3; DELETE FROM x WHERE id = 9"]);
+    t.copy.awaits("SELECT changes_per_second > 0 AND eta > '0' FROM receiver.status", "t");
+    t.copy.run("SELECT pg_advisory_unlock_all()");
+    t.sync();
+    assert_eq!(shown(&t, "x", "inserts, updates, deletes, last_change_at <= now()"), "400|2|1|t");
+    t.copy.awaits("SELECT eta FROM receiver.status", "00:00:00");
 }

@@ -158,15 +158,17 @@ const CHANGES: [(&str, &str); 24] = [
 #[test]
 fn later_changes_of_every_kind_are_named_and_brought_over() {
     let t = cloned("");
+    t.stop();
     CHANGES.iter().for_each(|(_, change)| t.source.run(change));
     let found = t.call("verify_schema", "").join("\n");
     for (word, _) in CHANGES {
         assert!(found.contains(word), "{word} is not in\n{found}");
     }
     assert!(!found.contains("satsuma") && !found.contains("SCRAM"), "{found}");
-    t.copy.refuses("SELECT receiver.switchover('s')", "differs from the publisher");
-    assert_eq!(t.call("sync_schema", ""), [""; 0]);
+    t.call("start", "");
+    t.sync();
     no_differences(&t);
+    assert_eq!(t.call("sync_schema", ""), [""; 0]);
     t.same(&ROWS);
     t.same(&BESIDE_THE_DUMP);
     // The stream knows the index that has come in this way.
@@ -322,10 +324,9 @@ fn a_managed_publisher_is_cloned_and_what_cannot_come_is_named() {
     assert_eq!(t.copy.one("SELECT rolsuper, rolcanlogin FROM pg_roles WHERE rolname = 'rdsadmin'"), "f|f");
 
     admin.run("CREATE TABLE y(id int PRIMARY KEY); INSERT INTO y VALUES (1); CREATE TABLE z(v int); INSERT INTO z VALUES (1); SELECT lo_put(1, 0, 'b')");
-    t.copy.refuses("SELECT receiver.switchover('s')", "table public.y: not published");
-    assert!(t.call("sync_schema", "").concat().contains("public.z REPLICA IDENTITY FULL"));
+    t.sync();
+    t.same(&["y", "z"]);
     admin.run("UPDATE z SET v = 2; ALTER TABLE z REPLICA IDENTITY FULL");
-    assert_eq!(t.call("sync_schema", ""), [""; 0]);
     t.call("switchover", "");
     t.same(&["x", "y", "z", ROWS[7]]);
     admin.refuses("TRUNCATE y", "switched over");

@@ -42,7 +42,9 @@ CREATE TABLE receiver.subscription (
     capture_secret text,  -- kept until the stream has passed their removal
     objects text NOT NULL DEFAULT 'needed',
     two_phase boolean NOT NULL DEFAULT false,
-    own_publication text  -- the one that clone makes on the publisher, and unsubscribe drops
+    own_publication text,  -- the one that clone makes on the publisher, and unsubscribe drops
+    audit interval NOT NULL DEFAULT '1 day',
+    is_handed_over boolean NOT NULL DEFAULT false  -- the application writes here now
 );
 COMMENT ON TABLE receiver.subscription IS 'Internal: each subscription and its options. Holds encrypted passwords';
 
@@ -59,7 +61,8 @@ CREATE TABLE receiver.progress (
     was_started boolean NOT NULL DEFAULT false,  -- when that was stored
     publications text[],  -- those that the stream was last asked for
     changeover_lsn pg_lsn,  -- the publisher's position when alter named others
-    early_slot jsonb  -- until the stream begins on a slot that subscribe has made: this database, and the published tables then
+    early_slot jsonb,  -- until the stream begins on a slot that subscribe has made: this database, and the published tables then
+    database_version text  -- of the publisher's catalogs, when the two schemas last fell due to be compared
 );
 COMMENT ON TABLE receiver.progress IS 'Internal: how far the start of each subscription has come, and on which server';
 
@@ -114,12 +117,48 @@ CREATE TABLE receiver.table_state (
     generation bigint NOT NULL DEFAULT 0,  -- moves whenever work that is under way on it becomes void
     local_oid bigint,  -- the local table that has its rows
     local_node text,  -- a digest of the database in which that OID holds
+    local_storage text,  -- the file nodes here
     UNIQUE (subscription, remote_schema, remote_name)
 );
 -- Neither starts with a column that many rows share, or a plan made while the table is empty might search by that alone.
 CREATE INDEX ON receiver.table_state (local_name);
 CREATE INDEX ON receiver.table_state (remote_oid);
 COMMENT ON TABLE receiver.table_state IS 'Internal: each published table, and how far its copy is';
+
+CREATE TABLE receiver.doubt (
+    id bigserial PRIMARY KEY,
+    table_id integer NOT NULL,
+    cause text NOT NULL,  -- gap: it may lack changes; written: a session has written to it here; kept: it may differ on purpose
+    reason text NOT NULL,
+    is_urgent boolean NOT NULL,  -- it is compared at once, rather than in its turn
+    since timestamptz NOT NULL DEFAULT clock_timestamp(),
+    is_seen boolean NOT NULL DEFAULT false  -- a comparison has begun since
+);
+CREATE INDEX ON receiver.doubt (table_id);
+CREATE INDEX ON receiver.doubt (table_id) WHERE is_urgent;
+COMMENT ON TABLE receiver.doubt IS 'Internal: what may have parted a table from its source since it was last found equal';
+
+CREATE TABLE receiver.table_proof (
+    table_id integer PRIMARY KEY,
+    audited_at timestamptz NOT NULL DEFAULT now(),  -- when its latest comparison ended, or else its copy began
+    verified_at timestamptz,
+    difference text,  -- what was found unequal, and has not been repaired
+    is_recorded boolean NOT NULL DEFAULT false,  -- that difference is in conflict_log
+    resume_at jsonb,  -- the key at which the comparison under way goes on
+    seconds float8 NOT NULL DEFAULT 0,  -- that it has taken so far
+    retry_at timestamptz NOT NULL DEFAULT '-infinity',  -- unless someone waits, it is not compared before this
+    obstacle text  -- why the latest attempt came to nothing
+);
+COMMENT ON TABLE receiver.table_proof IS 'Internal: what the comparisons of each table have found, and how far the latest is';
+
+CREATE TABLE receiver.table_count (
+    table_id integer PRIMARY KEY,
+    inserts bigint NOT NULL,
+    updates bigint NOT NULL,
+    deletes bigint NOT NULL,
+    last_change_at timestamptz NOT NULL
+);
+COMMENT ON TABLE receiver.table_count IS 'Internal: the changes that the stream has applied to each table';
 
 CREATE TABLE receiver.column_place (table_id integer PRIMARY KEY, places jsonb NOT NULL);
 COMMENT ON TABLE receiver.column_place IS 'Internal: published columns whose local ones another source or partition has renamed';
@@ -187,7 +226,7 @@ CREATE TABLE receiver.owned_object (
     node text,  -- the server and database in which the OID holds
     address jsonb,  -- finds it in another
     withheld text[] NOT NULL DEFAULT '{}',  -- statements that wait until the stream ends
-    version text,  -- of the rows of an unlogged table or a materialized view, on both sides
+    version text,  -- of rows that come by comparison, on both sides
     PRIMARY KEY (object, class, subscription, key)
 );
 CREATE INDEX ON receiver.owned_object (key) WHERE key <> '';

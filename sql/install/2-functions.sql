@@ -20,7 +20,8 @@ CREATE FUNCTION receiver.subscribe(
     apply_delay interval DEFAULT '0',
     failover boolean DEFAULT false,
     objects text DEFAULT 'needed',
-    two_phase boolean DEFAULT false
+    two_phase boolean DEFAULT false,
+    audit interval DEFAULT '1 day'
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.subscribe IS 'Makes this database a live copy of what the publications hold';
@@ -47,7 +48,8 @@ CREATE FUNCTION receiver.alter(
     apply_delay interval DEFAULT NULL,
     failover boolean DEFAULT NULL,
     objects text DEFAULT NULL,
-    two_phase boolean DEFAULT NULL
+    two_phase boolean DEFAULT NULL,
+    audit interval DEFAULT NULL
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.alter IS 'Changes the conninfo, the publications or an option; NULL leaves one as it is';
@@ -67,7 +69,7 @@ COMMENT ON FUNCTION receiver.unsubscribe IS 'Removes a subscription and its slot
 CREATE FUNCTION receiver.wait(name text, lsn pg_lsn DEFAULT NULL, timeout interval DEFAULT '1 hour')
 RETURNS boolean
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
-COMMENT ON FUNCTION receiver.wait IS 'Waits until copies are done and lsn, or all that the publisher has now, is applied';
+COMMENT ON FUNCTION receiver.wait IS 'Waits until copies are done, doubts are settled, and lsn, or all that the publisher has now, is applied';
 
 CREATE FUNCTION receiver.check(conninfo text, publications anycompatible DEFAULT NULL::text[], objects text DEFAULT 'needed', two_phase boolean DEFAULT false)
 RETURNS TABLE (severity text, object text, problem text, fix text)
@@ -141,7 +143,7 @@ CREATE FUNCTION receiver.repair(name text, tbl text DEFAULT NULL) RETURNS bigint
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.repair IS 'Rewrites the rows that differ; returns how many';
 
-CREATE FUNCTION receiver.cutover(name text, timeout interval DEFAULT '1 min') RETURNS pg_lsn
+CREATE FUNCTION receiver.cutover(name text, timeout interval DEFAULT '1 min', accept text[] DEFAULT NULL) RETURNS pg_lsn
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.cutover IS 'Once writes have ended on the publisher: drains, sets sequences and stops';
 
@@ -160,7 +162,8 @@ CREATE FUNCTION receiver.clone(
     copy_workers integer DEFAULT 2,
     apply_delay interval DEFAULT '0',
     failover boolean DEFAULT false,
-    two_phase boolean DEFAULT false
+    two_phase boolean DEFAULT false,
+    audit interval DEFAULT '1 day'
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.clone IS 'Makes this database a live copy of all of another, with a publication of its own';
@@ -174,7 +177,8 @@ LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PAT
 COMMENT ON FUNCTION receiver.sync_schema IS 'Brings the schema into line with the publisher''s; returns what still differs';
 
 CREATE FUNCTION receiver.switchover(
-    name text, timeout interval DEFAULT '1 min', way_back text DEFAULT NULL, allow_differences boolean DEFAULT false
+    name text, timeout interval DEFAULT '1 min', way_back text DEFAULT NULL, allow_differences boolean DEFAULT false,
+    accept text[] DEFAULT NULL
 ) RETURNS pg_lsn
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.switchover IS 'Fences the publisher against writes, drains, brings what the stream cannot, and stops';

@@ -27,6 +27,10 @@ RETURNS TABLE (id integer, is_current boolean, safe_bytes bigint, max_bytes bigi
 LANGUAGE c ROWS 5 SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.waiting_activity IS 'Internal: what running subscriptions wait for, and their slots, for receiver.status';
 
+CREATE FUNCTION receiver.rate_activity() RETURNS TABLE (id integer, changes_per_second numeric, eta interval)
+LANGUAGE c ROWS 5 SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.rate_activity IS 'Internal: how fast running subscriptions go, for receiver.status';
+
 CREATE VIEW receiver.status AS
 SELECT s.name,
        CASE WHEN started.subscription IS NULL THEN 'stopped' ELSE coalesce(a.state, 'connecting') END AS state,
@@ -44,12 +48,19 @@ SELECT s.name,
        w.safe_bytes AS safe_wal_bytes,
        w.max_bytes AS max_wal_bytes,
        CASE WHEN started.subscription IS NOT NULL AND pg_is_in_recovery() THEN 'waiting for this standby to be promoted' ELSE w.waits_for END AS waits_for,
-       w.blocking_pids
+       w.blocking_pids,
+       (SELECT count(*) FROM receiver.table_state t
+        WHERE t.subscription = s.id AND t.state <> 'unpublished' AND t.id IN (
+            SELECT table_id FROM receiver.doubt WHERE is_urgent UNION SELECT table_id FROM receiver.table_proof WHERE difference IS NOT NULL)
+       ) AS tables_in_doubt,
+       coalesce(r.changes_per_second, 0) AS changes_per_second,
+       r.eta
 FROM receiver.subscription s
 LEFT JOIN receiver.started
     ON started.subscription = s.id AND started.database = (SELECT oid FROM pg_database WHERE datname = current_database())
 LEFT JOIN receiver.activity() a ON a.id = s.id
 LEFT JOIN receiver.waiting_activity() w ON w.id = started.subscription
+LEFT JOIN receiver.rate_activity() r ON r.id = started.subscription
 ORDER BY s.name;
 
 CREATE VIEW receiver.tables AS
@@ -65,14 +76,32 @@ SELECT s.name AS subscription,
        CASE WHEN t.state NOT IN ('waiting', 'copying') THEN interval '0'
             ELSE ceil(greatest(t.rows_expected - done.rows, 0) / nullif(live.rate, 0)) * interval '1 second' END AS eta,
        CASE WHEN t.state = 'waiting' THEN (SELECT substring(last_error FROM '^waiting for (transaction .*)') FROM receiver.activity() a WHERE a.id = s.id)
-       END AS waits_for
+       END AS waits_for,
+       CASE WHEN t.state = 'unpublished' THEN NULL
+            WHEN p.difference IS NOT NULL THEN 'differs'
+            WHEN d.reasons IS NOT NULL THEN 'doubted'
+            WHEN p.verified_at IS NOT NULL THEN 'verified'
+            ELSE 'copied' END AS proof,
+       p.verified_at,
+       CASE WHEN t.state = 'unpublished' THEN 'it is in none of the publications, and gets no more changes'
+            ELSE nullif(concat_ws('; ', p.difference, d.reasons, 'it could not be compared: ' || p.obstacle), '') END AS doubt,
+       d.written_here_at,
+       coalesce(c.inserts, 0) AS inserts,
+       coalesce(c.updates, 0) AS updates,
+       coalesce(c.deletes, 0) AS deletes,
+       c.last_change_at
 FROM receiver.table_state t
 JOIN receiver.subscription s ON s.id = t.subscription
 LEFT JOIN (SELECT table_id, sum(rows)::bigint AS rows, sum(rows / greatest(seconds, 0.001)) AS rate
            FROM receiver.copy_activity() GROUP BY table_id) live ON live.table_id = t.id
 LEFT JOIN (SELECT table_id, sum(rows)::bigint AS rows FROM receiver.copy_part GROUP BY table_id) parts ON parts.table_id = t.id
 CROSS JOIN LATERAL (SELECT coalesce(parts.rows, t.rows_copied) + coalesce(live.rows, 0) AS rows) done
-WHERE t.state <> 'unpublished'
+LEFT JOIN receiver.table_proof p ON p.table_id = t.id
+LEFT JOIN receiver.table_count c ON c.table_id = t.id
+LEFT JOIN (SELECT table_id, string_agg(DISTINCT reason, '; ') FILTER (WHERE is_urgent) AS reasons, min(since) FILTER (WHERE cause = 'written') AS written_here_at
+           FROM receiver.doubt GROUP BY table_id) d ON d.table_id = t.id
+WHERE t.state <> 'unpublished' OR EXISTS (
+    SELECT FROM pg_class r JOIN pg_namespace n ON n.oid = relnamespace WHERE relname = t.local_name::name AND nspname = t.local_schema::name)
 ORDER BY 1, 2;
 
 CREATE VIEW receiver.sessions AS

@@ -4,6 +4,11 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
         SELECT m.*, replace(replace(replace(s.name, E'\\', E'\\\\'), '"', E'\\"'), E'\n', E'\\n') AS subscription
         FROM receiver.status s
         JOIN receiver.subscription USING (name)
+        LEFT JOIN (
+            SELECT subscription, count(*) FILTER (WHERE state NOT IN ('ready', 'unpublished')), count(*) FILTER (WHERE state = 'unpublished'),
+                   count(*) FILTER (WHERE proof = 'differs'), count(written_here_at), min(verified_at) FILTER (WHERE state <> 'unpublished')
+            FROM receiver.tables GROUP BY subscription
+        ) t (name, not_ready, unpublished, differing, written_here, oldest_verified_at) USING (name)
         CROSS JOIN LATERAL (
             SELECT 'state', format(',state="%s"', state), (state = s.state)::integer::numeric
             FROM unnest('{stopped,connecting,copying,streaming,retrying,failed}'::text[]) state
@@ -26,8 +31,14 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
                 ('last_message_timestamp_seconds', '', extract(epoch FROM s.last_message_at)),
                 ('last_error_timestamp_seconds', '', extract(epoch FROM s.last_error_at)),
                 ('parked_transactions', '', (SELECT count(*) FROM receiver.parked_transaction p WHERE p.subscription = subscription.id)),
-                ('tables_not_ready', '', (SELECT count(*) FROM receiver.table_state t
-                                          WHERE t.subscription = subscription.id AND t.state NOT IN ('ready', 'unpublished')))
+                ('changes_per_second', '', s.changes_per_second),
+                ('eta_seconds', '', extract(epoch FROM s.eta)),
+                ('tables_in_doubt', '', s.tables_in_doubt),
+                ('tables_not_ready', '', coalesce(t.not_ready, 0)),
+                ('tables_unpublished', '', coalesce(t.unpublished, 0)),
+                ('tables_differing', '', coalesce(t.differing, 0)),
+                ('tables_written_here', '', coalesce(t.written_here, 0)),
+                ('oldest_verified_timestamp_seconds', '', extract(epoch FROM t.oldest_verified_at))
         ) m (metric, labels, value)
         WHERE m.value IS NOT NULL)
     SELECT string_agg(
@@ -52,7 +63,14 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
         ('last_message_timestamp_seconds', 'When the publisher was last heard.'),
         ('last_error_timestamp_seconds', 'When the latest error happened.'),
         ('parked_transactions', 'Source transactions set aside.'),
-        ('tables_not_ready', 'Tables whose copy is not finished.')
+        ('changes_per_second', 'Row changes applied in a second, of late.'),
+        ('eta_seconds', 'Time until it has caught up; absent while it does not gain.'),
+        ('tables_in_doubt', 'Tables that have to be compared, or differ.'),
+        ('tables_not_ready', 'Tables whose copy is not finished.'),
+        ('tables_unpublished', 'Tables that have left the publications, and get no more changes.'),
+        ('tables_differing', 'Tables that were found unequal, and have not been repaired.'),
+        ('tables_written_here', 'Tables that have been written to here since they were last found equal.'),
+        ('oldest_verified_timestamp_seconds', 'The earliest of the times at which tables were last found equal.')
     ) family (metric, help)
 $$;
 COMMENT ON FUNCTION receiver.metrics IS 'The subscriptions of this database, in the Prometheus exposition format';

@@ -23,6 +23,9 @@ COMMENT ON COLUMN receiver.status.safe_wal_bytes IS 'WAL that the publisher can 
 COMMENT ON COLUMN receiver.status.max_wal_bytes IS 'max_slot_wal_keep_size on the publisher; NULL with no limit';
 COMMENT ON COLUMN receiver.status.waits_for IS 'The lock, the standby or the transaction on the publisher that it waits for';
 COMMENT ON COLUMN receiver.status.blocking_pids IS 'The local processes whose locks it waits for';
+COMMENT ON COLUMN receiver.status.tables_in_doubt IS 'Tables that are doubted or differ; receiver.tables says why';
+COMMENT ON COLUMN receiver.status.changes_per_second IS 'Row changes applied in a second, over about the last ten';
+COMMENT ON COLUMN receiver.status.eta IS 'Time until it has caught up, at that rate; NULL while it does not gain on the publisher';
 
 COMMENT ON VIEW receiver.prepared IS 'Source transactions that the publisher has prepared, and whose outcome has not been applied';
 COMMENT ON COLUMN receiver.prepared.subscription IS 'The subscription';
@@ -33,15 +36,23 @@ COMMENT ON COLUMN receiver.prepared.state IS 'prepared, prepared_in_part, stored
 COMMENT ON COLUMN receiver.prepared.local_gid IS 'Its name in pg_prepared_xacts here';
 COMMENT ON COLUMN receiver.prepared.reason IS 'Why it is only stored';
 
-COMMENT ON VIEW receiver.tables IS 'One row a published table: how far its copy is';
+COMMENT ON VIEW receiver.tables IS 'One row a published table: how far its copy is, and whether that is known to be right';
 COMMENT ON COLUMN receiver.tables.subscription IS 'The subscription';
 COMMENT ON COLUMN receiver.tables.remote_table IS 'The table on the publisher';
 COMMENT ON COLUMN receiver.tables.local_table IS 'The table here';
-COMMENT ON COLUMN receiver.tables.state IS 'waiting, copying, indexing, catching_up or ready';
+COMMENT ON COLUMN receiver.tables.state IS 'waiting, copying, indexing, catching_up, ready, or unpublished once it has left the publications';
 COMMENT ON COLUMN receiver.tables.rows_copied IS 'Rows of its latest copy so far';
 COMMENT ON COLUMN receiver.tables.percent IS 'Of the publisher''s estimate of its rows';
 COMMENT ON COLUMN receiver.tables.eta IS 'Time left for its rows, at the current rate';
 COMMENT ON COLUMN receiver.tables.waits_for IS 'The transaction on the publisher that has to end before its copy can begin';
+COMMENT ON COLUMN receiver.tables.proof IS 'copied, verified, doubted (has to be compared) or differs; NULL if it is unpublished';
+COMMENT ON COLUMN receiver.tables.verified_at IS 'When it was last found equal to the publisher''s';
+COMMENT ON COLUMN receiver.tables.doubt IS 'Why it has to be compared, or how it differs';
+COMMENT ON COLUMN receiver.tables.written_here_at IS 'The first write to it on this server since it was last found equal';
+COMMENT ON COLUMN receiver.tables.inserts IS 'Inserts that the stream has applied to it';
+COMMENT ON COLUMN receiver.tables.updates IS 'Updates that the stream has applied to it';
+COMMENT ON COLUMN receiver.tables.deletes IS 'Deletes that the stream has applied to it';
+COMMENT ON COLUMN receiver.tables.last_change_at IS 'When the latest of those was applied';
 
 COMMENT ON VIEW receiver.sessions IS 'One row a connection to the publisher; the latest 1,000 of each subscription';
 COMMENT ON COLUMN receiver.sessions.subscription IS 'The subscription';
@@ -57,7 +68,7 @@ COMMENT ON COLUMN receiver.conflicts.subscription IS 'The subscription';
 COMMENT ON COLUMN receiver.conflicts.at IS 'When it was found';
 COMMENT ON COLUMN receiver.conflicts.lsn IS 'The commit of the source transaction';
 COMMENT ON COLUMN receiver.conflicts.table_name IS 'The table here';
-COMMENT ON COLUMN receiver.conflicts.kind IS 'As PostgreSQL 18 names it, or transaction_skipped';
+COMMENT ON COLUMN receiver.conflicts.kind IS 'As PostgreSQL 18 names it, transaction_skipped or audit_mismatch';
 COMMENT ON COLUMN receiver.conflicts.resolution IS 'remote_wins, local_wins, skip or stop';
 COMMENT ON COLUMN receiver.conflicts.local_row IS 'The row here';
 COMMENT ON COLUMN receiver.conflicts.remote_row IS 'The row that the publisher sent';

@@ -35,10 +35,11 @@ UNION ALL
 SELECT 'error', r.name, 'row security would hide rows from the copy', format('ALTER ROLE %s BYPASSRLS;', me.name)
 FROM relation r, me WHERE relkind = 'r' AND relpersistence = 'u' AND row_security_active(r.oid)
 UNION ALL
-SELECT 'warning', name, CASE WHEN is_extensions THEN 'the table is an extension''s and is not published, so rows that were added to it stay behind'
+SELECT 'warning', name, CASE WHEN is_extensions THEN 'the table is an extension''s, and the role may not read all of it, so rows that were added to it stay behind'
                              ELSE 'the table is not published, so it stays empty and switchover refuses' END,
-       CASE WHEN is_extensions THEN '-- if there are any, copy them by hand' ELSE '-- add it to a publication of the subscription' END
+       CASE WHEN is_extensions THEN '-- if there are any, grant the role SELECT on it' ELSE '-- add it to a publication of the subscription' END
 FROM relation WHERE relkind = 'r' AND relpersistence = 'p' AND NOT is_published
+  AND NOT (is_extensions AND CASE WHEN has_schema_privilege(relnamespace, 'USAGE') AND has_table_privilege(oid, 'SELECT') THEN NOT row_security_active(oid) ELSE false END)
 UNION ALL
 SELECT 'warning', 'large objects', format('the role may not read %s of them, so they cannot be brought', count(*)), format('GRANT %s TO %s;', lomowner::regrole, me.name)
 FROM pg_largeobject_metadata, me
@@ -61,7 +62,3 @@ FROM pg_subscription WHERE subdbid = (SELECT oid FROM pg_database WHERE datname 
 UNION ALL
 SELECT 'warning', slot_name::text, 'a replication slot is not brought', '-- point its consumer at this server after the switchover'
 FROM pg_replication_slots WHERE database = current_database() AND NOT temporary
-UNION ALL
-SELECT 'warning', 'new tables', 'all tables will be published, so UPDATE and DELETE will fail on any that is created with no primary key',
-       '-- until the switchover, give such a table REPLICA IDENTITY FULL; or clone as a role that owns the tables and is no superuser'
-FROM me WHERE makes_publication AND rolsuper

@@ -1,6 +1,6 @@
--- Follows published.sql. The logged tables that no publication has: name, whether it holds rows itself, whether it is
+-- Follows compared.sql. The logged tables that no publication has: whether it comes by comparison, its name, whether it holds rows itself, whether it is
 -- an extension's that the role cannot publish, and what has to be done before it can be published.
-SELECT c.oid::regclass::text, relkind = 'r', NOT is_owned AND is_extensions, CASE
+SELECT c.oid IN (SELECT oid FROM compared), c.oid::regclass::text, relkind = 'r', NOT is_owned AND is_extensions, CASE
     WHEN NOT is_owned THEN format('GRANT %s TO %I;  -- only its owner can publish it', relowner::regrole, current_user)
     ELSE (SELECT string_agg(CASE WHEN has_generated THEN format('/* give %s a primary key of plain columns, as its replica identity */', leaf.oid::regclass)
                                  ELSE format('ALTER TABLE %s REPLICA IDENTITY FULL;', leaf.oid::regclass) END, ' ') || '  -- or, better, add a primary key'
@@ -15,4 +15,4 @@ FROM pg_class c, pg_has_role(relowner, 'USAGE') is_owned,
      LATERAL (SELECT EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e')) e (is_extensions)
 WHERE c.oid >= 16384 AND relkind IN ('r', 'p') AND relpersistence = 'p' AND relnamespace IS DISTINCT FROM to_regnamespace('receiver')
   AND c.oid NOT IN (SELECT oid FROM reached)
-ORDER BY 1
+ORDER BY 2

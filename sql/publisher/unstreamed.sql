@@ -1,4 +1,5 @@
--- The unlogged tables and materialized views, each as published.sql would describe a table with no key.
+-- Follows compared.sql. Those tables and, if $4 is true, the unlogged ones and the materialized views, each as published.sql
+-- would describe a table with no key.
 SELECT json_build_object(
     'oid', c.oid::bigint, 'name', json_build_object('schema', nspname, 'name', relname),
     'partitioned', false, 'identity', 'f', 'membership', '{}'::json, 'storage', '', 'columns', columns),
@@ -11,6 +12,7 @@ FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace, LATERAL (
             FROM pg_type t JOIN pg_type b ON b.oid = coalesce(nullif(t.typbasetype, 0), t.oid) JOIN pg_namespace s ON s.oid = b.typnamespace
             WHERE t.oid = atttypid) END) ORDER BY attnum) AS columns
     FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = '') a
-WHERE (relkind = 'm' OR relkind = 'r' AND relpersistence = 'u') AND columns IS NOT NULL AND nspname !~ '^(receiver|receiver_ddl_.*_[0-9a-f]{8})$'
-  AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e')
+WHERE columns IS NOT NULL AND (c.oid IN (SELECT oid FROM compared)
+    OR $4::boolean AND (relkind = 'm' OR relkind = 'r' AND relpersistence = 'u') AND nspname !~ '^(receiver|receiver_ddl_.*_[0-9a-f]{8})$'
+       AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e'))
 ORDER BY c.oid

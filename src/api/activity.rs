@@ -120,6 +120,18 @@ pub fn waits() -> Result<Vec<Row>> {
     entries("receiver.status")?.iter().filter(|entry| entry.worker.running).map(describe).collect()
 }
 
+pub fn rates() -> Result<Vec<Row>> {
+    let describe = |entry: &Entry| {
+        let status = &entry.status;
+        let now = status.reading();
+        let eta = if status.shown_state() == State::Streaming { status.rate.time_to_catch_up(now) } else { None };
+        // Version 14 reads no more seconds than fit in 32 bits.
+        let eta = eta.map(|eta| format!("{} seconds", eta.as_secs_f64().ceil().min(i32::MAX.into())));
+        Row::of(&[&entry.key.map(|key| key.id), &format!("{:.1}", status.rate.changes_per_second(now)), &eta])
+    };
+    Ok(entries("receiver.status")?.iter().filter(|entry| entry.worker.running).map(describe).collect())
+}
+
 pub fn conflicts() -> Result<Vec<Row>> {
     let rows = |entry: Entry| {
         let id = entry.key.map(|key| key.id);

@@ -1,5 +1,6 @@
 //! `receiver.cutover`.
-use super::wait::await_stream;
+use super::accepted::{self, Accepted};
+use super::wait::{await_proof, await_stream};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::{history, prepared};
 use crate::database;
@@ -16,7 +17,7 @@ use stream::Lsn;
 /// Writes have ended if none is under way and none commits for this long.
 const QUIET: Duration = Duration::from_millis(250);
 
-pub fn run(subscription: &Subscription, deadline: Option<Instant>) -> Result<Lsn> {
+pub fn run(subscription: &Subscription, deadline: Option<Instant>, accepted: &Accepted) -> Result<Lsn> {
     subscription.require_catalog("cut over")?;
     require_nothing_parked(subscription)?;
     let mut publisher = Publisher::of(subscription)?.until(deadline).sql()?;
@@ -28,7 +29,7 @@ pub fn run(subscription: &Subscription, deadline: Option<Instant>) -> Result<Lsn
     );
     let applied = || subscription.key().with(|entry| entry.status.counts.transactions);
     let mut obstacle = String::from("the subscription has not caught up");
-    while deadline.is_none_or(|deadline| Instant::now() < deadline) && await_stream(subscription, None, deadline)? {
+    while deadline.is_none_or(|deadline| Instant::now() < deadline) && await_proof(subscription, deadline)? {
         let before = applied();
         process::poll(Some(Instant::now() + QUIET), || Ok((applied() != before).then_some(())))?;
         let open = publisher.one(&writers, &[&subscription.publications])?;
@@ -45,9 +46,13 @@ pub fn run(subscription: &Subscription, deadline: Option<Instant>) -> Result<Lsn
             (None, None) => {
                 let kept = xact::with_fresh_snapshot(|| archive::kept(subscription, &mut publisher))?;
                 archive::complaint(&kept).map_or(Ok(()), Err)?;
+                accepted.require_none(
+                    &accepted::unproven(subscription)?,
+                    &format!("Nothing has been changed. {}", accepted::REPAIR),
+                )?;
                 let synced = sequences::sync(subscription, &mut publisher)?;
                 name_left_sequences(subscription, &synced.left, end)?;
-                database::release_withheld(subscription)?;
+                database::hand_over(subscription)?;
                 if subscription.brings_all() {
                     report::notice(
                         "unlike receiver.switchover, cutover brings no later objects, large objects or unlogged rows",

@@ -1,4 +1,5 @@
 //! The SQL functions: each checks its arguments and calls inward.
+mod accepted;
 mod activity;
 mod check;
 mod cutover;
@@ -20,8 +21,9 @@ use crate::catalog::{control, extension, secrets};
 use crate::error::{Error, Result};
 use crate::pg::call::{Call, Reply};
 use crate::pg::text::Name;
-use crate::pg::{hooks, own_writes, report, role, spi};
+use crate::pg::{hooks, own_writes, report, role, spi, writes};
 use crate::settings;
+use accepted::Accepted;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -47,19 +49,23 @@ pub fn dispatch(function: &str, call: &Call) -> Result<Reply> {
     role::with_settings(&formats, || match function {
         "announce" => {
             control::discover_at_commit();
-            Subscription::all()?.iter().for_each(Subscription::restart_at_commit);
+            // In a chain of update scripts, the last one announces.
+            if extension::mismatch()?.is_none() {
+                Subscription::all()?.iter().for_each(Subscription::restart_at_commit);
+            }
             Ok(Reply::VOID)
         }
         // The views work on the tables of any version, so that they can say that an update is due.
         "activity" => activity::subscriptions().map(Reply::Rows),
         "conflict_activity" => activity::conflicts().map(Reply::Rows),
         "waiting_activity" => activity::waits().map(Reply::Rows),
+        "rate_activity" => activity::rates().map(Reply::Rows),
         "copy_activity" => activity::copies().map(Reply::Rows),
         _ => {
             extension::mismatch()?.map_or(Ok(()), Err)?;
             let sees_rows = caller_sees_rows()?;
             own_writes::enter();
-            let reply = report::catch(|| act(function, call))
+            let reply = report::catch(|| writes::as_ours(|| act(function, call)))
                 .map_err(|error| if sees_rows { error } else { error.without_rows() })?;
             own_writes::leave();
             Ok(reply)
@@ -89,7 +95,7 @@ fn on_subscription(function: &str, subscription: &Rc<Subscription>, call: &Call)
     match function {
         "unsubscribe" => removal::unsubscribe(subscription, call.required("drop_slot")?).map(void),
         "wait" => wait::wait(subscription, call.optional("lsn")?, deadline(call)?).map(Reply::value),
-        "cutover" => cutover::run(subscription, deadline(call)?).map(Reply::value),
+        "cutover" => cutover::run(subscription, deadline(call)?, &Accepted::given(call)?).map(Reply::value),
         "switchover" => {
             let way_back = call.text("way_back");
             let allows_differences = call.optional("allow_differences")?.unwrap_or(false);
@@ -98,6 +104,7 @@ fn on_subscription(function: &str, subscription: &Rc<Subscription>, call: &Call)
                 deadline: deadline(call)?,
                 way_back,
                 allows_differences,
+                accepted: &Accepted::given(call)?,
             })
             .map(Reply::value)
         }

@@ -48,11 +48,19 @@ pub fn given(call: &Call) -> Result<Map<String, Value>> {
         }
     }
     let sql = "SELECT $1::interval NOT BETWEEN '0' AND '10 years', array_ndims($2::text[]) > 1 OR EXISTS (SELECT FROM unnest($2::text[]) p WHERE coalesce(p, '') = ''),
-        jsonb_typeof($3::jsonb) <> 'object'";
-    record! { struct Faults { delay: bool, publications: bool, options: bool } }
-    let faults: Faults =
-        spi::one(sql, &[&call.text("apply_delay"), &publications(call), &call.text("plugin_options")])?.read()?;
+        jsonb_typeof($3::jsonb) <> 'object', $4::interval NOT BETWEEN '0' AND '10 years'";
+    record! { struct Faults { delay: bool, publications: bool, options: bool, audit: bool } }
+    let faults: Faults = spi::one(
+        sql,
+        &[&call.text("apply_delay"), &publications(call), &call.text("plugin_options"), &call.text("audit")],
+    )?
+    .read()?;
     let complaints = [
+        (
+            faults.audit,
+            "audit must be from 0 to 10 years",
+            "Give an interval such as '1 day', or '0' to compare only tables in doubt.",
+        ),
         (faults.delay, "apply_delay must be from 0 to 10 years", "Give an interval such as '1 hour'."),
         (
             faults.publications,

@@ -38,7 +38,7 @@ pub fn unsubscribe(subscription: &Subscription, drop_slot: bool) -> Result {
             "the publisher stays fenced; DROP SCHEMA _pg_receiver_fence CASCADE there lets it be written to",
         );
     }
-    database::release_withheld(subscription)?;
+    database::hand_over(subscription)?;
     subscription.set_started(false)?;
     spi::execute("DELETE FROM receiver.subscription WHERE id = $1::integer", &[&subscription.id])?;
     let subscription = subscription.clone();

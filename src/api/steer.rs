@@ -87,7 +87,7 @@ pub fn retry_parked(subscription: &Rc<Subscription>, id: Option<i64>) -> Result<
 
 pub fn discard_parked(subscription: &Subscription, id: Option<i64>) -> Result<usize> {
     let ids = parked(subscription, id)?;
-    ids.iter().try_for_each(|parked| park::discard(parked.id)).map(|()| ids.len())
+    ids.iter().try_for_each(|parked| park::give_up(parked.id)).map(|()| ids.len())
 }
 
 pub fn set_capture(subscription: &Subscription, capturing: bool) -> Result {

@@ -1,10 +1,12 @@
 //! `receiver.switchover`, `unfence` and `switch_back`.
 //!
 //! All that takes time is done before writers are held back. In the pause come only the last rows and what has changed.
+use super::accepted::{self, Accepted};
 use super::cutover::{name_left_sequences, require_nothing_parked};
-use super::wait::await_stream;
+use super::wait::{await_proof, await_stream};
 use crate::background::to_end;
 use crate::catalog::features;
+use crate::catalog::proof::{self, Wanted};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::{control, prepared, tables};
 use crate::database::fence::{self, Fence};
@@ -14,6 +16,7 @@ use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::text::literal;
 use crate::pg::{hooks, process, report, role, xact};
+use crate::publisher::catalog::{PUBLISHED, SCHEMA_VERSION};
 use crate::publisher::{Publisher, position};
 use crate::schema::create::Within;
 use crate::schema::poll::archive;
@@ -26,7 +29,6 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 use stream::Lsn;
 
-const SCHEMA_VERSION: &str = include_str!("../../sql/publisher/schema_version.sql");
 const UNCHANGED: &str = "The publisher takes writes, and the stream goes on.";
 
 /// A statement that the fence holds back may have locked what the pause has to read, and no server sees that cycle.
@@ -52,6 +54,7 @@ pub struct Request<'a> {
     pub deadline: Option<Instant>,
     pub way_back: Option<&'a str>,
     pub allows_differences: bool,
+    pub accepted: &'a Accepted,
 }
 
 fn timed_out(obstacle: &str) -> Error {
@@ -129,6 +132,13 @@ pub fn run(request: Request<'_>) -> Result<Lsn> {
     }
 }
 
+/// Moves when a published table is rewritten or truncated, which puts it in doubt.
+fn files_version(subscription: &Subscription, publisher: &mut Connection) -> Result<String> {
+    let sql =
+        format!("{PUBLISHED} SELECT sum(relfilenode::bigint) FROM pg_class WHERE oid IN (SELECT oid FROM reached)");
+    publisher.one(&sql, &[&subscription.publications])?.value()
+}
+
 fn undo(subscription: &Subscription) -> Result {
     let soon = Some(Instant::now() + Duration::from_secs(5));
     let mut fence = claim(&Publisher::of(subscription)?.until(soon), subscription, soon)?;
@@ -149,8 +159,12 @@ impl Request<'_> {
             .map(|conninfo| WayBack::begin(subscription, &mut publisher, conninfo, self.deadline))
             .transpose()?;
         let version = publisher.one(SCHEMA_VERSION, &[])?;
-        self.catch_up()?;
+        let files = files_version(subscription, &mut publisher)?;
+        if !await_proof(subscription, self.deadline)? {
+            return Err(timed_out("the subscription has not caught up, or has tables to compare"));
+        }
         self.require_same_schema(&mut publisher)?;
+        self.require_proof()?;
         way_back.iter_mut().try_for_each(|way_back| way_back.subscribe(subscription, &mut publisher))?;
         if !fence.put_up(&subscription.publications, subscription.brings_all(), self.deadline)? {
             let sql = "SELECT '; prepared there: ' || string_agg(quote_literal(gid), ', ' ORDER BY prepared) FROM pg_prepared_xacts
@@ -179,7 +193,13 @@ impl Request<'_> {
             }
         };
         self.await_position(end)?;
+        if files_version(subscription, &mut publisher)? != files
+            || !proof::due(subscription, Wanted::Awaited, 1)?.is_empty()
+        {
+            self.catch_up()?;
+        }
         require_nothing_parked(subscription)?;
+        self.require_proof()?;
         if let Some(gids) = prepared::listing(subscription.key())? {
             return Err(Error::setup(
                 format!("transactions are still prepared on the publisher, and here: {gids}"),
@@ -195,7 +215,7 @@ impl Request<'_> {
         way_back.iter_mut().try_for_each(WayBack::advance)?;
         database::warn_of(&left);
         name_left_sequences(subscription, &synced.left, end)?;
-        database::release_withheld(subscription)?;
+        database::hand_over(subscription)?;
         fence::record(subscription, end, way_back.is_some())?;
         subscription.set_started(false)?;
         let Some(way_back) = way_back else { return Ok((end, AtCommit::default())) };
@@ -264,16 +284,18 @@ impl Request<'_> {
     }
 
     fn tolerate(&self, findings: &[Finding]) -> Result {
-        let blocking: Vec<Finding> = findings.iter().filter(|finding| !finding.is_excused).cloned().collect();
-        if blocking.is_empty() || self.allows_differences {
+        if self.allows_differences {
             return Ok(());
         }
-        Err(Error::setup(
-            format!("this database differs from the publisher:\n{}", database::listing(&blocking)),
-            format!(
-                "{UNCHANGED} Call receiver.sync_schema, and try again. Or, to do without these, add allow_differences => true."
-            ),
-        ))
+        self.accepted.require_none(findings, &format!("{UNCHANGED} Call receiver.sync_schema, and try again."))
+    }
+
+    fn require_proof(&self) -> Result {
+        if self.allows_differences {
+            return Ok(());
+        }
+        self.accepted
+            .require_none(&accepted::unproven(self.subscription)?, &format!("{UNCHANGED} {}", accepted::REPAIR))
     }
 
     /// Returns what it was allowed to leave.
@@ -283,7 +305,7 @@ impl Request<'_> {
             lsn: self.subscription.key().with(|entry| entry.status.applied_lsn),
         };
         let mut left = loop {
-            match contents::bring(ddl, publisher, Within::ThisTransaction) {
+            match contents::bring(ddl, publisher, contents::Which::All, Within::ThisTransaction) {
                 Err(error)
                     if retry::was_rewritten(&error)
                         && self.deadline.is_none_or(|deadline| Instant::now() < deadline) => {}

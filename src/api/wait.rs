@@ -1,5 +1,7 @@
 //! `receiver.wait`.
+use super::accepted;
 use crate::catalog::control;
+use crate::catalog::proof::{self, Wanted};
 use crate::catalog::registry::{Entry, State};
 use crate::catalog::subscription::Subscription;
 use crate::database;
@@ -16,98 +18,202 @@ pub fn wait(subscription: &Subscription, lsn: Option<Lsn>, deadline: Option<Inst
     if has_arrived {
         database::warn_of(&database::left_out(subscription.id)?);
     }
+    if has_arrived && lsn.is_none() {
+        let unproven = accepted::unproven(subscription)?;
+        if !unproven.is_empty() {
+            let message = format!("these are not known to equal the publisher's:\n{}", database::listing(&unproven));
+            report::warning(&Error::setup(message, accepted::REPAIR));
+        }
+    }
     Ok(has_arrived)
 }
 
+/// Without `lsn`, it also waits for all that a check of the publisher then finds to do. False on timeout.
 pub(super) fn await_stream(subscription: &Subscription, lsn: Option<Lsn>, deadline: Option<Instant>) -> Result<bool> {
-    let key = subscription.key();
-    let is_uncommitted = spi::one("SELECT xmin FROM receiver.started WHERE subscription = $1::integer", &[&key.id])?
-        .value()
-        .is_ok_and(xact::is_current);
-    if is_uncommitted {
-        return Err(Error::setup(
-            "a subscription starts when the transaction that started it commits",
-            "Commit first, then wait. In psql -c, give each call its own -c.",
-        ));
-    }
-    let mut target = lsn;
-    let mut request = None;
-    let mut asked_at = None::<Instant>;
-    let mut noticed_at = Instant::now();
-    let sees_rows = super::caller_sees_rows()?;
-    let last_error = |entry: &Entry| entry.status.failure.shown(sees_rows);
-    let is_due = || {
-        let sql = "SELECT FROM receiver.objects_due WHERE subscription = $1::integer LIMIT 1";
-        let is_asked = key.with(|entry| entry.requests.syncs > entry.status.synced_for);
-        Ok::<_, Error>(is_asked || !xact::with_fresh_snapshot(|| spi::read(sql, &[&key.id]))?.is_empty())
-    };
-    let outcome = process::poll(deadline, || {
-        let entry = key.with(|entry| *entry);
-        // The check that is requested has to be later than the target, so that it finds every table before it.
-        if target.is_none()
-            && asked_at.is_none_or(|at| at.elapsed() >= Duration::from_millis(250))
-            && entry.requests.wanted
-        {
-            asked_at = Some(Instant::now());
-            target = position::end(subscription, deadline).map(Some).or_else(|error| {
-                if error.passes_by_itself() && error.kind != Kind::Local { Ok(None) } else { Err(error) }
-            })?;
-            request = None;
-        }
-        let asked = &mut request;
-        let request = match *asked {
-            Some(number) if entry.requests.checks >= number => number,
-            _ => *asked.insert(control::request_check(key)),
-        };
-        let has_checked = lsn.is_some() || entry.status.checked_for >= request;
-        if entry.worker.running
-            && entry.status.settled
-            && !entry.status.standby_failed
-            && has_checked
-            && target.is_some_and(|target| entry.status.applied_lsn >= target)
-        {
-            if !is_due()? {
-                return Ok(Some(()));
-            }
-            // The worker has yet to notice, and does at its next check.
-            if entry.status.checked_for >= request {
-                *asked = None;
-            }
-        }
-        if !entry.worker.running && !Subscription::named(&subscription.name)?.started {
-            let stopped = Error::setup(
-                format!("subscription \"{}\" is stopped", subscription.name),
-                "Start it with receiver.start.",
-            );
-            let last = entry.status.failure.without_rows.get();
-            return Err(last.into_iter().fold(stopped, |error, last| error.detail(format!("Its last error: {last}"))));
-        }
-        if (entry.status.shown_state() == State::Failed || entry.status.check_failed && !has_checked)
-            && entry.status.failed_for >= request
-        {
-            let cause = last_error(&entry).unwrap_or_default();
-            return Err(Error::new(Kind::Setup, format!("subscription \"{}\" has failed: {cause}", subscription.name)));
-        }
-        if noticed_at.elapsed() >= NOTICE_EVERY {
-            noticed_at = Instant::now();
-            tell_progress(subscription, target, last_error(&entry))?;
-        }
-        Ok(None)
-    })?;
-    Ok(outcome.is_some())
+    Waiter::new(subscription, lsn, deadline)?.until_settled(Wanted::Awaited)
 }
 
-fn tell_progress(subscription: &Subscription, target: Option<Lsn>, error: Option<String>) -> Result {
-    let sql = "SELECT concat_ws('; ',
-            concat_ws(': ', state, CASE WHEN last_error LIKE 'waiting for %' AND state NOT IN ('retrying', 'failed') THEN last_error
-                                        WHEN state IN ('retrying', 'failed') THEN split_part($3, E'\\n', 1) END),
-            (SELECT count(*) FILTER (WHERE t.state IN ('ready', 'catching_up')) || ' of ' || count(*) || ' tables copied'
-             FROM receiver.tables t WHERE subscription = name HAVING bool_or(t.state <> 'ready')),
-            (SELECT string_agg(CASE t.state WHEN 'indexing' THEN 'indexing ' || local_table
-                               ELSE format('%s: %s rows, %s%%, %s left', local_table, rows_copied, percent, coalesce(eta::text, 'unknown time')) END, '; ')
-             FROM receiver.tables t WHERE subscription = name AND t.state IN ('copying', 'indexing')),
-            CASE WHEN $2::pg_lsn > applied_lsn THEN pg_size_pretty($2::pg_lsn - applied_lsn) || ' of log to go' END)
-        FROM receiver.status WHERE name = $1";
-    report::notice(spi::one(sql, &[&subscription.name, &target, &error])?.text());
-    Ok(())
+/// As `await_stream`, and the tables that were found to differ are compared again.
+pub(super) fn await_proof(subscription: &Subscription, deadline: Option<Instant>) -> Result<bool> {
+    Waiter::new(subscription, None, deadline)?.until_settled(Wanted::AwaitedOrDiffering)
+}
+
+struct Waiter<'a> {
+    subscription: &'a Subscription,
+    deadline: Option<Instant>,
+    /// The caller has named the position, and cares for nothing after it.
+    is_for_position: bool,
+    target: Option<Lsn>,
+    /// The check that is awaited. A failure that is older says nothing.
+    request: u64,
+    sees_rows: bool,
+    noticed_at: Instant,
+}
+
+impl<'a> Waiter<'a> {
+    fn new(subscription: &'a Subscription, lsn: Option<Lsn>, deadline: Option<Instant>) -> Result<Waiter<'a>> {
+        let started =
+            spi::one("SELECT xmin FROM receiver.started WHERE subscription = $1::integer", &[&subscription.id])?;
+        if started.value().is_ok_and(xact::is_current) {
+            return Err(Error::setup(
+                "a subscription starts when the transaction that started it commits",
+                "Commit first, then wait. In psql -c, give each call its own -c.",
+            ));
+        }
+        let sees_rows = super::caller_sees_rows()?;
+        Ok(Waiter {
+            subscription,
+            deadline,
+            is_for_position: lsn.is_some(),
+            target: lsn,
+            request: 0,
+            sees_rows,
+            noticed_at: Instant::now(),
+        })
+    }
+
+    fn until_settled(mut self, wanted: Wanted) -> Result<bool> {
+        let is_settled = self.until_arrival()? && self.until_objects()?;
+        Ok(is_settled && (self.is_for_position || self.until_counted()? && self.until_compared(wanted)?))
+    }
+
+    fn until_arrival(&mut self) -> Result<bool> {
+        let mut asked_at = None::<Instant>;
+        self.until(|waiter, entry| {
+            // The check that is requested has to be later than the target, so that it finds every table before it.
+            if waiter.target.is_none()
+                && asked_at.is_none_or(|at| at.elapsed() >= Duration::from_millis(250))
+                && entry.requests.wanted
+            {
+                asked_at = Some(Instant::now());
+                waiter.target = position::end(waiter.subscription, waiter.deadline).map(Some).or_else(|error| {
+                    if error.passes_by_itself() && error.kind != Kind::Local { Ok(None) } else { Err(error) }
+                })?;
+                waiter.request_check();
+            } else if waiter.request == 0 || entry.requests.checks < waiter.request {
+                waiter.request_check();
+            }
+            Ok(waiter.has_checked(entry) && waiter.target.is_some_and(|target| entry.status.applied_lsn >= target))
+        })
+    }
+
+    /// Only for those that are due by now, since the publisher's migrations may never pause.
+    fn until_objects(&mut self) -> Result<bool> {
+        let key = self.subscription.key();
+        let sql = "SELECT id FROM receiver.objects_due WHERE subscription = $1::integer AND id <= coalesce($2::bigint, id) ORDER BY id DESC LIMIT 1";
+        let latest =
+            |up_to: Option<i64>| crate::row::first(spi::latest(sql, &[&key.id, &up_to])?).value::<Option<i64>>();
+        let last = latest(None)?;
+        let asked = key.with(|entry| {
+            entry.requests.row_syncs += u64::from(entry.status.has_compared_tables && !self.is_for_position);
+            entry.requests
+        });
+        let row_syncs = if self.is_for_position { 0 } else { asked.row_syncs };
+        let mut has_told_worker = false;
+        self.until(|waiter, entry| {
+            let is_due = entry.status.synced_for < asked.syncs
+                || entry.status.rows_synced_for < row_syncs
+                || last.is_some() && latest(last)?.is_some();
+            if is_due && !std::mem::replace(&mut has_told_worker, true) {
+                waiter.request_check();
+            }
+            Ok(!is_due)
+        })
+    }
+
+    fn until_counted(&mut self) -> Result<bool> {
+        self.until(|waiter, entry| {
+            let is_counted = waiter.target.is_none_or(|target| entry.status.counted_lsn >= target);
+            if !is_counted {
+                waiter.subscription.key().with(|entry| entry.requests.stores_counts = true);
+                process::wake(entry.worker.pid);
+            }
+            Ok(is_counted)
+        })
+    }
+
+    fn until_compared(&mut self, wanted: Wanted) -> Result<bool> {
+        if !self.subscription.reads_catalog() || proof::due(self.subscription, wanted, 1)?.is_empty() {
+            return Ok(true);
+        }
+        let request = self.subscription.key().with(|entry| {
+            entry.requests.audits += 1;
+            if wanted == Wanted::AwaitedOrDiffering {
+                entry.requests.audits_of_differing = entry.requests.audits;
+            }
+            entry.requests.audits
+        });
+        process::wake(self.subscription.key().with(|entry| entry.worker.pid));
+        self.until(|_, entry| Ok(entry.status.audited_for >= request))
+    }
+
+    fn request_check(&mut self) {
+        self.request = control::request_check(self.subscription.key());
+    }
+
+    fn has_checked(&self, entry: &Entry) -> bool {
+        self.is_for_position || entry.status.checked_for >= self.request
+    }
+
+    /// Until `holds`, with every table ready. It fails if the subscription does, and tells how far it is meanwhile.
+    fn until(&mut self, mut holds: impl FnMut(&mut Self, &Entry) -> Result<bool>) -> Result<bool> {
+        let subscription = self.subscription;
+        let outcome = process::poll(self.deadline, || {
+            let entry = subscription.key().with(|entry| {
+                if !self.is_for_position {
+                    entry.requests.awaited_at = xact::now();
+                }
+                *entry
+            });
+            if holds(self, &entry)? && entry.worker.running && entry.status.settled && !entry.status.standby_failed {
+                return Ok(Some(()));
+            }
+            self.require_well(&entry)?;
+            if self.noticed_at.elapsed() >= NOTICE_EVERY {
+                self.noticed_at = Instant::now();
+                self.tell_progress(&entry)?;
+            }
+            Ok(None)
+        })?;
+        Ok(outcome.is_some())
+    }
+
+    fn require_well(&self, entry: &Entry) -> Result {
+        let name = &self.subscription.name;
+        let status = &entry.status;
+        if !entry.worker.running && !Subscription::named(name)?.started {
+            let stopped = Error::setup(format!("subscription \"{name}\" is stopped"), "Start it with receiver.start.");
+            let last = status.failure.without_rows.get();
+            return Err(last.into_iter().fold(stopped, |error, last| error.detail(format!("Its last error: {last}"))));
+        }
+        if (status.shown_state() == State::Failed || status.check_failed && !self.has_checked(entry))
+            && status.failed_for >= self.request
+        {
+            let cause = status.failure.shown(self.sees_rows).unwrap_or_default();
+            return Err(Error::new(Kind::Setup, format!("subscription \"{name}\" has failed: {cause}")));
+        }
+        Ok(())
+    }
+
+    fn tell_progress(&self, entry: &Entry) -> Result {
+        let sql = "SELECT concat_ws('; ',
+                concat_ws(': ', state, CASE WHEN last_error LIKE 'waiting for %' AND state NOT IN ('retrying', 'failed') THEN last_error
+                                            WHEN state IN ('retrying', 'failed') THEN split_part($3, E'\\n', 1) END),
+                $4,
+                (SELECT query FROM pg_stat_get_activity($5::integer) WHERE query !~ '^(copying|indexing) table'),
+                (SELECT count(*) FILTER (WHERE t.state IN ('ready', 'catching_up')) || ' of ' || count(*) || ' tables copied'
+                 FROM receiver.tables t WHERE subscription = name AND t.state <> 'unpublished' HAVING bool_or(t.state <> 'ready')),
+                (SELECT string_agg(CASE t.state WHEN 'indexing' THEN 'indexing ' || local_table
+                                   ELSE format('%s: %s rows, %s%%, %s left', local_table, rows_copied, percent, coalesce(t.eta::text, 'unknown time')) END, '; ')
+                 FROM receiver.tables t WHERE subscription = name AND t.state IN ('copying', 'indexing')),
+                CASE WHEN $2::pg_lsn > applied_lsn THEN pg_size_pretty($2::pg_lsn - applied_lsn) || ' of log to go' END)
+            FROM receiver.status WHERE name = $1";
+        let error = entry.status.failure.shown(self.sees_rows);
+        let step = entry.status.step.map(|step| step.description());
+        spi::execute("SELECT pg_stat_clear_snapshot()", &[])?;
+        report::notice(
+            spi::one(sql, &[&self.subscription.name, &self.target, &error, &step, &entry.copiers[0].pid])?.text(),
+        );
+        Ok(())
+    }
 }

@@ -63,15 +63,13 @@ pub fn verify_schema(subscription: &Subscription) -> Result<Vec<Row>> {
 /// The work is done beside the stream, each object in a transaction of its own. Returns what still differs.
 pub fn sync_schema(subscription: &Subscription, deadline: Option<Instant>) -> Result<Vec<Row>> {
     subscription.require_superuser("bring schemas into line")?;
-    let mut publisher = Publisher::of(subscription)?.until(deadline).sql()?;
-    database::require_readable(&publisher)?;
+    database::require_readable(&Publisher::of(subscription)?.until(deadline).sql()?)?;
     let late = || {
         Error::coded(Kind::Setup, sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE, "sync_schema timed out")
             .hint("Its work goes on, and receiver.wait waits for that.")
     };
-    // Nothing is published for a subscription that is stopped or has failed.
+    // Nothing is asked of a subscription that is stopped or has failed.
     await_stream(subscription, None, deadline)?.then_some(()).ok_or_else(late)?;
-    publication::extend(subscription, &mut publisher)?;
     subscription.key().with(|entry| entry.requests.syncs += 1);
     control::request_check(subscription.key());
     await_stream(subscription, None, deadline)?.then_some(()).ok_or_else(late)?;

@@ -32,6 +32,11 @@ use stream::{CommitAt, Lsn};
 /// What the queue, its plan and a conflict's record take for one change, beyond its bytes.
 const OVERHEAD: usize = 160;
 
+/// What is held at first. A table that is slow to write would otherwise show no progress for all of a large batch.
+const FIRST_SHARE: usize = 16 << 10;
+/// That grows so many times, whenever it has been written within so many times `batch_time`.
+const GROWTH: u32 = 4;
+
 struct Open {
     target: Target,
     queue: Queue,
@@ -63,6 +68,8 @@ pub struct Batch {
     /// Tables that have been closed for an observer's sake, and are still locked.
     set_aside: HashSet<Oid>,
     held: usize,
+    /// How much is held before it is written, and the most that that grows to.
+    share: usize,
     limit: usize,
     /// A trigger has run since deferred ones were last fired.
     triggered: bool,
@@ -85,6 +92,7 @@ impl Batch {
             waiting: Vec::new(),
             set_aside: HashSet::new(),
             held: 0,
+            share: FIRST_SHARE.min(settings::batch_memory() / 4),
             limit: settings::batch_memory() / 4,
             triggered: false,
             written: false,
@@ -127,7 +135,17 @@ impl Batch {
     #[inline]
     pub(super) fn count_held(&mut self, size: usize) -> Result {
         self.held += size;
-        if self.held > self.limit { self.flush() } else { Ok(()) }
+        if self.held > self.share { self.flush_full() } else { Ok(()) }
+    }
+
+    #[cold]
+    fn flush_full(&mut self) -> Result {
+        let began = std::time::Instant::now();
+        self.flush()?;
+        if began.elapsed() <= settings::batch_time() * GROWTH {
+            self.share = self.limit.min(self.share * GROWTH as usize);
+        }
+        Ok(())
     }
 
     /// The row that has this identity. Nothing is held.

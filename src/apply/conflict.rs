@@ -8,6 +8,7 @@ use super::write::At;
 use super::{park, render};
 use crate::catalog::history::{self, Conflict};
 use crate::catalog::origins;
+use crate::catalog::proof::{self, Cause};
 use crate::catalog::sources::ONE_TIME_ZONE;
 use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::error::{Error, Kind, Result};
@@ -69,6 +70,8 @@ pub struct Conflicts {
     pub since: Option<Since>,
     /// Not yet stored: they are found while acting as a table's owner.
     pub records: Vec<Conflict>,
+    /// The tables that have lacked a row, likewise.
+    lacking: HashSet<i32>,
     /// How many collisions have been settled.
     pub collisions: u64,
     /// Tables that the stream alone cannot keep right, with the reason.
@@ -92,6 +95,7 @@ impl Conflicts {
             times: HashMap::new(),
             since: None,
             records: Vec::new(),
+            lacking: HashSet::new(),
             collisions: 0,
             copies_wanted: HashMap::new(),
             writers: HashMap::new(),
@@ -108,6 +112,9 @@ impl Conflicts {
     }
 
     pub fn store(&mut self) -> Result {
+        for table in self.lacking.drain() {
+            proof::doubt(table, Cause::Gap, "a row that the publisher has changed was missing here")?;
+        }
         self.records.drain(..).try_for_each(|conflict| history::record_conflict(self.subscription.id, &conflict))
     }
 
@@ -141,7 +148,15 @@ impl Conflicts {
             && at.change.new_row().is_some_and(|new| !new.has_unchanged());
         let kind = if at.change.new_row().is_some() { "update_missing" } else { "delete_missing" };
         self.record(target, at, kind, if inserts { "remote_wins" } else { "skip" }, None)?;
+        self.note_missing(&target.binding);
         Ok(inserts)
+    }
+
+    /// Where both sides are written to, or inserts are not published, rows are missing as a matter of course.
+    pub(super) fn note_missing(&mut self, binding: &Binding) {
+        if binding.table.is_published() && binding.table.may_replace_rows(&self.subscription) {
+            self.lacking.insert(binding.table.id);
+        }
     }
 
     /// Whether to go on with an update or delete of the found row, which someone else may have written.

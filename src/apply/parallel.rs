@@ -9,6 +9,7 @@ use super::binding::Binding;
 use super::{Applier, commit_at};
 use crate::catalog::registry::{Counts, Key, Turns};
 use crate::catalog::subscription::Subscription;
+use crate::catalog::table_counts::TableCounts;
 use crate::error::{Error, Kind, Result};
 use crate::orders::{self, Task};
 use crate::pg::mailbox::Mailbox;
@@ -195,6 +196,19 @@ impl Round {
             round.transactions += 1;
         }
         Ok(round)
+    }
+
+    /// Counts the changes that helpers have committed, up to `position`.
+    pub fn count(&self, counts: &mut TableCounts, sequencer: &Sequencer<TempFile>, position: Lsn) {
+        let committed = sequencer.shareable().take_while(|transaction| transaction.commit.end_lsn <= position);
+        for message in committed.filter_map(|transaction| transaction.body.plain_messages()).flatten() {
+            if let Ok(Message::Change { relation, change }) = Message::parse(message)
+                && let Some(binding) = self.bindings.get(&relation)
+            {
+                counts.count(binding.table.id, change);
+            }
+        }
+        counts.commit()
     }
 
     pub fn transactions(&self) -> usize {

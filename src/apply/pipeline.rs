@@ -151,6 +151,9 @@ impl Pipeline {
         }
         self.applier.close_unused()?;
         let committed = self.helpers.share(&subscription, &round, &runs, &self.sequencer)?;
+        if let Some((position, _)) = committed {
+            round.count(&mut self.applier.table_counts, &self.sequencer, position);
+        }
         self.sequencer.shared(round.transactions(), committed, Instant::now());
         self.show(Counts::default());
         Ok(())
@@ -184,6 +187,7 @@ impl Pipeline {
             status.queue_depth = depth;
             status.settled &= !has_changed_tables;
             status.set_applied(applied);
+            status.rate.note(status.reading());
         });
     }
 

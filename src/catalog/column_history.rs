@@ -46,7 +46,11 @@ pub fn record(table: &TableState, lsn: Lsn, columns: &[Column]) -> Result {
         SELECT $1::integer, $2::integer, $3::pg_lsn, $4, $5::jsonb
         WHERE NOT coalesce((SELECT table_name = $4 AND columns = $5::jsonb FROM receiver.shape WHERE table_id = $2::integer ORDER BY id DESC LIMIT 1), false)";
     let columns = serde_json::to_value(columns)?;
-    spi::execute(sql, &[&table.subscription, &table.id, &lsn, &table.remote.to_string(), &columns])
+    spi::execute(sql, &[&table.subscription, &table.id, &lsn, &table.remote.to_string(), &columns])?;
+    if spi::processed() > 0 {
+        super::watch::changed();
+    }
+    Ok(())
 }
 
 /// `None` before the first snapshot.

@@ -34,3 +34,9 @@ pub fn answer(requests: &[Request]) -> Result {
     let ids: Vec<i64> = requests.iter().map(|request| request.id).collect();
     spi::execute("DELETE FROM receiver.objects_due WHERE id = ANY ($1::bigint[])", &[&ids])
 }
+
+/// True if the publisher's catalogs were at another version when this was last called.
+pub fn note_version(subscription: i32, version: &str) -> Result<bool> {
+    let sql = "UPDATE receiver.progress SET database_version = $2 WHERE subscription = $1::integer AND database_version IS DISTINCT FROM $2 RETURNING subscription";
+    Ok(!spi::query(sql, &[&subscription, &version])?.is_empty())
+}

@@ -1,15 +1,16 @@
 //! The one module that moves a table between phases, by the transitions of [`stream::life`].
 //!
 //! An event locks the table's row in `receiver.table_state` until the transaction ends. That lock is the table's lease.
-use super::subscription::{OnConflict, Origin, Subscription};
+use super::proof::{self, Cause};
+use super::subscription::Subscription;
 use super::tables::{self, TableState};
-use super::{column_history, history, origins, sources};
+use super::{column_history, history, origins, sources, watch};
 use crate::error::{Error, Kind, Result};
-use crate::pg::{report, spi, table};
+use crate::pg::{spi, table};
 use crate::row::{record, records};
 use crate::sqlstate;
 use stream::Lsn;
-use stream::life::{Event, Life};
+use stream::life::{Event, Life, Phase};
 
 impl TableState {
     fn life(&self) -> Life {
@@ -27,6 +28,9 @@ impl TableState {
         if next != stored.life() {
             let sql = "UPDATE receiver.table_state SET state = $2, generation = $3::bigint WHERE id = $1::integer";
             spi::execute(sql, &[&self.id, &next.phase.name(), &next.generation])?;
+            if [next.phase, stored.state].contains(&Phase::Unpublished) {
+                watch::changed();
+            }
         }
         self.state = next.phase;
         self.generation = next.generation;
@@ -89,16 +93,18 @@ impl TableState {
     pub fn start_over(&mut self, replace_rows: bool) -> Result {
         self.replace_rows = replace_rows;
         self.forget_parts()?;
-        spi::execute("UPDATE receiver.table_state SET local_oid = NULL WHERE id = $1::integer", &[&self.id])?;
+        spi::execute(
+            "UPDATE receiver.table_state SET local_oid = NULL, local_storage = NULL WHERE id = $1::integer",
+            &[&self.id],
+        )?;
         self.local_oid = None;
-        self.advance(Event::CopyWanted)
+        self.advance(Event::CopyWanted)?;
+        proof::start_over(self.id)
     }
 
     /// False where this side may have rows that the publisher lacks.
     pub fn may_replace_rows(&self, subscription: &Subscription) -> bool {
-        !self.membership.omits_changes()
-            && subscription.origin != Origin::None
-            && !matches!(subscription.on_conflict, OnConflict::LocalWins | OnConflict::LatestWins)
+        !self.membership.omits_changes() && !subscription.expects_writes()
     }
 
     /// As `start_over`, for a reason that we found ourselves. Where this side is written to as well, a person decides.
@@ -111,6 +117,7 @@ impl TableState {
             );
             return Err(Error::setup(format!("table {} has to be copied again: {reason}", self.remote), hint));
         }
+        self.require_unwritten(subscription, reason)?;
         history::record_statement(subscription.id, lsn, &format!("-- copy {} again", self.remote), reason)?;
         self.start_over(true)
     }
@@ -120,20 +127,7 @@ impl TableState {
         if subscription.begins_with_copy() {
             return self.copy_again(subscription, reason, lsn);
         }
-        self.warn_of_gap(subscription, reason, "not done, as copy_data is off", lsn)
-    }
-
-    /// Leaves the copy to a person.
-    pub fn warn_of_gap(&self, subscription: &Subscription, reason: &str, outcome: &str, lsn: Lsn) -> Result {
-        report::warning(&Error::setup(
-            format!("table {} may lack changes: {reason}", self.remote),
-            format!(
-                "receiver.verify tells. To give up its rows here for the publisher's, run {}.",
-                self.resync_call(subscription)
-            ),
-        ));
-        let statement = format!("-- copy {} again", self.remote);
-        history::record_statement(subscription.id, lsn, &statement, &format!("{outcome}: {reason}"))
+        proof::doubt(self.id, Cause::Gap, reason)
     }
 
     pub fn forget_parts(&self) -> Result {
@@ -148,6 +142,8 @@ impl TableState {
         self.forget_parts()?;
         self.forget_stash()?;
         super::columns::set_places(self.id, &Default::default())?;
+        proof::remove(self.id)?;
+        watch::changed();
         spi::execute("DELETE FROM receiver.table_state WHERE id = $1::integer", &[&self.id])
     }
 }
@@ -160,19 +156,30 @@ pub const OUTDATES_PARKED: &str = "its schema has changed in a way that its park
 pub fn follow_local_tables(subscription: &Subscription, lsn: Lsn) -> Result<bool> {
     // After a restore or in a clone, the OIDs are another database's.
     let node = origins::here("").node.to_string();
-    let sql = "SELECT t.id, local_oid IS NOT NULL AND local_node = $2 FROM receiver.table_state t
+    let sql = "SELECT t.id, local_oid IS NOT NULL AND local_node = $2, local_oid IS NOT NULL FROM receiver.table_state t
         JOIN pg_namespace n ON nspname = local_schema::name JOIN pg_class c ON relname = local_name::name AND relnamespace = n.oid
         WHERE subscription = $1::integer AND state IN ('catching_up', 'ready') AND relkind IN ('r', 'p')
           AND (local_oid, local_node) IS DISTINCT FROM (c.oid::bigint, $2)";
-    record! { struct Changed { id: i32, is_replaced: bool } }
+    record! { struct Changed { id: i32, is_replaced: bool, was_known: bool } }
     let changed: Vec<Changed> = records(spi::query(sql, &[&subscription.id, &node])?)?;
     for row in &changed {
         let Some(mut state) = tables::by_id(row.id)? else { continue };
-        let sql = "UPDATE receiver.table_state SET local_oid = to_regclass($2)::oid::bigint, local_node = $3 WHERE id = $1::integer";
+        let sql = "UPDATE receiver.table_state SET local_oid = to_regclass($2)::oid::bigint, local_node = $3, local_storage = NULL WHERE id = $1::integer";
         spi::execute(sql, &[&state.id, &state.local.quoted(), &node])?;
         if row.is_replaced && table::find(&state.local).is_some() && !sources::has_own_rows(&state)? {
             state.missed_changes(subscription, "it was dropped on the subscriber, and made again", lsn)?;
+        } else if row.is_replaced {
+            proof::doubt(state.id, Cause::Kept, "another table has taken its place here")?;
+        } else if row.was_known {
+            proof::keep_rows(
+                state.id,
+                "the database has been restored or upgraded, and writes were not noted meanwhile",
+            )?;
         }
+    }
+    if !changed.is_empty() {
+        watch::changed();
+        proof::follow_local_storage(subscription.id)?;
     }
     Ok(!changed.is_empty())
 }

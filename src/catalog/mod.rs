@@ -15,14 +15,17 @@ pub mod owners;
 pub mod policy;
 pub mod prepared;
 pub mod progress;
+pub mod proof;
 pub mod registry;
 pub mod roles;
 pub mod secrets;
 pub mod sources;
 pub mod subscription;
 pub mod sweep;
+pub mod table_counts;
 pub mod tables;
 mod tally;
+pub mod watch;
 
 /// Serde for an LSN that JSON holds as text, or as null.
 pub(crate) mod lsn_text {

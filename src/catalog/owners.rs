@@ -13,6 +13,16 @@ use std::collections::HashMap;
 /// The catalog of large objects, whose OIDs hold in every copy of the database.
 pub const LARGE_OBJECT: u32 = 2613;
 
+/// The key of a further claim on a table that has left its parent.
+pub const FORMER_PARTITION: &str = "former partition";
+
+pub fn former_partitions(subscription: i32) -> Result<Vec<u32>> {
+    spi::column(
+        "SELECT object FROM receiver.owned_object WHERE key = $2 AND key <> '' AND subscription = $1::integer",
+        &[&subscription, &FORMER_PARTITION],
+    )
+}
+
 /// This server and database.
 pub(super) fn node() -> String {
     format!("{} {}", shared::system_identifier(), shared::database())
@@ -85,6 +95,7 @@ pub fn refresh(subscription: i32) -> Result {
         let sql = "UPDATE receiver.owned_object SET withheld = $5::text[], version = $6
             WHERE (object, class, subscription, key) = ($3::oid, $2::oid, $1::integer, $4)";
         spi::execute(sql, &[&subscription, &id.class, &id.oid, &lost.key, &lost.withheld, &lost.version])?;
+        super::watch::changed();
     }
     Ok(())
 }
@@ -99,7 +110,7 @@ pub fn find(address: &Address) -> Result<Option<CatalogId>> {
     }
 }
 
-/// The statements that would have the triggers and rules fire for the stream too.
+/// The statements that would have triggers and rules fire for the stream too, and scheduled jobs run.
 pub fn withheld(subscription: i32) -> Result<Vec<String>> {
     let sql = "SELECT unnest(withheld) FROM receiver.owned_object WHERE subscription = $1::integer ORDER BY object";
     spi::column(sql, &[&subscription])
@@ -117,6 +128,7 @@ pub fn claim_compared(subscription: i32, objects: &[(CatalogId, Claim, &Vec<Stri
             FROM jsonb_array_elements($2::jsonb) o WHERE o->>0 <> '0' ORDER BY 1, 2, 4 DESC, 3 DESC) given (class, object, is_created, withheld)
         ON CONFLICT (object, class, subscription, key) DO UPDATE SET withheld = excluded.withheld, is_created = o.is_created OR excluded.is_created
         WHERE o.withheld <> excluded.withheld OR excluded.is_created > o.is_created";
+    super::watch::changed();
     spi::execute(sql, &[&subscription, &serde_json::Value::from_iter(given), &node()])
 }
 
@@ -126,13 +138,44 @@ pub fn adopt_large_objects(subscription: i32, oids: Vec<u32>) -> Result {
     spi::execute(sql, &[&subscription, &oids])
 }
 
-/// What both sides' rows of an unlogged table or a materialized view were like when they were last made the same.
+/// The version of rows that have been written here since.
+pub const WRITTEN_HERE: &str = "written here";
+
+/// What both sides' rows of a relation that no stream carries were like when they were last made the same.
 pub fn version(subscription: i32, relation: u32) -> Result<Option<String>> {
     let sql = "SELECT max(version) FROM receiver.owned_object WHERE (object, class, subscription) = ($2::oid, 'pg_class'::regclass, $1::integer)";
     spi::one(sql, &[&subscription, &relation])?.value()
 }
 
-pub fn set_version(subscription: i32, relation: u32, version: &str) -> Result {
+/// As `version`, once no transaction is changing it.
+pub fn lock_version(subscription: i32, relation: u32) -> Result<Option<String>> {
+    let sql = "SELECT max(version) FROM (SELECT version FROM receiver.owned_object
+        WHERE (object, class, subscription) = ($2::oid, 'pg_class'::regclass, $1::integer) FOR UPDATE) locked";
+    spi::one(sql, &[&subscription, &relation])?.value()
+}
+
+/// Whether all of the relation's rows have come by comparison.
+pub fn has_only_copied_rows(subscription: i32, relation: u32) -> Result<bool> {
+    Ok(version(subscription, relation)?.is_some_and(|version| version != WRITTEN_HERE))
+}
+
+/// `None` once the stream carries it.
+pub fn set_version(subscription: i32, relation: u32, version: Option<&str>) -> Result {
+    if version.is_none() || !has_only_copied_rows(subscription, relation)? {
+        super::watch::changed();
+    }
     let sql = "UPDATE receiver.owned_object SET version = $3 WHERE (object, class, subscription) = ($2::oid, 'pg_class'::regclass, $1::integer)";
     spi::execute(sql, &[&subscription, &relation, &version])
+}
+
+/// Keeps a session's write to such a relation from being overwritten.
+pub fn note_write(subscription: i32, relation: u32) -> Result {
+    let sql = "UPDATE receiver.owned_object SET version = $3
+        WHERE (object, class, subscription) = ($2::oid, 'pg_class'::regclass, $1::integer) AND version <> $3";
+    spi::execute(sql, &[&subscription, &relation, &WRITTEN_HERE])
+}
+
+pub fn set_withheld(subscription: i32, relation: u32, statements: &Vec<String>) -> Result {
+    let sql = "UPDATE receiver.owned_object SET withheld = $3::text[] WHERE (object, class, subscription) = ($2::oid, 'pg_class'::regclass, $1::integer)";
+    spi::execute(sql, &[&subscription, &relation, statements])
 }

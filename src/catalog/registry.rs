@@ -4,6 +4,7 @@ use crate::pg::shared::{Shared, Text};
 use crate::pg::xact;
 use std::time::Duration;
 use stream::Lsn;
+use stream::rate::{Rate, Reading};
 
 pub const MAX_SUBSCRIPTIONS: usize = 256;
 pub const MAX_WORKERS: usize = 16;
@@ -36,6 +37,27 @@ impl State {
             State::Retrying => "retrying",
             State::Failed => "failed",
         }
+    }
+}
+
+/// The steps of a clone, in their order.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Step {
+    Roles = 1,
+    Tables,
+    Objects,
+    Contents,
+}
+
+impl Step {
+    pub fn description(self) -> String {
+        let what = match self {
+            Step::Roles => "roles and settings",
+            Step::Tables => "tables and their rows",
+            Step::Objects => "other objects",
+            Step::Contents => "what the stream does not carry",
+        };
+        format!("step {} of {}, {what}", self as u8, Step::Contents as u8)
     }
 }
 
@@ -151,9 +173,26 @@ pub struct Requests {
     pub checks: u64,
     /// Counts the calls of `sync_schema`.
     pub syncs: u64,
+    /// Counts the requests for the rows of the logged tables that no stream carries.
+    pub row_syncs: u64,
+    /// Counts the requests to settle every doubt.
+    pub audits: u64,
+    /// The latest of those that includes the tables that were found to differ.
+    pub audits_of_differing: u64,
+    /// When a caller of `wait` last looked.
+    pub awaited_at: i64,
+    /// The worker should store its counts of each table's changes. It takes this back.
+    pub stores_counts: bool,
     /// The worker should store its position at once, though no change has moved it. It takes this back.
     pub stores_position: bool,
     pub hold: Option<Hold>,
+}
+
+impl Requests {
+    /// Work that would otherwise keep to its share of the time is then done at once.
+    pub fn is_awaited(&self) -> bool {
+        xact::now() - self.awaited_at < 2_000_000
+    }
 }
 
 /// Written by the worker as it starts and exits.
@@ -207,8 +246,23 @@ pub struct Status {
     pub failed_for: u64,
     /// The latest of [`Requests::syncs`] that has been carried out.
     pub synced_for: u64,
-    /// Every table is ready, with its indexes and constraints, and no other objects are due.
+    /// Likewise, of [`Requests::row_syncs`] and [`Requests::audits`].
+    pub rows_synced_for: u64,
+    pub audited_for: u64,
+    /// Unless someone waits, the schemas are not compared before this, nor is the audit taken further.
+    pub objects_rest_until: i64,
+    pub audit_rests_until: i64,
+    /// The last process that brought objects or rows has finished. The worker takes this back.
+    pub has_brought_objects: bool,
+    /// The publisher has logged tables that come by comparison.
+    pub has_compared_tables: bool,
+    /// Every table is ready, with its indexes and constraints.
     pub settled: bool,
+    /// Each table's changes are counted in `receiver.table_count` up to here.
+    pub counted_lsn: Lsn,
+    pub rate: Rate,
+    /// What is being brought of a whole database.
+    pub step: Option<Step>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -226,7 +280,7 @@ pub struct Entry {
     pub conflicts: [u64; CONFLICT_KINDS.len()],
 }
 
-pub const CONFLICT_KINDS: [&str; 8] = [
+pub const CONFLICT_KINDS: [&str; 9] = [
     "insert_exists",
     "update_exists",
     "multiple_unique_conflicts",
@@ -235,6 +289,7 @@ pub const CONFLICT_KINDS: [&str; 8] = [
     "update_origin_differs",
     "delete_origin_differs",
     "transaction_skipped",
+    "audit_mismatch",
 ];
 
 impl Entry {
@@ -274,6 +329,11 @@ impl Status {
         self.state = state;
         self.failure = failure;
         self.failed_for = request;
+    }
+
+    pub fn reading(&self) -> Reading {
+        let changes = self.counts.inserts + self.counts.updates + self.counts.deletes;
+        Reading { at: xact::now(), changes, applied: self.applied_lsn, end: self.publisher_lsn }
     }
 
     pub fn set_applied(&mut self, lsn: Lsn) {

@@ -195,7 +195,7 @@ fn own_rows(state: &TableState, share: &Share) -> Result<String> {
 
 /// A condition that holds for the rows that this source has now. It needs [`ONE_TIME_ZONE`].
 pub fn is_own_row(state: &TableState, share: &Share) -> Result<String> {
-    let current = state.mapping.current_rows();
+    let current = format!("{} AND {}", state.mapping.current_rows(), state.slice.as_deref().unwrap_or("true"));
     Ok(if has_later_sources(&state.local)? {
         format!("{current} AND (tableoid, ctid) IN ({})", own_rows(state, share)?)
     } else {

@@ -78,6 +78,9 @@ pub struct Subscription {
     pub two_phase: bool,
     /// The one that `clone` makes on the publisher.
     pub own_publication: Option<String>,
+    pub audit_seconds: f64,
+    /// A switchover or a cutover has given this side to the application.
+    pub is_handed_over: bool,
     pub started: bool,
 }
 
@@ -88,6 +91,7 @@ macro_rules! select {
                 'owner_oid', owner::oid::bigint,
                 'owner_is_superuser', EXISTS (SELECT FROM pg_roles WHERE oid = owner AND rolsuper),
                 'delay_micros', (extract(epoch FROM apply_delay) * 1e6)::bigint,
+                'audit_seconds', extract(epoch FROM audit),
                 'created_micros', (extract(epoch FROM created_at - '2000-01-01 00:00+00') * 1e6)::bigint,
                 'started', EXISTS (SELECT FROM receiver.started WHERE subscription = s.id AND database = $1::oid))
             FROM ",
@@ -139,7 +143,7 @@ impl Subscription {
         let format: Format = given.get("format").cloned().map_or(Ok(Format::Pgoutput), serde_json::from_value)?;
         let derived = json!({
             "id": 0, "name": name, "slot_name": name, "publications": [], "plugin": format.traits().default_plugin, "plugin_options": {},
-            "declared": false, "capturing": false, "owner": owner.to_u32().to_string(),
+            "declared": false, "capturing": false, "is_handed_over": false, "owner": owner.to_u32().to_string(),
         });
         let sql = format!(
             "SELECT to_jsonb(defaults) || $1::jsonb || $2::jsonb || jsonb_build_object('created_at', now()) FROM (SELECT {}) defaults",
@@ -213,6 +217,24 @@ impl Subscription {
         self.objects == Objects::All
     }
 
+    /// Whether its options say that this side is written to as well.
+    pub fn expects_writes(&self) -> bool {
+        self.origin == Origin::None || matches!(self.on_conflict, OnConflict::LocalWins | OnConflict::LatestWins)
+    }
+
+    pub fn audit_interval(&self) -> std::time::Duration {
+        std::time::Duration::try_from_secs_f64(self.audit_seconds).unwrap_or_default()
+    }
+
+    /// Takes effect at commit.
+    pub fn set_handed_over(&self, is_handed_over: bool) -> Result {
+        super::watch::changed();
+        spi::execute(
+            "UPDATE receiver.subscription SET is_handed_over = $2::boolean WHERE id = $1::integer",
+            &[&self.id, &is_handed_over],
+        )
+    }
+
     /// Refuses what would run `pg_dump` with the server's credentials, and the publisher's statements as their owners.
     pub fn require_superuser(&self, for_what: &str) -> Result {
         if self.owner_is_superuser {
@@ -244,6 +266,7 @@ impl Subscription {
             false => "DELETE FROM receiver.started WHERE subscription = $1::integer AND $2 IS NOT NULL",
         };
         spi::execute(sql, &[&self.id, &shared::database()])?;
+        super::watch::changed();
         self.restart_at_commit();
         Ok(())
     }

@@ -17,7 +17,7 @@ pub fn subscription(key: Key) -> Result {
             spi::dynamic(&format!("DELETE FROM receiver.{table} WHERE {filter}"), &[&key.id]).map(drop)
         })
     };
-    delete(&["copy_part", "stash", "column_place"], by_table)?;
+    delete(&["copy_part", "stash", "column_place", "doubt", "table_proof", "table_count"], by_table)?;
     delete(&["parked_change", "parked_key"], by_parked)?;
     let direct = [
         "progress",

@@ -119,6 +119,9 @@ pub struct TableState {
     pub mapping: Mapping,
     /// `map_table` has given it another name.
     pub is_renamed: bool,
+    /// The audit narrows a table to the rows that pass this condition.
+    #[serde(skip)]
+    pub slice: Option<String>,
 }
 
 macro_rules! select {
@@ -217,6 +220,8 @@ pub fn register(subscription: &Subscription, remote: &Name, oid: u32, phase: Pha
     let id = subscription.id;
     let phase = phase.name();
     let row = spi::one(sql, &[&id, &remote.schema, &remote.name, &oid, &local.schema, &local.name, &phase, &divides])?;
+    super::proof::start_over(row.value()?)?;
+    super::watch::changed();
     spi::one(select!("id = $1::integer"), &[&row.get()])?.json()
 }
 
@@ -244,6 +249,7 @@ impl TableState {
             has_places: false,
             mapping,
             is_renamed: false,
+            slice: None,
         }
     }
 
@@ -277,8 +283,12 @@ impl TableState {
             SET remote_schema = j #>> '{remote,schema}', remote_name = j #>> '{remote,name}', remote_oid = n.remote_oid,
                 local_schema = j #>> '{local,schema}', local_name = j #>> '{local,name}', replace_rows = n.replace_rows,
                 storage = n.storage, membership = n.membership, is_resync = n.is_resync AND n.replace_rows
-            FROM CAST($2 AS jsonb) j, jsonb_populate_record(NULL::receiver.table_state, j) n WHERE t.id = $1::integer";
-        spi::execute(sql, &[&self.id, &serde_json::to_value(self)?])
+            FROM CAST($2 AS jsonb) j, jsonb_populate_record(NULL::receiver.table_state, j) n, receiver.table_state old
+            WHERE t.id = $1::integer AND old.id = t.id RETURNING (old.local_schema, old.local_name) <> (t.local_schema, t.local_name)";
+        if spi::one(sql, &[&self.id, &serde_json::to_value(self)?])?.flag() {
+            super::watch::changed();
+        }
+        Ok(())
     }
 
     pub fn resync_call(&self, subscription: &Subscription) -> String {

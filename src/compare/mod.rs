@@ -5,6 +5,7 @@
 mod as_applied;
 mod columns;
 pub mod rewrite;
+pub mod sample;
 
 use crate::apply::binding::Binding;
 use crate::apply::transform::Transform;
@@ -54,6 +55,12 @@ pub struct Tally {
 impl Tally {
     pub fn total(self) -> u64 {
         self.missing + self.extra + self.different
+    }
+}
+
+impl std::fmt::Display for Tally {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} rows missing, {} extra and {} different", self.missing, self.extra, self.different)
     }
 }
 

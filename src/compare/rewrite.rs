@@ -12,7 +12,9 @@ use crate::catalog::tables::TableState;
 use crate::error::{Error, Result};
 use crate::pg::tempfile::TempFile;
 use crate::pg::{Oid, erase, spi, text};
-use crate::row::{Field, Param};
+use crate::publisher::Reader;
+use crate::publisher::catalog::Published;
+use crate::row::{Field, Param, Row};
 use plan::{Replacement, Transform};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -184,21 +186,11 @@ fn rewrite_differing(
         (repairs.inserts, &binding, false),
     ] {
         in_groups(wanted, |wanted: Vec<(Place, Texts)>| {
-            let (oids, ctids): (Vec<u32>, Vec<&String>) =
-                wanted.iter().map(|(place, _)| (place.heap, &place.ctid)).unzip();
-            let [oids, ctids] =
-                [oids.to_text(), ctids.to_text()].map(|array| text::literal(&array.unwrap_or_default()));
-            let query = format!(
-                "SELECT tableoid, ctid, {} FROM {} AND ctid = ANY ({ctids}::tid[]) AND (tableoid, ctid) IN (SELECT * FROM unnest({oids}::oid[], {ctids}::tid[]))",
-                table.column_list(),
-                table.rows()
-            );
-            let rows = source.reader.query(table, &query)?;
+            let rows = fetch(source.reader, table, &Vec::from_iter(wanted.iter().map(|(place, _)| place)))?;
             let mut carried: HashMap<Place, Texts> = wanted.into_iter().collect();
             as_in_stream(subscription, || {
-                for mut row in rows {
-                    let mut values = row.0.split_off(row.0.len().min(2));
-                    values.extend(carried.remove(&row.read()?).unwrap_or_default());
+                for (place, mut values) in rows {
+                    values.extend(carried.remove(&place).unwrap_or_default());
                     let new = tuple(&values, &mut scratch);
                     batch.push(
                         binding,
@@ -211,6 +203,25 @@ fn rewrite_differing(
         })?;
     }
     Ok(tally)
+}
+
+/// The publisher's rows at these places of a table that is pinned.
+pub(super) fn fetch(reader: &mut Reader, table: &Published, places: &[&Place]) -> Result<Vec<(Place, Texts)>> {
+    if places.is_empty() {
+        return Ok(Vec::new());
+    }
+    let (oids, ctids): (Vec<u32>, Vec<&String>) = places.iter().map(|place| (place.heap, &place.ctid)).unzip();
+    let [oids, ctids] = [oids.to_text(), ctids.to_text()].map(|array| text::literal(&array.unwrap_or_default()));
+    let query = format!(
+        "SELECT tableoid, ctid, {} FROM {} AND ctid = ANY ({ctids}::tid[]) AND (tableoid, ctid) IN (SELECT * FROM unnest({oids}::oid[], {ctids}::tid[]))",
+        table.column_list(),
+        table.rows()
+    );
+    let split = |mut row: Row| {
+        let values = row.0.split_off(row.0.len().min(2));
+        Ok((row.read()?, values))
+    };
+    reader.query(table, &query)?.into_iter().map(split).collect()
 }
 
 fn local_place(place: Place) -> Result<(Oid, erase::Place)> {

@@ -6,9 +6,9 @@ use crate::apply::commit_at;
 use crate::apply::feed::Feed;
 use crate::apply::target::Target;
 use crate::catalog::registry::Copier;
-use crate::catalog::sources;
 use crate::catalog::subscription::{OnConflict, OnError, Subscription};
 use crate::catalog::tables::{self, Phase, TableState};
+use crate::catalog::{proof, sources};
 use crate::error::{Error, Result};
 use crate::failpoint;
 use crate::pg::codec::RemoteType;
@@ -95,7 +95,19 @@ pub fn work(subscription: &Rc<Subscription>, reader: &mut Reader, snapshot: &Sna
                 }
                 copy_part(subscription, reader, snapshot, &state, &part, fetched.remove(&part.id), &progress)
             };
+            let reason = "the stream has left out changes to it";
+            let is_unasked = state.replace_rows && !state.is_resync && sources::has_own_rows(&state)?;
+            // A write that is noted by the end may be one that the copy has replaced.
+            let require_unwritten = || {
+                if is_unasked && proof::is_written(state.id)? {
+                    Err(state.written_here(subscription, reason))
+                } else {
+                    Ok(())
+                }
+            };
+            require_unwritten()?;
             let rows = report::catch(copy).map_err(|error| with_hint(error).during(doing))?;
+            require_unwritten()?;
             spi::execute(
                 "UPDATE receiver.copy_part SET copied_at = $2::pg_lsn, rows = $3::bigint WHERE id = $1::bigint",
                 &[&after, &snapshot.lsn, &rows],

@@ -6,7 +6,7 @@ use crate::apply::target::Target;
 use crate::apply::truncate::truncate;
 use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::catalog::tables::{self, Phase, TableState};
-use crate::catalog::{column_history, owners, progress, sources};
+use crate::catalog::{column_history, owners, progress, proof, sources};
 use crate::database;
 use crate::error::{Error, Result};
 use crate::pg::text::Name;
@@ -27,6 +27,8 @@ use stream::life::Event;
 
 /// Each holds a few locks until its transaction ends.
 const TABLES_A_TRANSACTION: usize = 100;
+
+const INTERRUPTED: &str = "its copy was interrupted";
 
 struct Job {
     state: TableState,
@@ -281,9 +283,15 @@ fn plan_table(
         (true, _) if earlier.parts_left == 0 => return Ok(0),
         // A shard may have committed the part that this side has not.
         _ if takes_sql => state.replace_rows |= earlier.is_same.is_some(),
-        (true, _) if state.mapping.mode.end_column().is_some() => sources::erase_own_rows(&state)?,
+        (true, _) if state.mapping.mode.end_column().is_some() => {
+            state.require_unwritten(subscription, INTERRUPTED)?;
+            sources::erase_own_rows(&state)?
+        }
         (true, true) if can_resume(ddl, &state, table)? => return Ok(earlier.parts_left),
-        (true, true) if !has_replica_triggers(&state)? => truncate(subscription, &[&state], false)?,
+        (true, true) if !has_replica_triggers(&state)? => {
+            state.require_unwritten(subscription, INTERRUPTED)?;
+            truncate(subscription, &[&state], false)?
+        }
         (true, _) => state.replace_rows = true,
         // Its columns may have changed since it was created, and the way of `replace_rows` deals with that.
         (false, _) => state.replace_rows |= earlier.is_same == Some(false) && !sources::has_own_rows(&state)?,
@@ -291,12 +299,17 @@ fn plan_table(
     state.forget_parts()?;
     let is_preset = size.is_some() && sources::belongs_to_extension(&state)?;
     state.replace_rows |= is_preset && !state.is_later_source;
-    // The publisher has made it logged. A crash would empty it here, where its rows are an earlier copy.
+    // Its rows have come by comparison so far.
     if let Some(found) = local::relation(&state.local)?
-        && local::is_unlogged(&state.local)?
-        && owners::version(subscription.id, found.id().oid)?.is_some()
+        && let Some(version) = owners::version(subscription.id, found.id().oid)?
     {
-        ddl.run_in(found.owner, &state.local.schema, &format!("ALTER TABLE {} SET LOGGED", state.local))?;
+        if local::is_unlogged(&state.local)? {
+            ddl.run_in(found.owner, &state.local.schema, &format!("ALTER TABLE {} SET LOGGED", state.local))?;
+        }
+        if version == owners::WRITTEN_HERE {
+            proof::note_write(state.id, true)?;
+        }
+        owners::set_version(subscription.id, found.id().oid, None)?;
         state.replace_rows |= sources::has_own_rows(&state)?;
     }
     if state.replace_rows {
@@ -320,6 +333,9 @@ fn plan_table(
                     state.resync_call(subscription)
                 ),
             ));
+        }
+        if size.is_none() || merges && sources::has_own_rows(&state)? {
+            proof::keep_rows(state.id, proof::NOT_COPIED)?;
         }
         if ddl.lsn != Lsn::NONE {
             column_history::record(&state, ddl.lsn, &table.columns)?;

@@ -1,30 +1,45 @@
-//! The rows of unlogged tables and materialized views, which no stream carries. They come as a repair's do.
+//! The rows that no stream carries: those of unlogged tables, materialized views, and tables that a clone cannot publish.
+//! They come as a repair's do.
 //!
 //! A view's rows are copied, not computed: they are then those that its readers saw, however old or random.
 use super::Finding;
 use crate::apply::Triggers;
 use crate::catalog::mapping::Mapping;
 use crate::catalog::subscription::Subscription;
-use crate::catalog::tables::TableState;
-use crate::catalog::{owners, sources};
+use crate::catalog::tables::{self, Phase, TableState};
+use crate::catalog::{owners, proof, sources};
 use crate::compare::rewrite::{self, Differing, Rules};
 use crate::compare::{self, Comparison, SAME_TEXT, Snapshotted};
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::role::{self, Ownership};
-use crate::pg::text::literal;
-use crate::pg::{Oid, matview, spi, xact};
-use crate::publisher::catalog::Published;
+use crate::pg::text::{Name, literal};
+use crate::pg::{Oid, matview, spi, table, xact};
+use crate::publisher::catalog::{COMPARED, PUBLISHED, Published};
 use crate::publisher::{Publisher, Reader};
 use crate::row::{self, Json, record, records};
 use crate::schema::create::Within;
 use crate::schema::pending::Awaits;
 use crate::schema::{Ddl, guard, local, parts};
 use crate::sqlstate;
+use dump::CatalogId;
+use plan::guard::Claim;
 use std::rc::Rc;
 
 const LOCAL: &str = "SELECT oid, relowner, relnamespace, relispopulated FROM pg_class
-    WHERE oid = to_regclass($1) AND CASE WHEN $2::boolean THEN relkind = 'm' ELSE relkind = 'r' AND relpersistence = 'u' END";
+    WHERE oid = to_regclass($1) AND CASE WHEN $2::boolean THEN relkind = 'm' ELSE relkind = 'r' END";
+
+const IS_EXTENSIONS: &str =
+    "SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_class'::regclass, $1::oid, 'e')";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Which {
+    Logged,
+    All,
+}
+
+/// The kind of a finding about such rows.
+pub const ROWS: &str = "rows of";
 
 const ALL_ROWS: Rules =
     Rules { adds_missing: true, differing: Differing::Replace, removes_extra: Some(Triggers::Skip) };
@@ -33,9 +48,9 @@ record! { struct Remote { table: Json<Published>, is_view: bool, is_populated: b
 record! { struct Local { oid: Oid, owner: Oid, schema: Oid, is_populated: bool } }
 
 /// Returns those that it could not bring.
-pub fn bring(ddl: Ddl<'_>, publisher: &mut Connection, within: Within) -> Result<Vec<Finding>> {
+pub fn bring(ddl: Ddl<'_>, publisher: &mut Connection, which: Which, within: Within) -> Result<Vec<Finding>> {
     let mut left = Vec::new();
-    let listed: Vec<Remote> = records(publisher.query(include_str!("../../sql/publisher/unstreamed.sql"), &[])?)?;
+    let listed = list(ddl.subscription, publisher, which)?;
     if listed.is_empty() {
         return Ok(left);
     }
@@ -54,7 +69,7 @@ pub fn bring(ddl: Ddl<'_>, publisher: &mut Connection, within: Within) -> Result
             Err(error) if error.passes_by_itself() => return Err(error),
             Err(error) => {
                 let name = within.run(|| Ok(remote.table.0.name.to_string()))?;
-                left.push(Finding::new("rows of", name, "not copied").because(&error.without_rows()))
+                left.push(Finding::new(ROWS, name, "not copied").because(&error.without_rows()))
             }
             Ok(()) => {}
         }
@@ -62,15 +77,77 @@ pub fn bring(ddl: Ddl<'_>, publisher: &mut Connection, within: Within) -> Result
     Ok(left)
 }
 
+fn list(subscription: &Subscription, publisher: &mut Connection, which: Which) -> Result<Vec<Remote>> {
+    let sql = format!("{PUBLISHED}{COMPARED}{}", include_str!("../../sql/publisher/unstreamed.sql"));
+    let is_clone = subscription.own_publication.is_some();
+    records(
+        publisher.query(
+            &sql,
+            &[&subscription.publications, &subscription.brings_all(), &is_clone, &(which == Which::All)],
+        )?,
+    )
+}
+
+pub fn names(subscription: &Subscription, publisher: &mut Connection, which: Which) -> Result<Vec<String>> {
+    Ok(list(subscription, publisher, which)?.iter().map(|remote| remote.table.0.name.to_string()).collect())
+}
+
+/// Whether the relation may have rows that were written here. One that the stream has carried so far is taken over.
+fn has_rows_of_its_own(ddl: Ddl<'_>, state: &TableState, local: &Local) -> Result<bool> {
+    let id = ddl.subscription.id;
+    let oid = local.oid.to_u32();
+    if let Some(streamed) = tables::by_name(id, &state.remote)? {
+        if streamed.state != Phase::Unpublished {
+            return Err(Error::coded(
+                Kind::Publisher,
+                sqlstate::SERIALIZATION_FAILURE,
+                "a table has just left the publications",
+            ));
+        }
+        if !streamed.may_replace_rows(ddl.subscription)
+            || streamed.has_parked
+            || streamed.policy()?.holds_other_rows()
+            || streamed.local != state.local
+        {
+            return Err(Error::setup(
+                "it has left the publications, and its rows here are not a mere copy",
+                "On the publisher, give it a replica identity.",
+            ));
+        }
+        let version = if proof::is_written(streamed.id)? { owners::WRITTEN_HERE } else { "streamed" };
+        owners::claim(id, CatalogId { class: dump::RELATION, oid }, "", Claim::Created)?;
+        owners::set_version(id, oid, Some(version))?;
+        streamed.remove()?;
+    }
+    let stored = owners::version(id, oid)?;
+    if stored.is_none() && !spi::query(IS_EXTENSIONS, &[&oid])?.is_empty() {
+        owners::claim(id, CatalogId { class: dump::RELATION, oid }, "", Claim::Created)?;
+        // Such a table comes with rows, but not with scheduled jobs.
+        return Ok(is_cron_job(&state.local) && sources::has_rows(state)?);
+    }
+    Ok(stored.is_none_or(|version| version == owners::WRITTEN_HERE) && local.is_populated && sources::has_rows(state)?)
+}
+
+fn is_cron_job(table: &Name) -> bool {
+    *table == Name::new("cron", "job")
+}
+
 fn relation(ddl: Ddl<'_>, subscription: &Rc<Subscription>, reader: &mut Reader, remote: &Remote) -> Result {
     let table = &remote.table.0;
     let name = table.name.quoted();
     // One that is not here is a difference between the schemas.
     let Some(local) = spi::one(LOCAL, &[&name, &remote.is_view])?.found::<Local>()? else { return Ok(()) };
-    let state = TableState::unpublished(subscription.id, &table.name, table.oid, mapping_of(subscription, table)?);
+    let mut state = TableState::unpublished(subscription.id, &table.name, table.oid, mapping_of(subscription, table)?);
+    let holds_jobs = is_cron_job(&table.name) && !spi::query(IS_EXTENSIONS, &[&local.oid])?.is_empty();
+    if holds_jobs {
+        state.mapping.columns.insert("active".into(), "active AND false".into());
+    }
+    let is_equal = |reader: &mut Reader| {
+        Ok::<_, Error>(!Comparison::begin(subscription, reader, &[(table, &state)])?.iter().any(Comparison::differs))
+    };
+    let is_in_the_way = has_rows_of_its_own(ddl, &state, &local)? && !(remote.is_populated && is_equal(reader)?);
+    guard::require_copied_rows(ddl, &table.name, is_in_the_way)?;
     let stored = owners::version(subscription.id, local.oid.to_u32())?;
-    let has_rows_of_its_own = stored.is_none() && local.is_populated && sources::has_rows(&state)?;
-    guard::require_copied_rows(ddl, &table.name, has_rows_of_its_own)?;
     if !remote.is_populated {
         return if local.is_populated { guard::empty_view(&table.name) } else { Ok(()) };
     }
@@ -91,9 +168,7 @@ fn relation(ddl: Ddl<'_>, subscription: &Rc<Subscription>, reader: &mut Reader, 
     if local.is_populated && Some(both()?) == stored {
         return Ok(());
     }
-    let differs = !local.is_populated
-        || !remote.is_view
-        || Comparison::begin(subscription, reader, &[(table, &state)])?.iter().any(Comparison::differs);
+    let differs = !local.is_populated || !remote.is_view || !is_equal(reader)?;
     if differs {
         if remote.is_view {
             guard::empty_view(&table.name)?;
@@ -104,7 +179,24 @@ fn relation(ddl: Ddl<'_>, subscription: &Rc<Subscription>, reader: &mut Reader, 
         xact::with_fresh_snapshot(|| rewrite::table(subscription, &mut source, &state, ALL_ROWS))?;
         parts::pending(ddl, Awaits::Rows(table.oid))?.iter().try_for_each(|check| parts::create(ddl, check))?;
     }
-    owners::set_version(subscription.id, local.oid.to_u32(), &both()?)
+    if holds_jobs {
+        let active =
+            row::first(reader.query(table, "SELECT coalesce(array_agg(jobid), '{}') FROM cron.job WHERE active")?);
+        let release = format!("{}{})", dump::undo::RELEASE_JOBS, literal(active.text()));
+        owners::set_withheld(subscription.id, local.oid.to_u32(), &vec![release])?;
+        // The launcher of pg_cron reads its jobs again when their table's definition may have changed.
+        table::invalidate(local.oid);
+    }
+    // A write that was noted meanwhile has committed by the time that its row can be locked.
+    let now = owners::lock_version(subscription.id, local.oid.to_u32())?;
+    if now != stored {
+        return Err(Error::coded(
+            Kind::Local,
+            sqlstate::SERIALIZATION_FAILURE,
+            format!("{name} has been written here meanwhile"),
+        ));
+    }
+    owners::set_version(subscription.id, local.oid.to_u32(), Some(&both()?))
 }
 
 /// Such a relation is made as the publisher has it, so of its mapping only the expressions for those columns apply.

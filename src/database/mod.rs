@@ -20,7 +20,7 @@ pub mod way_back;
 pub use cluster::bring as bring_roles;
 pub use large_objects::LargeObjects;
 pub use reading::require_readable;
-pub use steps::{release_withheld, withhold};
+pub use steps::{hand_over, take_back};
 
 use crate::error::{Error, Result};
 use crate::pg::{report, spi};

@@ -1,10 +1,13 @@
-//! The publication that `clone` makes. A superuser's has all tables; another role's lists those that it owns.
-use super::Finding;
+//! The publication that `clone` makes. It lists the role's tables that can be published without harm to the application.
+//!
+//! A publication of all tables would make UPDATE and DELETE fail on any that is created with no primary key. Such a table
+//! is left out here, and its rows come by comparison.
+use super::{Finding, fence};
 use crate::catalog::subscription::{self, Subscription};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
 use crate::publisher::Publisher;
-use crate::publisher::catalog::PUBLISHED;
+use crate::publisher::catalog::{COMPARED, PUBLISHED};
 use crate::row::{list, record, records};
 use crate::sqlstate;
 
@@ -16,7 +19,7 @@ const ONE_AT_A_TIME: &str = "SELECT pg_advisory_xact_lock(1885827698, 3);";
 
 record! {
     /// A row of `sql/publisher/unpublished.sql`.
-    struct Unpublished { name: String, holds_rows: bool, is_out_of_reach: bool, fix: Option<String> }
+    struct Unpublished { is_compared: bool, name: String, holds_rows: bool, is_out_of_reach: bool, fix: Option<String> }
 }
 
 pub fn name_for(slot: &str) -> String {
@@ -29,8 +32,9 @@ pub fn own(subscription: &Subscription) -> Option<&String> {
 }
 
 fn tables(subscription: &Subscription, publisher: &mut Connection) -> Result<Vec<Unpublished>> {
-    let sql = format!("{PUBLISHED}{}", include_str!("../../sql/publisher/unpublished.sql"));
-    records(publisher.query(&sql, &[&subscription.publications])?)
+    let sql = format!("{PUBLISHED}{COMPARED}{}", include_str!("../../sql/publisher/unpublished.sql"));
+    let is_clone = subscription.own_publication.is_some();
+    records(publisher.query(&sql, &[&subscription.publications, &subscription.brings_all(), &is_clone])?)
 }
 
 /// Before the slot is made, since the stream cannot start from before its publication.
@@ -51,7 +55,7 @@ pub fn ensure(subscription: &Subscription) -> Result {
         }
         None => create(subscription, &mut publisher, name)?,
     }
-    extend(subscription, &mut publisher)
+    mend(subscription, &mut publisher)
 }
 
 fn create(subscription: &Subscription, publisher: &mut Connection, name: &str) -> Result {
@@ -63,31 +67,88 @@ fn create(subscription: &Subscription, publisher: &mut Connection, name: &str) -
             ));
         }
     }
-    let is_superuser = publisher.one("SELECT current_setting('is_superuser')::boolean", &[])?.flag();
-    let what = if is_superuser { "FOR ALL TABLES" } else { "" };
-    publisher.query(&format!("{ONE_AT_A_TIME} CREATE PUBLICATION {name} {what}"), &[]).map(drop)
+    publisher.query(&format!("{ONE_AT_A_TIME} CREATE PUBLICATION {name}"), &[]).map(drop)
 }
 
-/// Adds the new tables that can be published without harm.
-pub fn extend(subscription: &Subscription, publisher: &mut Connection) -> Result {
+/// Adds the tables that are fit to be published, and takes out those that no longer are.
+pub fn mend(subscription: &Subscription, publisher: &mut Connection) -> Result {
     let Some(name) = own(subscription) else { return Ok(()) };
-    let tables = tables(subscription, publisher)?.into_iter().filter(|table| table.fix.is_none());
-    add_tables(publisher, name, &tables.map(|table| table.name).collect::<Vec<_>>())
+    let sql = "SELECT puballtables, current_setting('is_superuser')::boolean AND to_regnamespace($2) IS NULL FROM pg_publication
+        WHERE pubname = $1::name AND pg_has_role(pubowner, 'USAGE') AND NOT pg_is_in_recovery()";
+    record! { struct Found { has_all_tables: bool, lacks_guard: bool } }
+    let Some(found) = publisher.one(sql, &[name, &guard_schema(subscription)])?.found::<Found>()? else {
+        return Ok(());
+    };
+    fence::act_unseen(publisher)?;
+    if found.lacks_guard {
+        let script = include_str!("../../sql/publisher/guard.sql")
+            .replace("@unfit@", &unfit("c.oid = ANY (tables)"))
+            .replace("@schema@", &guard_schema(subscription))
+            .replace("@publication@", name);
+        publisher.query(&format!("{ONE_AT_A_TIME} {script}"), &[])?;
+    }
+    if !found.has_all_tables {
+        return list_fit_tables(publisher, name);
+    }
+    // That of an earlier release. The stream finds its publication by name, so one takes the other's place with no gap.
+    let next = successor(name);
+    publisher.query(&format!("{ONE_AT_A_TIME} DROP PUBLICATION IF EXISTS {next}; CREATE PUBLICATION {next}"), &[])?;
+    list_fit_tables(publisher, &next)?;
+    publisher
+        .query(&format!("{ONE_AT_A_TIME} DROP PUBLICATION {name}; ALTER PUBLICATION {next} RENAME TO {name}"), &[])
+        .map(drop)
+}
+
+fn successor(publication: &str) -> String {
+    publication.replacen("pg_receiver_", "pg_receiver_next_", 1)
+}
+
+/// Its triggers' names are a little longer, and have to fit in 63 bytes.
+fn guard_schema(subscription: &Subscription) -> String {
+    subscription::derived_name("receiver_ddl_g", subscription.own_publication.as_deref().unwrap_or_default())
+}
+
+fn unfit(candidates: &str) -> String {
+    include_str!("../../sql/publisher/unfit.sql").replace("@candidate@", candidates)
+}
+
+pub(super) fn list_fit_tables(server: &mut Connection, publication: &str) -> Result {
+    record! { struct Misplaced { name: String, is_listed: bool } }
+    let sql = unfit("c.oid >= 16384") + include_str!("../../sql/publisher/misplaced.sql");
+    let misplaced: Vec<Misplaced> = records(server.query(&sql, &[&publication])?)?;
+    for (action, is_listed) in [("DROP", true), ("ADD", false)] {
+        let tables = misplaced.iter().filter(|table| table.is_listed == is_listed);
+        alter(server, publication, action, &Vec::from_iter(tables.map(|table| table.name.clone())))?;
+    }
+    Ok(())
 }
 
 /// Only a statement about one table waits long for its lock, as it has to for autovacuum to give way.
-pub(super) fn add_tables(server: &mut Connection, publication: &str, tables: &[String]) -> Result {
-    let adding = |tables: &[String], wait: &str| {
+pub(super) fn alter(server: &mut Connection, publication: &str, action: &str, tables: &[String]) -> Result {
+    let altering = |tables: &[String], wait: &str| {
         let tables = list(tables, |table| format!("ONLY {table}"));
-        format!("SET LOCAL lock_timeout = '{wait}'; {ONE_AT_A_TIME} ALTER PUBLICATION {publication} ADD TABLE {tables}")
+        format!(
+            "SET LOCAL lock_timeout = '{wait}'; {ONE_AT_A_TIME} ALTER PUBLICATION {publication} {action} TABLE {tables}"
+        )
     };
     for some in tables.chunks(TABLES_A_STATEMENT) {
-        server.send(&adding(some, "50ms"), &[])?;
+        server.send(&altering(some, "50ms"), &[])?;
         match server.rows() {
             Err(error) if error.code == sqlstate::LOCK_NOT_AVAILABLE => {
-                some.chunks(1).try_for_each(|table| server.query(&adding(table, "1500ms"), &[]).map(drop))?
+                some.chunks(1).try_for_each(|table| server.query(&altering(table, "1500ms"), &[]).map(drop))?
             }
-            added => drop(added?),
+            // A table has been dropped, renamed or altered since it was looked at.
+            Err(error)
+                if error.is_any(&[
+                    sqlstate::UNDEFINED_TABLE,
+                    sqlstate::UNDEFINED_OBJECT,
+                    sqlstate::INVALID_SCHEMA_NAME,
+                    sqlstate::INVALID_PARAMETER_VALUE,
+                ]) =>
+            {
+                return Err(Error::coded(Kind::Publisher, sqlstate::SERIALIZATION_FAILURE, error.message.clone()));
+            }
+            altered => drop(altered?),
         }
     }
     Ok(())
@@ -96,13 +157,23 @@ pub(super) fn add_tables(server: &mut Connection, publication: &str, tables: &[S
 /// Also the one that `alter` has taken out of a clone's list.
 pub fn remove(subscription: &Subscription, publisher: &mut Connection) -> Result {
     let Some(name) = &subscription.own_publication else { return Ok(()) };
-    publisher.query(&format!("{ONE_AT_A_TIME} DROP PUBLICATION IF EXISTS {name}"), &[]).map(drop)
+    let guard = guard_schema(subscription);
+    publisher.query(&format!("{ONE_AT_A_TIME} DROP PUBLICATION IF EXISTS {name}, {}", successor(name)), &[])?;
+    if publisher
+        .one("SELECT pg_has_role(nspowner, 'USAGE') FROM pg_namespace WHERE nspname = $1::name", &[&guard])?
+        .flag()
+    {
+        publisher.query(&format!("DROP SCHEMA {guard} CASCADE"), &[])?;
+    }
+    Ok(())
 }
 
 pub(super) fn unpublished(subscription: &Subscription, publisher: &mut Connection) -> Result<Vec<Finding>> {
     let finding = |table: Unpublished| {
         let advice = match &table.fix {
-            _ if table.is_out_of_reach => "it is an extension's, and has the rows here that it came with".into(),
+            _ if table.is_out_of_reach => {
+                "it is an extension's that the role may not read, and has the rows here that it came with".into()
+            }
             Some(fix) => format!("on the publisher, first run {fix}"),
             None if own(subscription).is_some() => "call receiver.sync_schema".into(),
             None => "add it to a publication of the subscription".into(),
@@ -112,8 +183,11 @@ pub(super) fn unpublished(subscription: &Subscription, publisher: &mut Connectio
             ..Finding::new("table", table.name, format!("not published: {advice}"))
         }
     };
-    let mut findings: Vec<Finding> =
-        tables(subscription, publisher)?.into_iter().filter(|table| table.holds_rows).map(finding).collect();
+    let mut findings: Vec<Finding> = tables(subscription, publisher)?
+        .into_iter()
+        .filter(|table| table.holds_rows && !table.is_compared)
+        .map(finding)
+        .collect();
     findings.extend(in_our_schema(publisher)?);
     Ok(findings)
 }

@@ -1,15 +1,16 @@
 //! Removes one difference. Nothing that holds rows is dropped, and the columns of a published table are the stream's.
-use crate::catalog::owners;
 use crate::catalog::subscription::Subscription;
+use crate::catalog::{owners, proof};
 use crate::error::{Error, Kind, Result};
 use crate::pg::text::{self, Name};
 use crate::pg::{Oid, role, spi, version};
 use crate::schema::object::{Details, IndexOrConstraint, Object};
 use crate::schema::{Ddl, guard, parts, rights, statements};
 use crate::sqlstate;
+use description::Address;
 use dump::compare::Difference;
 use dump::{CatalogId, Entry, not_null, undo};
-use plan::guard::Loss;
+use plan::guard::{Claim, Loss};
 use std::collections::{HashMap, HashSet};
 
 /// The server runs nobody's code for these, and some are not for an ordinary owner to make.
@@ -137,6 +138,13 @@ impl<'a> Steps<'a> {
             return self.run(entry, &entry.statements.iter().map(|sql| format!("{sql}{version}")).collect::<Vec<_>>());
         }
         self.run(entry, &entry.statements)?;
+        // It is held only once it is known as ours, and the next session may log in before the next comparison.
+        if entry.kind == "EVENT TRIGGER" {
+            let address =
+                Address { kind: "event trigger".into(), names: vec![entry.name.clone()], arguments: Vec::new() };
+            owners::find(&address)?
+                .map_or(Ok(()), |id| owners::claim(self.ddl.subscription.id, id, "", Claim::Created))?;
+        }
         // Its grants come later, in a transaction of their own.
         if let Some((word, name)) = entry.grant_target() {
             rights::close(
@@ -246,13 +254,22 @@ impl<'a> Steps<'a> {
     }
 }
 
-/// Lets the triggers and rules that are enabled ALWAYS or REPLICA on the publisher be so here, now that the stream ends.
-pub fn release_withheld(subscription: &Subscription) -> Result {
-    run_each(subscription, owners::withheld(subscription.id)?)
+/// Gives this side to the application: it takes writes, and its triggers, rules and jobs act as the publisher's did.
+pub fn hand_over(subscription: &Subscription) -> Result {
+    if subscription.is_handed_over {
+        return Ok(());
+    }
+    run_each(subscription, owners::withheld(subscription.id)?)?;
+    subscription.set_handed_over(true)
 }
 
 /// Takes that back, before the stream goes on.
-pub fn withhold(subscription: &Subscription) -> Result {
+pub fn take_back(subscription: &Subscription) -> Result {
+    if !subscription.is_handed_over {
+        return Ok(());
+    }
+    subscription.set_handed_over(false)?;
+    proof::keep_all_rows(subscription.id, "the application may have written to it here")?;
     run_each(subscription, owners::withheld(subscription.id)?.iter().filter_map(|sql| undo::withheld(sql)).collect())
 }
 

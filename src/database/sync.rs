@@ -2,6 +2,7 @@
 //!
 //! A dump is of now, and the stream may be behind it or ahead. So nothing is done until the stream has reached the dump,
 //! and all starts over if a published table has been altered since: the stream's work would look like a difference.
+use super::contents::Which;
 use super::reading::{self, Reading, Schema};
 use super::steps::{Source, Steps};
 use super::verdicts::{Verdict, Verdicts};
@@ -9,6 +10,7 @@ use super::verify;
 use super::{Finding, LargeObjects, cluster, contents, publication};
 use crate::background::to_end;
 use crate::catalog::due::{self, Due};
+use crate::catalog::registry::Step;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::{control, owners, tables};
 use crate::compare::SAME_TEXT;
@@ -25,16 +27,20 @@ use dump::compare::Difference;
 use dump::{CatalogId, Entry};
 use plan::guard::Claim;
 use std::collections::{HashMap, HashSet};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use stream::Lsn;
 
 /// Each brings what the one before has had to drop, or could not make yet.
 const ROUNDS: usize = 8;
 /// For a step whose table is busy, before all starts over.
 const TRIES: u32 = 20;
+/// Under a stream of migrations, so many times as long is left between two runs as one takes.
+const RESTS: u32 = 9;
 
 pub fn is_due(subscription: &Subscription) -> Result<bool> {
-    let is_asked = subscription.key().with(|entry| entry.requests.syncs > entry.status.synced_for);
+    let is_asked = subscription.key().with(|entry| {
+        entry.requests.syncs > entry.status.synced_for || entry.requests.row_syncs > entry.status.rows_synced_for
+    });
     Ok(is_asked || due::is_due(subscription.id)?)
 }
 
@@ -42,7 +48,9 @@ pub fn is_due(subscription: &Subscription) -> Result<bool> {
 pub fn before_tables(ddl: Ddl<'_>, publisher: &mut Connection, is_first: bool) -> Result {
     ddl.subscription.require_superuser("bring all objects")?;
     trust::require_no_foreign_relations(ddl.subscription, publisher)?;
+    show_step(ddl.subscription, Step::Roles, "bringing roles");
     in_one_time_zone(publisher, |publisher| cluster::bring(ddl, publisher))?;
+    show_step(ddl.subscription, Step::Tables, "creating tables");
     due::fall_due(ddl.subscription.id, if is_first { Due::Everything } else { Due::Schema })
 }
 
@@ -69,45 +77,96 @@ pub fn before_rows(ddl: Ddl<'_>, reader: &mut Reader, created: &[Object]) -> Res
     Ok(())
 }
 
+fn show_step(subscription: &Subscription, step: Step, doing: &str) {
+    subscription.key().with(|entry| entry.status.step = Some(step));
+    process::show_activity(doing, true);
+}
+
 /// No transaction is open. It leaves everything due if a table has to be copied first.
 pub fn run(subscription: &Subscription) -> Result {
+    let began = Instant::now();
     let key = subscription.key();
-    let (syncs, is_asked) = key.with(|entry| (entry.requests.syncs, entry.requests.syncs > entry.status.synced_for));
-    process::show_activity("comparing the schemas", true);
+    let (asked, is_asked) = key.with(|entry| (entry.requests, entry.requests.syncs > entry.status.synced_for));
     let requests =
         xact::transaction(|| subscription.require_superuser("bring all objects").and_then(|()| due::requests(key.id)))?;
     let server = Publisher::of(subscription)?;
+    xact::transaction(|| publication::mend(subscription, &mut server.sql()?))?;
     let mut publisher = server.sql()?;
     publisher.query("SET TimeZone = 'UTC'", &[])?;
+    let is_everything = is_asked || requests.iter().any(|request| request.is_everything);
+    let left = match is_asked || !requests.is_empty() {
+        true => bring_objects(subscription, &server, &mut publisher, is_asked, is_everything)?,
+        false => Some(bring_rows(subscription, &mut publisher)?),
+    };
+    let Some(left) = left else { return Ok(()) };
+    xact::transaction(|| super::set_left_out(key.id, &left).and_then(|()| due::answer(&requests)))?;
+    key.with(|entry| {
+        entry.status.synced_for = asked.syncs;
+        entry.status.rows_synced_for = asked.row_syncs;
+        entry.status.has_brought_objects = true;
+        // The first time says nothing of how long the next will take.
+        let rest = if is_everything { Duration::ZERO } else { began.elapsed() * RESTS };
+        entry.status.objects_rest_until = xact::now() + rest.as_micros() as i64;
+    });
+    Ok(())
+}
+
+/// Those of the logged tables that no stream carries. Returns all that is left out.
+fn bring_rows(subscription: &Subscription, publisher: &mut Connection) -> Result<Vec<Finding>> {
+    show_step(subscription, Step::Contents, "copying what the stream does not carry");
+    publisher.expects_long_commands = true;
+    let ddl = Ddl { subscription, lsn: subscription.key().with(|entry| entry.status.applied_lsn) };
+    let mut left = contents::bring(ddl, publisher, Which::Logged, Within::OwnTransactions)?;
+    let logged = xact::transaction(|| contents::names(subscription, publisher, Which::Logged))?;
+    let is_kept = |old: &Finding| old.kind != contents::ROWS || !logged.contains(&old.object);
+    left.extend(xact::transaction(|| super::left_out(subscription.id))?.into_iter().filter(is_kept));
+    Ok(left)
+}
+
+/// Returns what is left out. `None` if a table has to be copied first.
+fn bring_objects(
+    subscription: &Subscription,
+    server: &Publisher,
+    publisher: &mut Connection,
+    is_asked: bool,
+    is_everything: bool,
+) -> Result<Option<Vec<Finding>>> {
+    show_step(subscription, Step::Objects, "comparing the schemas");
     let questions = [tables_version(), source_facts()];
     let [source] =
-        xact::transaction(|| reading::read([Reading::of(&server, &subscription.publications, &questions)?], None))?;
-    let lsn = to_end(position::after_visible_commits(&mut publisher))?;
+        xact::transaction(|| reading::read([Reading::of(server, &subscription.publications, &questions)?], None))?;
+    let lsn = to_end(position::after_visible_commits(publisher))?;
     if !await_stream(subscription, lsn)? {
-        return Ok(());
+        return Ok(None);
     }
     let ddl = Ddl { subscription, lsn };
-    let mut left = xact::transaction(|| publication::unpublished(subscription, &mut publisher))?;
-    xact::transaction(|| trust::require_no_foreign_relations(subscription, &mut publisher))?;
-    left.extend(xact::transaction(|| cluster::bring(ddl, &mut publisher))?);
-    left.extend(align(ddl, source, &mut publisher, is_asked)?);
+    let mut left = xact::transaction(|| publication::unpublished(subscription, publisher))?;
+    xact::transaction(|| trust::require_no_foreign_relations(subscription, publisher))?;
+    left.extend(xact::transaction(|| cluster::bring(ddl, publisher))?);
+    let mut unaligned = align(ddl, &source, publisher, is_asked)?;
 
-    process::show_activity("copying what the stream does not carry", true);
+    show_step(subscription, Step::Contents, "copying what the stream does not carry");
     publisher.expects_long_commands = true;
-    left.extend(contents::bring(ddl, &mut publisher, Within::OwnTransactions)?);
-    if is_asked || requests.iter().any(|request| request.is_everything) {
-        left.extend(LargeObjects::default().bring(ddl, &mut publisher, Within::OwnTransactions)?);
-        let unset = xact::transaction(|| ddl.attempt(|| sequences::sync(subscription, &mut publisher).map(drop)))?;
+    left.extend(contents::bring(ddl, publisher, Which::All, Within::OwnTransactions)?);
+    // A constraint may have been refused for the rows that were here.
+    if unaligned.iter().any(|finding| !finding.is_excused)
+        && subscription.key().with(|entry| entry.status.has_compared_tables)
+    {
+        unaligned = align(ddl, &source, publisher, is_asked)?;
+    }
+    left.extend(unaligned);
+    if is_everything {
+        left.extend(LargeObjects::default().bring(ddl, publisher, Within::OwnTransactions)?);
+        let unset = xact::transaction(|| ddl.attempt(|| sequences::sync(subscription, publisher).map(drop)))?;
         left.extend(unset.map(|error| Finding::new("sequence", "values", "not set").because(&error)));
     } else {
         left.extend(
-            xact::transaction(|| super::left_out(key.id))?.into_iter().filter(|old| old.kind == "large object"),
+            xact::transaction(|| super::left_out(subscription.id))?
+                .into_iter()
+                .filter(|old| old.kind == "large object"),
         );
     }
-    analyze(ddl)?;
-    xact::transaction(|| super::set_left_out(key.id, &left).and_then(|()| due::answer(&requests)))?;
-    key.with(|entry| entry.status.synced_for = syncs);
-    Ok(())
+    analyze(ddl).map(|()| Some(left))
 }
 
 /// Waits until the worker has applied all before `lsn`, and followed the catalog. False if that has left a table to copy.
@@ -147,7 +206,7 @@ fn altered_meanwhile() -> Error {
 }
 
 /// Returns what still differs.
-fn align(ddl: Ddl<'_>, source: Schema, publisher: &mut Connection, is_asked: bool) -> Result<Vec<Finding>> {
+fn align(ddl: Ddl<'_>, source: &Schema, publisher: &mut Connection, is_asked: bool) -> Result<Vec<Finding>> {
     let subscription = ddl.subscription;
     let [version_dumped, facts] = &source.answers[..] else { return Err(Error::protocol("a question with no answer")) };
     let facts: Source = facts.json()?;

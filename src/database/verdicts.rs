@@ -37,6 +37,7 @@ pub struct Verdicts {
     /// By their entries' names, the verdicts on the columns that only this side has.
     columns: HashMap<(u32, String), Verdict>,
     with_default: HashSet<(u32, String)>,
+    former_partitions: HashSet<u32>,
     is_clone: bool,
 }
 
@@ -50,6 +51,7 @@ impl Verdicts {
             unavailable: HashSet::new(),
             columns: HashMap::new(),
             with_default: HashSet::new(),
+            former_partitions: owners::former_partitions(id)?.into_iter().collect(),
             is_clone: subscription.brings_all(),
         };
         let has_mappings = mapping::has_any(id)?;
@@ -136,6 +138,10 @@ impl Verdicts {
                 found(&format!("{SUBSCRIBERS_OWN}, and can refuse or alter the publisher's rows"))
             }
             (_, Difference::Missing(_)) => found("missing"),
+            // It is in nobody's way, and a job that drops old partitions would otherwise keep blocking the switchover.
+            (_, Difference::Extra(_)) if entry.kind == "TABLE" && self.former_partitions.contains(&entry.id.oid) => {
+                found("extra: it was a partition").excused()
+            }
             (_, Difference::Extra(_)) => found("extra"),
             (_, Difference::OtherOwner { source, copy }) => {
                 found(&format!("unlike: it belongs to {} on the publisher, and to {} here", source.owner, copy.owner))
@@ -187,7 +193,7 @@ pub fn column_of(entry: &Entry) -> Result<(Name, String)> {
 
 fn on_extra_column(subscription: &Subscription, entry: &Entry) -> Result<Verdict> {
     let (table, column) = column_of(entry)?;
-    if local::is_unlogged(&table)? && owners::version(subscription.id, entry.id.oid)?.is_some() {
+    if owners::has_only_copied_rows(subscription.id, entry.id.oid)? {
         return Ok(Verdict::Follow);
     }
     for state in tables::feeding(&local::root_of(&table)?)? {

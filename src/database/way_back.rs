@@ -88,7 +88,7 @@ impl WayBack {
         let mut tables = tables::all(subscription.id)?;
         tables.retain(|table| table.is_live() && table.local == table.remote && table.mapping.is_plain());
         let tables: Vec<String> = tables.iter().map(|table| table.local.to_string()).collect();
-        publication::add_tables(&mut self.here, name, &tables)?;
+        publication::alter(&mut self.here, name, "ADD", &tables)?;
         let advise = |error: Error| {
             match error.code.as_str() {
             sqlstate::INSUFFICIENT_PRIVILEGE => error.hint("The role in the conninfo has to be a superuser there or, from version 16, a member of pg_create_subscription."),

@@ -106,11 +106,16 @@ unsafe extern "C-unwind" fn on_access(
                 Ok(())
             })
         }
+        super::writes::on_access(access, class, object, part, argument)
     }
 }
 
+pub(super) fn is_dropping_extension() -> bool {
+    IS_DROPPING.get()
+}
+
 /// Only an update script can drop a member of an extension by itself.
-fn goes_with_our_extension(class: sys::Oid, object: sys::Oid) -> bool {
+pub(super) fn goes_with_our_extension(class: sys::Oid, object: sys::Oid) -> bool {
     // SAFETY: catalog look-ups inside a transaction.
     unsafe {
         let extension =

@@ -41,6 +41,7 @@ pub mod tempfile;
 pub mod text;
 pub mod values;
 pub mod version;
+pub mod writes;
 pub mod xact;
 
 pub use pgrx::pg_sys::Oid;

@@ -14,6 +14,15 @@ thread_local! {
 
 /// Runs a statement of ours, keeping its plan for the life of the process.
 pub fn query(sql: &'static str, params: Params<'_>) -> Result<Vec<Row>> {
+    prepared(sql, params, false)
+}
+
+/// As `query`, for one that only reads. It sees all that is committed, whatever the transaction's isolation.
+pub fn latest(sql: &'static str, params: Params<'_>) -> Result<Vec<Row>> {
+    super::xact::with_fresh_snapshot(|| prepared(sql, params, true))
+}
+
+fn prepared(sql: &'static str, params: Params<'_>, read_only: bool) -> Result<Vec<Row>> {
     run(params, read_rows, |types, values, nulls| {
         // SAFETY: SPI is connected, and the arrays have one element a parameter.
         unsafe {
@@ -23,7 +32,7 @@ pub fn query(sql: &'static str, params: Params<'_>) -> Result<Vec<Row>> {
                 PLANS.with_borrow_mut(|plans| plans.insert(sql, plan));
                 plan
             });
-            sys::SPI_execute_plan(plan, values, nulls, false, 0)
+            sys::SPI_execute_plan(plan, values, nulls, read_only, 0)
         }
     })
 }

@@ -130,6 +130,12 @@ pub fn lock_grants() {
     unsafe { sys::LockDatabaseObject(sys::NamespaceRelationId, Oid::INVALID, 0, sys::ExclusiveLock as i32) }
 }
 
+/// Tells every process, at the commit, that the relation's definition may have changed.
+pub fn invalidate(oid: Oid) {
+    // SAFETY: the relation exists, and a transaction is open.
+    unsafe { sys::CacheInvalidateRelcacheByRelid(oid) }
+}
+
 pub fn relation_name(oid: Oid) -> String {
     // SAFETY: a catalog look-up.
     unsafe { text::from_c(sys::get_rel_name(oid)) }.unwrap_or_default()

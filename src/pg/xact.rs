@@ -265,3 +265,8 @@ pub fn make_commit_synchronous() {
     // SAFETY: it sets a flag of the open transaction.
     unsafe { sys::ForceSyncCommit() }
 }
+
+pub fn is_read_only() -> bool {
+    // SAFETY: reads a process variable.
+    unsafe { sys::XactReadOnly }
+}

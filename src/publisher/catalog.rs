@@ -1,6 +1,6 @@
 //! Questions to the publisher, in SQL.
 use crate::catalog::column_history::Column;
-use crate::catalog::tables::Membership;
+use crate::catalog::tables::{Membership, TableState};
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::text::{Name, literal};
@@ -11,6 +11,11 @@ use stream::Lsn;
 
 /// Opens a WITH list that has `published` and `announced`, for the publications in `$1`.
 pub const PUBLISHED: &str = include_str!("../../sql/publisher/published.sql");
+
+/// Follows [`PUBLISHED`], and adds `compared`.
+pub const COMPARED: &str = include_str!("../../sql/publisher/compared.sql");
+
+pub const SCHEMA_VERSION: &str = include_str!("../../sql/publisher/schema_version.sql");
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Published {
@@ -94,6 +99,22 @@ pub fn published(connection: &mut Connection, publications: &Vec<String>) -> Res
     let rows =
         connection.query(&format!("{PUBLISHED} SELECT description FROM announced ORDER BY oid"), &[publications])?;
     rows.iter().map(|row| row.json()).collect()
+}
+
+/// Those that have the names of these tables.
+pub fn published_among(
+    connection: &mut Connection,
+    publications: &Vec<String>,
+    tables: &[TableState],
+) -> Result<Vec<Published>> {
+    let sql = format!(
+        "{PUBLISHED} SELECT description FROM announced WHERE oid = ANY (ARRAY(
+            SELECT c.oid FROM unnest($2::name[], $3::name[]) given (schema, name)
+            JOIN pg_namespace n ON nspname = schema JOIN pg_class c ON (relnamespace, relname) = (n.oid, name)))"
+    );
+    let (schemas, names): (Vec<&String>, Vec<&String>) =
+        tables.iter().map(|table| (&table.remote.schema, &table.remote.name)).unzip();
+    connection.query(&sql, &[publications, &schemas, &names])?.iter().map(Row::json).collect()
 }
 
 pub fn require_publications(connection: &mut Connection, publications: &Vec<String>) -> Result {

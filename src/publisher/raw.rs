@@ -6,10 +6,11 @@ use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::text::Name;
 use crate::pg::{spi, xact};
-use crate::row::record;
+use crate::row::{Json, record};
 use std::rc::Rc;
 
-const WITHOUT_IDENTITY: &str = "SELECT count(*), array_to_string((array_agg(c.oid::regclass::text ORDER BY c.oid))[:10], ', ')
+const WITHOUT_IDENTITY: &str = "SELECT count(*), array_to_string((array_agg(c.oid::regclass::text ORDER BY c.oid))[:10], ', '),
+        coalesce(json_agg(json_build_object('schema', nspname, 'name', relname)), '[]')
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
     WHERE relkind = 'r' AND relpersistence = 'p' AND c.oid >= 16384 AND nspname <> 'receiver' AND relreplident <> 'f' AND NOT EXISTS (
         SELECT FROM pg_index WHERE indrelid = c.oid AND indimmediate AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)";
@@ -18,6 +19,7 @@ pub struct Keyless {
     pub warning: Error,
     /// The slot's plugin is not ours, which would stop the stream at such a change.
     pub may_be_silent: bool,
+    pub tables: Vec<Name>,
 }
 
 /// The tables with no replica identity, if there are any. Needs a transaction.
@@ -52,7 +54,7 @@ fn keyless_on_subscriber() -> Result<Option<Keyless>> {
 }
 
 record! {
-    struct Tables { count: u64, names: Option<String> }
+    struct Tables { count: u64, names: Option<String>, all: Json<Vec<Name>> }
 }
 
 fn keyless(tables: Tables, side: &str, may_be_silent: bool) -> Option<Keyless> {
@@ -64,7 +66,7 @@ fn keyless(tables: Tables, side: &str, may_be_silent: bool) -> Option<Keyless> {
         ),
         "decoder_raw leaves those changes out without a word. Give each a primary key, or REPLICA IDENTITY FULL.",
     );
-    Some(Keyless { warning, may_be_silent })
+    Some(Keyless { warning, may_be_silent, tables: tables.all.0 })
 }
 
 /// decoder_raw sends the new rows of a materialized view that is refreshed concurrently, but never takes any away.

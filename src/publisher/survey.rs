@@ -1,12 +1,13 @@
 //! What the worker's routine check reads on the publisher, without ever waiting for it.
 use super::Publisher;
-use super::catalog::{PUBLISHED, Published};
+use super::catalog::{COMPARED, PUBLISHED, Published, SCHEMA_VERSION};
 use super::position;
 use super::sequences::{self, Sequence};
 use crate::catalog::subscription::Subscription;
 use crate::error::Result;
 use crate::pg::libpq::Connection;
 use crate::pg::text::Name;
+use crate::row::record;
 use serde::Deserialize;
 use stream::Lsn;
 
@@ -32,10 +33,20 @@ pub struct Catalog {
     pub flushed: Lsn,
 }
 
+record! {
+    /// What shows that anything else in a whole database has changed.
+    pub struct Whole {
+        pub version: String,
+        /// Of the logged tables that come by comparison, as far as statistics tell. `None` if there are none.
+        pub compared_rows: Option<String>,
+    }
+}
+
 pub struct Survey {
     /// For the rare findings that need further questions.
     pub connection: Connection,
     pub catalog: Catalog,
+    pub whole: Option<Whole>,
     /// A failure to read them leaves the rest good.
     pub sequences: Result<Vec<Sequence>>,
     /// The catalog differs from the known one, and had done so by this position.
@@ -69,11 +80,19 @@ pub async fn begin(subscription: &Subscription) -> Result<(Connection, Catalog)>
     Ok((connection, catalog))
 }
 
-/// Those of these tables that exist and are no partitions.
-pub async fn detached(connection: &mut Connection, partitions: Vec<u32>) -> Result<Vec<u32>> {
-    let sql =
-        "SELECT to_jsonb(ARRAY(SELECT oid::bigint FROM pg_class WHERE oid = ANY ($1::oid[]) AND NOT relispartition))";
-    if partitions.is_empty() { Ok(partitions) } else { connection.ask(sql, &[&partitions]).await?.json() }
+/// Those of these tables that are no partitions now. Only with `or_dropped` need they not exist.
+pub async fn detached(connection: &mut Connection, partitions: Vec<u32>, or_dropped: bool) -> Result<Vec<u32>> {
+    let sql = "SELECT to_jsonb(ARRAY(SELECT id::bigint FROM unnest($1::oid[]) id LEFT JOIN pg_class ON oid = id WHERE coalesce(NOT relispartition, $2::boolean)))";
+    if partitions.is_empty() { Ok(partitions) } else { connection.ask(sql, &[&partitions, &or_dropped]).await?.json() }
+}
+
+async fn whole(connection: &mut Connection, subscription: &Subscription) -> Result<Whole> {
+    let sql = format!(
+        "{PUBLISHED}{COMPARED} SELECT concat_ws(' ', ({SCHEMA_VERSION}), ({})), sum(hashtext(concat_ws(' ', relfilenode,
+             pg_stat_get_tuples_inserted(oid), pg_stat_get_tuples_updated(oid), pg_stat_get_tuples_deleted(oid)))) FROM compared",
+        include_str!("../../sql/publisher/rest_version.sql")
+    );
+    connection.ask(&sql, &[&subscription.publications, &true, &subscription.own_publication.is_some()]).await?.read()
 }
 
 pub async fn finish(
@@ -82,9 +101,10 @@ pub async fn finish(
     catalog: Catalog,
     has_changed: bool,
 ) -> Result<Survey> {
+    let whole = if subscription.brings_all() { Some(whole(&mut connection, subscription).await?) } else { None };
     connection.ask("COMMIT", &[]).await?;
     super::retention::observe(&mut connection, subscription).await?;
     let sequences = sequences::needed(&mut connection, &subscription.publications).await;
     let changed_by = if has_changed { Some(position::after_visible_commits(&mut connection).await?) } else { None };
-    Ok(Survey { connection, catalog, sequences, changed_by })
+    Ok(Survey { connection, catalog, whole, sequences, changed_by })
 }

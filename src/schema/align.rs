@@ -5,6 +5,7 @@ use super::poll::names;
 use super::{Ddl, expressions, guard, local, parts, tenants};
 use crate::catalog::column_history::Column;
 use crate::catalog::mapping::Mapping;
+use crate::catalog::proof::{self, Cause};
 use crate::catalog::tables::{self, TableState};
 use crate::catalog::{columns, sources};
 use crate::error::Result;
@@ -267,7 +268,7 @@ fn copy_users(ddl: Ddl<'_>, type_name: &Name) -> Result {
             Some(mut state) if state.is_live() && state.may_replace_rows(ddl.subscription) => {
                 state.copy_again(ddl.subscription, &reason, ddl.lsn)?
             }
-            Some(state) if state.is_live() => state.warn_of_gap(ddl.subscription, &reason, "not done", ddl.lsn)?,
+            Some(state) if state.is_live() => proof::doubt(state.id, Cause::Gap, &reason)?,
             Some(state) => state.mark_stale(ddl.lsn)?,
             None => {}
         }

@@ -5,6 +5,7 @@
 use super::reconcile::INTERRUPTED;
 use crate::catalog::origins;
 use crate::catalog::progress::{self, Stage};
+use crate::catalog::proof::{self, Cause};
 use crate::catalog::registry::State;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Membership, Phase, TableState};
@@ -106,7 +107,7 @@ fn follow_table(
         state.missed_changes(subscription, left_out, lsn)?;
     } else if old.omits_more_than(now) {
         // It has been kept that way on purpose, and a copy would remove the rows that only this side has.
-        state.warn_of_gap(subscription, left_out, "not done", lsn)?;
+        proof::doubt(state.id, Cause::Kept, left_out)?;
     }
     state.save()
 }

@@ -4,9 +4,9 @@ use super::object::{Details, Object};
 use super::poll::{announced, names};
 use super::{Ddl, tenants};
 use crate::catalog::column_history::{self, Column};
-use crate::catalog::mapping;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Phase, TableState};
+use crate::catalog::{mapping, proof};
 use crate::error::{self, Error, Result};
 use crate::sqlstate;
 
@@ -88,6 +88,9 @@ fn newcomer(ddl: Ddl<'_>, seen: &Seen<'_>) -> Result<TableState> {
     let phase = if can_copy && (subscription.copy_data || !exists) { Phase::Waiting } else { Phase::Ready };
     let oid = if subscription.stream().announces_tables { seen.oid } else { 0 };
     let mut state = tables::register(subscription, seen.name, oid, phase)?;
+    if phase == Phase::Ready {
+        proof::keep_rows(state.id, proof::NOT_COPIED)?;
+    }
     if has_predecessor {
         state.start_over(true)?;
     }

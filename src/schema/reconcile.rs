@@ -1,33 +1,37 @@
 //! Acts on a check of the publisher's catalog, for what the stream does not announce: tables that join or leave the
 //! publications without being written to, changes that it has left out, and new enum labels.
 use super::follow::{self, Seen};
-use super::object::{Details, Object};
+use super::object::{Details, Object, table_key};
 use super::poll::{self, Findings, names};
 use super::{Ddl, align};
+use crate::catalog::proof::{self, Cause};
 use crate::catalog::subscription::Subscription;
-use crate::catalog::tables::{self, Attachment, Membership, TableState};
-use crate::error::Result;
+use crate::catalog::tables::{self, Attachment, Membership, Phase, TableState};
+use crate::error::{Error, Result};
 use crate::pg::text::Name;
 use crate::publisher::catalog::Published;
 use crate::publisher::survey::Enum;
+use crate::sqlstate;
 use std::collections::{HashMap, HashSet};
 use stream::Lsn;
 
 /// Brings the tables into line with `published`. The stream has passed `ddl.lsn`, and changed no table since that was
-/// read. `truncated` has the tables that it has emptied since the last check.
-pub fn reconcile(ddl: Ddl<'_>, published: &[Published], findings: &Findings, truncated: &HashSet<u32>) -> Result {
+/// read. False if a table has changed since its copy began, and has to be looked at again once that is in.
+pub fn reconcile(ddl: Ddl<'_>, published: &[Published], findings: &Findings) -> Result<bool> {
     let Ddl { subscription, lsn } = ddl;
     if subscription.polls_schema() {
         free_names(ddl, published)?;
     }
     let mut altered = Vec::new();
+    let mut is_complete = true;
     for table in published {
         let seen = Seen { oid: table.oid, name: &table.name, columns: &table.columns, lsn };
         let mut state = follow::follow(subscription, &seen, &mut || Ok(()))?;
-        if !state.is_live()
-            || lsn < state.from_lsn
-            || (&state.storage, &state.membership) == (&table.storage, &table.membership)
-        {
+        if lsn < state.from_lsn || (&state.storage, &state.membership) == (&table.storage, &table.membership) {
+            continue;
+        }
+        if !state.is_live() {
+            is_complete &= matches!(state.state, Phase::Waiting | Phase::Unpublished);
             continue;
         }
         let old = state.membership.clone();
@@ -35,9 +39,10 @@ pub fn reconcile(ddl: Ddl<'_>, published: &[Published], findings: &Findings, tru
         if let Some(reason) = gap_between(subscription, &old, &table.membership) {
             state.missed_changes(subscription, reason, lsn)?;
         } else if subscription.polls_schema() && is_rewritten(&state.storage, &table.storage) {
-            follow_rewrite(ddl, &mut state, table, truncated.contains(&table.oid))?;
+            follow_rewrite(ddl, &mut state, table)?;
         }
         if state.is_live() {
+            doubt_files(ddl, &state, &old, table)?;
             state.membership = table.membership.clone();
             state.storage = table.storage.clone();
             state.save()?;
@@ -46,7 +51,10 @@ pub fn reconcile(ddl: Ddl<'_>, published: &[Published], findings: &Findings, tru
     }
     let names: HashSet<&Name> = published.iter().map(|table| &table.name).collect();
     unpublish(ddl, |state| !names.contains(&state.remote))?;
-    if subscription.polls_schema() { poll::tables_reached(ddl, findings, &altered) } else { Ok(()) }
+    if subscription.polls_schema() {
+        poll::tables_reached(ddl, findings, &altered)?;
+    }
+    Ok(is_complete)
 }
 
 /// A table that waits for its copy is not followed, but its copier will want its name.
@@ -69,26 +77,45 @@ pub fn is_rewritten(old: &str, new: &str) -> bool {
     old != new && !old.split(',').any(|file| files.contains(file))
 }
 
-/// VACUUM FULL and TRUNCATE give a table new files too, but alter no column.
-fn follow_rewrite(ddl: Ddl<'_>, state: &mut TableState, table: &Published, is_truncated: bool) -> Result {
+/// Whether the table, or a partition, has a file that it neither had before nor was created with.
+fn has_new_file(state: &TableState, table: &Published) -> bool {
+    let before: HashSet<&str> = state.storage.split(',').collect();
+    let is_new =
+        |file: &str| !file.is_empty() && !before.contains(file) && !table.membership.partitions.contains_key(file);
+    (!state.storage.is_empty() || table.partitioned && !state.membership.entries.is_empty())
+        && table.storage.split(',').any(is_new)
+}
+
+/// A new file is all that shows of a spell of being unlogged, or of the TRUNCATE of one partition. A TRUNCATE in the stream
+/// does not explain it, since a load may have followed while the table was unlogged. `old` is the earlier membership.
+fn doubt_files(ddl: Ddl<'_>, state: &TableState, old: &Membership, table: &Published) -> Result {
+    let subscription = ddl.subscription;
+    if has_new_file(state, table) {
+        proof::doubt(state.id, Cause::Gap, "the publisher has rewritten or truncated it")?;
+    }
+    let has_lost_partition = old.partitions.keys().any(|oid| !table.membership.partitions.contains_key(oid));
+    let follows_drops = subscription.follow_ddl && (subscription.brings_all() || subscription.capture_secret.is_some());
+    if has_lost_partition && !(follows_drops && ddl.store().ours(&table_key(table.oid))?.is_some()) {
+        proof::doubt(state.id, Cause::Kept, "a partition has left it on the publisher, and its rows are kept here")?;
+    }
+    Ok(())
+}
+
+/// A rewrite that has altered a column may have given every row a new value.
+fn follow_rewrite(ddl: Ddl<'_>, state: &mut TableState, table: &Published) -> Result {
     let then = &state.membership.definition;
     let now = &table.membership.definition;
     let is_altered = |number: &i16| then.column_version(number) != now.column_version(number);
-    let is_computed = now.columns.keys().any(|number| !then.columns.contains_key(number));
-    if then.columns.is_empty() || state.storage.is_empty() || !crate::catalog::sources::has_own_rows(state)? {
-        Ok(())
-    } else if table.membership.numbers.values().any(is_altered) {
-        let reason = "the publisher has rewritten it and altered a column, which may have new values";
-        match state.may_replace_rows(ddl.subscription) {
-            true => state.missed_changes(ddl.subscription, reason, ddl.lsn),
-            false => state.warn_of_gap(ddl.subscription, reason, "not done", ddl.lsn),
-        }
-    } else if is_truncated || is_computed || table.partitioned {
-        Ok(())
-    } else {
-        let reason = "the publisher has rewritten it, which loses nothing unless it was unlogged for a while";
-        state.warn_of_gap(ddl.subscription, reason, "not done", ddl.lsn)
+    let may_have_new_values =
+        !then.columns.is_empty() && !state.storage.is_empty() && table.membership.numbers.values().any(is_altered);
+    if !may_have_new_values
+        || !state.may_replace_rows(ddl.subscription)
+        || !crate::catalog::sources::has_own_rows(state)?
+    {
+        return Ok(());
     }
+    let reason = "the publisher has rewritten it and altered a column, which may have new values";
+    state.missed_changes(ddl.subscription, reason, ddl.lsn)
 }
 
 /// Why the stream alone cannot have kept a table right, if it has gone from one way of being published to the other.
@@ -106,35 +133,59 @@ fn gap_between(subscription: &Subscription, old: &Membership, new: &Membership) 
     } else if subscription.capture_secret.is_none() && new.numbers.iter().any(is_replaced) {
         Some("another column has taken the name of one that it had")
     } else {
-        was_interrupted(old, new).then_some(INTERRUPTED)
+        was_interrupted(subscription, old, new).then_some(INTERRUPTED)
     }
 }
 
 pub(super) const INTERRUPTED: &str = "its publications may not have sent all its changes for a while";
 
 /// Whether no publication is known to have had the table, and sent the same kinds of change, all the time in between.
-fn was_interrupted(old: &Membership, new: &Membership) -> bool {
+fn was_interrupted(subscription: &Subscription, old: &Membership, new: &Membership) -> bool {
     let is_cut = |(name, paths): (&String, &Vec<u64>)| {
         let is_relisted = new.entries.get(name).is_none_or(|now| paths.iter().all(|path| !now.contains(path)));
         let versions = old.versions.get(name).zip(new.versions.get(name));
         let is_changed_back = versions.is_some_and(|(then, now)| then.options == now.options && then.row != now.row);
-        is_relisted || is_changed_back
+        // A clone's publication of all tables gives way to a list of them with no gap.
+        let is_converted =
+            subscription.own_publication.as_ref() == Some(name) && paths.contains(&0) && new.entries.contains_key(name);
+        is_relisted && !is_converted || is_changed_back
     };
     !old.entries.is_empty() && old.entries.iter().all(is_cut)
 }
 
 /// For a stream that has failed short of `lsn`, perhaps for want of the very changes that were left out. True if any
 /// table is to be copied again.
-pub fn copy_interrupted(subscription: &Subscription, published: &[Published], lsn: Lsn) -> Result<bool> {
+pub fn copy_interrupted(
+    subscription: &Subscription,
+    published: &[Published],
+    lsn: Lsn,
+    failure: &Error,
+) -> Result<bool> {
     let mut has_found = false;
     for table in published {
         let Some(mut state) = tables::by_oid(subscription.id, table.oid)?.filter(TableState::is_live) else { continue };
-        if subscription.copy_data && was_interrupted(&state.membership, &table.membership) {
+        if subscription.copy_data && was_interrupted(subscription, &state.membership, &table.membership) {
             state.copy_again(subscription, INTERRUPTED, lsn)?;
+            has_found = true;
+        } else if subscription.copy_data
+            && collides(&state, failure)
+            && has_new_file(&state, table)
+            && state.may_replace_rows(subscription)
+            && proof::reason_to_keep_rows(state.id)?.is_none()
+        {
+            state.copy_again(
+                subscription,
+                "the publisher has rewritten or truncated it, and its rows collide here",
+                lsn,
+            )?;
             has_found = true;
         }
     }
     Ok(has_found)
+}
+
+fn collides(state: &TableState, failure: &Error) -> bool {
+    failure.code == sqlstate::UNIQUE_VIOLATION && failure.remote_table.is_none_or(|table| table == state.remote_oid)
 }
 
 /// Their rows stay.

@@ -3,12 +3,12 @@
 //! The stream is held, a slot gives the publisher's snapshot and its LSN, the stream runs up to exactly there, and the
 //! local snapshot is taken. A slot waits for open transactions, which may in turn wait for us as their synchronous
 //! standby. Its LSN is later than any at which it was seen waiting, so meanwhile the stream is let run that far.
-use crate::catalog::policy;
 use crate::catalog::registry::{Hold, Key, State};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::TableState;
+use crate::catalog::{policy, proof};
 use crate::compare::{self, Snapshotted};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::{hooks, process, report, spi, xact};
 use crate::publisher::catalog::{self, Published};
@@ -40,12 +40,25 @@ pub fn find<'a>(published: &'a [Published], state: &TableState) -> Result<&'a Pu
     published.iter().find(|table| table.name == state.remote).ok_or_else(gone)
 }
 
+/// What is done with the two snapshots.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// The stream goes on as soon as they are taken. For all others it stays where it is, and the tables are leased.
+    Read,
+    /// A shard takes its snapshot when it is first read.
+    ReadShards,
+    /// The audit rewrites rows.
+    Mend,
+    /// A person has asked for that, so what was written here goes too.
+    Repair,
+}
+
 struct Holding(Key);
 
 impl Holding {
-    fn take(key: Key) -> Result<Holding> {
+    fn take(key: Key, deadline: Option<Instant>) -> Result<Holding> {
         let me = process::pid();
-        process::poll(None, || {
+        let taken = process::poll(deadline, || {
             let first = Hold { by: me, at: Lsn::NONE };
             let holder = key.with(|entry| entry.requests.hold.get_or_insert(first).by);
             if is_blocking(holder)? {
@@ -53,6 +66,7 @@ impl Holding {
             }
             Ok((holder == me).then_some(()))
         })?;
+        taken.ok_or_else(|| late("another comparison holds the stream"))?;
         // A backend that is terminated runs no destructors.
         hooks::at_end(move || drop(Holding(key)));
         Ok(Holding(key))
@@ -75,6 +89,10 @@ impl Drop for Holding {
     }
 }
 
+fn late(obstacle: &str) -> Error {
+    Error::new(Kind::Timeout, obstacle)
+}
+
 /// The deadlock detector cannot see that we wait for a hold, or for the stream.
 fn is_blocking(pid: i32) -> Result<bool> {
     Ok(spi::one("SELECT pg_backend_pid() = ANY (pg_blocking_pids($1::integer))", &[&pid])?.flag())
@@ -87,32 +105,44 @@ pub fn is_streaming(subscription: &Subscription) -> bool {
             .with(|entry| entry.status.state != State::Failed && entry.requests.suspended_by != process::pid())
 }
 
-/// Runs `work` with the local snapshot active. With `keep_holding`, the stream stays where it is until that ends, and
-/// the tables are leased.
+/// Runs `work` with the local snapshot active. With `patience`, it fails rather than wait longer for the snapshots.
 pub fn with_both_sides<T>(
     subscription: &Subscription,
     tables: &[TableState],
-    keep_holding: bool,
+    purpose: Purpose,
+    patience: Option<Duration>,
     work: impl FnOnce(&mut Aligned) -> Result<T>,
 ) -> Result<T> {
+    let keep_holding = purpose != Purpose::Read;
+    let deadline = patience.map(|patience| Instant::now() + patience);
+    // The audit may be ended at any moment, and takes turns with the copy, whose leftovers are looked for by name.
+    let prefix = if patience.is_some() {
+        replication::copy_slot_prefix(subscription)
+    } else {
+        format!("pg_receiver_{}", process::pid())
+    };
     let publisher = Publisher::of(subscription)?;
     let key = subscription.key();
     let mut reader = Reader::open(&publisher)?;
     let leased = if keep_holding { tables } else { &[] };
     let (holding, _walsender, snapshot) = loop {
         let mut walsender = publisher.replication()?;
-        let holding = Holding::take(key)?;
+        replication::end_waiting_snapshots(&mut walsender, &prefix)?;
+        let holding = Holding::take(key, deadline)?;
         if !leased.is_empty() {
             position::require_followed(&mut walsender, subscription)?;
         }
-        let take = |walsender: &mut Connection| take_snapshot(walsender, &mut reader.connection, &holding);
+        let take = |walsender: &mut Connection| {
+            replication::ask_for_snapshot(walsender, &prefix)?;
+            await_snapshot(walsender, &mut reader.connection, &holding, deadline)
+        };
         if let Some(snapshot) = replication::ending_on_error(&publisher, &mut walsender, take)? {
             break (holding, walsender, snapshot);
         }
     };
     let mut reader = compare::in_one_time_zone(reader.at(&snapshot));
     holding.set(Some(snapshot.lsn));
-    let has_arrived = arrives(subscription, snapshot.lsn)?;
+    let has_arrived = arrives(subscription, snapshot.lsn, deadline)?;
     if !has_arrived {
         if keep_holding && key.with(|entry| entry.requests.suspended_by != process::pid()) {
             return Err(Error::setup(
@@ -136,22 +166,33 @@ pub fn with_both_sides<T>(
     // TRUNCATE would empty a table even for an older snapshot.
     for table in tables {
         if policy::storage(&table.local)? == Storage::Heap {
-            spi::dynamic(&format!("LOCK {} IN ACCESS SHARE MODE", table.local.quoted()), &[])?;
+            let mode = if locks_writers_out(subscription, table, purpose)? { "SHARE" } else { "ACCESS SHARE" };
+            spi::dynamic(&format!("LOCK {} IN {mode} MODE", table.local.quoted()), &[])?;
         }
     }
     xact::with_fresh_snapshot(|| {
         let _holding = keep_holding.then_some(holding);
-        let published = reader.read(|publisher| catalog::published(publisher, &subscription.publications))?;
+        let published =
+            reader.read(|publisher| catalog::published_among(publisher, &subscription.publications, tables))?;
         work(&mut Aligned { reader, published, lsn: snapshot.lsn, has_arrived })
     })
 }
 
+/// Only then can the notes of their writes be removed, on which they may rely.
+pub fn locks_writers_out(subscription: &Subscription, table: &TableState, purpose: Purpose) -> Result<bool> {
+    Ok(purpose == Purpose::Repair && !subscription.expects_writes() && proof::is_written(table.id)?)
+}
+
 /// `None` if the stream has been let past it after all.
-fn take_snapshot(walsender: &mut Connection, reader: &mut Connection, holding: &Holding) -> Result<Option<Snapshot>> {
+fn await_snapshot(
+    walsender: &mut Connection,
+    reader: &mut Connection,
+    holding: &Holding,
+    deadline: Option<Instant>,
+) -> Result<Option<Snapshot>> {
     let mut allowed = Lsn::NONE;
     let mut notice_at = Some(Instant::now() + NOTICE_AFTER);
-    replication::ask_for_snapshot(walsender, &format!("pg_receiver_{}", process::pid()))?;
-    process::poll(None, || {
+    let answered = process::poll(deadline, || {
         let position = position::flushed(reader)?;
         if reader.one("SELECT pg_blocking_pids($1::integer) <> '{}'", &[&walsender.server_pid()])?.flag() {
             allowed = position;
@@ -162,15 +203,16 @@ fn take_snapshot(walsender: &mut Connection, reader: &mut Connection, holding: &
         }
         Ok(walsender.has_answer()?.then_some(()))
     })?;
+    answered.ok_or_else(|| late("a transaction on the publisher has not ended"))?;
     Ok(Some(replication::read_snapshot(walsender)?).filter(|snapshot| snapshot.lsn >= allowed))
 }
 
 /// Waits for the stream to reach `lsn`. False if it is not streaming.
-fn arrives(subscription: &Subscription, lsn: Lsn) -> Result<bool> {
+fn arrives(subscription: &Subscription, lsn: Lsn, deadline: Option<Instant>) -> Result<bool> {
     if subscription.delay_micros > 0 {
         report::notice("waiting for the stream to reach the publisher's snapshot, which takes as long as apply_delay");
     }
-    let outcome = process::poll(None, || {
+    let outcome = process::poll(deadline, || {
         let (applied, worker) = subscription.key().with(|entry| (entry.status.applied_lsn, entry.worker.pid));
         if applied >= lsn {
             return Ok(Some(true));
@@ -183,5 +225,5 @@ fn arrives(subscription: &Subscription, lsn: Lsn) -> Result<bool> {
         }
         Ok((!(Subscription::named(&subscription.name)?.started && is_streaming(subscription))).then_some(false))
     })?;
-    Ok(outcome == Some(true))
+    outcome.ok_or_else(|| late("the stream has not caught up"))
 }

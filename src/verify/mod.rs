@@ -2,23 +2,25 @@
 //!
 //! Both sides are read as of the same source commit, so writes that go on raise no false alarm.
 mod align;
+pub mod audit;
 mod repair;
 
 use crate::catalog::policy;
+use crate::catalog::proof::{self, Covered};
 use crate::catalog::subscription::Subscription;
-use crate::catalog::tables::{self, Phase, TableState};
+use crate::catalog::tables::{self, Membership, Phase, TableState};
 use crate::catalog::{control, origins};
 use crate::compare::{Comparison, SAME_TEXT, Tally};
 use crate::copy::split;
 use crate::error::{Error, Result};
 use crate::pg::text::Name;
-use crate::pg::{report, role, xact};
+use crate::pg::{hooks, report, role, xact};
 use crate::publisher::catalog::{self, Published};
 use crate::publisher::{Publisher, Reader};
 use crate::retry;
 use crate::row::Row;
 use crate::schema::poll::archive::{self, Kept};
-use align::Aligned;
+use align::{Aligned, Purpose};
 use plan::Storage;
 use std::collections::HashSet;
 use std::rc::Rc;
@@ -90,12 +92,12 @@ fn tallies(subscription: &Subscription, states: &[TableState]) -> Result<Vec<Tal
     while tallies.len() < states.len() {
         let some = &states[tallies.len()..states.len().min(tallies.len() + TABLES_A_SNAPSHOT)];
         let round = xact::without_keeping_locks(|| {
-            // A shard takes its snapshot when it is first read.
-            let keeps_holding = !partition_by_storage(some.to_vec())?.0.is_empty() && align::is_streaming(subscription);
+            let reads_shards = !partition_by_storage(some.to_vec())?.0.is_empty() && align::is_streaming(subscription);
             align::with_both_sides(
                 subscription,
                 some,
-                keeps_holding,
+                if reads_shards { Purpose::ReadShards } else { Purpose::Read },
+                None,
                 |Aligned { reader, published, .. }: &mut Aligned| {
                     for group in groups(reader, published, some)? {
                         for (at, (_, state)) in (tallies.len() + 1..).zip(&group) {
@@ -116,10 +118,53 @@ fn tallies(subscription: &Subscription, states: &[TableState]) -> Result<Vec<Tal
     Ok(tallies)
 }
 
+/// A transaction of a background process, with the settings under which values are compared.
+fn in_transaction<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    xact::transaction(|| role::with_settings(&SAME_TEXT, work))
+}
+
+/// How many of these differences the table is not meant to have.
+fn counted(membership: &Membership, tally: Tally) -> u64 {
+    repair::rules(membership).rewritten(tally)
+}
+
+/// As `tallies`, and stores what they show at the commit, so that the audit meanwhile waits for no row of this transaction's.
+fn tallies_for_the_record(
+    subscription: &Subscription,
+    states: &[TableState],
+    is_recorded: fn(u64) -> bool,
+) -> Result<Vec<Tally>> {
+    let doubts =
+        states.iter().map(|state| proof::doubts(state.id, Covered::AllButWrites)).collect::<Result<Vec<_>>>()?;
+    let tallies = tallies(subscription, states)?;
+    if xact::is_read_only() || !align::is_streaming(subscription) {
+        return Ok(tallies);
+    }
+    let found: Vec<_> = states.iter().cloned().zip(tallies.iter().copied()).zip(doubts).collect();
+    let expects_writes = subscription.expects_writes();
+    let definer = role::current();
+    let record = move || {
+        for ((state, tally), doubts) in &found {
+            match counted(&state.membership, *tally) {
+                differences if !is_recorded(differences) => {}
+                0 => proof::found_equal(state, doubts)?,
+                // The rows may be on their way.
+                _ if state.has_parked || expects_writes => {}
+                _ => proof::found_different(state, &tally.to_string())?,
+            }
+        }
+        Ok(())
+    };
+    hooks::before_commit(move || {
+        if xact::is_read_only() { Ok(()) } else { xact::with_fresh_snapshot(|| role::run_as(definer, record)) }
+    });
+    Ok(tallies)
+}
+
 pub fn verify(subscription: &Subscription, table: Option<Name>) -> Result<Vec<Row>> {
     let is_whole = table.is_none();
     let states = chosen(subscription, table)?;
-    let tallies = role::with_settings(&SAME_TEXT, || tallies(subscription, &states))?;
+    let tallies = role::with_settings(&SAME_TEXT, || tallies_for_the_record(subscription, &states, |_| true))?;
     let kept =
         if is_whole { archive::kept(subscription, &mut Publisher::of(subscription)?.sql()?)? } else { Vec::new() };
     archive::complaint(&kept).iter().for_each(report::warning);
@@ -135,20 +180,35 @@ pub fn repair(subscription: &Rc<Subscription>, table: Option<Name>) -> Result<u6
     // A shard keeps its first snapshot for the whole transaction, so it is read only once.
     let (by_sql, states) = partition_by_storage(chosen(subscription, table)?)?;
     role::with_settings(&[SAME_TEXT[0], SAME_TEXT[1], ("session_replication_role", "replica")], || {
-        let tallies = tallies(subscription, &states)?;
+        let tallies = tallies_for_the_record(subscription, &states, |differences| differences == 0)?;
         // A stream may have failed on a change that is here already, and gets past it only if its table is repaired.
         let has_failed = subscription.started && !align::is_streaming(subscription);
-        let differing = states.into_iter().zip(tallies).filter(|(_, tally)| has_failed || tally.total() > 0);
-        let differing: Vec<TableState> = differing.map(|(state, _)| state).chain(by_sql).collect();
+        let mut differing = Vec::new();
+        for (state, tally) in states.into_iter().zip(tallies) {
+            if has_failed || tally.total() > 0 || align::locks_writers_out(subscription, &state, Purpose::Repair)? {
+                differing.push(state);
+            }
+        }
+        differing.extend(by_sql);
         if differing.is_empty() {
             return Ok(0);
         }
         if !align::is_streaming(subscription) {
             control::suspend(subscription.key());
         }
-        align::with_both_sides(subscription, &differing, true, |aligned| {
+        let mut settled = Vec::new();
+        for state in &differing {
+            let is_locked = align::locks_writers_out(subscription, state, Purpose::Repair)?;
+            settled.push(proof::doubts(state.id, if is_locked { Covered::All } else { Covered::AllButWrites })?);
+        }
+        align::with_both_sides(subscription, &differing, Purpose::Repair, None, |aligned| {
             origins::borrow_for_transaction(subscription.key(), None)?;
-            differing.iter().map(|state| repair::table(subscription, aligned, state)).sum()
+            let mut rewritten = 0;
+            for (state, doubts) in differing.iter().zip(&settled) {
+                rewritten += repair::table(subscription, aligned, state)?;
+                proof::found_equal(state, doubts)?;
+            }
+            Ok(rewritten)
         })
     })
 }

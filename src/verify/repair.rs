@@ -3,7 +3,8 @@ use super::align::Aligned;
 use crate::apply::Triggers;
 use crate::apply::target::Target;
 use crate::catalog::subscription::Subscription;
-use crate::catalog::tables::{self, TableState};
+use crate::catalog::tables::{self, Membership, TableState};
+use crate::compare::Snapshotted;
 use crate::compare::rewrite::{self, Differing, Rules};
 use crate::error::{Error, Result};
 use crate::pg::{report, xact};
@@ -30,6 +31,20 @@ pub fn table(subscription: &Rc<Subscription>, aligned: &mut Aligned, state: &Tab
             ),
         ));
     }
+    rewrite(subscription, &mut source, state)
+}
+
+/// The differences that the publications do not mean the table to have.
+pub fn rules(membership: &Membership) -> Rules {
+    Rules {
+        adds_missing: !membership.skips_inserts,
+        differing: if membership.skips_updates { Differing::Keep } else { Differing::Replace },
+        removes_extra: (!membership.keeps_deleted).then_some(Triggers::Skip),
+    }
+}
+
+/// As `table`, where every change before the snapshot has been applied or is to be given up.
+pub fn rewrite(subscription: &Rc<Subscription>, source: &mut Snapshotted<'_>, state: &TableState) -> Result<u64> {
     let mut has_local_columns = true;
     let mut is_watched = false;
     let policy = state.policy()?;
@@ -39,21 +54,15 @@ pub fn table(subscription: &Rc<Subscription>, aligned: &mut Aligned, state: &Tab
         is_watched = target.observers.triggers && !target.observers.alters_inserts;
         target.close();
     }
-    let differing = match membership.skips_updates {
-        true => Differing::Keep,
-        false if has_local_columns || is_watched => Differing::Update,
-        false => Differing::Replace,
-    };
-    let rules = Rules {
-        adds_missing: !membership.skips_inserts,
-        differing,
-        removes_extra: (!membership.keeps_deleted).then_some(Triggers::Skip),
-    };
+    let mut rules = rules(&source.table.membership);
+    if rules.differing == Differing::Replace && (has_local_columns || is_watched) {
+        rules.differing = Differing::Update;
+    }
     let mut run = |rules: Rules| {
         source.reader.pin(&[source.table])?;
-        rewrite::table(subscription, &mut source, state, rules)
+        rewrite::table(subscription, source, state, rules)
     };
-    let tally = if differing == Differing::Update && !has_local_columns {
+    let tally = if rules.differing == Differing::Update && !has_local_columns {
         match xact::subtransaction(|| run(rules)) {
             Err(error) if error.code == sqlstate::UNIQUE_VIOLATION => {
                 run(Rules { differing: Differing::Replace, ..rules })

@@ -3,17 +3,19 @@
 //! It is read beside the stream. Tables are brought into line with it only once the stream has reached the time of reading.
 use crate::apply::Applier;
 use crate::background::{self, Background};
+use crate::catalog::due::{self, Due};
+use crate::catalog::proof::{self, Cause};
 use crate::catalog::registry::{Failure, State};
 use crate::catalog::subscription::Subscription;
-use crate::catalog::{origins, owners};
+use crate::catalog::{origins, owners, tables};
 use crate::database::fence;
 use crate::error::{Error, Kind, Result};
 use crate::orders::{self, Task};
-use crate::pg::{process, report, xact};
+use crate::pg::{hooks, process, report, xact};
 use crate::publisher::catalog::{self, Published};
 use crate::publisher::questions::Desk;
 use crate::publisher::raw::{self, Keyless};
-use crate::publisher::survey::{self, Survey};
+use crate::publisher::survey::{self, Survey, Whole};
 use crate::retry::{self, Backoff};
 use crate::schema::poll::{self, Findings};
 use crate::schema::{Ddl, reconcile, sequences};
@@ -52,11 +54,19 @@ pub struct Check {
     table_changes: u64,
     /// The tables as the last check that was acted on found them, and the count of changes after it.
     known: Option<(Rc<Vec<Published>>, u64)>,
+    /// The last check passed over a table that was being copied, so its request is answered by the next.
+    is_incomplete: bool,
     /// The version of the types, sequences and functions then.
     others: Option<Option<String>>,
     questions: Rc<Desk>,
     warnings: Backoff,
     unfencer: Option<process::Child>,
+    /// The version of the tables that come by comparison, when their rows last fell due.
+    compared_rows: Option<String>,
+    /// The count of changes to this database's catalog, when its tables' files were last looked at.
+    catalog_changes: Option<u64>,
+    /// Objects or rows have fallen due. The caller takes this back.
+    pub has_found_work: bool,
 }
 
 /// `tables` and `others` are as the last check that was acted on found them.
@@ -86,10 +96,14 @@ impl Check {
             request: 0,
             table_changes: 0,
             known: None,
+            is_incomplete: false,
             others: None,
             questions: Rc::default(),
             warnings: Backoff::default(),
             unfencer: None,
+            compared_rows: None,
+            catalog_changes: None,
+            has_found_work: false,
         }
     }
 
@@ -119,13 +133,13 @@ impl Check {
     }
 
     /// Reads to the end, since the first rows may need a partition or an enum label.
-    pub fn before_streaming(&mut self, applier: &mut Applier, request: u64, has_failed: bool) -> Result {
+    pub fn before_streaming(&mut self, applier: &mut Applier, request: u64, failure: Option<&Error>) -> Result {
         process::poll(None, || {
             self.read(applier, request)?;
             Ok(self.next_step_in().is_none().then_some(()))
         })?;
-        if let (Stage::Waiting { tables, lsn, .. }, true) = (&self.stage, has_failed) {
-            let copy = || reconcile::copy_interrupted(&self.subscription, tables, *lsn);
+        if let (Stage::Waiting { tables, lsn, .. }, Some(failure)) = (&self.stage, failure) {
+            let copy = || reconcile::copy_interrupted(&self.subscription, tables, *lsn, failure);
             if xact::transaction(copy)? {
                 applier.reload_tables();
             }
@@ -136,6 +150,7 @@ impl Check {
     /// Starts a check if one is due, and takes its reading a step further.
     pub fn read(&mut self, applier: &Applier, request: u64) -> Result {
         let is_due = match self.stage {
+            Stage::Idle { .. } if self.is_incomplete && self.table_changes != applier.table_changes() => true,
             Stage::Idle { until } => request != self.request || Instant::now() >= until,
             Stage::Reading(_) => false,
             // The catalog may have been read before a change that the stream has made since.
@@ -158,6 +173,9 @@ impl Check {
 
     fn begin(&mut self, table_changes: u64, request: u64) -> Result {
         self.began = Instant::now();
+        if std::mem::take(&mut self.is_incomplete) {
+            self.known = None;
+        }
         self.questions = Rc::default();
         self.request = request;
         self.table_changes = table_changes;
@@ -176,7 +194,17 @@ impl Check {
     fn take(&mut self, answer: Answer) -> Result {
         match answer {
             Answer::Survey(survey, findings) => return self.take_survey(*survey, findings),
-            Answer::Raw(Some(keyless)) if keyless.may_be_silent => self.warn(keyless.warning),
+            Answer::Raw(Some(keyless)) if keyless.may_be_silent => {
+                xact::transaction(|| {
+                    let reason = "it has no replica identity, so the plugin may leave out its updates and deletes";
+                    for name in &keyless.tables {
+                        tables::by_name(self.subscription.id, name)?
+                            .map_or(Ok(()), |table| proof::doubt(table.id, Cause::Gap, reason))?;
+                    }
+                    Ok(())
+                })?;
+                self.warn(keyless.warning)
+            }
             Answer::Raw(_) => {}
         }
         Ok(())
@@ -184,7 +212,7 @@ impl Check {
 
     /// Does what is harmless ahead of the stream.
     fn take_survey(&mut self, survey: Survey, findings: Findings) -> Result {
-        let Survey { mut connection, catalog, sequences, changed_by } = survey;
+        let Survey { mut connection, catalog, whole, sequences, changed_by } = survey;
         let subscription = Rc::clone(&self.subscription);
         xact::transaction(|| {
             if !catalog.has_all_publications {
@@ -193,6 +221,10 @@ impl Check {
             let ddl = Ddl { subscription: &subscription, lsn: catalog.flushed };
             if subscription.polls_schema() { reconcile::add_labels_of(ddl, &catalog.enums) } else { Ok(()) }
         })?;
+        whole.map_or(Ok(()), |whole| self.follow_whole(whole))?;
+        if self.catalog_changes.replace(hooks::catalog_changes()) != self.catalog_changes {
+            xact::transaction(|| proof::follow_local_storage(subscription.id))?;
+        }
         if catalog.has_fence && !xact::transaction(|| fence::is_recorded(&subscription))? {
             // One at a time, since each may wait for a while.
             self.unfencer.take_if(|child| child.has_ended());
@@ -221,6 +253,33 @@ impl Check {
         Ok(())
     }
 
+    /// Has the schemas compared, or the rows that no stream carries, if the publisher's have moved.
+    fn follow_whole(&mut self, Whole { version, compared_rows }: Whole) -> Result {
+        let subscription = &self.subscription;
+        let key = subscription.key();
+        let is_resting = key.with(|entry| {
+            entry.status.has_compared_tables = compared_rows.is_some();
+            xact::now() < entry.status.objects_rest_until && !entry.requests.is_awaited()
+        });
+        if is_resting {
+            return Ok(());
+        }
+        let has_changed = xact::transaction(|| {
+            let has_changed = due::note_version(key.id, &version)?;
+            if has_changed && subscription.follow_ddl {
+                due::fall_due(key.id, Due::Schema)?;
+            }
+            Ok(has_changed)
+        })?;
+        let has_other_rows = compared_rows.is_some() && compared_rows != self.compared_rows;
+        if has_changed || has_other_rows {
+            key.with(|entry| entry.requests.row_syncs += 1);
+            self.has_found_work = true;
+        }
+        self.compared_rows = compared_rows;
+        Ok(())
+    }
+
     /// Brings the tables into line with the check, if the stream has reached it. Then `review` sees to their phases.
     pub fn act(&mut self, applier: &mut Applier, position: Lsn, review: impl FnOnce(&mut Applier) -> Result) -> Result {
         let Stage::Waiting { tables, others, findings, lsn } = &mut self.stage else { return Ok(()) };
@@ -231,20 +290,18 @@ impl Check {
         xact::transaction(|| owners::refresh(self.subscription.id))?;
         xact::transaction(|| poll::types_reached(ddl, findings))?;
         self.questions.turn_to(Some(*lsn));
-        match self
-            .questions
-            .serve(|| xact::transaction(|| reconcile::reconcile(ddl, tables, findings, &applier.truncated)))
-        {
+        match self.questions.serve(|| xact::transaction(|| reconcile::reconcile(ddl, tables, findings))) {
             Err(error) if error.kind == Kind::Unanswered => return Ok(()),
-            outcome => outcome?,
+            is_complete => self.is_incomplete = !is_complete?,
         }
-        applier.truncated.clear();
         self.others = Some(others.take());
         applier.reload_tables();
         review(applier)?;
         self.known = Some((Rc::new(std::mem::take(tables)), applier.table_changes()));
         self.stage = Stage::Idle { until: Instant::now() + EVERY };
-        self.answer_request();
+        if !self.is_incomplete {
+            self.answer_request();
+        }
         Ok(())
     }
 

@@ -1,15 +1,15 @@
 //! The processes that a worker starts to copy or to apply. They end with it.
 use crate::apply::parallel;
-use crate::catalog::origins;
 use crate::catalog::registry::{Entry, Failure, Key};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Phase};
+use crate::catalog::{origins, proof};
 use crate::error::{Error, Kind, Result};
 use crate::pg::mailbox::Mailbox;
 use crate::pg::{process, report, xact};
 use crate::publisher::replication::{self, Snapshot};
 use crate::publisher::{Publisher, Reader, position};
-use crate::{copy, database, retry};
+use crate::{copy, database, retry, verify};
 use std::rc::Rc;
 
 /// Takes a place in the entry, where the worker can find and end this process. `None` if that worker has gone.
@@ -26,6 +26,7 @@ fn enlist(key: Key, leader: i32, place: impl Fn(&mut Entry) -> &mut i32 + 'stati
             entry.copiers.iter_mut().filter(|copier| copier.pid == process::pid()).for_each(|copier| copier.table = 0);
             if entry.copiers[0].pid == process::pid() {
                 entry.status.awaited = Default::default();
+                entry.status.step = None;
             }
             *place(entry) = 0
         })
@@ -61,7 +62,10 @@ pub fn copy_late(key: Key, leader: i32) -> Result {
     });
     match outcome {
         Ok(()) => key.with(|entry| entry.status.copy_failed = false),
-        Err(error) => show_copy_failure(&subscription, retry::advise(error), request),
+        Err(error) => {
+            proof::note_failure(&error)?;
+            show_copy_failure(&subscription, retry::advise(error), request)
+        }
     }
     Ok(())
 }
@@ -72,6 +76,16 @@ pub fn bring_objects(key: Key, leader: i32) -> Result {
     match xact::attempt(|| database::sync::run(&subscription)) {
         Ok(()) => key.with(|entry| entry.status.copy_failed = false),
         Err(error) => show_copy_failure(&subscription, error, request),
+    }
+    Ok(())
+}
+
+pub fn audit(key: Key, leader: i32) -> Result {
+    let Some(subscription) = enlist(key, leader, |entry| &mut entry.copiers[0].pid)? else { return Ok(()) };
+    let request = key.with(|entry| entry.requests.audits);
+    match xact::attempt(|| mark_copy(key, 0).and_then(|()| verify::audit::run(&subscription))) {
+        Err(error) if !error.passes_by_itself() => super::auditor::give_up(&subscription, error, request),
+        _ => {}
     }
     Ok(())
 }

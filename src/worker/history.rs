@@ -3,6 +3,7 @@
 //! A standby that is promoted, or a backup that is restored, may lack the last commits. The stream's position shows
 //! that for what has been streamed. A copy or a repair is of a later snapshot, so each table has to be asked too.
 use crate::catalog::progress::Progress;
+use crate::catalog::proof::{self, Cause};
 use crate::catalog::registry::Entry;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Phase};
@@ -51,6 +52,9 @@ pub fn require_same(
                 format!("the publisher has gone back in time, to before the snapshot at {} that it is from", ahead.lsn);
             table.copy_again(subscription, &reason, end)?;
         }
+    }
+    if subscription.reads_catalog() {
+        proof::doubt_all(subscription.id, Cause::Gap, "the publisher has been promoted or restored")?;
     }
     life::forget_after(subscription.id, end)
 }

@@ -1,4 +1,5 @@
 //! The background processes. Each is crash-only: whenever it ends, the next starts from what is on disk.
+mod auditor;
 mod check;
 mod discovery;
 mod helpers;
@@ -38,6 +39,7 @@ pub fn main(orders: &str) -> Result {
         Task::Receive => serve(key, receiver::run),
         Task::Copy => helpers::copy_late(key, leader),
         Task::Objects => helpers::bring_objects(key, leader),
+        Task::Audit => helpers::audit(key, leader),
         Task::Unfence => helpers::remove_stray_fence(key),
         Task::Monitor => monitor::run(key, leader),
         Task::RollBack => prepared::give_up_all(key, "the subscription was being removed"),

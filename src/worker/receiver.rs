@@ -3,7 +3,7 @@ use super::session::{self, Memory};
 use super::{Outcome, resting};
 use crate::catalog::registry::{Failure, Key, State};
 use crate::catalog::subscription::Subscription;
-use crate::catalog::{control, extension, history, origins, prepared, progress, sweep};
+use crate::catalog::{control, extension, history, origins, prepared, progress, proof, sweep};
 use crate::error::{Error, Kind, Result};
 use crate::pg::shared::Text;
 use crate::pg::{hooks, origin, process, report, spi, xact};
@@ -35,6 +35,7 @@ pub fn run(key: Key) -> Result<Outcome> {
         xact::flush();
         return Ok(Outcome::Rests);
     }
+    xact::transaction(|| proof::doubt_unlogged(key.id))?;
     key.with(|entry| entry.worker.running = true);
     resting::store_at_exit(key);
     hooks::run_actions_at_prepare();
@@ -56,7 +57,8 @@ pub fn run(key: Key) -> Result<Outcome> {
             backoff.reset();
         }
         let error = retry::advise(error);
-        memory.has_failed_to_apply = error.kind == Kind::Local;
+        memory.failure = (error.kind == Kind::Local).then(|| error.clone());
+        proof::note_failure(&error)?;
         let end = key.with(|entry| entry.status.applied_lsn);
         let reason = retry::end_reason(&error);
         if let Err(second) = xact::transaction(|| history::close_session(key.id, end, reason, Some(&error))) {

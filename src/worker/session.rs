@@ -40,8 +40,8 @@ const STANDBY_NAP: Duration = Duration::from_millis(1);
 #[derive(Default)]
 pub struct Memory {
     pub needs_text: bool,
-    /// The last session ended with an error of this server's.
-    pub has_failed_to_apply: bool,
+    /// The error of this server's that the last session ended with.
+    pub failure: Option<Error>,
     copier: Copier,
     /// The last session had begun to stream when it ended.
     was_streaming: bool,
@@ -84,7 +84,11 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
     let mut standbys = Standbys::new(key);
     pipeline.sequencer.acks.start_from_slot(started.confirmed, stored_by);
     pipeline.sequencer.acks.flushed(standbys.flushed(stored_by)?);
-    key.with(|entry| entry.worker.is_connected = true);
+    key.with(|entry| {
+        entry.worker.is_connected = true;
+        entry.status.rate = Default::default();
+        entry.status.step = None;
+    });
     let mut session = Session {
         link: KeptAlive::start(started.walsender, standbys.limit(pipeline.sequencer.acks.positions()))?,
         pipeline,
@@ -99,7 +103,7 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
         probed_at: now,
     };
     let mut upkeep =
-        Upkeep::start(&mut memory.copier, &mut session.pipeline.applier, position, memory.has_failed_to_apply)?;
+        Upkeep::start(&mut memory.copier, &mut session.pipeline.applier, position, memory.failure.as_ref())?;
     process::show_activity("streaming", true);
     memory.was_streaming = true;
     // A stream that failed stays `failed` until it has got past the cause, rather than flicker at every attempt.
@@ -283,6 +287,7 @@ impl Session {
             status.queue_depth = depth;
             status.behind_since = behind_since;
             status.set_applied(positions.applied);
+            status.rate.note(status.reading());
             if std::mem::take(&mut entry.requests.stores_position) {
                 self.urgency = Urgency::Asked;
             }

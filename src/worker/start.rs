@@ -3,6 +3,7 @@ use super::history::{self, gap};
 use crate::apply::commit_at;
 use crate::background::to_end;
 use crate::catalog::progress::{self, Stage};
+use crate::catalog::proof::{self, Cause};
 use crate::catalog::registry::{Entry, State};
 use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::catalog::tables::{self, Phase};
@@ -160,6 +161,9 @@ fn resume(subscription: &Subscription, walsender: &mut Connection, system: &Syst
         return Err(gap(subscription, message.into()));
     }
     history::require_same(subscription, walsender, system, &progress, position)?;
+    if subscription.start_lsn > position && progress::to_start_from(position).is_some() {
+        proof::doubt_all(key.id, Cause::Kept, "start_lsn has passed over changes")?;
+    }
     Ok((progress.stage, position.max(subscription.start_lsn)))
 }
 
@@ -167,11 +171,9 @@ fn resume(subscription: &Subscription, walsender: &mut Connection, system: &Syst
 fn adopt_tables(subscription: &Subscription) -> Result {
     for published in catalog::published(&mut Publisher::of(subscription)?.sql()?, &subscription.publications)? {
         if table::find(&tables::local_name(subscription.id, &published.name)?).is_some() {
-            tables::TableState {
-                storage: published.storage,
-                ..tables::register(subscription, &published.name, published.oid, Phase::Ready)?
-            }
-            .save()?;
+            let state = tables::register(subscription, &published.name, published.oid, Phase::Ready)?;
+            proof::keep_rows(state.id, proof::NOT_COPIED)?;
+            tables::TableState { storage: published.storage, ..state }.save()?;
         }
     }
     Ok(())

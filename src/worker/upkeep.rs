@@ -1,4 +1,5 @@
 //! What a worker does between transactions: runs the [`Check`], has late tables copied, and brings them into the stream.
+use super::auditor::Auditor;
 use super::check::Check;
 use super::helpers;
 use crate::apply::{Applier, stash};
@@ -6,7 +7,7 @@ use crate::catalog::life;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Phase, TableState};
 use crate::database::sync;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::orders::{self, Task};
 use crate::pg::process::Child;
 use crate::pg::{hooks, xact};
@@ -42,6 +43,8 @@ pub struct Copier {
     wanted: Option<Job>,
     /// Since when it has been due, and has waited for a check.
     due_since: Option<Instant>,
+    /// It takes turns with the copier, so that a subscription needs no further worker slot.
+    auditor: Auditor,
 }
 
 /// What held when the tables were last reviewed.
@@ -59,48 +62,94 @@ pub struct Upkeep<'a> {
     pub check: Check,
     request: u64,
     checked_locally_at: Instant,
+    counted_at: Instant,
     reviewed: Option<Reviewed>,
 }
 
 impl<'a> Upkeep<'a> {
-    /// `has_failed` says that the last session failed to apply something.
-    pub fn start(copier: &'a mut Copier, applier: &mut Applier, position: Lsn, has_failed: bool) -> Result<Upkeep<'a>> {
+    /// `failure` is what kept the last session from applying something.
+    pub fn start(
+        copier: &'a mut Copier,
+        applier: &mut Applier,
+        position: Lsn,
+        failure: Option<&Error>,
+    ) -> Result<Upkeep<'a>> {
         let subscription = Rc::clone(&applier.subscription);
         let request = subscription.key().with(|entry| entry.requests.checks);
         let mut check = Check::new(&subscription);
         let mut reviewed = None;
         review(applier, position, copier, &mut reviewed)?;
-        check.before_streaming(applier, request, has_failed)?;
-        let mut upkeep = Upkeep { subscription, copier, check, request, checked_locally_at: Instant::now(), reviewed };
+        check.before_streaming(applier, request, failure)?;
+        let mut upkeep = Upkeep {
+            subscription,
+            copier,
+            check,
+            request,
+            checked_locally_at: Instant::now(),
+            counted_at: Instant::now(),
+            reviewed,
+        };
         upkeep.run(applier, position)?;
         Ok(upkeep)
     }
 
     /// Whether something is under way that only time, or another process, moves on.
     pub fn has_work(&self) -> bool {
-        self.copier.wanted.is_some() || self.copier.child.is_some() || self.check.is_waiting()
+        self.copier.wanted.is_some()
+            || self.copier.child.is_some()
+            || self.copier.auditor.has_work()
+            || self.check.is_waiting()
     }
 
     /// No local transaction is open.
     pub fn run(&mut self, applier: &mut Applier, position: Lsn) -> Result {
-        let request = self.subscription.key().with(|entry| entry.requests.checks);
+        let (request, stores_counts) = self
+            .subscription
+            .key()
+            .with(|entry| (entry.requests.checks, std::mem::take(&mut entry.requests.stores_counts)));
+        if stores_counts || self.counted_at.elapsed() >= CHECK_LOCALLY_EVERY {
+            self.counted_at = Instant::now();
+            if applier.table_counts.has_unstored() {
+                applier.table_counts.store()?;
+            }
+            self.subscription.key().with(|entry| entry.status.counted_lsn = position);
+        }
+        let is_auditing = self.copier.auditor.is_running();
         if request != self.request || self.checked_locally_at.elapsed() >= CHECK_LOCALLY_EVERY {
             self.request = request;
             self.checked_locally_at = Instant::now();
             xact::transaction(|| self.subscription.require_same_trust())?;
             let has_news = self.copier.wanted.is_none() && xact::transaction(|| sync::is_due(&self.subscription))?;
             self.reviewed.take_if(|reviewed| has_news || reviewed.catalog_changes != hooks::catalog_changes());
+            self.copier.auditor.look(&self.subscription)?;
         }
         if self.copier.child.take_if(|child| child.has_ended()).is_some() {
             self.reviewed = None;
+            // Whatever is due next is new work, unless this has failed or is starting over.
+            if self.subscription.key().with(|entry| std::mem::take(&mut entry.status.has_brought_objects)) {
+                self.copier.backoff.reset();
+                self.copier.not_before = None;
+            }
         }
         review(applier, position, self.copier, &mut self.reviewed)?;
         if self.copier.is_due(request) {
             self.check.is_fresh(applier);
         }
         self.check.read(applier, request)?;
+        if std::mem::take(&mut self.check.has_found_work) {
+            self.reviewed = None;
+            review(applier, position, self.copier, &mut self.reviewed)?;
+        }
         self.check.act(applier, position, |applier| review(applier, position, self.copier, &mut self.reviewed))?;
-        if self.copier.is_due(request) {
+        if !self.copier.is_due(request) {
+            if self.copier.child.is_none() && !is_auditing {
+                self.copier.auditor.start_if_due(&self.subscription);
+            }
+        } else if is_auditing {
+            if self.copier.wanted == Some(Job::Tables) {
+                self.copier.auditor.interrupt();
+            }
+        } else {
             let since = *self.copier.due_since.get_or_insert_with(Instant::now);
             let is_fresh = self.check.is_fresh(applier);
             if is_fresh || since.elapsed() >= WAIT_FOR_CHECK {
@@ -195,7 +244,7 @@ fn review(applier: &mut Applier, position: Lsn, copier: &mut Copier, reviewed: &
     let awaited = left.iter().filter(|table| table.is_live()).map(|table| table.mixed_until).min();
     *reviewed = Some(Reviewed { table_changes: applier.table_changes(), catalog_changes, awaited });
     subscription.key().with(|entry| {
-        entry.status.settled = left.is_empty() && !are_objects_due;
+        entry.status.settled = left.is_empty();
         entry.status.copy_failed &= copier.wanted.is_some();
     });
     Ok(())

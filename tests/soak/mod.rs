@@ -1,8 +1,9 @@
 //! Every feature under every fault, drawn from a seed.
 //!
 //! A round draws a subscription's options, its tables and their mappings. While writers run, it then draws faults, schema
-//! changes, `resync`, `repair` and parking. A reader watches a ledger throughout, and now and then the writers pause and
+//! changes, `resync`, `repair`, parking and silent damage. A reader watches a ledger throughout, and now and then the writers pause and
 //! both sides' checksums are compared. The seed fixes what is drawn, but not the timing.
+mod damage;
 mod faults;
 mod ledger;
 mod operations;
@@ -18,6 +19,15 @@ const FAULTS_A_ROUND: usize = 40;
 
 fn number(variable: &str) -> Option<u64> {
     std::env::var(variable).ok().filter(|text| !text.is_empty()).map(|text| text.parse().expect(variable))
+}
+
+#[test]
+fn silent_damage_is_found_under_writes() {
+    let mut round = Round::begin(3, 0);
+    for damage in [damage::Damage::SpoiledFile, damage::Damage::LocalWrite, damage::Damage::UnloggedSpell] {
+        round.damage(damage);
+    }
+    round.compare();
 }
 
 #[test]

@@ -1,4 +1,5 @@
 //! What developers and operators do meanwhile.
+use super::damage::Damage::{self, *};
 use super::round::Round;
 use super::tables::Table;
 use rig::until;
@@ -13,10 +14,11 @@ enum Operation {
     Verify,
     RefuseRows,
     RollBackPreparedByHand,
+    Silent(Damage),
 }
 use Operation::*;
 
-const ALL: [Operation; 13] = [
+const ALL: [Operation; 16] = [
     AlterTable,
     AlterTable,
     AlterTable,
@@ -30,6 +32,9 @@ const ALL: [Operation; 13] = [
     RefuseRows,
     RefuseRows,
     RollBackPreparedByHand,
+    Silent(SpoiledFile),
+    Silent(LocalWrite),
+    Silent(UnloggedSpell),
 ];
 
 impl Round {
@@ -90,6 +95,7 @@ impl Round {
                 );
                 self.refusing = Some(local);
             }
+            Silent(damage) => self.damage(damage),
             RollBackPreparedByHand => {
                 for gid in self.t.copy.rows("SELECT gid FROM pg_prepared_xacts") {
                     // The worker may be first.
@@ -111,7 +117,7 @@ impl Round {
     }
 
     /// Tries again after the errors that the writers and the faults may rightly cause.
-    fn persist(&self, db: &rig::Db, sql: &str) -> Vec<String> {
+    pub fn persist(&self, db: &rig::Db, sql: &str) -> Vec<String> {
         let passing = [
             "deadlock detected",
             "again",

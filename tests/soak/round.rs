@@ -1,4 +1,5 @@
 //! One pair of servers, from the subscription to the last comparison.
+use super::damage;
 use super::ledger::{self, Reader};
 use super::tables::Table;
 use super::writers::Writers;
@@ -56,7 +57,7 @@ impl Drop for Trail {
 impl Round {
     /// Returns the kind of each fault and operation.
     pub fn run(seed: u64, faults: usize) -> Vec<String> {
-        let mut round = Round::begin(Trail { seed, faults, lines: Vec::new() });
+        let mut round = Round::begin(seed, faults);
         let mut events = Vec::new();
         for _ in 0..faults {
             if round.random.u8(..2) == 0 {
@@ -81,8 +82,9 @@ impl Round {
         events
     }
 
-    fn begin(mut trail: Trail) -> Round {
-        let mut random = Rng::with_seed(trail.seed);
+    pub fn begin(seed: u64, faults: usize) -> Round {
+        let mut trail = Trail { seed, faults, lines: Vec::new() };
+        let mut random = Rng::with_seed(seed);
         let publisher = random.choice(["PG_BIN", "NEWEST_PG_BIN"]).unwrap();
         let mut t = Link::new(Install::named(publisher), &SETTINGS);
         t.subscriber.configure(&[("pg_receiver.batch_memory", random.choice(["256kB", "64MB"]).unwrap())]);
@@ -94,7 +96,7 @@ impl Round {
             new_standby(&t.subscriber)
         });
         let tables: Vec<Table> = (0..4).map(|number| Table::draw(number, &mut random).mapped(&mut random)).collect();
-        t.source.run(&format!("CREATE ROLE app; {}", ledger::SCHEMA));
+        t.source.run(&format!("CREATE ROLE app; {}; {}", ledger::SCHEMA, damage::SCHEMA));
         tables.iter().for_each(|table| t.source.run(&table.creation()));
         t.source
             .run(&format!("CREATE PUBLICATION p FOR ALL TABLES WITH (publish_via_partition_root = {})", random.bool()));
@@ -102,7 +104,7 @@ impl Round {
         let parks = random.bool();
         let captures = random.bool();
         let options = format!(
-            "plugin => '{}', apply_workers => {}, copy_workers => {}, on_error => '{}', on_conflict => '{}', two_phase => {}",
+            "plugin => '{}', apply_workers => {}, copy_workers => {}, on_error => '{}', on_conflict => '{}', two_phase => {}, audit => '3 s'",
             random.choice(["pgoutput", "pg_receiver"]).unwrap(),
             random.choice([1, 3]).unwrap(),
             random.choice([1, 2]).unwrap(),
@@ -155,6 +157,12 @@ impl Round {
                 );
             }
         }
+        // The audit would mend a fault of the stream's before this comparison saw it.
+        let alarms = format!(
+            "SELECT * FROM receiver.conflicts WHERE kind = 'audit_mismatch' AND table_name <> 'public.{}'",
+            damage::TABLE
+        );
+        assert_eq!(self.t.copy.rows(&alarms), [""; 0]);
         let left = "SELECT (SELECT count(*) FROM pg_prepared_xacts), (SELECT count(*) FROM receiver.prepared), (SELECT count(*) FROM receiver.parked)";
         assert_eq!(self.t.copy.one(left), "0|0|0");
         self.reader.require_balanced();

@@ -77,8 +77,14 @@ pub fn silenced(statement: &str) -> Option<String> {
     disabled.or_else(|| withheld(statement))
 }
 
-/// Has a trigger or rule fire for this server's own writes alone, after one of [`Entry::withheld`].
+/// Opens the statement that lets the jobs of pg_cron run, up to the array of their numbers.
+pub const RELEASE_JOBS: &str = "UPDATE cron.job SET active = true WHERE jobid = ANY (";
+
+/// Has a trigger or rule fire for this server's own writes alone, after one of [`Entry::withheld`]. Or holds jobs again.
 pub fn withheld(statement: &str) -> Option<String> {
+    if statement.starts_with(RELEASE_JOBS) {
+        return Some("UPDATE cron.job SET active = false".into());
+    }
     let (before, after) = scan::split(statement, " ENABLE ALWAYS").or(scan::split(statement, " ENABLE REPLICA"))?;
     Some(format!("{before} ENABLE{after}"))
 }

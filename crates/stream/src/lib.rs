@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 pub mod ack;
+pub mod audit;
 pub mod copy;
 pub mod encode;
 pub mod frame;
@@ -12,6 +13,7 @@ pub mod pace;
 pub mod password;
 pub mod plan;
 pub mod queue;
+pub mod rate;
 mod reader;
 pub mod route;
 pub mod schedule;

@@ -15,11 +15,11 @@ use crate::catalog::history::Conflict;
 use crate::catalog::origins;
 use crate::catalog::registry::Counts;
 use crate::catalog::subscription::Subscription;
+use crate::catalog::table_counts::TableCounts;
 use crate::error::{Error, Result};
 use crate::failpoint;
 use crate::pg::{origin, xact};
 use source::Current;
-use std::collections::HashSet;
 use std::rc::Rc;
 use std::time::Instant;
 use stream::Lsn;
@@ -49,8 +49,7 @@ pub struct Applier {
     local: Option<Local>,
     /// The count of table changes that shared memory knows of: `wait` must not return before they are reviewed.
     changes_shown: u64,
-    /// The publisher's tables that have been truncated since the routine check was last acted on.
-    pub truncated: HashSet<u32>,
+    pub table_counts: TableCounts,
 }
 
 impl Applier {
@@ -69,7 +68,7 @@ impl Applier {
             current: Current::default(),
             local: None,
             changes_shown: 0,
-            truncated: HashSet::new(),
+            table_counts: TableCounts::default(),
             subscription,
         })
     }
@@ -123,6 +122,7 @@ impl Applier {
             }
             written = Some((commit_at(Some(last.end_lsn), last.commit_time)?, counts));
             self.local = None;
+            self.table_counts.commit();
         }
         self.relations.checkpoint();
         Ok(written)
@@ -134,6 +134,7 @@ impl Applier {
         self.current = Current::default();
         self.local = None;
         self.stash = Stash::default();
+        self.table_counts.roll_back();
         self.batch = Batch::new(&self.subscription, false);
         self.relations.roll_back();
         self.translator.forget();

@@ -7,12 +7,14 @@ use crate::apply::relations::Destination;
 use crate::apply::require_commit;
 use crate::apply::target::require_readable;
 use crate::catalog::history::{self, Conflict};
+use crate::catalog::proof::{self, Cause};
 use crate::catalog::subscription::Origin;
-use crate::catalog::{origins, prepared};
+use crate::catalog::{origins, prepared, tables};
 use crate::error::{Error, Result};
 use crate::pg::{text, xact};
 use crate::schema::capture;
 use crate::settings;
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use stream::CommitAt;
 use stream::message::{Commit, Message};
@@ -38,6 +40,8 @@ pub(super) struct Current {
     /// Nothing may follow it in the same local transaction.
     ends_batch: bool,
     rewritten: Vec<u32>,
+    /// The tables whose changes it has dropped.
+    skipped: BTreeSet<u32>,
 }
 
 #[derive(PartialEq, Eq)]
@@ -148,7 +152,10 @@ impl Applier {
 
     #[inline]
     fn change(&mut self, relation: u32, change: Change<'_>, bytes: &[u8]) -> Result {
-        if !self.enter()? || self.current.preparing.is_some() && self.is_left_for_commit(relation)? {
+        if !self.enter()? {
+            return self.note_skipped(relation);
+        }
+        if self.current.preparing.is_some() && self.is_left_for_commit(relation)? {
             return Ok(());
         }
         let at = self.current.at;
@@ -167,6 +174,7 @@ impl Applier {
                     && let Some(local) = self.local.as_mut()
                 {
                     local.counts.count(change);
+                    self.table_counts.count(binding.table.id, change);
                 }
                 self.batch.push(binding, at, change)
             }
@@ -174,9 +182,18 @@ impl Applier {
         }
     }
 
+    #[cold]
+    fn note_skipped(&mut self, relation: u32) -> Result {
+        if self.current.mode != Mode::Skip || !self.current.skipped.insert(relation) {
+            return Ok(());
+        }
+        let table = tables::by_oid(self.subscription.id, relation)?;
+        table.map_or(Ok(()), |table| proof::doubt(table.id, Cause::Kept, "a transaction that changes it was skipped"))
+    }
+
     fn truncate(&mut self, relations: &[u32], restart_identity: bool) -> Result {
         if !self.enter()? {
-            return Ok(());
+            return relations.iter().try_for_each(|&relation| self.note_skipped(relation));
         }
         for &relation in relations {
             if self.is_left_for_commit(relation)? {
@@ -188,7 +205,6 @@ impl Applier {
         // TRUNCATE would lock readers out for as long as the source transaction runs.
         let lsn = require_commit(self.current.at)?;
         let mut bindings = Vec::new();
-        self.truncated.extend(relations);
         for &relation in relations {
             match self.relations.destination(relation, lsn.into(), &self.subscription, &mut self.batch)? {
                 Destination::Stash(binding) if self.current.mode != Mode::Park => {

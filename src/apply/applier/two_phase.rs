@@ -8,6 +8,7 @@ use crate::apply::relations::Destination;
 use crate::catalog::origins;
 use crate::catalog::policy;
 use crate::catalog::prepared::{self, Extent, Stored};
+use crate::catalog::proof::{self, Cause};
 use crate::catalog::registry::Counts;
 use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::catalog::tables::TableState;
@@ -106,6 +107,11 @@ impl Applier {
         })?;
         origin::clear_position();
         self.local = None;
+        if extent == Extent::Whole {
+            self.table_counts.commit()
+        } else {
+            self.table_counts.roll_back()
+        }
         self.relations.checkpoint();
         Ok(Some((end, counts)))
     }
@@ -121,10 +127,7 @@ impl Applier {
         }
         xact::transaction(|| {
             let Some(stored) = prepared::find(key.id, xid)? else {
-                if outcome == Outcome::Commit {
-                    warn_of_unknown(&self.subscription, at.commit_lsn);
-                }
-                return Ok(());
+                return if outcome == Outcome::Commit { doubt_unknown(&self.subscription) } else { Ok(()) };
             };
             loader.set_origin(stored.upstream());
             match (outcome, stored.applied) {
@@ -138,7 +141,13 @@ impl Applier {
                     self.reload_tables();
                     self.load_prepared(xid, at.commit_lsn, loader)?
                 }
-                (Outcome::Rollback, Some(_)) => warn_of_commit_by_hand(&self.subscription, &stored),
+                (Outcome::Rollback, Some(_)) => {
+                    warn_of_commit_by_hand(&self.subscription, &stored);
+                    let reason = "a prepared transaction was committed here by hand, and rolled back on the publisher";
+                    for table in prepared::unchanged_tables(key.id, xid)? {
+                        proof::doubt(table.id, Cause::Kept, reason)?;
+                    }
+                }
             }
             Ok(())
         })
@@ -170,18 +179,17 @@ impl Applier {
 
 /// A transaction that has only locked rows ends with no PREPARE having been sent. Only where the stream may have begun
 /// after the PREPARE is there another explanation.
-fn warn_of_unknown(subscription: &Subscription, lsn: Lsn) {
-    if subscription.start_lsn.known().is_some()
-        || !subscription.create_slot
-        || subscription.adopts_slot()
-        || subscription.failover
-    {
-        let name = &subscription.name;
-        report::warning(&Error::setup(
-            format!("subscription \"{name}\" has had no changes for the prepared transaction that commits at {lsn}"),
-            "It has made none, or it was prepared before the stream began. receiver.verify tells.",
-        ));
+fn doubt_unknown(subscription: &Subscription) -> Result {
+    let began_with_own_slot =
+        subscription.create_slot && !subscription.adopts_slot() && subscription.start_lsn.known().is_none();
+    if began_with_own_slot && !subscription.failover {
+        return Ok(());
     }
+    proof::doubt_all(
+        subscription.id,
+        Cause::Gap,
+        "a transaction has committed that may have been prepared before the stream began",
+    )
 }
 
 fn warn_of_commit_by_hand(subscription: &Subscription, stored: &Stored) {

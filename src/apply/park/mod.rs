@@ -12,6 +12,7 @@ use super::binding::Binding;
 use super::conflict::Stamp;
 use super::render;
 use super::target::Target;
+use crate::catalog::proof::{self, Cause};
 use crate::catalog::sources::ONE_TIME_ZONE;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::TableState;
@@ -147,7 +148,16 @@ pub fn restore_order(subscription: i32) -> Result {
     Ok(())
 }
 
-pub fn discard(id: i64) -> Result {
+/// Drops a transaction whose changes have not been applied.
+pub fn give_up(id: i64) -> Result {
+    let sql = "SELECT DISTINCT id FROM receiver.parked_change JOIN receiver.table_state ON id = ANY (tables) WHERE parked = $1::bigint";
+    for table in spi::column(sql, &[&id])? {
+        proof::doubt(table, Cause::Kept, "a parked transaction that changes it was discarded")?;
+    }
+    discard(id)
+}
+
+fn discard(id: i64) -> Result {
     let sql = "WITH keys AS (DELETE FROM receiver.parked_key WHERE parked = $1::bigint),
                     changes AS (DELETE FROM receiver.parked_change WHERE parked = $1::bigint)
         DELETE FROM receiver.parked_transaction WHERE id = $1::bigint";

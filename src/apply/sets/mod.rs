@@ -299,6 +299,9 @@ impl SetWriter {
     ) {
         let table = || Some(self.binding.table.local.to_string());
         let count = if self.statements.is_whole(destinations) { count } else { 0 };
+        if count > 0 {
+            conflicts.note_missing(&self.binding);
+        }
         conflicts.records.extend((0..count).map(|_| Conflict {
             lsn,
             table: table(),

@@ -198,7 +198,7 @@ pub fn require_no_values(ddl: Ddl<'_>, table: &Name, column: Option<&str>, state
     if column.is_none() && tables::feeding(table)?.iter().any(|state| state.local == *table) {
         return Err(Error::new(crate::error::Kind::Setup, "the stream still writes to it"));
     }
-    if owners::version(ddl.subscription.id, found.id().oid)?.is_some() && local::is_unlogged(table)? {
+    if owners::has_only_copied_rows(ddl.subscription.id, found.id().oid)? {
         return Ok(());
     }
     ddl.run(ddl.subscription.owner(), &format!("LOCK {table}"))?;

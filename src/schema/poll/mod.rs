@@ -81,7 +81,7 @@ pub struct Findings {
     objects: Vec<Object>,
     /// The keys of types, sequences and functions that were asked for.
     asked: Vec<String>,
-    /// Partitions that are tables of their own now.
+    /// Partitions that have left their parents.
     detached: Vec<u32>,
 }
 
@@ -108,7 +108,9 @@ impl Findings {
             objects = publisher.ask(&object::describing_query(), &[&subscription.publications, &keys]).await?.json()?;
             xact::transaction(|| object::receive(subscription, &mut objects))?;
         }
-        let detached = survey::detached(publisher, partitions.iter().map(|partition| partition.oid).collect()).await?;
+        let partitions = partitions.iter().map(|partition| partition.oid).collect();
+        // Otherwise the subscriber may be an archive, which keeps what the publisher has dropped.
+        let detached = survey::detached(publisher, partitions, subscription.brings_all()).await?;
         Ok(Findings { objects, asked, detached })
     }
 }

@@ -1,16 +1,18 @@
 //! Which partitions a table has, and their bounds.
 use super::{names, tables_in};
+use crate::catalog::owners;
 use crate::catalog::tables::{self, TableState};
 use crate::error::{Error, Result};
 use crate::pg::spi;
 use crate::pg::text::Name;
 use crate::publisher::{definers, questions};
 use crate::schema::create::{self, Within};
-use crate::schema::local::{parent_of, relation_owner};
+use crate::schema::local::{self, parent_of, relation_owner};
 use crate::schema::object::{Details, Kind, Object, Table, table_key};
 use crate::schema::pending::Awaits;
 use crate::schema::{Ddl, follow, guard};
 use crate::sqlstate;
+use plan::guard::Claim;
 use plan::{Evidence, When};
 
 pub const CHANGED: &str = "its partitions have changed in a way that the rows here do not fit";
@@ -49,6 +51,9 @@ pub fn detach_all(ddl: Ddl<'_>, partitions: &[u32]) -> Result {
         let state = tables::by_oid(ddl.subscription.id, stored.under)?;
         if state.is_none_or(|state| !state.membership.keeps_deleted) && !ddl.store().is_ahead(&stored.key, ddl.lsn)? {
             ddl.best_effort("detached", &stored, || detach(ddl, &stored, When::Reached, Evidence::Inferred).map(drop))?;
+            if let Some(found) = local::relation(&stored.name)? {
+                owners::claim(ddl.subscription.id, found.id(), owners::FORMER_PARTITION, Claim::Created)?;
+            }
         }
     }
     Ok(())

@@ -1,9 +1,11 @@
 mod acks;
+mod audit;
 mod batching;
 mod life;
 mod pace;
 mod parser;
 mod passwords;
+mod rate;
 mod routes;
 mod schedule;
 mod sequencing;

@@ -1,0 +1,26 @@
+-- The subscriptions that a write to the relation $1 concerns, as src/catalog/watch.rs reads them. $2 and $3 name this database,
+-- as table_state and owned_object do. In a dump that is being restored nothing is watched, since both name another.
+WITH RECURSIVE below (oid) AS (
+    SELECT $1::oid
+    UNION ALL SELECT inhrelid FROM below JOIN pg_inherits ON inhparent = below.oid WHERE (SELECT relispartition FROM pg_class WHERE oid = inhrelid)
+), above (oid) AS (
+    SELECT $1::oid
+    UNION ALL SELECT inhparent FROM above JOIN pg_inherits ON inhrelid = above.oid WHERE (SELECT relispartition FROM pg_class WHERE oid = above.oid)
+), family AS MATERIALIZED (
+    SELECT c.oid, c.tableoid AS class, relkind, relname::text COLLATE "default" AS name,
+           (SELECT nspname::text COLLATE "default" FROM pg_namespace WHERE oid = relnamespace) AS schema
+    FROM pg_class c WHERE oid = ANY (ARRAY(TABLE below UNION TABLE above))
+), watched (subscription, table_id, relation, is_table, is_cron_log) AS (
+    SELECT subscription, id, f.oid, true, (schema, name) = ('cron', 'job_run_details')
+    FROM family f JOIN receiver.table_state t ON (local_name, local_schema) = (name, schema)
+    WHERE state <> 'unpublished' AND ((local_oid, local_node) = (f.oid::bigint, $2)
+          OR subscription IN (SELECT subscription FROM receiver.started WHERE database = $4::oid))
+    UNION ALL
+    SELECT DISTINCT subscription, NULL::integer, f.oid, relkind = 'r', (schema, name) = ('cron', 'job_run_details')
+    FROM family f JOIN receiver.owned_object o ON (object, o.class) = (f.oid, f.class)
+    WHERE node = $3 AND (version IS NOT NULL OR relkind = 'S')
+)
+SELECT s.name, own_publication IS NOT NULL, origin = 'none' OR on_conflict IN ('local_wins', 'latest_wins'), s.id, table_id, relation, is_table
+FROM watched JOIN receiver.subscription s ON s.id = subscription
+-- The launcher of pg_cron tidies its log as it starts, and would exit at an error.
+WHERE NOT is_handed_over AND NOT (is_cron_log AND own_publication IS NOT NULL)
