@@ -68,35 +68,43 @@ fn longest_gap(old: Db, new: Db, tables: usize, switched: std::sync::mpsc::Recei
     longest
 }
 
+/// The medians of the writers' pause and of the call, after `prepare_switchover`.
+fn pause(tables: usize, large_objects: usize, has_way_back: bool) -> [f64; 2] {
+    let once = |_| {
+        let publisher = contender::server(Install::ours(), &[]);
+        let subscriber = subscriber();
+        let source = publisher.db("postgres");
+        let copy = subscriber.db("postgres");
+        source.run(&each(
+            tables,
+            "EXECUTE format('CREATE TABLE t%s(id bigserial PRIMARY KEY); INSERT INTO t%1$s DEFAULT VALUES', g)",
+        ));
+        source.run(&each(large_objects / 1000, "PERFORM lo_from_bytea(0, 'scan') FROM generate_series(1, 1000)"));
+        clone_into(&copy, &source);
+        let way_back = if has_way_back { format!("'{}'", copy.conninfo) } else { "NULL".into() };
+        assert_eq!(copy.rows(&format!("SELECT * FROM receiver.prepare_switchover('s', {way_back})")), [""; 0]);
+        let (tell, switched) = std::sync::mpsc::channel();
+        let old = source.another();
+        let new = copy.another();
+        let writer = std::thread::spawn(move || longest_gap(old, new, tables, switched));
+        source.awaits(&format!("SELECT count(*) > 1 FROM t{tables}"), "t");
+        // As in the manual's commands, between which PgBouncer holds its clients.
+        let call = timed(|| drop(subscriber.run("psql", &["-Xc", "SELECT receiver.switchover('s')"])));
+        tell.send(()).expect("the writer is there");
+        (writer.join().expect("every write has gone through").as_secs_f64(), call)
+    };
+    let (pauses, calls): (Vec<f64>, Vec<f64>) = (0..setting("ROUNDS", 3)).map(once).unzip();
+    [median(pauses), median(calls)]
+}
+
 pub fn switchover() {
-    const TABLES: usize = 1000;
     for has_way_back in [false, true] {
-        let once = |_| {
-            let publisher = contender::server(Install::ours(), &[]);
-            let subscriber = subscriber();
-            let source = publisher.db("postgres");
-            let copy = subscriber.db("postgres");
-            source.run(&each(
-                TABLES,
-                "EXECUTE format('CREATE TABLE t%s(id bigserial PRIMARY KEY); INSERT INTO t%1$s DEFAULT VALUES', g)",
-            ));
-            clone_into(&copy, &source);
-            let (tell, switched) = std::sync::mpsc::channel();
-            let old = source.another();
-            let new = copy.another();
-            let writer = std::thread::spawn(move || longest_gap(old, new, TABLES, switched));
-            let way_back = if has_way_back { format!("'{}'", copy.conninfo) } else { "NULL".into() };
-            let call = timed(|| copy.run(&format!("SELECT receiver.switchover('s', way_back => {way_back})")));
-            tell.send(()).expect("the writer is there");
-            (writer.join().expect("every write has gone through").as_secs_f64(), call)
-        };
-        let (pauses, calls): (Vec<f64>, Vec<f64>) = (0..setting("ROUNDS", 3)).map(once).unzip();
-        let worst = pauses.iter().copied().fold(0.0, f64::max);
+        let [pause, call] = pause(1000, 0, has_way_back);
         println!(
-            "switchover of 1,000 tables and sequences, with{} way back: writes pause {:.2} s, at worst {worst:.2} s; the call takes {:.1} s",
+            "switchover of 1,000 tables and sequences, with{} way back: writes pause {pause:.3} s; PgBouncer's clients wait {call:.3} s",
             if has_way_back { " a" } else { " no" },
-            median(pauses),
-            median(calls)
         );
     }
+    let [without, with] = [0, 100_000].map(|large_objects| pause(10, large_objects, false)[0]);
+    println!("the pause with 100,000 large objects: {with:.3} s, without {without:.3} s, {:.1}x", with / without);
 }

@@ -56,3 +56,13 @@ groups:
         expr: delta(pg_receiver_tables_unpublished[1d]) > 0
         annotations:
           summary: "A table of {{ $labels.subscription }} gets no more changes; see the unpublished ones in receiver.tables"
+      - alert: WayBackBroken
+        expr: pg_receiver_way_back_streaming == 0
+        for: 5m
+        annotations:
+          summary: "The old server of {{ $labels.subscription }} does not follow; see receiver.way_back"
+      - alert: WayBackBehind
+        expr: pg_receiver_way_back_lag_bytes > 1e9
+        for: 5m
+        annotations:
+          summary: "The old server of {{ $labels.subscription }} is over 1 GB behind, and its slot keeps that log here"

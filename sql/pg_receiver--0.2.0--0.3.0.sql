@@ -1,6 +1,6 @@
 \echo Use "ALTER EXTENSION pg_receiver UPDATE" to load this file. \quit
 
-ALTER TABLE receiver.progress ADD publications text[], ADD changeover_lsn pg_lsn, ADD early_slot jsonb, ADD database_version text;
+ALTER TABLE receiver.progress ADD publications text[], ADD changeover_lsn pg_lsn, ADD early_slot jsonb, ADD database_version text, ADD fenced_until pg_lsn;
 UPDATE receiver.progress SET publications = s.publications FROM receiver.subscription s WHERE s.id = subscription;
 
 -- Version 0.1.0 stored its secrets as they were given.
@@ -164,12 +164,29 @@ CREATE TABLE receiver.table_count (
 );
 COMMENT ON TABLE receiver.table_count IS 'Internal: the changes that the stream has applied to each table';
 
+CREATE TABLE receiver.move (
+    subscription integer PRIMARY KEY,
+    state text NOT NULL,  -- prepared, cut_over, switched, returning, reopening, switched_back, finished
+    label text NOT NULL,  -- on its fences
+    node text NOT NULL,  -- the server and database that has made it
+    lsn pg_lsn,  -- the publisher's, past its last write
+    has_way_back boolean NOT NULL,
+    way_back_from pg_lsn,  -- this server's position at the switchover, until the way back has been started
+    is_proven boolean NOT NULL DEFAULT false,  -- the return is that of switch_back
+    preparation jsonb,  -- what a switchover need not find out again
+    apart jsonb,  -- what has not been moved, and so does not go back
+    marks jsonb,  -- by table: its file and columns, as long as the way back is known to keep it equal
+    trouble text  -- what keeps the old server from being whole
+);
+COMMENT ON TABLE receiver.move IS 'Internal: how far each switchover or cutover has come. Holds encrypted passwords';
+
 SELECT pg_extension_config_dump('receiver.doubt', '');
 SELECT pg_extension_config_dump('receiver.table_proof', '');
 SELECT pg_extension_config_dump('receiver.table_count', '');
 SELECT pg_extension_config_dump('receiver.column_place', '');
 SELECT pg_extension_config_dump('receiver.pending_object', '');
 SELECT pg_extension_config_dump('receiver.owned_object', '');
+SELECT pg_extension_config_dump('receiver.move', '');
 SELECT pg_extension_config_dump('receiver.doubt_id_seq', '');
 
 ALTER TABLE receiver.table_state ADD local_storage text;
@@ -181,12 +198,20 @@ INSERT INTO receiver.table_proof (table_id, audited_at) SELECT id, '-infinity' F
 INSERT INTO receiver.doubt (table_id, cause, reason, is_urgent)
 SELECT id, 'kept', 'an earlier release did not note what was written here', false FROM receiver.table_state;
 
+INSERT INTO receiver.move (subscription, state, label, node, lsn, has_way_back)
+SELECT id, CASE WHEN is_raised THEN 'switched' ELSE 'finished' END, slot_name,
+       (SELECT system_identifier FROM pg_control_system()) || ' ' || (SELECT oid FROM pg_database WHERE datname = current_database()), lsn, has_way_back
+FROM receiver.fence JOIN receiver.subscription ON id = subscription;
+ALTER EXTENSION pg_receiver DROP TABLE receiver.fence;
+DROP TABLE receiver.fence;
+
 ALTER FUNCTION receiver.subscribe RENAME TO subscribe_before;
 ALTER FUNCTION receiver.alter RENAME TO alter_before;
 ALTER FUNCTION receiver.check RENAME TO check_before;
 ALTER FUNCTION receiver.cutover RENAME TO cutover_before;
 ALTER FUNCTION receiver.clone RENAME TO clone_before;
 ALTER FUNCTION receiver.switchover RENAME TO switchover_before;
+ALTER FUNCTION receiver.switch_back RENAME TO switch_back_before;
 
 CREATE FUNCTION receiver.subscribe(
     name text,
@@ -250,9 +275,9 @@ RETURNS TABLE (severity text, object text, problem text, fix text)
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.check IS 'Lists what would go wrong with a subscription, and the fixes';
 
-CREATE FUNCTION receiver.cutover(name text, timeout interval DEFAULT '1 min', accept text[] DEFAULT NULL) RETURNS pg_lsn
+CREATE FUNCTION receiver.cutover(name text, timeout interval DEFAULT '1 min', accept text[] DEFAULT NULL, fence boolean DEFAULT true) RETURNS pg_lsn
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
-COMMENT ON FUNCTION receiver.cutover IS 'Once writes have ended on the publisher: drains, sets sequences and stops';
+COMMENT ON FUNCTION receiver.cutover IS 'Once writes have ended on the publisher: fences its tables, drains, sets sequences and stops';
 
 CREATE FUNCTION receiver.clone(
     name text,
@@ -275,12 +300,29 @@ CREATE FUNCTION receiver.clone(
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.clone IS 'Makes this database a live copy of all of another, with a publication of its own';
 
+CREATE FUNCTION receiver.prepare_switchover(name text, way_back text DEFAULT NULL, timeout interval DEFAULT '1 hour')
+RETURNS TABLE (severity text, object text, problem text, fix text)
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.prepare_switchover IS 'Does all of a switchover that needs no pause, and lists what would refuse';
+
 CREATE FUNCTION receiver.switchover(
     name text, timeout interval DEFAULT '1 min', way_back text DEFAULT NULL, allow_differences boolean DEFAULT false,
     accept text[] DEFAULT NULL
 ) RETURNS pg_lsn
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.switchover IS 'Fences the publisher against writes, drains, brings what the stream cannot, and stops';
+
+CREATE FUNCTION receiver.switch_back(name text, timeout interval DEFAULT '1 min', accept text[] DEFAULT NULL) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.switch_back IS 'Fences this database, drains the way back, and lets the old server be written to';
+
+CREATE FUNCTION receiver.finish(name text, drop_slot boolean DEFAULT true) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.finish IS 'Ends a move for good: removes the way back and the subscription, and leaves the fence';
+
+CREATE FUNCTION receiver.commit_move(move jsonb, fenced_until pg_lsn) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.commit_move IS 'Internal: stores the state of a move, for a call whose own transaction may yet fail';
 
 CREATE FUNCTION receiver.rate_activity() RETURNS TABLE (id integer, changes_per_second numeric, eta interval)
 LANGUAGE c ROWS 5 SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
@@ -359,6 +401,25 @@ WHERE t.state <> 'unpublished' OR EXISTS (
     SELECT FROM pg_class r JOIN pg_namespace n ON n.oid = relnamespace WHERE relname = t.local_name::name AND nspname = t.local_schema::name)
 ORDER BY 1, 2;
 
+CREATE FUNCTION receiver.way_back_name(slot text) RETURNS text
+LANGUAGE c STABLE STRICT SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.way_back_name IS 'Internal: the name of a way back''s slot, for receiver.way_back';
+
+CREATE VIEW receiver.way_back AS
+SELECT s.name AS subscription,
+       CASE WHEN r.slot_name IS NULL THEN 'stopped' WHEN m.trouble IS NOT NULL OR r.wal_status = 'lost' THEN 'failed' WHEN r.active THEN 'streaming'
+            WHEN m.way_back_from > '0/0' THEN 'connecting' ELSE 'retrying' END AS state,
+       CASE WHEN r.confirmed_flush_lsn IS NOT NULL THEN greatest(pg_current_wal_lsn() - greatest(r.confirmed_flush_lsn, m.way_back_from), 0)::bigint END AS lag_bytes,
+       CASE WHEN r.slot_name IS NULL THEN 'its slot is gone, so the old server no longer follows'
+            WHEN r.wal_status = 'lost' THEN 'its slot has been invalidated'
+            WHEN m.trouble IS NOT NULL THEN m.trouble
+            WHEN NOT r.active AND coalesce(m.way_back_from = '0/0', true) THEN 'the old server is not connected; its log says why' END AS last_error
+FROM receiver.move m
+JOIN receiver.subscription s ON s.id = m.subscription
+LEFT JOIN pg_replication_slots r ON r.database = current_database() AND r.slot_name::text = receiver.way_back_name(s.slot_name)
+WHERE m.state = 'switched' AND m.has_way_back
+ORDER BY 1;
+
 CREATE OR REPLACE FUNCTION receiver.metrics() RETURNS text
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     WITH sample AS (
@@ -370,6 +431,7 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
                    count(*) FILTER (WHERE proof = 'differs'), count(written_here_at), min(verified_at) FILTER (WHERE state <> 'unpublished')
             FROM receiver.tables GROUP BY subscription
         ) t (name, not_ready, unpublished, differing, written_here, oldest_verified_at) USING (name)
+        LEFT JOIN receiver.way_back b ON b.subscription = s.name
         CROSS JOIN LATERAL (
             SELECT 'state', format(',state="%s"', state), (state = s.state)::integer::numeric
             FROM unnest('{stopped,connecting,copying,streaming,retrying,failed}'::text[]) state
@@ -392,6 +454,8 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
                 ('last_message_timestamp_seconds', '', extract(epoch FROM s.last_message_at)),
                 ('last_error_timestamp_seconds', '', extract(epoch FROM s.last_error_at)),
                 ('parked_transactions', '', (SELECT count(*) FROM receiver.parked_transaction p WHERE p.subscription = subscription.id)),
+                ('way_back_streaming', '', (b.state = 'streaming')::integer),
+                ('way_back_lag_bytes', '', b.lag_bytes),
                 ('changes_per_second', '', s.changes_per_second),
                 ('eta_seconds', '', extract(epoch FROM s.eta)),
                 ('tables_in_doubt', '', s.tables_in_doubt),
@@ -424,6 +488,8 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
         ('last_message_timestamp_seconds', 'When the publisher was last heard.'),
         ('last_error_timestamp_seconds', 'When the latest error happened.'),
         ('parked_transactions', 'Source transactions set aside.'),
+        ('way_back_streaming', '1 while the old server of a switchover follows this one, and lacks nothing that needs a person.'),
+        ('way_back_lag_bytes', 'Log here that the old server has yet to apply.'),
         ('changes_per_second', 'Row changes applied in a second, of late.'),
         ('eta_seconds', 'Time until it has caught up; absent while it does not gain.'),
         ('tables_in_doubt', 'Tables that have to be compared, or differ.'),
@@ -448,13 +514,18 @@ COMMENT ON COLUMN receiver.tables.updates IS 'Updates that the stream has applie
 COMMENT ON COLUMN receiver.tables.deletes IS 'Deletes that the stream has applied to it';
 COMMENT ON COLUMN receiver.tables.last_change_at IS 'When the latest of those was applied';
 COMMENT ON COLUMN receiver.conflicts.kind IS 'As PostgreSQL 18 names it, transaction_skipped or audit_mismatch';
+COMMENT ON VIEW receiver.way_back IS 'One row a switchover whose old server follows this one';
+COMMENT ON COLUMN receiver.way_back.subscription IS 'Its name';
+COMMENT ON COLUMN receiver.way_back.state IS 'connecting, streaming, retrying, failed (switch_back would refuse), or stopped once its slot is gone';
+COMMENT ON COLUMN receiver.way_back.lag_bytes IS 'Log here that the old server has yet to apply';
+COMMENT ON COLUMN receiver.way_back.last_error IS 'What keeps the old server from being whole';
 
 -- Nothing new keeps a right from default privileges, and each new function gets the grants of the one that it replaces.
 DO $$
 DECLARE
     statement text;
-    relations regclass[] := '{receiver.doubt,receiver.table_proof,receiver.table_count,receiver.column_place,receiver.pending_object,receiver.owned_object,receiver.doubt_id_seq}';
-    functions regproc[] := '{receiver.subscribe,receiver.alter,receiver.check,receiver.cutover,receiver.clone,receiver.switchover,receiver.rate_activity}';
+    relations regclass[] := '{receiver.doubt,receiver.table_proof,receiver.table_count,receiver.column_place,receiver.pending_object,receiver.owned_object,receiver.move,receiver.doubt_id_seq,receiver.way_back}';
+    functions regproc[] := '{receiver.subscribe,receiver.alter,receiver.check,receiver.cutover,receiver.clone,receiver.switchover,receiver.switch_back,receiver.prepare_switchover,receiver.finish,receiver.commit_move,receiver.rate_activity,receiver.way_back_name}';
 BEGIN
     FOR statement IN
         SELECT DISTINCT format('REVOKE ALL ON %s FROM %s CASCADE', name, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
@@ -483,6 +554,8 @@ DROP FUNCTION receiver.check_before;
 DROP FUNCTION receiver.cutover_before;
 DROP FUNCTION receiver.clone_before;
 DROP FUNCTION receiver.switchover_before;
-GRANT EXECUTE ON FUNCTION receiver.rate_activity TO PUBLIC;
+DROP FUNCTION receiver.switch_back_before;
+GRANT EXECUTE ON FUNCTION receiver.rate_activity, receiver.way_back_name TO PUBLIC;
+GRANT SELECT ON receiver.way_back TO pg_monitor;
 
 SELECT receiver.announce();

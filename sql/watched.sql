@@ -23,4 +23,5 @@ WITH RECURSIVE below (oid) AS (
 SELECT s.name, own_publication IS NOT NULL, origin = 'none' OR on_conflict IN ('local_wins', 'latest_wins'), s.id, table_id, relation, is_table
 FROM watched JOIN receiver.subscription s ON s.id = subscription
 -- The launcher of pg_cron tidies its log as it starts, and would exit at an error.
-WHERE NOT is_handed_over AND NOT (is_cron_log AND own_publication IS NOT NULL)
+WHERE (NOT is_handed_over OR s.id IN (SELECT subscription FROM receiver.move WHERE state IN ('returning', 'reopening')))
+  AND NOT (is_cron_log AND own_publication IS NOT NULL)

@@ -9,11 +9,15 @@ mod api; // SQL functions
 
 mod worker; // the launcher and the receive loop
 
+mod handover; // switchover, cutover and the way back
+
+mod wait; // until a subscription has caught up
+
 mod verify; // verify and repair
 
 mod copy; // the copy of a table
 
-mod database; // all of a database beside the stream, and the switchover
+mod database; // all of a database beside the stream
 
 mod compare; // finding and rewriting the rows that differ
 

@@ -16,8 +16,8 @@ pub enum Task {
     Objects,
     /// Compare the tables that are in doubt, or whose turn it is.
     Audit,
-    /// Remove what a switchover that did not commit has left.
-    Unfence,
+    /// See to a move that has been prepared, or has not committed.
+    Tend,
     /// See to what the worker cannot just now.
     Monitor,
     /// Roll back the transactions that are prepared here, for `unsubscribe`.
@@ -46,7 +46,7 @@ pub fn spawn(key: Key, name: &str, task: Task) -> Result<Child> {
     let kind = match task {
         Task::Launch | Task::Discover => "discovery",
         Task::Receive => "worker",
-        Task::Copy | Task::Objects | Task::Unfence | Task::Parts(..) => "copier",
+        Task::Copy | Task::Objects | Task::Tend | Task::Parts(..) => "copier",
         Task::Audit => "auditor",
         Task::Apply(..) => "applier",
         Task::Monitor | Task::RollBack => "monitor",

@@ -150,7 +150,8 @@ pub const VALUE_FORMATS: [(&str, &str); 9] = [
 ];
 
 /// Keeps the defaults of a database or role from ending or bending our work, on either server.
-pub const UNATTENDED: [(&str, &str); 9] = [
+pub const UNATTENDED: [(&str, &str); 10] = [
+    PASSES_FENCE,
     ("default_transaction_isolation", "read committed"),
     ("default_transaction_read_only", "off"),
     ("statement_timeout", "0"),
@@ -161,3 +162,12 @@ pub const UNATTENDED: [(&str, &str); 9] = [
     ("quote_all_identifiers", "off"),
     ("jit", "off"),
 ];
+
+/// With the rights of a fence's owner, or the replica role, it lets a session write behind that fence.
+pub const PASSES_FENCE: (&str, &str) = ("pg_receiver_fence.passes", "on");
+
+/// For the work of an SQL function, whose own setting is the search path.
+pub fn with_value_formats<T>(work: impl FnOnce() -> T) -> T {
+    let formats = VALUE_FORMATS.into_iter().filter(|(name, _)| *name != "search_path");
+    crate::pg::role::with_settings(&Vec::from_iter(formats.chain([("quote_all_identifiers", "off")])), work)
+}

@@ -2,7 +2,11 @@
 use crate::*;
 
 fn run(page: &str) {
-    let t = link_with(&[("shared_preload_libraries", "pg_receiver"), ("track_commit_timestamp", "on")]);
+    let t = link_with(&[
+        ("wal_retrieve_retry_interval", "100ms"),
+        ("shared_preload_libraries", "pg_receiver"),
+        ("track_commit_timestamp", "on"),
+    ]);
     t.source.run("CREATE TABLE orders(id serial PRIMARY KEY, total numeric); INSERT INTO orders(total) VALUES (5)");
     if !page.contains("CREATE PUBLICATION shop") {
         t.source.run("CREATE PUBLICATION shop FOR ALL TABLES");
@@ -44,6 +48,7 @@ fn the_examples_run() {
     for page in [
         "docs/migration.md",
         "docs/whole-database.md",
+        "docs/proof.md",
         "docs/schema-changes.md",
         "docs/conflicts.md",
         "docs/topologies.md",

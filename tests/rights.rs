@@ -70,7 +70,7 @@ fn what_a_plain_role_has_made_under_our_names_on_the_publisher_is_not_used() {
     plain.run(&witness("receiver.subscribe()", "int", "1"));
     t.copy.refuses("SELECT receiver.switchover('s')", "function receiver.subscribe()");
     t.call("switchover", &format!("way_back => '{}', allow_differences => true", t.copy.conninfo));
-    plain.refuses("SELECT setval('_pg_receiver_fence.raised', 0)", "permission denied");
+    plain.insisting().refuses("SELECT setval('_pg_receiver_fence.raised', 0)", "permission denied");
     assert_eq!(t.source.one("SELECT count(*) FROM pg_subscription"), "1");
     no_superuser_was_witnessed(&t);
 }

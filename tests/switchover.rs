@@ -4,10 +4,15 @@ use crate::*;
 use rig::Db;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-const WRITE: &str = "INSERT INTO x DEFAULT VALUES RETURNING id";
-const LEFT: &str = "SELECT (SELECT count(*) FROM pg_trigger) + (SELECT count(*) FROM pg_subscription), to_regnamespace('_pg_receiver_fence')";
+pub const WRITE: &str = "INSERT INTO x DEFAULT VALUES RETURNING id";
+/// What a move may leave on either server.
+pub const LEFT: &str = "SELECT concat_ws(' ', VARIADIC ARRAY(SELECT nspname::text FROM pg_namespace WHERE nspname ~ '^_pg_receiver'
+    UNION ALL SELECT subname FROM pg_subscription UNION ALL SELECT rolname FROM pg_roles WHERE rolname ~ '^receiver_back'
+    UNION ALL SELECT pubname FROM pg_publication WHERE pubname ~ '_back_' UNION ALL SELECT slot_name FROM pg_replication_slots WHERE slot_name ~ '_back_'
+    UNION ALL SELECT setconfig::text FROM pg_db_role_setting WHERE setdatabase <> 0 AND setconfig::text ~ 'read_only'
+    UNION ALL SELECT 'nextval' WHERE NOT has_function_privilege('public', 'nextval(regclass)', 'EXECUTE')))";
 
-fn cloned() -> Link {
+pub fn cloned() -> Link {
     let t = link();
     t.source.run(
         "CREATE TABLE x(id bigserial PRIMARY KEY) PARTITION BY RANGE (id); CREATE TABLE part PARTITION OF x DEFAULT;
@@ -18,8 +23,8 @@ fn cloned() -> Link {
     t
 }
 
-fn has_no_fence(t: &Link) {
-    t.source.awaits(&LEFT.replace("pg_trigger", "pg_trigger WHERE NOT tgisinternal"), "0|");
+pub fn has_no_fence(t: &Link) {
+    t.source.awaits(LEFT, "");
     t.copy.awaits("SELECT (SELECT count(*) FROM pg_replication_slots) + (SELECT count(*) FROM pg_publication)", "0");
     t.source.run(WRITE);
     t.sync();
@@ -64,19 +69,22 @@ fn every_confirmed_write_arrives_and_no_later_one_is_taken() {
     let promised = while_writing(&t.source, || drop(t.call("switchover", "")));
     assert_eq!(t.copy.one("SELECT count(*) FROM x"), promised.len().to_string());
     t.same(&["x", "log"]);
-    old_snapshot.refuses(WRITE, "switched over");
-    old_snapshot.run("ROLLBACK");
+    old_snapshot.refuses(WRITE, "read-only transaction");
+    let insisting = t.source.insisting();
     for write in
         ["INSERT INTO part VALUES (0)", "TRUNCATE log", "INSERT INTO cache VALUES (1)", "CREATE TABLE late AS SELECT 1"]
     {
-        t.source.refuses(write, "switched over");
+        insisting.refuses(write, "switched over");
     }
-    t.source.run("CREATE TEMP TABLE report AS TABLE x; DELETE FROM report");
+    insisting
+        .run("CREATE TEMP TABLE report AS TABLE x; CREATE INDEX ON report (id); DELETE FROM report; DROP TABLE report");
     t.copy.run(WRITE);
     t.publisher.restart(libc::SIGQUIT);
-    t.source.refuses(WRITE, "switched over");
-    t.copy.refuses("SELECT receiver.switchover('s')", "receiver.unfence");
+    t.source.insisting().refuses(WRITE, "switched over");
+    t.call("switchover", "");
+    t.copy.refuses("SELECT receiver.start('s')", "receiver.unfence");
     t.call("unfence", "");
+    t.copy.refuses(WRITE, "read-only");
     t.source.run("INSERT INTO log VALUES (2)");
     t.call("start", "");
     t.sync();
@@ -139,8 +147,7 @@ fn a_switchover_that_fails_in_any_way_leaves_no_fence() {
     t.copy.run(&format!("BEGIN; {}; ROLLBACK", switchover("1 min")));
     has_no_fence(&t);
 
-    for (place, action) in [("while_fenced", "57014"), ("after_fence_raised", "XX000"), ("after_fence_raised", "crash")]
-    {
+    for (place, action) in [("after_HoldOld", "57014"), ("after_RaiseOld", "XX000"), ("after_TakeLast", "crash")] {
         trip(&t, place, action, || assert!(t.copy.try_rows(&switchover("1 min")).is_err()));
         has_no_fence(&t);
     }
@@ -157,8 +164,8 @@ fn a_schema_change_in_the_meantime_ends_it() {
     t.source.run("CREATE VIEW late AS SELECT 1; SELECT pg_advisory_unlock_all()");
     switchover.join().unwrap();
     has_no_fence(&t);
-    t.call("switchover", "allow_differences => true");
-    t.source.refuses(WRITE, "switched over");
+    t.call("switchover", "");
+    t.source.insisting().refuses(WRITE, "switched over");
 }
 
 #[test]
@@ -173,17 +180,17 @@ fn the_old_server_follows_and_takes_over_again() {
         let mut promised =
             while_writing(&t.source, || drop(t.call("switchover", &format!("way_back => '{}'", t.copy.conninfo))));
         assert_eq!(t.source.one("SELECT count(*) = 0 FROM pg_subscription") == "t", has_extension);
-        t.copy.refuses("SELECT receiver.start('s')", "own changes again");
+        t.copy.refuses("SELECT receiver.start('s')", "has been switched over");
         t.copy.run("INSERT INTO log VALUES (2); TRUNCATE cache");
         t.source.awaits("SELECT count(*) FROM log WHERE v = 2", "1");
-        t.source.refuses(WRITE, "switched over");
+        t.source.insisting().refuses(WRITE, "switched over");
         promised.extend(while_writing(&t.copy, || drop(t.call("switch_back", ""))));
         t.same(&["x", "log"]);
         assert_eq!(t.source.one("SELECT count(*) FROM x"), promised.len().to_string());
-        t.copy.refuses(WRITE, "switched over");
+        t.copy.refuses(WRITE, "read-only");
         t.source.run(WRITE);
         t.call("unsubscribe", "");
-        assert_eq!(t.source.one(LEFT), "0|");
+        assert_eq!(t.source.one(LEFT), "");
     }
 }
 
@@ -206,7 +213,9 @@ fn the_way_back_doubles_nothing_that_triggers_write_and_logs_no_password() {
     t.call("switchover", &format!("way_back => '{}'", t.copy.conninfo));
     t.copy.run(WRITE);
     t.call("switch_back", "");
-    t.same(&["x", "audit", "(SELECT tgname, tgenabled FROM pg_trigger WHERE tgname IN ('a', 'r'))"]);
+    t.same(&["x", "audit"]);
+    let states = "SELECT tgenabled FROM pg_trigger WHERE tgname IN ('a', 'r') ORDER BY tgname";
+    assert_eq!([t.source.rows(states), t.copy.rows(states)], [["A", "R"], ["O", "O"]]);
 }
 
 #[test]
@@ -258,6 +267,7 @@ fn clients_of_pgbouncer_see_no_error() {
     t.source.awaits("SELECT count(*) > 20 FROM pgbench_history", "t");
 
     configure(&t.copy.conninfo);
+    t.call("prepare_switchover", "");
     let page = std::fs::read_to_string("../docs/migration.md").unwrap();
     let recipe = page.split("```sh\n").find(|block| block.contains("PAUSE")).unwrap().split("```").next().unwrap();
     let recipe = recipe

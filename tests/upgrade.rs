@@ -164,7 +164,7 @@ fn what_databases_of_the_second_release_have_stored_goes_on() {
     assert_eq!(reports.rows("SELECT cents FROM price ORDER BY 1"), ["10", "20", "30"]);
     assert_eq!(reports.rows("SELECT email = md5('secret-' || id) FROM person"), ["t", "t"]);
 
-    old.refuses("INSERT INTO x DEFAULT VALUES", "switched over");
+    old.insisting().refuses("INSERT INTO x DEFAULT VALUES", "switched over");
     new.run("INSERT INTO x DEFAULT VALUES");
     new.run("SELECT receiver.switch_back('moved')");
     assert_eq!(old.digest("x"), new.digest("x"));

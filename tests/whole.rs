@@ -329,11 +329,13 @@ fn a_managed_publisher_is_cloned_and_what_cannot_come_is_named() {
     admin.run("UPDATE z SET v = 2; ALTER TABLE z REPLICA IDENTITY FULL");
     t.call("switchover", "");
     t.same(&["x", "y", "z", ROWS[7]]);
-    admin.refuses("TRUNCATE y", "switched over");
+    admin.refuses("TRUNCATE y", "read-only transaction");
+    let admin = admin.insisting();
     t.call("unsubscribe", "");
     assert_eq!(t.source.one("SELECT count(*) FROM pg_publication"), "0");
     admin.refuses("DELETE FROM z", "switched over");
-    admin.run("DROP SCHEMA _pg_receiver_fence CASCADE; DELETE FROM z");
+    admin.run("SELECT _pg_receiver_fence.lift()");
+    t.source.as_role("admin").run("DELETE FROM z");
 }
 
 #[test]

@@ -62,7 +62,8 @@ CREATE TABLE receiver.progress (
     publications text[],  -- those that the stream was last asked for
     changeover_lsn pg_lsn,  -- the publisher's position when alter named others
     early_slot jsonb,  -- until the stream begins on a slot that subscribe has made: this database, and the published tables then
-    database_version text  -- of the publisher's catalogs, when the two schemas last fell due to be compared
+    database_version text,  -- of the publisher's catalogs, when the two schemas last fell due to be compared
+    fenced_until pg_lsn  -- before this, the publisher has since a switchover only had rows that came from here
 );
 COMMENT ON TABLE receiver.progress IS 'Internal: how far the start of each subscription has come, and on which server';
 
@@ -339,8 +340,21 @@ CREATE TABLE receiver.left_out (
 );
 COMMENT ON TABLE receiver.left_out IS 'Internal: what the latest attempt could not bring, and why';
 
-CREATE TABLE receiver.fence (subscription integer PRIMARY KEY, lsn pg_lsn NOT NULL, is_raised boolean NOT NULL, has_way_back boolean NOT NULL);
-COMMENT ON TABLE receiver.fence IS 'Internal: the switchovers that have committed';
+CREATE TABLE receiver.move (
+    subscription integer PRIMARY KEY,
+    state text NOT NULL,  -- prepared, cut_over, switched, returning, reopening, switched_back, finished
+    label text NOT NULL,  -- on its fences
+    node text NOT NULL,  -- the server and database that has made it
+    lsn pg_lsn,  -- the publisher's, past its last write
+    has_way_back boolean NOT NULL,
+    way_back_from pg_lsn,  -- this server's position at the switchover, until the way back has been started
+    is_proven boolean NOT NULL DEFAULT false,  -- the return is that of switch_back
+    preparation jsonb,  -- what a switchover need not find out again
+    apart jsonb,  -- what has not been moved, and so does not go back
+    marks jsonb,  -- by table: its file and columns, as long as the way back is known to keep it equal
+    trouble text  -- what keeps the old server from being whole
+);
+COMMENT ON TABLE receiver.move IS 'Internal: how far each switchover or cutover has come. Holds encrypted passwords';
 
 DO $$
 DECLARE

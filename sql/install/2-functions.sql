@@ -143,9 +143,9 @@ CREATE FUNCTION receiver.repair(name text, tbl text DEFAULT NULL) RETURNS bigint
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.repair IS 'Rewrites the rows that differ; returns how many';
 
-CREATE FUNCTION receiver.cutover(name text, timeout interval DEFAULT '1 min', accept text[] DEFAULT NULL) RETURNS pg_lsn
+CREATE FUNCTION receiver.cutover(name text, timeout interval DEFAULT '1 min', accept text[] DEFAULT NULL, fence boolean DEFAULT true) RETURNS pg_lsn
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
-COMMENT ON FUNCTION receiver.cutover IS 'Once writes have ended on the publisher: drains, sets sequences and stops';
+COMMENT ON FUNCTION receiver.cutover IS 'Once writes have ended on the publisher: fences its tables, drains, sets sequences and stops';
 
 CREATE FUNCTION receiver.clone(
     name text,
@@ -176,6 +176,11 @@ CREATE FUNCTION receiver.sync_schema(name text, timeout interval DEFAULT '1 hour
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.sync_schema IS 'Brings the schema into line with the publisher''s; returns what still differs';
 
+CREATE FUNCTION receiver.prepare_switchover(name text, way_back text DEFAULT NULL, timeout interval DEFAULT '1 hour')
+RETURNS TABLE (severity text, object text, problem text, fix text)
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.prepare_switchover IS 'Does all of a switchover that needs no pause, and lists what would refuse';
+
 CREATE FUNCTION receiver.switchover(
     name text, timeout interval DEFAULT '1 min', way_back text DEFAULT NULL, allow_differences boolean DEFAULT false,
     accept text[] DEFAULT NULL
@@ -187,9 +192,17 @@ CREATE FUNCTION receiver.unfence(name text) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.unfence IS 'Lets the publisher be written to again';
 
-CREATE FUNCTION receiver.switch_back(name text, timeout interval DEFAULT '1 min') RETURNS void
+CREATE FUNCTION receiver.switch_back(name text, timeout interval DEFAULT '1 min', accept text[] DEFAULT NULL) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.switch_back IS 'Fences this database, drains the way back, and lets the old server be written to';
+
+CREATE FUNCTION receiver.finish(name text, drop_slot boolean DEFAULT true) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.finish IS 'Ends a move for good: removes the way back and the subscription, and leaves the fence';
+
+CREATE FUNCTION receiver.commit_move(move jsonb, fenced_until pg_lsn) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.commit_move IS 'Internal: stores the state of a move, for a call whose own transaction may yet fail';
 
 CREATE FUNCTION receiver.take_over(subscription text) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';

@@ -157,3 +157,22 @@ FROM (SELECT subscription, 'table', format('%I.%I', remote_schema, remote_name),
      ) m (subscription, kind, remote, local, columns, constants, mode)
 JOIN receiver.subscription s ON s.id = m.subscription
 ORDER BY 1, 2, 3;
+
+CREATE FUNCTION receiver.way_back_name(slot text) RETURNS text
+LANGUAGE c STABLE STRICT SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.way_back_name IS 'Internal: the name of a way back''s slot, for receiver.way_back';
+
+CREATE VIEW receiver.way_back AS
+SELECT s.name AS subscription,
+       CASE WHEN r.slot_name IS NULL THEN 'stopped' WHEN m.trouble IS NOT NULL OR r.wal_status = 'lost' THEN 'failed' WHEN r.active THEN 'streaming'
+            WHEN m.way_back_from > '0/0' THEN 'connecting' ELSE 'retrying' END AS state,
+       CASE WHEN r.confirmed_flush_lsn IS NOT NULL THEN greatest(pg_current_wal_lsn() - greatest(r.confirmed_flush_lsn, m.way_back_from), 0)::bigint END AS lag_bytes,
+       CASE WHEN r.slot_name IS NULL THEN 'its slot is gone, so the old server no longer follows'
+            WHEN r.wal_status = 'lost' THEN 'its slot has been invalidated'
+            WHEN m.trouble IS NOT NULL THEN m.trouble
+            WHEN NOT r.active AND coalesce(m.way_back_from = '0/0', true) THEN 'the old server is not connected; its log says why' END AS last_error
+FROM receiver.move m
+JOIN receiver.subscription s ON s.id = m.subscription
+LEFT JOIN pg_replication_slots r ON r.database = current_database() AND r.slot_name::text = receiver.way_back_name(s.slot_name)
+WHERE m.state = 'switched' AND m.has_way_back
+ORDER BY 1;

@@ -9,6 +9,7 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
                    count(*) FILTER (WHERE proof = 'differs'), count(written_here_at), min(verified_at) FILTER (WHERE state <> 'unpublished')
             FROM receiver.tables GROUP BY subscription
         ) t (name, not_ready, unpublished, differing, written_here, oldest_verified_at) USING (name)
+        LEFT JOIN receiver.way_back b ON b.subscription = s.name
         CROSS JOIN LATERAL (
             SELECT 'state', format(',state="%s"', state), (state = s.state)::integer::numeric
             FROM unnest('{stopped,connecting,copying,streaming,retrying,failed}'::text[]) state
@@ -31,6 +32,8 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
                 ('last_message_timestamp_seconds', '', extract(epoch FROM s.last_message_at)),
                 ('last_error_timestamp_seconds', '', extract(epoch FROM s.last_error_at)),
                 ('parked_transactions', '', (SELECT count(*) FROM receiver.parked_transaction p WHERE p.subscription = subscription.id)),
+                ('way_back_streaming', '', (b.state = 'streaming')::integer),
+                ('way_back_lag_bytes', '', b.lag_bytes),
                 ('changes_per_second', '', s.changes_per_second),
                 ('eta_seconds', '', extract(epoch FROM s.eta)),
                 ('tables_in_doubt', '', s.tables_in_doubt),
@@ -63,6 +66,8 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
         ('last_message_timestamp_seconds', 'When the publisher was last heard.'),
         ('last_error_timestamp_seconds', 'When the latest error happened.'),
         ('parked_transactions', 'Source transactions set aside.'),
+        ('way_back_streaming', '1 while the old server of a switchover follows this one, and lacks nothing that needs a person.'),
+        ('way_back_lag_bytes', 'Log here that the old server has yet to apply.'),
         ('changes_per_second', 'Row changes applied in a second, of late.'),
         ('eta_seconds', 'Time until it has caught up; absent while it does not gain.'),
         ('tables_in_doubt', 'Tables that have to be compared, or differ.'),

@@ -95,3 +95,9 @@ COMMENT ON COLUMN receiver.mappings.remote IS 'Its name on the publisher';
 COMMENT ON COLUMN receiver.mappings.local IS 'Its name here';
 COMMENT ON COLUMN receiver.mappings.columns IS 'By local column, its expression; NULL for a role that may not see rows';
 COMMENT ON COLUMN receiver.mappings.mode IS 'mirror, soft_delete or history';
+
+COMMENT ON VIEW receiver.way_back IS 'One row a switchover whose old server follows this one';
+COMMENT ON COLUMN receiver.way_back.subscription IS 'Its name';
+COMMENT ON COLUMN receiver.way_back.state IS 'connecting, streaming, retrying, failed (switch_back would refuse), or stopped once its slot is gone';
+COMMENT ON COLUMN receiver.way_back.lag_bytes IS 'Log here that the old server has yet to apply';
+COMMENT ON COLUMN receiver.way_back.last_error IS 'What keeps the old server from being whole';

@@ -25,9 +25,9 @@ $$;
 GRANT USAGE ON SCHEMA receiver TO PUBLIC;
 -- A view's functions run with the reader's rights, so anyone may call these. They check those rights themselves.
 GRANT EXECUTE ON FUNCTION receiver.sees_rows, receiver.activity, receiver.copy_activity, receiver.waiting_activity,
-    receiver.rate_activity TO PUBLIC;
+    receiver.rate_activity, receiver.way_back_name TO PUBLIC;
 GRANT EXECUTE ON FUNCTION receiver.schema_at, receiver.metrics TO pg_monitor;
 GRANT SELECT ON receiver.status, receiver.tables, receiver.sessions, receiver.conflicts, receiver.parked, receiver.ddl_log, receiver.mappings,
-    receiver.prepared TO pg_monitor;
+    receiver.prepared, receiver.way_back TO pg_monitor;
 
 SELECT receiver.announce();

@@ -6,7 +6,7 @@
     SELECT c.*, c.oid::regclass::text AS name, c.oid IN (SELECT oid FROM reached) AS is_published,
            EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e') AS is_extensions
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-    WHERE c.oid >= 16384 AND nspname !~ '^(pg_.*|receiver|receiver_ddl_.*_[0-9a-f]{8}|information_schema|_pg_receiver_fence)$'
+    WHERE c.oid >= 16384 AND nspname !~ '^(pg_.*|receiver|receiver_ddl_.*_[0-9a-f]{8}|information_schema|_pg_receiver_fence.*)$'
 )
 SELECT 'error', 'publication', 'the publisher is a standby, where no publication can be made', '-- give the conninfo of its primary'
 FROM me WHERE makes_publication AND pg_is_in_recovery()
@@ -57,7 +57,7 @@ UNION ALL
 SELECT 'warning', format('user mapping for %I on %I', usename, srvname), 'the role may not read its options, so it comes with none', '-- here, set them with ALTER USER MAPPING, after the switchover'
 FROM pg_user_mappings, me WHERE umoptions IS NULL AND NOT rolsuper AND usename <> rolname
 UNION ALL
-SELECT 'warning', quote_ident(subname), 'a subscription is not brought, and the fence does not stop its writes', '-- disable it before the switchover, and create it here afterwards'
+SELECT 'warning', quote_ident(subname), 'a subscription is not brought, and the switchover disables it', '-- create it here afterwards'
 FROM pg_subscription WHERE subdbid = (SELECT oid FROM pg_database WHERE datname = current_database())
 UNION ALL
 SELECT 'warning', slot_name::text, 'a replication slot is not brought', '-- point its consumer at this server after the switchover'

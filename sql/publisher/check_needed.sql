@@ -4,13 +4,13 @@
 ), relation AS (
     SELECT c.*, c.oid::regclass::text AS name, c.oid IN (SELECT oid FROM reached) AS is_published
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-    WHERE c.oid >= 16384 AND nspname !~ '^(pg_.*|receiver|receiver_ddl_.*_[0-9a-f]{8}|information_schema|_pg_receiver_fence)$'
+    WHERE c.oid >= 16384 AND nspname !~ '^(pg_.*|receiver|receiver_ddl_.*_[0-9a-f]{8}|information_schema|_pg_receiver_fence.*)$'
       AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e')
 ), tab AS (
     SELECT * FROM relation WHERE is_published AND relpersistence = 'p'
 ), user_made (class, oid) AS (
     SELECT classid, objid FROM pg_depend d JOIN pg_namespace n ON (n.tableoid, n.oid) = (refclassid, refobjid)
-    WHERE objid >= 16384 AND nspname !~ '^(pg_.*|receiver|receiver_ddl_.*_[0-9a-f]{8}|information_schema|_pg_receiver_fence)$'
+    WHERE objid >= 16384 AND nspname !~ '^(pg_.*|receiver|receiver_ddl_.*_[0-9a-f]{8}|information_schema|_pg_receiver_fence.*)$'
       AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid) = (d.classid, d.objid) AND deptype IN ('e', 'i'))
       AND NOT EXISTS (SELECT FROM pg_depend WHERE (refclassid, refobjid, deptype) = (d.classid, d.objid, 'n')
                       AND classid = ANY ('{pg_class,pg_attrdef,pg_constraint,pg_type}'::regclass[]))

@@ -15,10 +15,11 @@ WITH RECURSIVE db AS (
         ELSE quote_literal(value) END) AS action
     FROM pg_db_role_setting, unnest(setconfig) pair, split_part(pair, '=', 1) name, substr(pair, length(name) + 2) value
     WHERE setdatabase IN (0, (SELECT oid FROM db))
+      AND NOT (name = 'default_transaction_read_only' AND setdatabase <> 0 AND to_regnamespace('_pg_receiver_fence') IS NOT NULL AND value = 'yes')
 ), role AS (
     SELECT r.*, quote_ident(rolname) AS name, oid IN (TABLE used) AS is_used,
            rolname ~ '^(rds_|rdsadmin$|rdsrepladmin$|rdstopmgr$|cloudsql|alloydb|azure_|azuresu$|neon_superuser$|cloud_admin$)' AS is_providers
-    FROM pg_roles r WHERE rolname !~ '^pg_'
+    FROM pg_roles r WHERE rolname !~ '^(pg_|receiver_back_.*_[0-9a-f]{8}$)'
 ), fact (place, kind, name, roles, is_used, make, change, remove) AS (
     SELECT 1, 'role', rolname::text, ARRAY[rolname], is_used, format('CREATE ROLE %s %s', name, options),
            format('ALTER ROLE %s %s', name, options) || CASE WHEN options LIKE '% VALID UNTIL %' THEN '' ELSE ' VALID UNTIL ''infinity''' END,
@@ -71,7 +72,7 @@ WITH RECURSIVE db AS (
            format('GRANT %s ON %s TO %s%s', privilege_type, target, who, CASE WHEN bool_or(is_grantable) THEN ' WITH GRANT OPTION' END), NULL,
            format('REVOKE %s ON %s FROM %s CASCADE', privilege_type, target, who)
     FROM db, aclexplode(coalesce(datacl, acldefault('d', datdba))), LATERAL (SELECT CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END) g (who)
-    WHERE grantee <> datdba GROUP BY privilege_type, target, who
+    WHERE grantee <> datdba AND who !~ '^receiver_back_.*_[0-9a-f]{8}$' GROUP BY privilege_type, target, who
 )
 SELECT json_build_object(
     'facts', ARRAY(SELECT to_json(f) FROM fact f ORDER BY place, name),

@@ -1,4 +1,4 @@
--- Installed by a superuser's receiver.clone, in a schema of its own. Words between @ signs are filled in.
+-- Installed by a superuser's receiver.clone, and for a way back, in a schema of its own. Words between @ signs are filled in.
 --
 -- A table that a publication lists cannot be made unlogged, nor be updated once it has lost its replica identity. These
 -- triggers take it out of the clone's publication first, so that no migration fails for the clone's sake.

@@ -4,7 +4,7 @@ WITH relation AS (
     SELECT c.*, c.tableoid AS class, nspname, c.oid::regclass::text AS name, format('ALTER TABLE %s ', c.oid::regclass) AS alter_all,
            format('ALTER TABLE ONLY %s ', c.oid::regclass) AS alter_one
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-    WHERE c.oid >= 16384 AND nspname !~ '^(pg_.*|receiver|receiver_ddl_.*_[0-9a-f]{8}|information_schema|_pg_receiver_fence)$'
+    WHERE c.oid >= 16384 AND nspname !~ '^(pg_.*|receiver|receiver_ddl_.*_[0-9a-f]{8}|information_schema|_pg_receiver_fence.*)$'
       AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e')
 ), property (relation, place, kind, part, class, oid, make, remove, replace) AS (
     SELECT r.oid, 1000 * p.place + attnum, p.kind, attname || p.option, r.class, r.oid, p.make, p.remove, p.replace

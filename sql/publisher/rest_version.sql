@@ -1,11 +1,12 @@
 -- Moves when anything changes that a clone brings and that schema_version.sql does not look at.
 SELECT sum(hashtext(version)) FROM (
     SELECT ROW(c.oid, reloptions, reltablespace, relam, relispopulated)::text FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-    WHERE c.oid >= 16384 AND nspname !~ '^(pg_temp|pg_toast|_pg_receiver_fence$)'
+    WHERE c.oid >= 16384 AND nspname !~ '^(pg_temp|pg_toast|_pg_receiver_fence)'
     UNION ALL SELECT indexrelid::text FROM pg_index WHERE indexrelid >= 16384 AND (indisclustered OR indisreplident OR NOT indisvalid)
     UNION ALL SELECT xmin::text FROM pg_description
               WHERE (objoid >= 16384 OR classoid = 'pg_namespace'::regclass) AND classoid <> 'pg_largeobject'::regclass
-                AND objoid IS DISTINCT FROM to_regnamespace('_pg_receiver_fence')
+                AND objoid NOT IN (SELECT unnest(ARRAY[n.oid, c.oid]) FROM pg_namespace n JOIN pg_class c ON (relname, relnamespace) = ('raised', n.oid)
+                                   WHERE nspname ~ '^_pg_receiver_fence')
     UNION ALL SELECT xmin::text FROM pg_event_trigger WHERE evtname !~ '^_pg_receiver_fence'
     UNION ALL SELECT xmin::text FROM pg_seclabel
     UNION ALL SELECT xmin::text FROM pg_statistic_ext

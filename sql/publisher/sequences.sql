@@ -46,5 +46,5 @@ SELECT coalesce(jsonb_agg(s), '[]') FROM (
     ) facts (readable, standalone, needed)
     WHERE c.relkind = 'S' AND c.relpersistence <> 't' AND (c.relnamespace IS DISTINCT FROM to_regnamespace('receiver')
            OR NOT EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e'))
-      AND c.relnamespace IS DISTINCT FROM to_regnamespace('_pg_receiver_fence')
+      AND c.relnamespace NOT IN (SELECT oid FROM pg_namespace WHERE nspname ~ '^_pg_receiver_fence')
     ORDER BY c.oid, used.col DESC) s

@@ -1,16 +1,17 @@
 //! Making, changing and starting subscriptions.
 use super::early_slot::{self, EarlySlot};
 use super::options;
+use crate::catalog::moves::Move;
 use crate::catalog::subscription::{self, Draft, OnConflict, Subscription};
 use crate::catalog::{control, due, progress, registry};
-use crate::database;
-use crate::database::fence;
 use crate::error::{Error, Kind, Result};
+use crate::handover::{self, Request};
 use crate::pg::call::Call;
 use crate::pg::{report, role, shared, spi};
 use crate::publisher::raw;
 use crate::schema::changeover;
 use crate::sqlstate;
+use plan::handover::State;
 use serde_json::{Map, Value};
 
 pub fn subscribe(call: &Call) -> Result {
@@ -126,17 +127,12 @@ pub fn alter(call: &Call) -> Result {
 
 fn resume(subscription: &Subscription) -> Result {
     subscription.require_startable()?;
-    if fence::has_had_way_back(subscription)? {
-        return Err(Error::setup(
-            format!(
-                "subscription \"{}\" has been switched over with a way back, so it would apply this side's own changes again",
-                subscription.name
-            ),
-            "Remove it with receiver.unsubscribe. To go back to the publisher, call receiver.switch_back first.",
-        ));
-    }
-    database::take_back(subscription)?;
-    subscription.set_started(true)
+    handover::call(subscription, plan::handover::Call::Start, Request::default()).map(drop)
+}
+
+/// Starting any other would take this database from the application.
+fn is_publishers_turn(subscription: &Subscription) -> Result<bool> {
+    Ok(matches!(Move::of(subscription)?.state, State::Following | State::Prepared | State::SwitchedBack))
 }
 
 pub fn set_started(name: Option<&str>, started: bool) -> Result {
@@ -144,8 +140,7 @@ pub fn set_started(name: Option<&str>, started: bool) -> Result {
     for subscription in chosen.iter().filter(|subscription| subscription.started != started) {
         if !started {
             subscription.set_started(false)?;
-        } else if name.is_some() || subscription.require_startable().is_ok() && !fence::has_had_way_back(subscription)?
-        {
+        } else if name.is_some() || subscription.require_startable().is_ok() && is_publishers_turn(subscription)? {
             resume(subscription)?;
         }
     }

@@ -1,17 +1,14 @@
 //! The SQL functions: each checks its arguments and calls inward.
-mod accepted;
 mod activity;
 mod check;
-mod cutover;
 mod early_slot;
 mod lifecycle;
 mod map;
+mod moving;
 mod options;
 mod removal;
 mod steer;
-mod switchover;
 mod take_over;
-mod wait;
 mod whole;
 
 pub use removal::{dropping_database, dropping_extension};
@@ -21,9 +18,9 @@ use crate::catalog::{control, extension, secrets};
 use crate::error::{Error, Result};
 use crate::pg::call::{Call, Reply};
 use crate::pg::text::Name;
-use crate::pg::{hooks, own_writes, report, role, spi, writes};
-use crate::settings;
-use accepted::Accepted;
+use crate::pg::{hooks, own_writes, report, spi, writes};
+use crate::{handover, settings, wait};
+use plan::handover::Call as Move;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -44,9 +41,7 @@ pub fn dispatch(function: &str, call: &Call) -> Result<Reply> {
         report::warning(&error);
         return Ok(Reply::VOID);
     }
-    let formats = settings::VALUE_FORMATS.into_iter().filter(|(name, _)| *name != "search_path");
-    let formats: Vec<(&str, &str)> = formats.chain([("quote_all_identifiers", "off")]).collect();
-    role::with_settings(&formats, || match function {
+    settings::with_value_formats(|| match function {
         "announce" => {
             control::discover_at_commit();
             // In a chain of update scripts, the last one announces.
@@ -56,6 +51,7 @@ pub fn dispatch(function: &str, call: &Call) -> Result<Reply> {
             Ok(Reply::VOID)
         }
         // The views work on the tables of any version, so that they can say that an update is due.
+        "way_back_name" => Ok(Reply::value(handover::way_back_name(&call.required::<String>("slot")?))),
         "activity" => activity::subscriptions().map(Reply::Rows),
         "conflict_activity" => activity::conflicts().map(Reply::Rows),
         "waiting_activity" => activity::waits().map(Reply::Rows),
@@ -63,7 +59,8 @@ pub fn dispatch(function: &str, call: &Call) -> Result<Reply> {
         "copy_activity" => activity::copies().map(Reply::Rows),
         _ => {
             extension::mismatch()?.map_or(Ok(()), Err)?;
-            let sees_rows = caller_sees_rows()?;
+            let sees_rows = wait::caller_sees_rows()?;
+            handover::pass_read_only_default()?;
             own_writes::enter();
             let reply = report::catch(|| writes::as_ours(|| act(function, call)))
                 .map_err(|error| if sees_rows { error } else { error.without_rows() })?;
@@ -73,11 +70,6 @@ pub fn dispatch(function: &str, call: &Call) -> Result<Reply> {
     })
 }
 
-/// Errors can quote rows, which are not for every role that may call one of our functions.
-fn caller_sees_rows() -> Result<bool> {
-    role::run_as(role::caller(), || Ok(spi::one("SELECT receiver.sees_rows()", &[])?.flag()))
-}
-
 fn act(function: &str, call: &Call) -> Result<Reply> {
     match function {
         "subscribe" => lifecycle::subscribe(call).map(void),
@@ -85,6 +77,7 @@ fn act(function: &str, call: &Call) -> Result<Reply> {
         "alter" => lifecycle::alter(call).map(void),
         "take_over" => take_over::run(&call.required::<String>("subscription")?).map(void),
         "start" | "stop" => lifecycle::set_started(call.text("name"), function == "start").map(void),
+        "commit_move" => moving::commit(call).map(void),
         "check" => check::run(call).map(Reply::Rows),
         _ => on_subscription(function, &Rc::new(Subscription::named(&call.required::<String>("name")?)?), call),
     }
@@ -93,23 +86,12 @@ fn act(function: &str, call: &Call) -> Result<Reply> {
 fn on_subscription(function: &str, subscription: &Rc<Subscription>, call: &Call) -> Result<Reply> {
     let named = |argument: &str| parse_table(&call.required::<String>(argument)?);
     match function {
-        "unsubscribe" => removal::unsubscribe(subscription, call.required("drop_slot")?).map(void),
+        "unsubscribe" => removal::unsubscribe(subscription, Move::Unsubscribe, call.required("drop_slot")?).map(void),
+        "finish" => removal::unsubscribe(subscription, Move::Finish, call.required("drop_slot")?).map(void),
         "wait" => wait::wait(subscription, call.optional("lsn")?, deadline(call)?).map(Reply::value),
-        "cutover" => cutover::run(subscription, deadline(call)?, &Accepted::given(call)?).map(Reply::value),
-        "switchover" => {
-            let way_back = call.text("way_back");
-            let allows_differences = call.optional("allow_differences")?.unwrap_or(false);
-            switchover::run(switchover::Request {
-                subscription,
-                deadline: deadline(call)?,
-                way_back,
-                allows_differences,
-                accepted: &Accepted::given(call)?,
-            })
-            .map(Reply::value)
+        "cutover" | "prepare_switchover" | "switchover" | "switch_back" | "unfence" => {
+            moving::call(function, subscription, call)
         }
-        "unfence" => switchover::unfence(subscription).map(void),
-        "switch_back" => switchover::switch_back(subscription, deadline(call)?).map(void),
         "verify_schema" => whole::verify_schema(subscription).map(Reply::Rows),
         "sync_schema" => whole::sync_schema(subscription, deadline(call)?).map(Reply::Rows),
         "refresh" => steer::refresh(subscription).map(void),

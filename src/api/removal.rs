@@ -1,23 +1,22 @@
 //! Removes a subscription, and what it has made on the publisher: by `unsubscribe`, or with the extension or the database.
+use crate::catalog::moves::Move;
 use crate::catalog::progress::{self, Progress, Stage};
 use crate::catalog::registry::{self, Key};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::{control, extension, origins, prepared};
-use crate::database::fence::{self, Fence};
 use crate::database::{self, publication};
 use crate::error::{Error, Result};
+use crate::handover::{self, KEEP_SLOT, Request};
 use crate::orders::{self, Task};
 use crate::pg::text::{Name, literal};
 use crate::pg::{hooks, process, report, role, shared, spi, table, xact};
 use crate::publisher::{Publisher, replication};
 use crate::schema::capture;
+use plan::handover::{Call, State};
 use std::time::Instant;
 use stream::Lsn;
 
-const KEEP_SLOT: &str =
-    "To remove the subscription all the same, use drop_slot => false, and drop the slot on the publisher yourself.";
-
-pub fn unsubscribe(subscription: &Subscription, drop_slot: bool) -> Result {
+pub fn unsubscribe(subscription: &Subscription, call: Call, drop_slot: bool) -> Result {
     subscription.require_removable(drop_slot)?;
     let was_running = |progress: Progress| {
         progress.stage != Stage::CreatingSlot
@@ -32,12 +31,7 @@ pub fn unsubscribe(subscription: &Subscription, drop_slot: bool) -> Result {
             KEEP_SLOT,
         ));
     }
-    let is_switched_over = fence::is_recorded(subscription)?;
-    if is_switched_over {
-        report::notice(
-            "the publisher stays fenced; DROP SCHEMA _pg_receiver_fence CASCADE there lets it be written to",
-        );
-    }
+    end_move(subscription, call, drop_slot)?;
     database::hand_over(subscription)?;
     subscription.set_started(false)?;
     spi::execute("DELETE FROM receiver.subscription WHERE id = $1::integer", &[&subscription.id])?;
@@ -63,9 +57,21 @@ pub fn unsubscribe(subscription: &Subscription, drop_slot: bool) -> Result {
             if subscription.create_slot && !has_slot {
                 return Ok(());
             }
-            clean_publisher(&subscription, is_switched_over).map_err(|error| error.hint(KEEP_SLOT))
+            clean_publisher(&subscription).map_err(|error| error.hint(KEEP_SLOT))
         })
     });
+    Ok(())
+}
+
+/// A fence that has been raised for good stays.
+fn end_move(subscription: &Subscription, call: Call, touches_publisher: bool) -> Result {
+    let is_local = !(touches_publisher && subscription.reads_catalog() && progress::load(subscription.id)?.is_some());
+    handover::call(subscription, call, Request { is_local, ..Request::default() })?;
+    match Move::of(subscription)?.state {
+        State::Switched | State::CutOver => report::notice("the publisher stays fenced"),
+        State::SwitchedBack => report::notice("this database stays fenced"),
+        _ => {}
+    }
     Ok(())
 }
 
@@ -87,7 +93,7 @@ fn roll_back_prepared(subscription: &Subscription) -> Result {
 }
 
 /// The worker has exited. It reads none of the extension's tables, which may be gone.
-fn clean_publisher(subscription: &Subscription, is_switched_over: bool) -> Result {
+fn clean_publisher(subscription: &Subscription) -> Result {
     let publisher = Publisher::of(subscription)?;
     let mut walsender = publisher.replication()?;
     if subscription.speaks_sql() {
@@ -104,9 +110,6 @@ fn clean_publisher(subscription: &Subscription, is_switched_over: bool) -> Resul
             capture::remove(&mut connection, subscription)?;
         }
         publication::remove(subscription, &mut connection)?;
-        if !is_switched_over {
-            Fence::claim(&publisher, subscription, Some(Instant::now()))?.iter_mut().try_for_each(Fence::lift)?;
-        }
     }
     Ok(())
 }
@@ -143,11 +146,24 @@ fn clean_up_at_commit() -> Result<Vec<Key>> {
             continue;
         }
         cleaned.push(key);
-        let is_switched_over = fence::is_recorded(&subscription)?;
+        if handover::has_way_back_in_use(&subscription)? {
+            report::warning(&Error::setup(
+                format!(
+                    "the way back of subscription \"{}\" goes on streaming, with nothing to tend it",
+                    subscription.name
+                ),
+                format!(
+                    "To end it, drop the subscription {} on the old server, and the publication of that name here.",
+                    handover::way_back_name(&subscription.slot_name)
+                ),
+            ));
+        } else {
+            end_move(&subscription, Call::Finish, true)?;
+        }
         hooks::before_commit(move || {
             control::suspend(key);
             await_worker_exit(key)?;
-            clean_publisher(&subscription, is_switched_over).map_err(|error| {
+            clean_publisher(&subscription).map_err(|error| {
                 let name = literal(&subscription.name);
                 error.hint(format!(
                     "To leave its slot on the publisher, first call receiver.unsubscribe({name}, drop_slot => false)."

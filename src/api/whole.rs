@@ -1,5 +1,4 @@
 //! `receiver.clone`, `verify_schema` and `sync_schema`.
-use super::wait::await_stream;
 use super::{check, lifecycle, options};
 use crate::catalog::control;
 use crate::catalog::subscription::{Objects, Subscription};
@@ -10,6 +9,7 @@ use crate::pg::{report, role};
 use crate::publisher::Publisher;
 use crate::row::Row;
 use crate::sqlstate;
+use crate::wait::await_stream;
 use serde_json::json;
 use std::time::Instant;
 
@@ -69,10 +69,10 @@ pub fn sync_schema(subscription: &Subscription, deadline: Option<Instant>) -> Re
             .hint("Its work goes on, and receiver.wait waits for that.")
     };
     // Nothing is asked of a subscription that is stopped or has failed.
-    await_stream(subscription, None, deadline)?.then_some(()).ok_or_else(late)?;
+    await_stream(subscription, deadline)?.then_some(()).ok_or_else(late)?;
     subscription.key().with(|entry| entry.requests.syncs += 1);
     control::request_check(subscription.key());
-    await_stream(subscription, None, deadline)?.then_some(()).ok_or_else(late)?;
+    await_stream(subscription, deadline)?.then_some(()).ok_or_else(late)?;
     let left = database::left_out(subscription.id)?;
     let blocking: Vec<Finding> = left.iter().filter(|finding| !finding.is_excused).cloned().collect();
     database::warn_of(&left);

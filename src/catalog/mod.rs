@@ -10,6 +10,7 @@ pub mod format;
 pub mod history;
 pub mod life;
 pub mod mapping;
+pub mod moves;
 pub mod origins;
 pub mod owners;
 pub mod policy;

@@ -53,9 +53,9 @@ pub fn are_read() -> Result<bool> {
     Ok(origin::tracks_commit_times() || publishes()? || has_subscribers()?)
 }
 
-/// Whether this database has a replication slot.
+/// Whether this database has a replication slot. That of a way back is sent nothing that a stream has brought.
 pub fn has_subscribers() -> Result<bool> {
-    let sql = "SELECT EXISTS (SELECT FROM pg_replication_slots WHERE datoid = $1::oid)";
+    let sql = "SELECT EXISTS (SELECT FROM pg_replication_slots WHERE datoid = $1::oid AND NOT starts_with(slot_name, 'pg_receiver_back_'))";
     Ok(spi::one(sql, &[&shared::database()])?.flag())
 }
 

@@ -24,7 +24,7 @@ pub fn former_partitions(subscription: i32) -> Result<Vec<u32>> {
 }
 
 /// This server and database.
-pub(super) fn node() -> String {
+pub fn node() -> String {
     format!("{} {}", shared::system_identifier(), shared::database())
 }
 
@@ -136,6 +136,13 @@ pub fn claim_compared(subscription: i32, objects: &[(CatalogId, Claim, &Vec<Stri
 pub fn adopt_large_objects(subscription: i32, oids: Vec<u32>) -> Result {
     let sql = "INSERT INTO receiver.owned_object SELECT $1::integer, 'pg_largeobject'::regclass, unnest($2::oid[]), '', false ON CONFLICT DO NOTHING";
     spi::execute(sql, &[&subscription, &oids])
+}
+
+/// For all but these, once the publisher has been given them.
+pub fn claim_large_objects_but(subscription: i32, apart: &Vec<u32>) -> Result {
+    let sql = "INSERT INTO receiver.owned_object SELECT $1::integer, 'pg_largeobject'::regclass, oid, '', true
+        FROM (SELECT oid FROM pg_largeobject_metadata EXCEPT SELECT unnest($2::oid[])) given ON CONFLICT DO NOTHING";
+    spi::execute(sql, &[&subscription, apart])
 }
 
 /// The version of rows that have been written here since.

@@ -39,13 +39,15 @@ record! {
         pub publications: Json<Option<Vec<String>>>,
         /// The publisher's position when `alter` named others.
         pub changeover_lsn: Lsn,
+        /// The stream goes on from here, if that is later than its position.
+        pub fenced_until: Lsn,
     }
 }
 
 /// `None` until the publisher has been touched.
 pub fn load(subscription: i32) -> Result<Option<Progress>> {
     let sql =
-        "SELECT stage, system_identifier, timeline, resting_lsn, was_started, to_jsonb(publications), changeover_lsn
+        "SELECT stage, system_identifier, timeline, resting_lsn, was_started, to_jsonb(publications), changeover_lsn, fenced_until
         FROM receiver.progress WHERE subscription = $1::integer";
     spi::one(sql, &[&subscription])?.found()
 }
@@ -53,7 +55,8 @@ pub fn load(subscription: i32) -> Result<Option<Progress>> {
 pub fn store(subscription: i32, stage: Stage, system_identifier: &str, timeline: u32) -> Result {
     let sql = "INSERT INTO receiver.progress VALUES ($1::integer, $2, $3, $4::bigint)
         ON CONFLICT (subscription) DO UPDATE SET stage = $2, system_identifier = $3, timeline = $4::bigint, resting_lsn = NULL,
-            early_slot = CASE $2 WHEN 'copying' THEN progress.early_slot END";
+            early_slot = CASE $2 WHEN 'copying' THEN progress.early_slot END,
+            fenced_until = CASE WHEN $2 <> 'creating_slot' THEN progress.fenced_until END";
     spi::execute(sql, &[&subscription, &stage.name(), &system_identifier, &timeline])
 }
 
@@ -85,6 +88,11 @@ pub fn tables_at_slot<T: serde::de::DeserializeOwned>(subscription: i32) -> Resu
 
 pub fn set_changeover(subscription: i32, lsn: Option<Lsn>) -> Result {
     let sql = "UPDATE receiver.progress SET changeover_lsn = $2::pg_lsn WHERE subscription = $1::integer";
+    spi::execute(sql, &[&subscription, &lsn])
+}
+
+pub fn set_fenced_until(subscription: i32, lsn: Lsn) -> Result {
+    let sql = "UPDATE receiver.progress SET fenced_until = $2::pg_lsn WHERE subscription = $1::integer AND coalesce(fenced_until < $2::pg_lsn, true)";
     spi::execute(sql, &[&subscription, &lsn])
 }
 

@@ -38,10 +38,6 @@ pub fn keep_rows(table: i32, reason: &str) -> Result {
     spi::execute(ADD, &[&table, &"kept", &reason, &false])
 }
 
-pub fn keep_all_rows(subscription: i32, reason: &str) -> Result {
-    live_tables(subscription)?.into_iter().try_for_each(|table| keep_rows(table, reason))
-}
-
 fn live_tables(subscription: i32) -> Result<Vec<i32>> {
     let sql =
         "SELECT id FROM receiver.table_state WHERE subscription = $1::integer AND state IN ('catching_up', 'ready')";

@@ -35,7 +35,7 @@ pub fn subscription(key: Key) -> Result {
         "objects_due",
         "owned_object",
         "left_out",
-        "fence",
+        "move",
     ];
     delete(&direct, "subscription = $1::integer")?;
     // What its tables are still owed is left for the next subscription that takes them on.

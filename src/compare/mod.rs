@@ -4,6 +4,7 @@
 //! are the digests of single rows compared. The publisher hashes its own rows, unless they are altered on their way here.
 mod as_applied;
 mod columns;
+pub mod reverse;
 pub mod rewrite;
 pub mod sample;
 

@@ -237,7 +237,10 @@ pub(super) fn keep(spool: &mut Spool<TempFile>, record: &impl Serialize, among: 
     Ok(())
 }
 
-fn in_groups<T: DeserializeOwned>(mut spool: Spool<TempFile>, mut take: impl FnMut(Vec<T>) -> Result) -> Result {
+pub(super) fn in_groups<T: DeserializeOwned>(
+    mut spool: Spool<TempFile>,
+    mut take: impl FnMut(Vec<T>) -> Result,
+) -> Result {
     let mut group = Vec::new();
     let mut offset = 0;
     while let Some((record, next)) = spool.read(offset) {

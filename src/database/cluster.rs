@@ -248,6 +248,40 @@ pub(super) fn findings(subscription: &Subscription, publisher: &mut Connection) 
     Ok(steps.iter().filter(|step| step.fact.is_used).map(Step::finding).collect())
 }
 
+/// What the publisher would need to be as this side is, of all that has to do with this database. The connection's time zone is UTC.
+pub fn lacking_there(publisher: &mut Connection) -> Result<Vec<Finding>> {
+    let there = Cluster::there(publisher)?;
+    let here = Cluster::here()?;
+    let (present, wanted) = (there.by_name(), here.by_name());
+    let name: String = publisher.one("SELECT quote_ident(current_database())", &[])?.value()?;
+    let database_here = format!("DATABASE {}", ident(&shared::database_name()));
+    let finding = |fact: &Fact, difference: &str, statement: &str| {
+        let advice = match fact.kind.as_str() {
+            "password" | "setting" => "set it there as it is here".into(),
+            _ => format!("there, run {};", statement.replacen(&database_here, &format!("DATABASE {name}"), 1)),
+        };
+        Finding::new(&fact.kind, &fact.name, format!("{difference}: {advice}"))
+    };
+    let is_compared = |fact: &&Fact| {
+        fact.is_used
+            && (fact.kind != "password" || there.shows_passwords)
+            && !fact.name.starts_with("default_transaction_read_only")
+    };
+    let mut findings = Vec::new();
+    for fact in here.facts.iter().filter(is_compared) {
+        match present.get(&(&fact.kind, &fact.name)) {
+            None => findings.push(finding(fact, "missing", &fact.make)),
+            Some(old) if old.make != fact.make => {
+                findings.push(finding(fact, "unlike", fact.change.as_ref().unwrap_or(&fact.make)))
+            }
+            Some(_) => {}
+        }
+    }
+    let extra = there.facts.iter().filter(is_compared).filter(|fact| !wanted.contains_key(&(&fact.kind, &fact.name)));
+    findings.extend(extra.filter_map(|fact| Some(finding(fact, "extra", fact.remove.as_ref()?))));
+    Ok(findings)
+}
+
 /// Returns what it could not bring. The connection's time zone is UTC.
 pub fn bring(ddl: Ddl<'_>, publisher: &mut Connection) -> Result<Vec<Finding>> {
     let subscription = ddl.subscription;

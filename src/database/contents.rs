@@ -44,7 +44,7 @@ pub const ROWS: &str = "rows of";
 const ALL_ROWS: Rules =
     Rules { adds_missing: true, differing: Differing::Replace, removes_extra: Some(Triggers::Skip) };
 
-record! { struct Remote { table: Json<Published>, is_view: bool, is_populated: bool } }
+record! { pub struct Remote { pub table: Json<Published>, is_view: bool, pub is_populated: bool } }
 record! { struct Local { oid: Oid, owner: Oid, schema: Oid, is_populated: bool } }
 
 /// Returns those that it could not bring.
@@ -86,6 +86,15 @@ fn list(subscription: &Subscription, publisher: &mut Connection, which: Which) -
             &[&subscription.publications, &subscription.brings_all(), &is_clone, &(which == Which::All)],
         )?,
     )
+}
+
+/// `None` if the publisher has no such table or materialized view.
+pub fn describe(publisher: &mut Connection, name: &Name) -> Result<Option<Remote>> {
+    let sql = concat!(
+        "WITH compared AS (SELECT oid FROM pg_class WHERE oid = to_regclass($1) AND relkind IN ('r', 'm'))",
+        include_str!("../../sql/publisher/unstreamed.sql")
+    );
+    publisher.one(sql, &[&name.quoted(), &false, &false, &false])?.found()
 }
 
 pub fn names(subscription: &Subscription, publisher: &mut Connection, which: Which) -> Result<Vec<String>> {
@@ -151,12 +160,7 @@ fn relation(ddl: Ddl<'_>, subscription: &Rc<Subscription>, reader: &mut Reader, 
     if !remote.is_populated {
         return if local.is_populated { guard::empty_view(&table.name) } else { Ok(()) };
     }
-    // Any write changes one of these, and so does another mapping.
-    let version = format!(
-        "SELECT concat_ws(' ', pg_relation_filenode({0}), (SELECT sum(hashtext(xmin::text)) FROM pg_attribute WHERE attrelid = {0}::regclass),
-                          count(*), sum(hashtext(concat(xmin, ctid)))) FROM ONLY {name}",
-        literal(&name)
-    );
+    let version = version_query(&table.name);
     let there = format!("{} {:?}", version_there(reader, table, &version)?, state.mapping.columns);
     let owner = Ownership { role: local.owner, schema: local.schema };
     let both = || {
@@ -197,6 +201,31 @@ fn relation(ddl: Ddl<'_>, subscription: &Rc<Subscription>, reader: &mut Reader, 
         ));
     }
     owners::set_version(subscription.id, local.oid.to_u32(), Some(&both()?))
+}
+
+/// Any write changes its answer.
+pub fn version_query(relation: &Name) -> String {
+    let name = relation.quoted();
+    format!(
+        "SELECT concat_ws(' ', pg_relation_filenode({0}), (SELECT sum(hashtext(xmin::text)) FROM pg_attribute WHERE attrelid = {0}::regclass),
+                          count(*), sum(hashtext(concat(xmin, ctid)))) FROM ONLY {name}",
+        literal(&name)
+    )
+}
+
+/// Keeps the rows that were written while no write was noted, as after a switchover.
+pub fn note_local_writes(subscription: i32) -> Result {
+    let sql = "SELECT DISTINCT json_build_object('schema', nspname, 'name', relname)::text, object, relowner, relnamespace, version
+        FROM receiver.owned_object JOIN pg_class c ON (c.tableoid, c.oid) = (class, object) JOIN pg_namespace n ON n.oid = relnamespace
+        WHERE subscription = $1::integer AND version IS NOT NULL AND relkind = 'r'";
+    record! { struct Compared { name: Json<Name>, oid: u32, role: Oid, schema: Oid, version: String } }
+    for Compared { name, oid, role, schema, version } in records(spi::query(sql, &[&subscription])?)? {
+        let now = spi::planned_as(Ownership { role, schema }, || spi::dynamic(&version_query(&name.0), &[]))?;
+        if !version.ends_with(row::first(now).text()) {
+            owners::note_write(subscription, oid)?;
+        }
+    }
+    Ok(())
 }
 
 /// Such a relation is made as the publisher has it, so of its mapping only the expressions for those columns apply.

@@ -1,26 +1,23 @@
-//! All of a database that the stream does not carry, and the switchover.
+//! All of a database that the stream does not carry.
 //!
 //! One `pg_dump`, this server's, reads both databases. Whatever differs is made from the publisher's entry, so there is
 //! no progress to keep: after a crash the two are compared again.
-mod cluster;
+pub mod cluster;
 pub mod contents;
-pub mod fence;
-mod large_objects;
+pub mod large_objects;
 pub mod locale;
 pub mod publication;
-mod reading;
+pub mod reading;
 mod rehearsal;
 mod roles;
 mod steps;
 pub mod sync;
 mod verdicts;
 pub mod verify;
-pub mod way_back;
 
-pub use cluster::bring as bring_roles;
 pub use large_objects::LargeObjects;
 pub use reading::require_readable;
-pub use steps::{hand_over, take_back};
+pub use steps::{FOR_SUPERUSER, hand_over, run_each, take_back};
 
 use crate::error::{Error, Result};
 use crate::pg::{report, spi};
@@ -28,7 +25,7 @@ use crate::row::{Row, record, records};
 
 record! {
     /// Something that is not here as it is on the publisher.
-    #[derive(Clone, serde::Serialize)]
+    #[derive(Clone, serde::Serialize, serde::Deserialize)]
     pub struct Finding {
         pub kind: String,
         pub object: String,
@@ -39,17 +36,22 @@ record! {
 }
 
 impl Finding {
-    fn new(kind: &str, object: impl Into<String>, difference: impl Into<String>) -> Finding {
+    pub fn new(kind: &str, object: impl Into<String>, difference: impl Into<String>) -> Finding {
         Finding { kind: kind.to_lowercase(), object: object.into(), difference: difference.into(), is_excused: false }
     }
 
-    fn excused(self) -> Finding {
+    pub fn excused(self) -> Finding {
         Finding { is_excused: true, ..self }
     }
 
-    fn because(self, error: &Error) -> Finding {
+    pub fn because(self, error: &Error) -> Finding {
         let fix = error.hint.as_ref().map(|hint| format!(". {hint}")).unwrap_or_default();
         Finding { difference: format!("{}: {}{fix}", self.difference, error.message), ..self }
+    }
+
+    /// It is the subscriber's own, and no cause for a warning.
+    pub fn is_harmless(&self) -> bool {
+        self.difference == verdicts::SUBSCRIBERS_OWN
     }
 
     pub fn row(&self) -> Row {
@@ -65,10 +67,8 @@ pub fn listing(findings: &[Finding]) -> String {
     findings.iter().take(NAMED).map(line).chain(more).collect::<Vec<_>>().join("\n")
 }
 
-/// What is the subscriber's own, and does no harm, is no cause for a warning.
 pub fn warn_of(findings: &[Finding]) {
-    let findings =
-        &Vec::from_iter(findings.iter().filter(|finding| finding.difference != verdicts::SUBSCRIBERS_OWN).cloned());
+    let findings = &Vec::from_iter(findings.iter().filter(|finding| !finding.is_harmless()).cloned());
     if !findings.is_empty() {
         let warning = Error::setup(
             format!("these are not here as they are on the publisher:\n{}", listing(findings)),

@@ -2,12 +2,12 @@
 //!
 //! A publication of all tables would make UPDATE and DELETE fail on any that is created with no primary key. Such a table
 //! is left out here, and its rows come by comparison.
-use super::{Finding, fence};
+use super::Finding;
 use crate::catalog::subscription::{self, Subscription};
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
-use crate::publisher::Publisher;
 use crate::publisher::catalog::{COMPARED, PUBLISHED};
+use crate::publisher::{Publisher, act_unseen};
 use crate::row::{list, record, records};
 use crate::sqlstate;
 
@@ -76,16 +76,12 @@ pub fn mend(subscription: &Subscription, publisher: &mut Connection) -> Result {
     let sql = "SELECT puballtables, current_setting('is_superuser')::boolean AND to_regnamespace($2) IS NULL FROM pg_publication
         WHERE pubname = $1::name AND pg_has_role(pubowner, 'USAGE') AND NOT pg_is_in_recovery()";
     record! { struct Found { has_all_tables: bool, lacks_guard: bool } }
-    let Some(found) = publisher.one(sql, &[name, &guard_schema(subscription)])?.found::<Found>()? else {
+    let Some(found) = publisher.one(sql, &[name, &guard_schema(name)])?.found::<Found>()? else {
         return Ok(());
     };
-    fence::act_unseen(publisher)?;
+    act_unseen(publisher)?;
     if found.lacks_guard {
-        let script = include_str!("../../sql/publisher/guard.sql")
-            .replace("@unfit@", &unfit("c.oid = ANY (tables)"))
-            .replace("@schema@", &guard_schema(subscription))
-            .replace("@publication@", name);
-        publisher.query(&format!("{ONE_AT_A_TIME} {script}"), &[])?;
+        guard(publisher, name)?;
     }
     if !found.has_all_tables {
         return list_fit_tables(publisher, name);
@@ -104,15 +100,24 @@ fn successor(publication: &str) -> String {
 }
 
 /// Its triggers' names are a little longer, and have to fit in 63 bytes.
-fn guard_schema(subscription: &Subscription) -> String {
-    subscription::derived_name("receiver_ddl_g", subscription.own_publication.as_deref().unwrap_or_default())
+pub fn guard_schema(publication: &str) -> String {
+    subscription::derived_name("receiver_ddl_g", publication)
 }
 
-fn unfit(candidates: &str) -> String {
+/// Has a table leave the publication before a migration would fail for its sake. It takes a superuser.
+pub fn guard(server: &mut Connection, publication: &str) -> Result {
+    let script = include_str!("../../sql/publisher/guard.sql")
+        .replace("@unfit@", &unfit("c.oid = ANY (tables)"))
+        .replace("@schema@", &guard_schema(publication))
+        .replace("@publication@", publication);
+    server.query(&format!("{ONE_AT_A_TIME} {script}"), &[]).map(drop)
+}
+
+pub fn unfit(candidates: &str) -> String {
     include_str!("../../sql/publisher/unfit.sql").replace("@candidate@", candidates)
 }
 
-pub(super) fn list_fit_tables(server: &mut Connection, publication: &str) -> Result {
+fn list_fit_tables(server: &mut Connection, publication: &str) -> Result {
     record! { struct Misplaced { name: String, is_listed: bool } }
     let sql = unfit("c.oid >= 16384") + include_str!("../../sql/publisher/misplaced.sql");
     let misplaced: Vec<Misplaced> = records(server.query(&sql, &[&publication])?)?;
@@ -124,7 +129,7 @@ pub(super) fn list_fit_tables(server: &mut Connection, publication: &str) -> Res
 }
 
 /// Only a statement about one table waits long for its lock, as it has to for autovacuum to give way.
-pub(super) fn alter(server: &mut Connection, publication: &str, action: &str, tables: &[String]) -> Result {
+pub fn alter(server: &mut Connection, publication: &str, action: &str, tables: &[String]) -> Result {
     let altering = |tables: &[String], wait: &str| {
         let tables = list(tables, |table| format!("ONLY {table}"));
         format!(
@@ -156,8 +161,11 @@ pub(super) fn alter(server: &mut Connection, publication: &str, action: &str, ta
 
 /// Also the one that `alter` has taken out of a clone's list.
 pub fn remove(subscription: &Subscription, publisher: &mut Connection) -> Result {
-    let Some(name) = &subscription.own_publication else { return Ok(()) };
-    let guard = guard_schema(subscription);
+    subscription.own_publication.as_ref().map_or(Ok(()), |name| drop_with_guard(publisher, name))
+}
+
+pub fn drop_with_guard(publisher: &mut Connection, name: &str) -> Result {
+    let guard = guard_schema(name);
     publisher.query(&format!("{ONE_AT_A_TIME} DROP PUBLICATION IF EXISTS {name}, {}", successor(name)), &[])?;
     if publisher
         .one("SELECT pg_has_role(nspowner, 'USAGE') FROM pg_namespace WHERE nspname = $1::name", &[&guard])?

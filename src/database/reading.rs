@@ -23,6 +23,10 @@ const INTERRUPT: &str = "SELECT awaited, awaited::regclass FROM pg_stat_activity
         LATERAL (SELECT (SELECT relation FROM pg_locks WHERE pid = a.pid AND NOT granted) OFFSET 0) l (awaited)
     WHERE application_name = $1 AND wait_event_type = 'Lock' AND CASE WHEN awaited IS NOT NULL THEN pg_cancel_backend(pid) END";
 
+/// Any role could have made a schema of that name.
+const FENCE_UNDO: &str = "SELECT obj_description(c.oid, 'pg_class') FROM pg_namespace n JOIN pg_class c ON (relname, relnamespace) = ('raised', n.oid)
+    WHERE nspname = '_pg_receiver_fence' AND pg_has_role(nspowner, current_user, 'MEMBER')";
+
 /// Constants in definitions are printed in the session's time zone.
 const ONE_TIME_ZONE: &str = "UTC";
 
@@ -166,8 +170,9 @@ impl<'a> Reading<'a> {
             self.connection.one("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SELECT pg_export_snapshot()", &[])?;
         let name = format!("pg_receiver dump {}", snapshot.text());
         let fixed = "--schema-only --format=custom --compress=0 --no-sync --no-password --no-subscriptions -N receiver -N receiver_ddl_*_[0-9a-f]{8} -N";
-        let mut arguments: Vec<String> = fixed.split(' ').chain([dump::FENCE]).map(str::to_owned).collect();
+        let mut arguments: Vec<String> = fixed.split(' ').map(str::to_owned).collect();
         arguments.extend([
+            format!("{}*", dump::FENCE),
             format!("--encoding={}", text::encoding_name()),
             // Its session outlasts it, if it is killed just as it begins to wait.
             "--lock-wait-timeout=10s".into(),
@@ -182,6 +187,7 @@ impl<'a> Reading<'a> {
         let properties = properties(&mut self.connection)?;
         let ask = |sql: &String| self.connection.one(sql, &[&self.publications]);
         let answers = self.questions.iter().map(ask).collect::<Result<_>>()?;
+        let undo: Option<Vec<String>> = self.connection.one(FENCE_UNDO, &[])?.json()?;
         self.connection.query("COMMIT", &[])?;
         let mut items = archive::read(archive, text::decode).ok_or_else(|| {
             Error::setup(
@@ -191,6 +197,7 @@ impl<'a> Reading<'a> {
         })?;
         items.iter_mut().for_each(respell_item);
         let mut entries = dump::entries(&items, &self.publications, &split);
+        dump::fence::hide(&mut entries, &undo.unwrap_or_default());
         // After the tables, and before what needs their columns or keys.
         let at = entries.iter().rposition(|entry| entry.kind == "TABLE").map_or(entries.len(), |at| at + 1);
         entries.splice(at..at, properties);

@@ -1,6 +1,6 @@
 //! Removes one difference. Nothing that holds rows is dropped, and the columns of a published table are the stream's.
+use crate::catalog::owners;
 use crate::catalog::subscription::Subscription;
-use crate::catalog::{owners, proof};
 use crate::error::{Error, Kind, Result};
 use crate::pg::text::{self, Name};
 use crate::pg::{Oid, role, spi, version};
@@ -14,7 +14,7 @@ use plan::guard::{Claim, Loss};
 use std::collections::{HashMap, HashSet};
 
 /// The server runs nobody's code for these, and some are not for an ordinary owner to make.
-const FOR_SUPERUSER: [&str; 13] = [
+pub const FOR_SUPERUSER: [&str; 13] = [
     "ACL",
     "COMMENT",
     "DEFAULT ACL",
@@ -265,15 +265,11 @@ pub fn hand_over(subscription: &Subscription) -> Result {
 
 /// Takes that back, before the stream goes on.
 pub fn take_back(subscription: &Subscription) -> Result {
-    if !subscription.is_handed_over {
-        return Ok(());
-    }
     subscription.set_handed_over(false)?;
-    proof::keep_all_rows(subscription.id, "the application may have written to it here")?;
     run_each(subscription, owners::withheld(subscription.id)?.iter().filter_map(|sql| undo::withheld(sql)).collect())
 }
 
-fn run_each(subscription: &Subscription, statements: Vec<String>) -> Result {
+pub fn run_each(subscription: &Subscription, statements: Vec<String>) -> Result {
     let ddl = Ddl { subscription, lsn: subscription.key().with(|entry| entry.status.applied_lsn) };
     for sql in statements {
         // With no limit on the wait for its lock. Its object may have been dropped since.

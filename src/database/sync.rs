@@ -156,7 +156,9 @@ fn bring_objects(
     }
     left.extend(unaligned);
     if is_everything {
-        left.extend(LargeObjects::default().bring(ddl, publisher, Within::OwnTransactions)?);
+        let mut large_objects = LargeObjects::default();
+        large_objects.bring(ddl, publisher, Within::OwnTransactions)?;
+        left.extend(large_objects.left);
         let unset = xact::transaction(|| ddl.attempt(|| sequences::sync(subscription, publisher).map(drop)))?;
         left.extend(unset.map(|error| Finding::new("sequence", "values", "not set").because(&error)));
     } else {

@@ -12,11 +12,7 @@ use dump::compare::{self, Comparison};
 use std::collections::HashSet;
 use std::time::Instant;
 
-pub(super) fn compare<'a>(
-    subscription: &Subscription,
-    source: &'a [Entry],
-    copy: &'a [Entry],
-) -> Result<Comparison<'a>> {
+pub fn compare<'a>(subscription: &Subscription, source: &'a [Entry], copy: &'a [Entry]) -> Result<Comparison<'a>> {
     let mut failure = None;
     let mut is_equivalent = |source: &Entry, copy: &Entry| {
         failure.is_none()
@@ -37,15 +33,22 @@ const TIED: &str = "WITH replicated AS (SELECT object FROM receiver.owned_object
 
 /// Everything that differs, with the reason if an attempt to bring it has given one.
 pub fn findings(subscription: &Subscription, deadline: Option<Instant>) -> Result<Vec<Finding>> {
-    examine(subscription, deadline, false)
+    Ok(examine(subscription, deadline, false)?.findings)
 }
 
 /// As `findings`, and notes what is withheld from the objects that both sides have.
-pub fn findings_before_switchover(subscription: &Subscription, deadline: Option<Instant>) -> Result<Vec<Finding>> {
+pub fn before_switchover(subscription: &Subscription, deadline: Option<Instant>) -> Result<Examined> {
     examine(subscription, deadline, true)
 }
 
-fn examine(subscription: &Subscription, deadline: Option<Instant>, claims: bool) -> Result<Vec<Finding>> {
+#[derive(Default)]
+pub struct Examined {
+    pub findings: Vec<Finding>,
+    /// Of all the entries that differ, those that no finding names too.
+    pub keys: HashSet<[String; 4]>,
+}
+
+fn examine(subscription: &Subscription, deadline: Option<Instant>, claims: bool) -> Result<Examined> {
     subscription.require_superuser("compare schemas")?;
     let server = Publisher::of(subscription)?.until(deadline);
     let readings = [Reading::of(&server, &subscription.publications, &[])?, Reading::of_this_database()?];
@@ -82,5 +85,6 @@ fn examine(subscription: &Subscription, deadline: Option<Instant>, claims: bool)
             finding.difference.clone_from(&left.difference);
         }
     }
-    Ok(findings)
+    let keys = comparison.differences.iter().map(|difference| difference.entry().key().map(str::to_owned)).collect();
+    Ok(Examined { findings, keys })
 }

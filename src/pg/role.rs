@@ -122,7 +122,7 @@ pub fn with_settings<T>(settings: &[(&str, &str)], work: impl FnOnce() -> T) -> 
     }
 }
 
-/// Sets a setting for the life of a background worker.
+/// Sets a setting for the life of the process.
 ///
 /// `search_path` keeps the database's as its reset value, which the scripts of PostGIS add to and store.
 pub fn pin_setting(name: &str, value: &str) {

@@ -408,3 +408,21 @@ fn describe_index(oid: Oid) -> Index {
         described
     }
 }
+
+/// A lock that stands for one row of an extension's table, whether that is there or not. No SQL can take it. It lasts until
+/// the transaction ends.
+pub fn lock_numbered(table: Oid, number: u32, waits: bool) -> bool {
+    let tag = sys::LOCKTAG {
+        locktag_field1: super::shared::database(),
+        locktag_field2: table.to_u32(),
+        locktag_field3: number,
+        locktag_field4: 0,
+        locktag_type: sys::LockTagType::LOCKTAG_OBJECT as u8,
+        locktag_lockmethodid: sys::DEFAULT_LOCKMETHOD as u8,
+    };
+    // SAFETY: takes a lock, inside a transaction.
+    unsafe {
+        sys::LockAcquire(&tag, sys::ExclusiveLock as i32, false, !waits)
+            != sys::LockAcquireResult::LOCKACQUIRE_NOT_AVAIL
+    }
+}

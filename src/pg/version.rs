@@ -231,3 +231,20 @@ macro_rules! returns_rows {
     }};
 }
 pub(super) use returns_rows;
+
+/// Puts the positions of replication slots on disk, which otherwise waits for a checkpoint.
+pub fn save_replication_slots() {
+    unsafe extern "C-unwind" {
+        fn CheckPointReplicationSlots(#[cfg(any(feature = "pg17", feature = "pg18"))] is_shutdown: bool);
+    }
+    // SAFETY: it takes the locks that it needs, in any process.
+    #[cfg(any(feature = "pg17", feature = "pg18"))]
+    unsafe {
+        super::guarded!(CheckPointReplicationSlots(false))
+    }
+    // SAFETY: as above.
+    #[cfg(not(any(feature = "pg17", feature = "pg18")))]
+    unsafe {
+        super::guarded!(CheckPointReplicationSlots())
+    }
+}

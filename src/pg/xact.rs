@@ -270,3 +270,9 @@ pub fn is_read_only() -> bool {
     // SAFETY: reads a process variable.
     unsafe { sys::XactReadOnly }
 }
+
+/// For a transaction that is read-only by nothing but the default.
+pub fn override_read_only_default() {
+    // SAFETY: the next transaction sets the variable anew.
+    unsafe { sys::XactReadOnly &= !sys::DefaultXactReadOnly || sys::RecoveryInProgress() }
+}

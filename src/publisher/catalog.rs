@@ -16,6 +16,7 @@ pub const PUBLISHED: &str = include_str!("../../sql/publisher/published.sql");
 pub const COMPARED: &str = include_str!("../../sql/publisher/compared.sql");
 
 pub const SCHEMA_VERSION: &str = include_str!("../../sql/publisher/schema_version.sql");
+pub const REST_VERSION: &str = include_str!("../../sql/publisher/rest_version.sql");
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Published {
@@ -53,7 +54,7 @@ impl Published {
 
 /// An expression for the search path under which a table in `schemas` is first planned. The planner reads the functions
 /// of a table's indexes once, and those may name others without their schemas.
-pub(super) fn planning_path(schemas: &str) -> String {
+pub fn planning_path(schemas: &str) -> String {
     format!(
         "concat_ws(', ', (SELECT string_agg(substr(setting, 13), ', ') FROM pg_db_role_setting, unnest(setconfig) setting
             WHERE starts_with(setting, 'search_path=') AND setdatabase = (SELECT oid FROM pg_database WHERE datname = current_database())),

@@ -107,6 +107,12 @@ impl Publisher {
         changed
     }
 
+    /// Its sessions go by this name.
+    pub fn named(mut self, application: &str) -> Publisher {
+        self.set("application_name", application);
+        self
+    }
+
     /// Gives up on a silent publisher at about this time, if that is before `pg_receiver.timeout` would.
     pub fn until(self, deadline: Option<Instant>) -> Publisher {
         Publisher { deadline, ..self }
@@ -218,6 +224,17 @@ impl Publisher {
             }
         }
     }
+}
+
+/// Keeps our statements from the user's event triggers, which may write rows, and from `pg_stat_statements`, since one
+/// holds a conninfo. Each as far as the role may.
+pub fn act_unseen(connection: &mut Connection) -> Result {
+    let sql =
+        "DO $$ DECLARE setting text[]; BEGIN FOREACH setting SLICE 1 IN ARRAY '{{session_replication_role,replica},
+            {pg_stat_statements.track_utility,off}}'::text[] LOOP
+        BEGIN PERFORM set_config(setting[1], setting[2], false); EXCEPTION WHEN insufficient_privilege THEN END;
+    END LOOP; END $$";
+    connection.query(sql, &[]).map(drop)
 }
 
 fn password_required() -> Error {

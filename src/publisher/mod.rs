@@ -11,5 +11,5 @@ pub mod retention;
 pub mod sequences;
 pub mod survey;
 
-pub use connect::Publisher;
+pub use connect::{Publisher, act_unseen};
 pub use reader::Reader;

@@ -1,6 +1,6 @@
 //! What the worker's routine check reads on the publisher, without ever waiting for it.
 use super::Publisher;
-use super::catalog::{COMPARED, PUBLISHED, Published, SCHEMA_VERSION};
+use super::catalog::{COMPARED, PUBLISHED, Published, REST_VERSION, SCHEMA_VERSION};
 use super::position;
 use super::sequences::{self, Sequence};
 use crate::catalog::subscription::Subscription;
@@ -25,7 +25,7 @@ pub struct Catalog {
     /// Moves whenever a type, a sequence or a function is altered.
     pub others: Option<String>,
     pub has_all_publications: bool,
-    /// A switchover of this subscription has put up its triggers.
+    /// It has a fence that may be this subscription's.
     pub has_fence: bool,
     /// Its server is itself a subscriber.
     pub subscribes: bool,
@@ -67,7 +67,7 @@ const CATALOG: &str = "SELECT json_build_object(
                                                                       (SELECT sum(xmin::text::bigint) FROM pg_attribute WHERE attrelid = c.oid))
         FROM pg_class c WHERE relkind IN ('S', 'c') AND relpersistence <> 't') entry (version)),
     'has_all_publications', $1::text[] <@ ARRAY(SELECT pubname::text FROM chosen),
-    'has_fence', coalesce(obj_description(to_regnamespace('_pg_receiver_fence'), 'pg_namespace') = $2, false),
+    'has_fence', EXISTS (SELECT FROM pg_namespace WHERE nspname ~ '^_pg_receiver_fence' AND split_part(obj_description(oid, 'pg_namespace'), ' ', 1) = $2),
     'subscribes', EXISTS (SELECT FROM pg_replication_origin),
     'flushed', CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END)";
 
@@ -88,9 +88,8 @@ pub async fn detached(connection: &mut Connection, partitions: Vec<u32>, or_drop
 
 async fn whole(connection: &mut Connection, subscription: &Subscription) -> Result<Whole> {
     let sql = format!(
-        "{PUBLISHED}{COMPARED} SELECT concat_ws(' ', ({SCHEMA_VERSION}), ({})), sum(hashtext(concat_ws(' ', relfilenode,
-             pg_stat_get_tuples_inserted(oid), pg_stat_get_tuples_updated(oid), pg_stat_get_tuples_deleted(oid)))) FROM compared",
-        include_str!("../../sql/publisher/rest_version.sql")
+        "{PUBLISHED}{COMPARED} SELECT concat_ws(' ', ({SCHEMA_VERSION}), ({REST_VERSION})), sum(hashtext(concat_ws(' ', relfilenode,
+             pg_stat_get_tuples_inserted(oid), pg_stat_get_tuples_updated(oid), pg_stat_get_tuples_deleted(oid)))) FROM compared"
     );
     connection.ask(&sql, &[&subscription.publications, &true, &subscription.own_publication.is_some()]).await?.read()
 }

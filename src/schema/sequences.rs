@@ -28,6 +28,16 @@ pub struct Synced {
     pub moved: u64,
     /// The publisher's sequences that were not looked at, or have no like here.
     pub left: Vec<String>,
+    pub pairs: Vec<Pair>,
+}
+
+/// A sequence on one server, and the one that goes on from it on the other.
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
+pub struct Pair {
+    pub from: u32,
+    pub to: u32,
+    pub ascends: bool,
+    pub may_go_back: bool,
 }
 
 /// A column's own sequence here is preferred to one of the same name, so that `map_table` is honoured. A column that owns
@@ -37,9 +47,9 @@ const LOCAL: &str = "SELECT s.seqrelid::regclass, value, seqincrement > 0,
         CASE WHEN value IS NULL THEN false
              WHEN seqcycle AND $4::boolean THEN value IS DISTINCT FROM pg_sequence_last_value(s.seqrelid)
              ELSE coalesce(sign(seqincrement) * (value::numeric - pg_sequence_last_value(s.seqrelid)) > 0, true) END, r.name,
-        seqcycle AND $4::boolean
+        seqcycle AND $4::boolean, r.oid, s.seqrelid
     FROM (SELECT *, count(*) OVER (PARTITION BY tab, col) = 1 AS is_only
-          FROM jsonb_to_recordset($2::jsonb) r (name text, tab bigint, col text, value bigint, called boolean)) r
+          FROM jsonb_to_recordset($2::jsonb) r (oid bigint, name text, tab bigint, col text, value bigint, called boolean)) r
     LEFT JOIN receiver.table_state t ON t.subscription = $1::integer AND t.remote_oid = r.tab
     LEFT JOIN pg_attribute a ON a.attrelid = to_regclass(quote_ident(local_schema) || '.' || quote_ident(local_name)) AND a.attname = r.col::name AND is_only
     JOIN pg_sequence s ON s.seqrelid = coalesce(to_regclass(pg_get_serial_sequence(a.attrelid::regclass::text, a.attname)), to_regclass(r.name))";
@@ -48,7 +58,7 @@ record! {
     /// A row of [`LOCAL`].
     struct Local {
         name: String, value: Option<i64>, ascends: bool, can_be_set: bool, called: bool, is_behind: bool, remote_name: String,
-        may_go_back: bool,
+        may_go_back: bool, remote_oid: u32, oid: u32,
     }
 }
 
@@ -114,6 +124,7 @@ fn set(subscription: &Subscription, mut all: Vec<Sequence>, effort: Effort) -> R
         wanted.chunk_by(|one, next| one.col.is_some() && (one.tab, &one.col) == (next.tab, &next.col)).collect();
     let mut moved = 0;
     let mut matched = HashSet::new();
+    let mut pairs = Vec::new();
     for some in columns.chunks(LOCKED_TOGETHER) {
         let some = serde_json::to_value(some.iter().copied().flatten().collect::<Vec<&Sequence>>())?;
         // No roll-back undoes `setval`.
@@ -127,13 +138,19 @@ fn set(subscription: &Subscription, mut all: Vec<Sequence>, effort: Effort) -> R
                 } else if local.is_behind {
                     moved += u64::from(move_up(&local)?);
                 }
+                pairs.push(Pair {
+                    from: local.remote_oid,
+                    to: local.oid,
+                    ascends: local.ascends,
+                    may_go_back: local.may_go_back,
+                });
                 matched.insert(local.remote_name);
             }
             Ok(())
         })?;
     }
     left.retain(|name| !matched.contains(name));
-    failure.map_or(Ok(Synced { moved, left }), Err)
+    failure.map_or(Ok(Synced { moved, left, pairs }), Err)
 }
 
 /// One that has been restarted and not yet called has no last value, but may be ahead all the same.

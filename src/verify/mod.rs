@@ -5,6 +5,7 @@ mod align;
 pub mod audit;
 mod repair;
 
+use crate::catalog::moves::Move;
 use crate::catalog::policy;
 use crate::catalog::proof::{self, Covered};
 use crate::catalog::subscription::Subscription;
@@ -177,6 +178,12 @@ pub fn verify(subscription: &Subscription, table: Option<Name>) -> Result<Vec<Ro
 
 /// The stream stands still only while the tables that differ are read a second time, and rewritten.
 pub fn repair(subscription: &Rc<Subscription>, table: Option<Name>) -> Result<u64> {
+    if Move::of(subscription)?.state == plan::handover::State::Switched {
+        return Err(Error::setup(
+            "a repair would undo what has been written here since the switchover",
+            "If that is meant, first call receiver.unfence.",
+        ));
+    }
     // A shard keeps its first snapshot for the whole transaction, so it is read only once.
     let (by_sql, states) = partition_by_storage(chosen(subscription, table)?)?;
     role::with_settings(&[SAME_TEXT[0], SAME_TEXT[1], ("session_replication_role", "replica")], || {

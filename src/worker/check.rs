@@ -4,11 +4,11 @@
 use crate::apply::Applier;
 use crate::background::{self, Background};
 use crate::catalog::due::{self, Due};
+use crate::catalog::moves::Move;
 use crate::catalog::proof::{self, Cause};
 use crate::catalog::registry::{Failure, State};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::{origins, owners, tables};
-use crate::database::fence;
 use crate::error::{Error, Kind, Result};
 use crate::orders::{self, Task};
 use crate::pg::{hooks, process, report, xact};
@@ -60,7 +60,7 @@ pub struct Check {
     others: Option<Option<String>>,
     questions: Rc<Desk>,
     warnings: Backoff,
-    unfencer: Option<process::Child>,
+    tender: Option<process::Child>,
     /// The version of the tables that come by comparison, when their rows last fell due.
     compared_rows: Option<String>,
     /// The count of changes to this database's catalog, when its tables' files were last looked at.
@@ -100,7 +100,7 @@ impl Check {
             others: None,
             questions: Rc::default(),
             warnings: Backoff::default(),
-            unfencer: None,
+            tender: None,
             compared_rows: None,
             catalog_changes: None,
             has_found_work: false,
@@ -225,12 +225,13 @@ impl Check {
         if self.catalog_changes.replace(hooks::catalog_changes()) != self.catalog_changes {
             xact::transaction(|| proof::follow_local_storage(subscription.id))?;
         }
-        if catalog.has_fence && !xact::transaction(|| fence::is_recorded(&subscription))? {
+        let has_way_back = xact::transaction(|| Move::of(&subscription))?.has_way_back;
+        if catalog.has_fence || has_way_back {
             // One at a time, since each may wait for a while.
-            self.unfencer.take_if(|child| child.has_ended());
-            if self.unfencer.is_none() {
-                let spawned = orders::spawn(subscription.key(), &subscription.name, Task::Unfence);
-                self.unfencer = spawned.map_err(|error| self.warn(error.during("removing a fence"))).ok();
+            self.tender.take_if(|child| child.has_ended());
+            if self.tender.is_none() {
+                let spawned = orders::spawn(subscription.key(), &subscription.name, Task::Tend);
+                self.tender = spawned.map_err(|error| self.warn(error.during("tending a move"))).ok();
             }
         }
         let synced = xact::transaction(|| {

@@ -9,7 +9,7 @@ use crate::pg::mailbox::Mailbox;
 use crate::pg::{process, report, xact};
 use crate::publisher::replication::{self, Snapshot};
 use crate::publisher::{Publisher, Reader, position};
-use crate::{copy, database, retry, verify};
+use crate::{copy, database, handover, retry, verify};
 use std::rc::Rc;
 
 /// Takes a place in the entry, where the worker can find and end this process. `None` if that worker has gone.
@@ -90,10 +90,10 @@ pub fn audit(key: Key, leader: i32) -> Result {
     Ok(())
 }
 
-pub fn remove_stray_fence(key: Key) -> Result {
-    let Some(subscription) = xact::transaction(|| Subscription::by_id(key.id))? else { return Ok(()) };
-    if let Err(error) = xact::transaction(|| database::fence::remove_stray(&subscription)) {
-        report::warning(&error.during(format!("removing the fence of subscription \"{}\"", subscription.name)));
+pub fn tend_move(key: Key) -> Result {
+    let Some(subscription) = xact::transaction(|| Subscription::by_id(key.id))?.map(Rc::new) else { return Ok(()) };
+    if let Err(error) = handover::tending::while_following(&subscription) {
+        report::warning(&error.during(format!("tending the move of subscription \"{}\"", subscription.name)));
     }
     Ok(())
 }

@@ -12,6 +12,7 @@ mod resting;
 mod session;
 mod standbys;
 mod start;
+mod tender;
 mod upkeep;
 
 use crate::catalog::prepared;
@@ -40,7 +41,7 @@ pub fn main(orders: &str) -> Result {
         Task::Copy => helpers::copy_late(key, leader),
         Task::Objects => helpers::bring_objects(key, leader),
         Task::Audit => helpers::audit(key, leader),
-        Task::Unfence => helpers::remove_stray_fence(key),
+        Task::Tend => helpers::tend_move(key),
         Task::Monitor => monitor::run(key, leader),
         Task::RollBack => prepared::give_up_all(key, "the subscription was being removed"),
         Task::Parts(number, of, name, lsn) => helpers::copy_parts(key, leader, Lane { number, of }, name, lsn),

@@ -1,6 +1,7 @@
 //! A subscription's worker: one session after another, with a pause after each that fails.
 use super::session::{self, Memory};
-use super::{Outcome, resting};
+use super::{Outcome, resting, tender};
+use crate::catalog::moves::Move;
 use crate::catalog::registry::{Failure, Key, State};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::{control, extension, history, origins, prepared, progress, proof, sweep};
@@ -31,15 +32,15 @@ pub fn run(key: Key) -> Result<Outcome> {
         return xact::transaction(|| sweep::subscription(key)).map(|()| Outcome::Gone);
     };
     xact::transaction(|| settle_predecessor(&subscription))?;
-    if !subscription.started {
+    let subscription = Rc::new(subscription);
+    if !subscription.started || !xact::transaction(|| Move::of(&subscription))?.is_following() {
         xact::flush();
-        return Ok(Outcome::Rests);
+        return tender::run(&subscription).map(|()| Outcome::Rests);
     }
     xact::transaction(|| proof::doubt_unlogged(key.id))?;
     key.with(|entry| entry.worker.running = true);
     resting::store_at_exit(key);
     hooks::run_actions_at_prepare();
-    let subscription = Rc::new(subscription);
     let mut memory = Memory::default();
     while !process::is_retiring() {
         process::reload_settings();

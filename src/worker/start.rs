@@ -160,6 +160,7 @@ fn resume(subscription: &Subscription, walsender: &mut Connection, system: &Syst
         let message = "the subscription's position was not kept: it was running when this database was dumped";
         return Err(gap(subscription, message.into()));
     }
+    let position = position.max(progress.fenced_until);
     history::require_same(subscription, walsender, system, &progress, position)?;
     if subscription.start_lsn > position && progress::to_start_from(position).is_some() {
         proof::doubt_all(key.id, Cause::Kept, "start_lsn has passed over changes")?;

@@ -6,6 +6,7 @@
 mod damage;
 mod faults;
 mod ledger;
+mod moves;
 mod operations;
 mod round;
 mod tables;
@@ -31,6 +32,11 @@ fn silent_damage_is_found_under_writes() {
 }
 
 #[test]
+fn a_move_there_and_back_and_there_again() {
+    moves::run(1, 2)
+}
+
+#[test]
 fn a_short_run() {
     for seed in [1, 2] {
         Round::run(seed, 10);
@@ -51,7 +57,10 @@ fn the_long_run() {
         for _ in 0..std::thread::available_parallelism().unwrap().get() {
             scope.spawn(|| {
                 while let Some(seed) = next_seed() {
-                    let events = std::panic::catch_unwind(|| Round::run(seed, FAULTS_A_ROUND));
+                    let events = std::panic::catch_unwind(|| {
+                        moves::run(seed, 2);
+                        Round::run(seed, FAULTS_A_ROUND)
+                    });
                     for event in events.inspect_err(|_| failed.lock().unwrap().push(seed)).unwrap_or_default() {
                         *all.lock().unwrap().entry(event).or_default() += 1;
                     }

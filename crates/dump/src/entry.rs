@@ -4,7 +4,7 @@ use crate::scan;
 use serde::Deserialize;
 use std::collections::{HashMap, HashSet};
 
-/// The name of the schema and the triggers of a switchover's fence.
+/// The name of the schema and the triggers of a switchover's fence. Those of a cutover's begin with it.
 pub const FENCE: &str = "_pg_receiver_fence";
 
 /// The OID of `pg_class`.
@@ -195,14 +195,14 @@ impl Entry {
 }
 
 /// Whether a name is one that a subscription makes from that of its slot, which ends in a hash.
-fn is_derived(name: &str, prefix: &str) -> bool {
+pub(crate) fn is_derived(name: &str, prefix: &str) -> bool {
     let is_hash = |text: &str| text.len() == 8 && text.bytes().all(|digit| digit.is_ascii_hexdigit());
     name.strip_prefix(prefix).and_then(|rest| rest.rsplit_once('_')).is_some_and(|(_, hash)| is_hash(hash))
 }
 
 /// What replication itself has made, on either side.
 fn is_plumbing(item: &Item, publications: &[String]) -> bool {
-    let is_ours = |name: &str| name == "receiver" || is_derived(name, "receiver_ddl_") || name == FENCE;
+    let is_ours = |name: &str| name == "receiver" || is_derived(name, "receiver_ddl_") || name.starts_with(FENCE);
     is_ours(&item.schema)
         || match item.kind.as_str() {
             "SCHEMA" => is_ours(&item.name),
@@ -211,7 +211,7 @@ fn is_plumbing(item: &Item, publications: &[String]) -> bool {
                     || item.name.rsplit_once('_').is_some_and(|(schema, _event)| is_derived(schema, "receiver_ddl_"))
             }
             "EXTENSION" => item.name == "pg_receiver",
-            "TRIGGER" => item.name.ends_with(FENCE),
+            "TRIGGER" => item.name.rsplit(' ').next().is_some_and(|name| name.starts_with(FENCE)),
             "PUBLICATION" => is_derived(&item.name, "pg_receiver_") || publications.contains(&item.name),
             _ => false,
         }

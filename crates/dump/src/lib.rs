@@ -7,6 +7,7 @@
 pub mod archive;
 pub mod compare;
 mod entry;
+pub mod fence;
 pub mod not_null;
 pub mod rehearsal;
 mod scan;

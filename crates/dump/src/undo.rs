@@ -31,6 +31,13 @@ pub fn tuning(statement: &str) -> Option<String> {
     OPPOSITES.iter().find_map(|(action, opposite)| Some(format!("{}{opposite}", scan::split(statement, action)?.0)))
 }
 
+/// Gives a column the type that it has in the statement that adds it.
+pub fn retyping(statement: &str) -> Option<String> {
+    let (table, column) = scan::split(statement, "ADD COLUMN ")?;
+    let (name, kind) = scan::split(column, " ")?;
+    Some(format!("{table}ALTER COLUMN {name} TYPE {kind}"))
+}
+
 /// Whom the statements after this one are run as, if it changes that: a role as SQL writes it, or nobody special.
 pub fn grantor(statement: &str) -> Option<Option<&str>> {
     match statement {

@@ -1,4 +1,4 @@
-//! Decides how the schema here has to change. No PostgreSQL and no I/O.
+//! Decides how the schema here has to change, and the steps of a move. No PostgreSQL and no I/O.
 //!
 //! A plan is made from three things: what is here, what the publisher has, and who owns what is here. The publisher's
 //! side comes twice, as it was last followed and as it is now. A property that differs between those two is the
@@ -11,6 +11,7 @@
 pub mod columns;
 pub mod features;
 pub mod guard;
+pub mod handover;
 pub mod objects;
 pub mod parts;
 mod places;

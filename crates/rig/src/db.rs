@@ -22,6 +22,11 @@ impl Db {
         Db::new(format!("{} user={role}", self.conninfo))
     }
 
+    /// A connection to the same database that overrides a read-only default.
+    pub fn insisting(&self) -> Db {
+        Db::new(format!("{} options='-c default_transaction_read_only=off'", self.conninfo))
+    }
+
     /// Each row with its columns joined by `|`; or the error with its detail and hint.
     pub fn try_rows(&self, sql: &str) -> Result<Vec<String>, String> {
         let describe =

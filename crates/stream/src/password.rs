@@ -2,7 +2,7 @@
 //! serves the server's log.
 
 /// The functions that take a conninfo.
-const FUNCTIONS: [&[u8]; 5] = [b"subscribe", b"clone", b"alter", b"check", b"switchover"];
+const FUNCTIONS: [&[u8]; 6] = [b"subscribe", b"clone", b"alter", b"check", b"switchover", b"prepare_switchover"];
 
 /// Whether `text` calls one of our functions that take a conninfo, or names the setting that holds one.
 /// With `on_search_path`, the functions need no schema.

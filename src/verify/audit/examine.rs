@@ -177,7 +177,8 @@ impl Examiner<'_> {
 fn await_subscribers() -> Result {
     let began = Instant::now();
     let end = xact::flushed();
-    let sql = "SELECT FROM pg_replication_slots WHERE database = current_database() AND NOT temporary AND confirmed_flush_lsn < $1::pg_lsn";
+    let sql = "SELECT FROM pg_replication_slots WHERE database = current_database() AND NOT temporary AND confirmed_flush_lsn < $1::pg_lsn
+        AND NOT starts_with(slot_name, 'pg_receiver_back_')";
     let has_left = || Ok(xact::transaction(|| spi::query(sql, &[&end]))?.is_empty().then_some(()));
     if process::poll(Some(began + 3 * TRAVEL_TIME), has_left)?.is_none() {
         return Err(postponed("this database's own subscribers have not caught up"));

@@ -1,41 +1,59 @@
 //! `receiver.wait`.
-use super::accepted;
 use crate::catalog::control;
 use crate::catalog::proof::{self, Wanted};
 use crate::catalog::registry::{Entry, State};
 use crate::catalog::subscription::Subscription;
-use crate::database;
+use crate::database::{self, Finding};
 use crate::error::{Error, Kind, Result};
-use crate::pg::{process, report, spi, xact};
+use crate::pg::{process, report, role, spi, xact};
 use crate::publisher::position;
 use std::time::{Duration, Instant};
 use stream::Lsn;
 
+pub const REPAIR: &str = "receiver.verify counts the rows, and receiver.repair gives them up for the publisher's.";
+
 const NOTICE_EVERY: Duration = Duration::from_secs(2);
 
 pub fn wait(subscription: &Subscription, lsn: Option<Lsn>, deadline: Option<Instant>) -> Result<bool> {
-    let has_arrived = await_stream(subscription, lsn, deadline)?;
+    let has_arrived = Waiter::new(subscription, lsn, deadline)?.until_settled(Wanted::Awaited)?;
     if has_arrived {
         database::warn_of(&database::left_out(subscription.id)?);
     }
     if has_arrived && lsn.is_none() {
-        let unproven = accepted::unproven(subscription)?;
+        let unproven = unproven(subscription)?;
         if !unproven.is_empty() {
             let message = format!("these are not known to equal the publisher's:\n{}", database::listing(&unproven));
-            report::warning(&Error::setup(message, accepted::REPAIR));
+            report::warning(&Error::setup(message, REPAIR));
         }
     }
     Ok(has_arrived)
 }
 
-/// Without `lsn`, it also waits for all that a check of the publisher then finds to do. False on timeout.
-pub(super) fn await_stream(subscription: &Subscription, lsn: Option<Lsn>, deadline: Option<Instant>) -> Result<bool> {
-    Waiter::new(subscription, lsn, deadline)?.until_settled(Wanted::Awaited)
+/// It also waits for all that a check of the publisher then finds to do. False on timeout.
+pub fn await_stream(subscription: &Subscription, deadline: Option<Instant>) -> Result<bool> {
+    Waiter::new(subscription, None, deadline)?.until_settled(Wanted::Awaited)
 }
 
 /// As `await_stream`, and the tables that were found to differ are compared again.
-pub(super) fn await_proof(subscription: &Subscription, deadline: Option<Instant>) -> Result<bool> {
+pub fn await_proof(subscription: &Subscription, deadline: Option<Instant>) -> Result<bool> {
     Waiter::new(subscription, None, deadline)?.until_settled(Wanted::AwaitedOrDiffering)
+}
+
+/// The tables that are doubted or differ.
+pub fn unproven(subscription: &Subscription) -> Result<Vec<Finding>> {
+    let finding = |table: proof::Unproven| {
+        Finding::new(
+            "table",
+            table.table,
+            format!("{}: {}", if table.differs { "differs" } else { "doubted" }, table.why),
+        )
+    };
+    Ok(proof::unproven(subscription)?.into_iter().map(finding).collect())
+}
+
+/// Errors can quote rows, which are not for every role that may call one of our functions.
+pub fn caller_sees_rows() -> Result<bool> {
+    role::run_as(role::caller(), || Ok(spi::one("SELECT receiver.sees_rows()", &[])?.flag()))
 }
 
 struct Waiter<'a> {
@@ -60,7 +78,7 @@ impl<'a> Waiter<'a> {
                 "Commit first, then wait. In psql -c, give each call its own -c.",
             ));
         }
-        let sees_rows = super::caller_sees_rows()?;
+        let sees_rows = caller_sees_rows()?;
         Ok(Waiter {
             subscription,
             deadline,
