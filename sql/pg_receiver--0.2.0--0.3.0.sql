@@ -132,7 +132,7 @@ ALTER TABLE receiver.remote_object DROP pending_for, DROP is_ours;
 CREATE TABLE receiver.doubt (
     id bigserial PRIMARY KEY,
     table_id integer NOT NULL,
-    cause text NOT NULL,  -- gap: it may lack changes; written: a session has written to it here; kept: it may differ on purpose
+    cause text NOT NULL,  -- gap: it may lack changes; written: by a session here; kept: it may differ on purpose; altered: by a trigger
     reason text NOT NULL,
     is_urgent boolean NOT NULL,  -- it is compared at once, rather than in its turn
     since timestamptz NOT NULL DEFAULT clock_timestamp(),
@@ -190,6 +190,7 @@ SELECT pg_extension_config_dump('receiver.move', '');
 SELECT pg_extension_config_dump('receiver.doubt_id_seq', '');
 
 ALTER TABLE receiver.table_state ADD local_storage text;
+CREATE INDEX ON receiver.table_state (local_oid);
 ALTER TABLE receiver.subscription ADD audit interval NOT NULL DEFAULT '1 day', ADD is_handed_over boolean NOT NULL DEFAULT false;
 -- Version 0.2.0 kept no record of a cutover, so a subscription that is stopped may be in production.
 UPDATE receiver.subscription SET is_handed_over = true WHERE id NOT IN (SELECT subscription FROM receiver.started);

@@ -10,17 +10,19 @@ WITH RECURSIVE below (oid) AS (
     SELECT c.oid, c.tableoid AS class, relkind, relname::text COLLATE "default" AS name,
            (SELECT nspname::text COLLATE "default" FROM pg_namespace WHERE oid = relnamespace) AS schema
     FROM pg_class c WHERE oid = ANY (ARRAY(TABLE below UNION TABLE above))
-), watched (subscription, table_id, relation, is_table, is_cron_log) AS (
-    SELECT subscription, id, f.oid, true, (schema, name) = ('cron', 'job_run_details')
-    FROM family f JOIN receiver.table_state t ON (local_name, local_schema) = (name, schema)
-    WHERE state <> 'unpublished' AND ((local_oid, local_node) = (f.oid::bigint, $2)
-          OR subscription IN (SELECT subscription FROM receiver.started WHERE database = $4::oid))
+), watched (subscription, table_id, relation, is_table, is_cron_log, is_fed) AS (
+    -- A table may be written under another name, or while it is out of the publications, and then come back.
+    SELECT subscription, id, f.oid, true, (schema, name) = ('cron', 'job_run_details'), state <> 'unpublished'
+    FROM family f, LATERAL (
+        SELECT subscription, id, state FROM receiver.table_state WHERE local_oid = f.oid::bigint AND local_node = $2
+        UNION SELECT subscription, id, state FROM receiver.table_state WHERE (local_name, local_schema) = (name, schema)
+            AND subscription IN (SELECT subscription FROM receiver.started WHERE database = $4::oid)) t
     UNION ALL
-    SELECT DISTINCT subscription, NULL::integer, f.oid, relkind = 'r', (schema, name) = ('cron', 'job_run_details')
+    SELECT DISTINCT subscription, NULL::integer, f.oid, relkind = 'r', (schema, name) = ('cron', 'job_run_details'), true
     FROM family f JOIN receiver.owned_object o ON (object, o.class) = (f.oid, f.class)
     WHERE node = $3 AND (version IS NOT NULL OR relkind = 'S')
 )
-SELECT s.name, own_publication IS NOT NULL, origin = 'none' OR on_conflict IN ('local_wins', 'latest_wins'), s.id, table_id, relation, is_table
+SELECT s.name, own_publication IS NOT NULL AND is_fed, origin = 'none' OR on_conflict IN ('local_wins', 'latest_wins'), s.id, table_id, relation, is_table
 FROM watched JOIN receiver.subscription s ON s.id = subscription
 -- The launcher of pg_cron tidies its log as it starts, and would exit at an error.
 WHERE (NOT is_handed_over OR s.id IN (SELECT subscription FROM receiver.move WHERE state IN ('returning', 'reopening')))

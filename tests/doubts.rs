@@ -106,6 +106,69 @@ fn rows_that_were_written_here_are_never_given_up_unasked() {
 }
 
 #[test]
+fn rows_that_are_kept_outlast_a_need_for_a_new_copy() {
+    let t = link();
+    t.source.run(SALES);
+    t.subscribe("");
+    t.source.run("DROP TABLE sale_1");
+    t.sync();
+    t.source.run("ALTER TABLE sale ADD token uuid DEFAULT gen_random_uuid()");
+    t.copy.refuses("SELECT receiver.wait('s')", "a partition has left it");
+    assert_eq!(t.copy.one("SELECT count(*) FROM sale"), "19");
+}
+
+#[test]
+fn rows_stay_when_the_reason_for_them_has_gone() {
+    let t = link();
+    t.both(&format!("{TABLE}; CREATE TABLE masked(LIKE x INCLUDING ALL); CREATE TABLE away(LIKE x INCLUDING ALL)"));
+    t.source.run(
+        "CREATE PUBLICATION p FOR TABLE masked, away; CREATE PUBLICATION q FOR TABLE x WITH (publish = insert);
+         INSERT INTO x VALUES (1, 'archived'); INSERT INTO masked VALUES (1, 'secret')",
+    );
+    t.copy.run(
+        "CREATE FUNCTION hide() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN new.v := NULL; RETURN new; END';
+         CREATE TRIGGER hide BEFORE INSERT ON masked FOR EACH ROW EXECUTE FUNCTION hide(); ALTER TABLE masked ENABLE ALWAYS TRIGGER hide",
+    );
+    t.call("subscribe", &format!("'{}', '{{p,q}}', audit => '1 s'", t.source.conninfo));
+    t.sync();
+    t.source.run("DELETE FROM x; ALTER PUBLICATION p DROP TABLE away");
+    t.sync();
+    t.copy.run("DROP TRIGGER hide ON masked; INSERT INTO away VALUES (1, 'only here')");
+    t.source.run("ALTER PUBLICATION q SET (publish = 'insert, update, delete, truncate')");
+    t.sync();
+    t.copy.awaits("SELECT count(*) FROM receiver.tables WHERE proof = 'differs'", "2");
+    t.source.run("ALTER PUBLICATION p ADD TABLE away");
+    t.copy.refuses("SELECT receiver.wait('s')", "has been written here");
+    assert_eq!(t.copy.rows("TABLE x UNION ALL TABLE masked UNION ALL TABLE away"), ["1|archived", "1|", "1|only here"]);
+}
+
+#[test]
+fn an_unlogged_partition_under_a_published_root_is_compared_at_each_wait() {
+    let t = link();
+    t.source.run(SALES);
+    t.source.run("CREATE UNLOGGED TABLE sale_3 PARTITION OF sale FOR VALUES FROM (20) TO (30)");
+    t.subscribe("");
+    for id in [21, 22] {
+        t.source.run(&format!("INSERT INTO sale VALUES ({id})"));
+        t.sync();
+        t.same(&["sale"]);
+    }
+}
+
+#[test]
+fn a_write_under_another_name_or_in_a_prepared_transaction_is_noted() {
+    let t = link_with(&[("max_prepared_transactions", "2")]);
+    t.source.run(FIVE_ROWS);
+    t.subscribe("audit => '1 s'");
+    t.copy.run("BEGIN; ALTER TABLE x RENAME TO y; UPDATE y SET v = v; ALTER TABLE y RENAME TO x; COMMIT");
+    t.copy.run("BEGIN; INSERT INTO x VALUES (9, 'only here'); PREPARE TRANSACTION 'mine'");
+    t.copy.awaits("SELECT doubt ~ 'still writing' OR written_here_at IS NULL FROM receiver.tables", "t");
+    t.copy.run("COMMIT PREPARED 'mine'");
+    t.copy.awaits("SELECT proof FROM receiver.tables", "differs");
+    assert_eq!(t.copy.one("SELECT v FROM x WHERE id = 9"), "only here");
+}
+
+#[test]
 fn a_writer_that_relies_on_an_earlier_note_is_waited_for() {
     let t = copied("");
     t.stop();

@@ -85,3 +85,22 @@ fn the_publication_breaks_no_migration_and_every_row_arrives() {
         [""; 0]
     );
 }
+
+#[test]
+fn migrations_that_take_a_key_away_indirectly_break_nothing() {
+    let t = link();
+    t.source.run(
+        "CREATE DOMAIN code AS int; CREATE TABLE coded(id code PRIMARY KEY, a int, b int, c int); INSERT INTO coded VALUES (1, 2, 3, 4);
+         CREATE TABLE loaded(id int PRIMARY KEY)",
+    );
+    whole::start_clone(&t, "", "");
+    t.sync();
+    t.source.run("DROP DOMAIN code CASCADE; UPDATE coded SET a = 5");
+    t.source.run("DO $$ BEGIN EXECUTE format('ALTER TABLE %I SET %s', 'loaded', 'UNLOGGED'); END $$");
+    t.sync();
+    t.source.run("ALTER TABLE coded RENAME a TO first; ALTER TABLE coded ALTER b TYPE text");
+    t.sync();
+    t.same(&["(SELECT first, b, c FROM coded)"]);
+    let order = "SELECT attname FROM pg_attribute WHERE attrelid = 'coded'::regclass AND attname IN ('first', 'b', 'c') ORDER BY attnum";
+    assert_eq!(t.copy.rows(order), ["first", "b", "c"]);
+}

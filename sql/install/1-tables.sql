@@ -121,15 +121,16 @@ CREATE TABLE receiver.table_state (
     local_storage text,  -- the file nodes here
     UNIQUE (subscription, remote_schema, remote_name)
 );
--- Neither starts with a column that many rows share, or a plan made while the table is empty might search by that alone.
+-- None starts with a column that many rows share, or a plan made while the table is empty might search by that alone.
 CREATE INDEX ON receiver.table_state (local_name);
 CREATE INDEX ON receiver.table_state (remote_oid);
+CREATE INDEX ON receiver.table_state (local_oid);
 COMMENT ON TABLE receiver.table_state IS 'Internal: each published table, and how far its copy is';
 
 CREATE TABLE receiver.doubt (
     id bigserial PRIMARY KEY,
     table_id integer NOT NULL,
-    cause text NOT NULL,  -- gap: it may lack changes; written: a session has written to it here; kept: it may differ on purpose
+    cause text NOT NULL,  -- gap: it may lack changes; written: by a session here; kept: it may differ on purpose; altered: by a trigger
     reason text NOT NULL,
     is_urgent boolean NOT NULL,  -- it is compared at once, rather than in its turn
     since timestamptz NOT NULL DEFAULT clock_timestamp(),

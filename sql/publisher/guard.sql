@@ -9,18 +9,25 @@ CREATE FUNCTION @schema@.guard() RETURNS event_trigger LANGUAGE plpgsql SECURITY
 DECLARE
     tables oid[];
     leaving regclass;
+    statements text;
 BEGIN
     IF tg_event = 'ddl_command_start' THEN
         -- Nothing but the statement's text says yet which table it is about. One too many is only copied again.
-        IF current_query() !~* '\mset\s+unlogged\M' THEN
+        GET DIAGNOSTICS statements = PG_CONTEXT;
+        statements := concat_ws(' ', current_query(), statements);
+        IF statements !~* '\mset\s+unlogged\M' THEN
             RETURN;
         END IF;
         tables := ARRAY(SELECT oid FROM pg_class WHERE oid >= 16384 AND relkind IN ('r', 'p') AND pg_has_role(session_user, relowner, 'MEMBER') AND EXISTS (
-            SELECT FROM regexp_matches(current_query(), '(?:"((?:[^"]|"")+)"|([^\s."]+))\s+set\s+unlogged\M', 'gi') name
+            SELECT FROM regexp_matches(statements, '(?:"((?:[^"]|"")+)"|([^\s."]+))\s+set\s+unlogged\M', 'gi') name
             WHERE relname = coalesce(replace(name[1], '""', '"'), lower(name[2]))));
     ELSE
-        IF tg_tag = 'DROP INDEX' THEN
-            tables := ARRAY(SELECT oid FROM pg_class WHERE relreplident = 'i');
+        -- A key also goes with its column's type, or with its operator class.
+        IF tg_event = 'sql_drop' THEN
+            tables := ARRAY(SELECT to_regclass(format('%I.%I', address_names[1], address_names[2]))::oid FROM pg_event_trigger_dropped_objects()
+                            WHERE object_type = 'table constraint' AND NOT is_temporary
+                            UNION SELECT oid FROM pg_class WHERE relreplident = 'i'
+                                AND EXISTS (SELECT FROM pg_event_trigger_dropped_objects() WHERE object_type = 'index' AND NOT is_temporary));
         ELSE
             tables := ARRAY(WITH RECURSIVE tree (oid) AS (SELECT objid FROM pg_event_trigger_ddl_commands() WHERE classid = 'pg_class'::regclass
                                                           UNION SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = tree.oid) TABLE tree);
@@ -49,6 +56,8 @@ END
 $body$;
 
 CREATE EVENT TRIGGER @schema@_start ON ddl_command_start WHEN TAG IN ('ALTER TABLE') EXECUTE FUNCTION @schema@.guard();
-CREATE EVENT TRIGGER @schema@_end ON ddl_command_end WHEN TAG IN ('ALTER TABLE', 'DROP INDEX') EXECUTE FUNCTION @schema@.guard();
+CREATE EVENT TRIGGER @schema@_end ON ddl_command_end WHEN TAG IN ('ALTER TABLE') EXECUTE FUNCTION @schema@.guard();
+CREATE EVENT TRIGGER @schema@_drop ON sql_drop EXECUTE FUNCTION @schema@.guard();
 ALTER EVENT TRIGGER @schema@_start ENABLE ALWAYS;
 ALTER EVENT TRIGGER @schema@_end ENABLE ALWAYS;
+ALTER EVENT TRIGGER @schema@_drop ENABLE ALWAYS;

@@ -47,7 +47,8 @@ WITH RECURSIVE chosen AS MATERIALIZED (
         'partitioned', c.relkind = 'p',
         'identity', c.relreplident,
         'membership', jsonb_build_object('filter', listing.filter, 'entries', p.entries, 'versions', p.versions, 'keeps_deleted', p.keeps_deleted,
-            'skips_inserts', p.skips_inserts, 'skips_updates', p.skips_updates, 'partitions', below.attachments, 'numbers', sent.numbers,
+            'skips_inserts', p.skips_inserts, 'skips_updates', p.skips_updates, 'partitions', below.attachments,
+            'has_unlogged_partition', below.has_unlogged, 'numbers', sent.numbers,
             'definition', (SELECT jsonb_build_object('oid', c.oid::bigint, 'last_number', c.relnatts, 'digest', below.digest,
                                                      'columns', coalesce(jsonb_object_agg(attnum, xmin::text::bigint), '{}'))
                            FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped),
@@ -78,6 +79,7 @@ WITH RECURSIVE chosen AS MATERIALIZED (
                    WHERE attrelid = part.oid AND attnum > 0 AND (classid, objid, deptype) = ('pg_type'::regclass, part.reltype, 'i')
                      AND a.xmin = t.xmin AND a.cmin = t.cmin))), '{}') AS attachments,
                coalesce(string_agg(part.relfilenode::text, ',' ORDER BY part.oid) FILTER (WHERE part.relkind <> 'p'), '') AS storage,
+               coalesce(bool_or(part.relkind = 'r' AND part.relpersistence = 'u'), false) AS has_unlogged,
                -- Moves whenever a column, default, constraint, index, parent or partition does, or row security is turned on.
                (SELECT sum(version) FROM unnest(c.oid || ARRAY(SELECT inhrelid FROM tree)) member, LATERAL (
                     SELECT xmin::text::bigint FROM pg_attribute WHERE attrelid = member AND attnum > 0

@@ -117,7 +117,7 @@ impl TableState {
             );
             return Err(Error::setup(format!("table {} has to be copied again: {reason}", self.remote), hint));
         }
-        self.require_unwritten(subscription, reason)?;
+        self.require_nothing_to_keep(subscription, reason)?;
         history::record_statement(subscription.id, lsn, &format!("-- copy {} again", self.remote), reason)?;
         self.start_over(true)
     }

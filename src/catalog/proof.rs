@@ -18,6 +18,7 @@ pub enum Cause {
     Kept,
 }
 
+pub const WRITTEN: &str = "it has been written here";
 pub const NOT_COPIED: &str = "its rows have not all come by a copy";
 
 const ADD: &str =
@@ -38,6 +39,16 @@ pub fn keep_rows(table: i32, reason: &str) -> Result {
     spi::execute(ADD, &[&table, &"kept", &reason, &false])
 }
 
+/// What was the reason for a doubt has been undone.
+pub fn withdraw(table: i32, reason: &str) -> Result {
+    spi::execute("DELETE FROM receiver.doubt WHERE (table_id, reason) = ($1::integer, $2)", &[&table, &reason])
+}
+
+/// No hook sees what these write, and their rows stay when they have gone.
+pub fn note_unseen_writers(subscription: i32) -> Result {
+    spi::execute(include_str!("../../sql/unseen_writers.sql"), &[&subscription])
+}
+
 fn live_tables(subscription: i32) -> Result<Vec<i32>> {
     let sql =
         "SELECT id FROM receiver.table_state WHERE subscription = $1::integer AND state IN ('catching_up', 'ready')";
@@ -51,8 +62,8 @@ pub fn note_write(table: i32, is_urgent: bool) -> Result<bool> {
     if let Some(note) = spi::latest(noted, &[&table])?.first() {
         return Ok(!xact::is_current(note.value()?));
     }
-    let sql = "INSERT INTO receiver.doubt (table_id, cause, reason, is_urgent) VALUES ($1::integer, 'written', 'it has been written here', $2::boolean)";
-    spi::execute(sql, &[&table, &is_urgent]).map(|()| false)
+    let sql = "INSERT INTO receiver.doubt (table_id, cause, reason, is_urgent) VALUES ($1::integer, 'written', $3, $2::boolean)";
+    spi::execute(sql, &[&table, &is_urgent, &WRITTEN]).map(|()| false)
 }
 
 pub fn is_written(table: i32) -> Result<bool> {
@@ -68,17 +79,20 @@ pub fn reason_to_keep_rows(table: i32) -> Result<Option<String>> {
 
 impl TableState {
     /// Before a copy that nobody asked for takes the table's rows away. `reason` is why it is needed.
-    pub fn require_unwritten(&self, subscription: &Subscription, reason: &str) -> Result {
-        if self.is_resync || !is_written(self.id)? || !sources::has_own_rows(self)? {
-            return Ok(());
-        }
-        Err(self.written_here(subscription, reason))
+    pub fn require_nothing_to_keep(&self, subscription: &Subscription, reason: &str) -> Result {
+        let sql = "SELECT reason FROM receiver.doubt WHERE table_id = $1::integer AND cause IN ('written', 'kept')
+            ORDER BY cause DESC LIMIT 1";
+        let Some(kept) = spi::latest(sql, &[&self.id])?.pop().filter(|_| !self.is_resync) else { return Ok(()) };
+        if sources::has_own_rows(self)? { Err(self.rows_in_the_way(subscription, reason, kept.text())) } else { Ok(()) }
     }
 
-    pub fn written_here(&self, subscription: &Subscription, reason: &str) -> Error {
+    pub fn rows_in_the_way(&self, subscription: &Subscription, reason: &str, kept: &str) -> Error {
         let mut error = Error::setup(
-            format!("table {} has been written here, and has to be copied again: {reason}", self.remote),
-            format!("That would lose what was written. Save those rows, then run {}.", self.resync_call(subscription)),
+            format!("table {} has to be copied again ({reason}), but {kept}", self.remote),
+            format!(
+                "That could lose rows that only this side has. Save those, then run {}.",
+                self.resync_call(subscription)
+            ),
         );
         error.differing_table = Some(self.id);
         error
@@ -172,13 +186,19 @@ pub fn begin_comparison(table: i32) -> Result {
     Ok(())
 }
 
-/// The transactions of sessions that may be writing to the table.
+/// Stands among [`writers`] for any transaction that is prepared, which has no session.
+pub const PREPARED: &str = "prepared";
+
+/// The transactions, other than ours, that may be writing to the table.
 pub fn writers(table: &TableState) -> Result<Vec<String>> {
-    let sql = "SELECT DISTINCT virtualtransaction FROM pg_locks l
-        WHERE database = $2::oid AND mode IN ('RowExclusiveLock', 'AccessExclusiveLock') AND pid IS NOT NULL
+    let sql = "WITH held AS MATERIALIZED (TABLE pg_locks)
+        SELECT DISTINCT CASE WHEN pid IS NULL THEN $3 ELSE virtualtransaction END FROM held l
+        WHERE database = $2::oid AND mode IN ('RowExclusiveLock', 'AccessExclusiveLock')
           AND relation IN (SELECT to_regclass($1) UNION SELECT relid FROM pg_partition_tree(pg_partition_root(to_regclass($1))))
-          AND NOT EXISTS (SELECT FROM pg_stat_activity WHERE pid = l.pid AND starts_with(backend_type, 'pg_receiver'))";
-    spi::column(sql, &[&table.local.quoted(), &crate::pg::shared::database()])
+          AND NOT EXISTS (SELECT FROM pg_stat_activity WHERE pid = l.pid AND starts_with(backend_type, 'pg_receiver'))
+          AND NOT EXISTS (SELECT FROM held x JOIN pg_prepared_xacts ON transaction = x.transactionid
+                          WHERE x.virtualtransaction = l.virtualtransaction AND starts_with(gid, 'pg_receiver_'))";
+    spi::column(sql, &[&table.local.quoted(), &crate::pg::shared::database(), &PREPARED])
 }
 
 /// Each of these does nothing to a table that has been sent back for a new copy since `table` was read.

@@ -222,6 +222,11 @@ impl Subscription {
         self.origin == Origin::None || matches!(self.on_conflict, OnConflict::LocalWins | OnConflict::LatestWins)
     }
 
+    /// A number that moves once an interval of the audit.
+    pub fn audit_round(&self) -> i64 {
+        crate::pg::xact::now().checked_div(self.audit_interval().as_micros() as i64).unwrap_or_default()
+    }
+
     pub fn audit_interval(&self) -> std::time::Duration {
         std::time::Duration::try_from_secs_f64(self.audit_seconds).unwrap_or_default()
     }

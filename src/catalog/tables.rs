@@ -4,6 +4,7 @@ use super::subscription::{Origin, Subscription};
 use crate::error::{Error, Result};
 use crate::pg::spi;
 use crate::pg::text::{Name, literal};
+use crate::row::{Json, record};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use stream::Lsn;
@@ -29,6 +30,8 @@ pub struct Membership {
     pub partial_key: Option<Vec<String>>,
     /// For a root with `REPLICA IDENTITY FULL`: the identity's columns of those partitions that have a key instead.
     pub partition_identity: Option<Vec<String>>,
+    /// The publisher sends no changes of that partition.
+    pub has_unlogged_partition: bool,
     /// By OID.
     pub partitions: BTreeMap<String, Attachment>,
     /// The published columns' numbers, which the stream does not show.
@@ -284,9 +287,17 @@ impl TableState {
                 local_schema = j #>> '{local,schema}', local_name = j #>> '{local,name}', replace_rows = n.replace_rows,
                 storage = n.storage, membership = n.membership, is_resync = n.is_resync AND n.replace_rows
             FROM CAST($2 AS jsonb) j, jsonb_populate_record(NULL::receiver.table_state, j) n, receiver.table_state old
-            WHERE t.id = $1::integer AND old.id = t.id RETURNING (old.local_schema, old.local_name) <> (t.local_schema, t.local_name)";
-        if spi::one(sql, &[&self.id, &serde_json::to_value(self)?])?.flag() {
+            WHERE t.id = $1::integer AND old.id = t.id RETURNING (old.local_schema, old.local_name) <> (t.local_schema, t.local_name), old.membership";
+        record! { struct Before { has_moved: bool, membership: Json<Membership> } }
+        let Some(before) = spi::one(sql, &[&self.id, &serde_json::to_value(self)?])?.found::<Before>()? else {
+            return Ok(());
+        };
+        if before.has_moved {
             super::watch::changed();
+        }
+        let then = before.membership.0;
+        if self.is_live() && !then.is_provisional && then.omits_more_than(&self.membership) {
+            super::proof::keep_rows(self.id, "its publications used to leave out some kinds of change")?;
         }
         Ok(())
     }

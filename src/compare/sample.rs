@@ -14,12 +14,27 @@ pub struct Sample {
     pub rows: Vec<(Option<Value>, Option<Value>)>,
     /// The digests of rows that differ, here and on the publisher.
     digests: HashSet<[Option<String>; 2]>,
+    keys: HashSet<String>,
+}
+
+/// What two samples of one table have in common.
+pub enum Overlap {
+    None,
+    /// A row differs in both, but has changed in between.
+    Keys,
+    /// A row differs in just the same way in both.
+    Rows,
 }
 
 impl Sample {
-    /// Whether some row differs in just the same way in both.
-    pub fn repeats(&self, earlier: &Sample) -> bool {
-        !self.digests.is_disjoint(&earlier.digests)
+    pub fn beside(&self, earlier: &Sample) -> Overlap {
+        if !self.digests.is_disjoint(&earlier.digests) {
+            Overlap::Rows
+        } else if !self.keys.is_disjoint(&earlier.keys) {
+            Overlap::Keys
+        } else {
+            Overlap::None
+        }
     }
 }
 
@@ -33,8 +48,10 @@ impl Comparison<'_> {
         self.carried = rewrite::local_columns(self.state, &[])?;
         let mut first = Vec::new();
         let mut digests = HashSet::new();
+        let mut keys = HashSet::new();
         let tally = self.run(reader, &mut |difference: Difference| {
             if digests.len() < REMEMBERED {
+                keys.extend(difference.here.iter().chain(&difference.there).map(|side| side.key.clone()));
                 digests.insert(
                     [&difference.here, &difference.there].map(|side| side.as_ref().map(|side| side.row.clone())),
                 );
@@ -59,6 +76,6 @@ impl Comparison<'_> {
                 remote.map(|values| object(published.iter(), values)),
             )
         };
-        Ok(Sample { tally, rows: first.into_iter().map(row).collect(), digests })
+        Ok(Sample { tally, rows: first.into_iter().map(row).collect(), digests, keys })
     }
 }

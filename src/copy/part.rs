@@ -100,7 +100,7 @@ pub fn work(subscription: &Rc<Subscription>, reader: &mut Reader, snapshot: &Sna
             // A write that is noted by the end may be one that the copy has replaced.
             let require_unwritten = || {
                 if is_unasked && proof::is_written(state.id)? {
-                    Err(state.written_here(subscription, reason))
+                    Err(state.rows_in_the_way(subscription, reason, proof::WRITTEN))
                 } else {
                     Ok(())
                 }

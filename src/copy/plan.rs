@@ -284,12 +284,12 @@ fn plan_table(
         // A shard may have committed the part that this side has not.
         _ if takes_sql => state.replace_rows |= earlier.is_same.is_some(),
         (true, _) if state.mapping.mode.end_column().is_some() => {
-            state.require_unwritten(subscription, INTERRUPTED)?;
+            state.require_nothing_to_keep(subscription, INTERRUPTED)?;
             sources::erase_own_rows(&state)?
         }
         (true, true) if can_resume(ddl, &state, table)? => return Ok(earlier.parts_left),
         (true, true) if !has_replica_triggers(&state)? => {
-            state.require_unwritten(subscription, INTERRUPTED)?;
+            state.require_nothing_to_keep(subscription, INTERRUPTED)?;
             truncate(subscription, &[&state], false)?
         }
         (true, _) => state.replace_rows = true,

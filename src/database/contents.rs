@@ -36,6 +36,8 @@ const IS_EXTENSIONS: &str =
 pub enum Which {
     Logged,
     All,
+    /// Also those that seem unchanged, since damage leaves no trace in their versions.
+    AllAfresh,
 }
 
 /// The kind of a finding about such rows.
@@ -62,7 +64,7 @@ pub fn bring(ddl: Ddl<'_>, publisher: &mut Connection, which: Which, within: Wit
     let settings = [SAME_TEXT[0], SAME_TEXT[1], ("session_replication_role", "replica"), ("lock_timeout", "200ms")];
     for remote in &listed {
         let attempt = |reader: &mut Reader| {
-            let bring = || xact::with_fresh_snapshot(|| relation(ddl, &subscription, reader, remote));
+            let bring = || xact::with_fresh_snapshot(|| relation(ddl, &subscription, reader, remote, which));
             within.run(|| xact::subtransaction(|| role::with_settings(&settings, bring)))
         };
         match reader.in_transaction(attempt) {
@@ -83,7 +85,7 @@ fn list(subscription: &Subscription, publisher: &mut Connection, which: Which) -
     records(
         publisher.query(
             &sql,
-            &[&subscription.publications, &subscription.brings_all(), &is_clone, &(which == Which::All)],
+            &[&subscription.publications, &subscription.brings_all(), &is_clone, &(which != Which::Logged)],
         )?,
     )
 }
@@ -141,7 +143,7 @@ fn is_cron_job(table: &Name) -> bool {
     *table == Name::new("cron", "job")
 }
 
-fn relation(ddl: Ddl<'_>, subscription: &Rc<Subscription>, reader: &mut Reader, remote: &Remote) -> Result {
+fn relation(ddl: Ddl<'_>, subscription: &Rc<Subscription>, reader: &mut Reader, remote: &Remote, which: Which) -> Result {
     let table = &remote.table.0;
     let name = table.name.quoted();
     // One that is not here is a difference between the schemas.
@@ -161,7 +163,8 @@ fn relation(ddl: Ddl<'_>, subscription: &Rc<Subscription>, reader: &mut Reader, 
         return if local.is_populated { guard::empty_view(&table.name) } else { Ok(()) };
     }
     let version = version_query(&table.name);
-    let there = format!("{} {:?}", version_there(reader, table, &version)?, state.mapping.columns);
+    let round = subscription.audit_round();
+    let there = format!("{round} {} {:?}", version_there(reader, table, &version)?, state.mapping.columns);
     let owner = Ownership { role: local.owner, schema: local.schema };
     let both = || {
         Ok::<_, Error>(format!(
@@ -169,7 +172,7 @@ fn relation(ddl: Ddl<'_>, subscription: &Rc<Subscription>, reader: &mut Reader, 
             row::first(spi::planned_as(owner, || spi::dynamic(&version, &[]))?).text()
         ))
     };
-    if local.is_populated && Some(both()?) == stored {
+    if which != Which::AllAfresh && local.is_populated && Some(both()?) == stored {
         return Ok(());
     }
     let differs = !local.is_populated || !remote.is_view || !is_equal(reader)?;

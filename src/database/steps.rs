@@ -4,6 +4,7 @@ use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Kind, Result};
 use crate::pg::text::{self, Name};
 use crate::pg::{Oid, role, spi, version};
+use crate::row::record;
 use crate::schema::object::{Details, IndexOrConstraint, Object};
 use crate::schema::{Ddl, guard, parts, rights, statements};
 use crate::sqlstate;
@@ -52,6 +53,7 @@ const UNUPDATABLE: &str = "SELECT leaf::regclass FROM unnest($1::oid[]) leaf, pg
 pub struct Steps<'a> {
     ddl: Ddl<'a>,
     source: &'a Source,
+    entries: &'a [Entry],
     /// The publisher's functions that not everybody may call.
     closed: HashSet<CatalogId>,
     /// Local tables that a publication could make impossible to update.
@@ -64,11 +66,11 @@ fn refusal(message: &str) -> Error {
 
 impl<'a> Steps<'a> {
     /// `entries` are the publisher's.
-    pub fn new(ddl: Ddl<'a>, source: &'a Source, entries: &[Entry]) -> Result<Steps<'a>> {
+    pub fn new(ddl: Ddl<'a>, source: &'a Source, entries: &'a [Entry]) -> Result<Steps<'a>> {
         let closed = entries.iter().filter(|entry| entry.shuts_out_public()).map(|entry| entry.id).collect();
         let generated_identities =
             if version::MAJOR >= 18 { spi::column(GENERATED_IDENTITIES, &[])? } else { Vec::new() };
-        Ok(Steps { ddl, source, closed, generated_identities })
+        Ok(Steps { ddl, source, entries, closed, generated_identities })
     }
 
     pub fn take(&self, difference: Difference<'_>) -> Result {
@@ -138,6 +140,9 @@ impl<'a> Steps<'a> {
             return self.run(entry, &entry.statements.iter().map(|sql| format!("{sql}{version}")).collect::<Vec<_>>());
         }
         self.run(entry, &entry.statements)?;
+        if entry.kind == "COLUMN" {
+            self.ddl.attempt(|| self.drop_later_columns(entry))?;
+        }
         // It is held only once it is known as ours, and the next session may log in before the next comparison.
         if entry.kind == "EVENT TRIGGER" {
             let address =
@@ -154,6 +159,22 @@ impl<'a> Steps<'a> {
                 self.owner(entry)?,
                 word == "ROUTINE" && self.closed.contains(&entry.id),
             )?;
+        }
+        Ok(())
+    }
+
+    /// Keeps the order of columns, in a table whose rows all come by comparison. The next round adds them again.
+    fn drop_later_columns(&self, added: &Entry) -> Result {
+        let Some((table, _)) = &added.relation else { return Ok(()) };
+        record! { struct Here { oid: u32, name: String } }
+        let here: Here = spi::one("SELECT oid, relname FROM pg_class WHERE oid = $1::regclass", &[table])?.read()?;
+        if !owners::has_only_copied_rows(self.ddl.subscription.id, here.oid)? {
+            return Ok(());
+        }
+        let columns = self.entries.iter().filter(|entry| entry.kind == "COLUMN" && entry.id == added.id);
+        for later in columns.skip_while(|entry| entry.name != added.name).skip(1) {
+            let column = text::quoted(later.name.get(here.name.len() + 1..).unwrap_or_default());
+            self.ddl.run(self.ddl.subscription.owner(), &format!("ALTER TABLE {table} DROP COLUMN IF EXISTS {column}"))?;
         }
         Ok(())
     }

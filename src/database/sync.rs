@@ -147,7 +147,8 @@ fn bring_objects(
 
     show_step(subscription, Step::Contents, "copying what the stream does not carry");
     publisher.expects_long_commands = true;
-    left.extend(contents::bring(ddl, publisher, Which::All, Within::OwnTransactions)?);
+    let which = if is_asked { Which::AllAfresh } else { Which::All };
+    left.extend(contents::bring(ddl, publisher, which, Within::OwnTransactions)?);
     // A constraint may have been refused for the rows that were here.
     if unaligned.iter().any(|finding| !finding.is_excused)
         && subscription.key().with(|entry| entry.status.has_compared_tables)

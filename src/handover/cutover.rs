@@ -5,6 +5,7 @@ use super::{Run, late};
 use crate::background::to_end;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::{history, prepared, tables};
+use crate::database::contents::Which;
 use crate::database::{Finding, LargeObjects};
 use crate::error::{Error, Result};
 use crate::pg::libpq::Connection;
@@ -68,7 +69,7 @@ impl Run {
         if subscription.brings_all() {
             let mut large_objects = LargeObjects::default();
             large_objects.bring(ddl(subscription), publisher, Within::ThisTransaction)?;
-            let left = bring_compared(subscription, publisher, self.request.deadline)?;
+            let left = bring_compared(subscription, publisher, Which::AllAfresh, self.request.deadline)?;
             self.obstacles.extend(obstacles::found(Cause::Rows, left.into_iter().chain(large_objects.left)));
         }
         self.request.accepted.require_none(&self.obstacles)?;

@@ -61,7 +61,8 @@ impl Run {
         }
         let subscription = Rc::clone(&self.subscription);
         let deadline = self.request.deadline;
-        Ok(obstacles::found(Cause::Rows, bring_compared(&subscription, &mut self.old()?.connection, deadline)?))
+        let left = bring_compared(&subscription, &mut self.old()?.connection, crate::database::contents::Which::All, deadline)?;
+        Ok(obstacles::found(Cause::Rows, left))
     }
 
     /// True if a table may have been rewritten meanwhile.

@@ -9,6 +9,7 @@ use crate::catalog::proof::{self, Wanted};
 use crate::catalog::registry::State;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::{features, secrets, tables};
+use crate::database::contents::Which;
 use crate::database::{self, Finding, LargeObjects, cluster, contents, verify};
 use crate::error::{Error, Result};
 use crate::pg::libpq::Connection;
@@ -123,10 +124,11 @@ pub fn ddl(subscription: &Subscription) -> Ddl<'_> {
 pub fn bring_compared(
     subscription: &Subscription,
     publisher: &mut Connection,
+    which: Which,
     deadline: Option<Instant>,
 ) -> Result<Vec<Finding>> {
     loop {
-        match contents::bring(ddl(subscription), publisher, contents::Which::All, Within::ThisTransaction) {
+        match contents::bring(ddl(subscription), publisher, which, Within::ThisTransaction) {
             Err(error) if retry::was_rewritten(&error) && deadline.is_none_or(|deadline| Instant::now() < deadline) => {
             }
             left => return left,
@@ -211,7 +213,7 @@ impl Run {
         let subscription = Rc::clone(&self.subscription);
         let is_rehearsal = self.call == Some(Call::Prepare);
         if found.has_compared && is_rehearsal {
-            let left = bring_compared(&subscription, &mut self.slow_connection()?, self.request.deadline)?;
+            let left = bring_compared(&subscription, &mut self.slow_connection()?, Which::All, self.request.deadline)?;
             self.obstacles.extend(obstacles::found(Cause::Rows, left));
         }
         let old = &mut self.old()?.connection;
@@ -286,8 +288,8 @@ impl Run {
         }
         self.old()?.put_up(&subscription.publications, subscription.brings_all())?;
 
-        found.has_compared = !contents::names(subscription, &mut publisher, contents::Which::All)?.is_empty();
-        let left = bring_compared(subscription, &mut publisher, deadline)?;
+        found.has_compared = !contents::names(subscription, &mut publisher, Which::All)?.is_empty();
+        let left = bring_compared(subscription, &mut publisher, Which::AllAfresh, deadline)?;
         found.large_objects.bring(ddl(subscription), &mut publisher, Within::ThisTransaction)?;
         self.obstacles.extend(obstacles::found(Cause::Rows, left.into_iter().chain(found.large_objects.left.clone())));
         let synced = sequences::sync(subscription, &mut publisher)?;

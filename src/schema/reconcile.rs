@@ -36,6 +36,9 @@ pub fn reconcile(ddl: Ddl<'_>, published: &[Published], findings: &Findings) -> 
         }
         let old = state.membership.clone();
         state.membership = table.membership.with_columns_of(&old);
+        for returned in table.membership.partitions.keys().filter(|oid| !old.partitions.contains_key(*oid)) {
+            proof::withdraw(state.id, &has_left(returned))?;
+        }
         if let Some(reason) = gap_between(subscription, &old, &table.membership) {
             state.missed_changes(subscription, reason, lsn)?;
         } else if subscription.polls_schema() && is_rewritten(&state.storage, &table.storage) {
@@ -93,12 +96,17 @@ fn doubt_files(ddl: Ddl<'_>, state: &TableState, old: &Membership, table: &Publi
     if has_new_file(state, table) {
         proof::doubt(state.id, Cause::Gap, "the publisher has rewritten or truncated it")?;
     }
-    let has_lost_partition = old.partitions.keys().any(|oid| !table.membership.partitions.contains_key(oid));
     let follows_drops = subscription.follow_ddl && (subscription.brings_all() || subscription.capture_secret.is_some());
-    if has_lost_partition && !(follows_drops && ddl.store().ours(&table_key(table.oid))?.is_some()) {
-        proof::doubt(state.id, Cause::Kept, "a partition has left it on the publisher, and its rows are kept here")?;
+    for lost in old.partitions.keys().filter(|oid| !table.membership.partitions.contains_key(*oid)) {
+        if !(follows_drops && ddl.store().ours(&table_key(table.oid))?.is_some()) {
+            proof::doubt(state.id, Cause::Kept, &has_left(lost))?;
+        }
     }
     Ok(())
+}
+
+fn has_left(partition: &str) -> String {
+    format!("a partition has left it on the publisher (OID {partition}), and its rows are kept here")
 }
 
 /// A rewrite that has altered a column may have given every row a new value.
@@ -189,9 +197,9 @@ fn collides(state: &TableState, failure: &Error) -> bool {
 }
 
 /// Their rows stay.
-pub fn unpublish(ddl: Ddl<'_>, has_left: impl Fn(&TableState) -> bool) -> Result {
+pub fn unpublish(ddl: Ddl<'_>, is_gone: impl Fn(&TableState) -> bool) -> Result {
     let mut states = tables::all(ddl.subscription.id)?;
-    states.retain(|state| state.is_live() && state.from_lsn <= ddl.lsn && has_left(state));
+    states.retain(|state| state.is_live() && state.from_lsn <= ddl.lsn && is_gone(state));
     states.iter_mut().try_for_each(|state| state.leave(ddl.lsn))
 }
 

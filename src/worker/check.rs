@@ -86,6 +86,16 @@ async fn take_survey(
     Ok(Answer::Survey(Box::new(survey), findings))
 }
 
+/// For the rows that come, on either side, by no way that we see.
+fn note_unsent_changes(subscription: &Subscription, published: &[Published]) -> Result {
+    for table in published.iter().filter(|table| table.membership.has_unlogged_partition) {
+        let reason = "it has an unlogged partition on the publisher, whose changes are not sent";
+        let state = tables::by_oid(subscription.id, table.oid)?;
+        state.map_or(Ok(()), |state| proof::doubt(state.id, Cause::Gap, reason))?;
+    }
+    proof::note_unseen_writers(subscription.id)
+}
+
 impl Check {
     pub fn new(subscription: &Rc<Subscription>) -> Check {
         let now = Instant::now();
@@ -225,6 +235,7 @@ impl Check {
         if self.catalog_changes.replace(hooks::catalog_changes()) != self.catalog_changes {
             xact::transaction(|| proof::follow_local_storage(subscription.id))?;
         }
+        xact::transaction(|| note_unsent_changes(&subscription, &catalog.tables))?;
         let has_way_back = xact::transaction(|| Move::of(&subscription))?.has_way_back;
         if catalog.has_fence || has_way_back {
             // One at a time, since each may wait for a while.
@@ -272,6 +283,7 @@ impl Check {
             }
             Ok(has_changed)
         })?;
+        let compared_rows = compared_rows.map(|version| format!("{} {version}", subscription.audit_round()));
         let has_other_rows = compared_rows.is_some() && compared_rows != self.compared_rows;
         if has_changed || has_other_rows {
             key.with(|entry| entry.requests.row_syncs += 1);

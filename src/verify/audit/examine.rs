@@ -8,7 +8,7 @@ use crate::catalog::history::{self, Conflict};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, TableState};
 use crate::catalog::{control, policy, proof};
-use crate::compare::sample::Sample;
+use crate::compare::sample::{Overlap, Sample};
 use crate::compare::{Comparison, Snapshotted};
 use crate::error::{Error, Kind, Result};
 use crate::pg::{process, spi, xact};
@@ -83,8 +83,10 @@ impl Examiner<'_> {
         if self.terms.has_changes_under_way {
             await_subscribers()?;
             let earlier = std::mem::replace(&mut found, self.compare(slice)?.0);
-            if !found.repeats(&earlier) {
-                return Ok(Verdict::Equal);
+            match found.beside(&earlier) {
+                Overlap::None => return Ok(Verdict::Equal),
+                Overlap::Keys => return Err(postponed("the rows that differ keep changing")),
+                Overlap::Rows => {}
             }
         }
         let reason = match &self.terms.reason_to_keep {

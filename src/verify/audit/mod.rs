@@ -160,7 +160,7 @@ impl Audit<'_> {
             let reader = self.reader()?;
             let (slice, looks_equal) = in_transaction(|| {
                 let slice = Slice::starting_at(&from.bound, table, state, rows)?;
-                let looks_equal = examiner.looks_equal(reader, table, &slice)?;
+                let looks_equal = !examiner.terms.is_written && examiner.looks_equal(reader, table, &slice)?;
                 Ok((slice, looks_equal))
             })?;
             rows = audit::next_slice_rows(rows, began.elapsed());
@@ -207,7 +207,8 @@ fn begin(state: &TableState) -> Result<Place> {
         let have_ended = || {
             let now = xact::transaction(|| proof::writers(state))?;
             writers.retain(|writer| now.contains(writer));
-            Ok(writers.is_empty().then_some(()))
+            // Any of them may have been prepared since.
+            Ok((writers.is_empty() && !now.iter().any(|writer| writer == proof::PREPARED)).then_some(()))
         };
         if process::poll(Some(Instant::now() + SPELL), have_ended)?.is_none() {
             return Err(postponed("a transaction here is still writing to it"));

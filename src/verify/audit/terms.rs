@@ -23,6 +23,8 @@ pub struct Terms {
     pub is_audited: bool,
     /// Why it is not repaired unasked.
     pub reason_to_keep: Option<String>,
+    /// What was written here may be just what a change that is on its way will write again.
+    pub is_written: bool,
     /// A row may be on its way from here to the publisher, or from a third server to both.
     pub has_changes_under_way: bool,
 }
@@ -43,13 +45,15 @@ impl Terms {
         ];
         let first =
             |reasons: &[(bool, &str)]| reasons.iter().find(|(holds, _)| *holds).map(|(_, reason)| reason.to_string());
+        let is_written = proof::is_written(state.id)?;
         Ok(Terms {
+            is_written,
             is_audited: first(&meant_to_differ).is_none(),
             reason_to_keep: proof::reason_to_keep_rows(state.id)?
                 .or(first(&meant_to_differ))
                 .or(first(&written_by_others)),
             has_changes_under_way: first(&written_by_others).is_some()
-                || proof::is_written(state.id)? && origins::has_subscribers()?,
+                || is_written && origins::has_subscribers()?,
         })
     }
 }
