@@ -56,6 +56,10 @@ groups:
         expr: delta(pg_receiver_tables_unpublished[1d]) > 0
         annotations:
           summary: "A table of {{ $labels.subscription }} gets no more changes; see the unpublished ones in receiver.tables"
+      - alert: Withheld
+        expr: pg_receiver_withheld > 0
+        annotations:
+          summary: "{{ $labels.subscription }} has tables or columns that wait to be approved or masked; see receiver.withheld"
       - alert: WayBackBroken
         expr: pg_receiver_way_back_streaming == 0
         for: 5m

@@ -180,6 +180,41 @@ CREATE TABLE receiver.move (
 );
 COMMENT ON TABLE receiver.move IS 'Internal: how far each switchover or cutover has come. Holds encrypted passwords';
 
+CREATE TABLE receiver.review (
+    subscription integer,
+    remote_oid bigint,
+    remote_schema text NOT NULL,
+    remote_name text NOT NULL,
+    review jsonb NOT NULL,
+    needs_copy boolean NOT NULL,  -- its rows here came under an earlier review
+    PRIMARY KEY (subscription, remote_oid)
+);
+CREATE INDEX ON receiver.review (remote_name);
+COMMENT ON TABLE receiver.review IS 'Internal: what is approved, masked or withheld, where a subscription has a mask';
+
+CREATE TABLE receiver.row_stamp (
+    relation oid,  -- 0 for the time before which entries have been removed
+    digest bytea,  -- of the key; empty for a TRUNCATE, and one byte for when the table's entries begin
+    at timestamptz,
+    key text[],
+    source_time bigint,  -- NULL for a write that was made here, whose commit gives the time
+    node text,
+    PRIMARY KEY (relation, digest, at)
+);
+CREATE INDEX ON receiver.row_stamp (at);
+COMMENT ON TABLE receiver.row_stamp IS 'Internal: when each key was last written or deleted, under latest_wins';
+
+CREATE TABLE receiver.shard_position (
+    table_id integer,
+    source text,  -- as the shard has it
+    parked_at pg_lsn,  -- not 0/0: the shard has the changes of the parked transaction that commits there
+    lsn pg_lsn NOT NULL,
+    PRIMARY KEY (table_id, source, parked_at)
+);
+COMMENT ON TABLE receiver.shard_position IS 'Internal: how far each shard is known to have come';
+
+SELECT pg_extension_config_dump('receiver.shard_position', '');
+SELECT pg_extension_config_dump('receiver.review', '');
 SELECT pg_extension_config_dump('receiver.doubt', '');
 SELECT pg_extension_config_dump('receiver.table_proof', '');
 SELECT pg_extension_config_dump('receiver.table_count', '');
@@ -192,6 +227,14 @@ SELECT pg_extension_config_dump('receiver.doubt_id_seq', '');
 ALTER TABLE receiver.table_state ADD local_storage text;
 CREATE INDEX ON receiver.table_state (local_oid);
 ALTER TABLE receiver.subscription ADD audit interval NOT NULL DEFAULT '1 day', ADD is_handed_over boolean NOT NULL DEFAULT false;
+ALTER TABLE receiver.subscription ADD has_mask boolean NOT NULL DEFAULT false, ADD unreviewed text NOT NULL DEFAULT 'withhold';
+ALTER TABLE receiver.table_map ALTER mode DROP NOT NULL, ALTER mode DROP DEFAULT;
+-- The worker approves what has been brought. Where nothing has, any expression may be a mask.
+UPDATE receiver.subscription s SET has_mask = true
+FROM (SELECT subscription, jsonb_object_keys(columns) FROM receiver.table_map
+      UNION SELECT subscription, jsonb_object_keys(columns) FROM receiver.schema_map) e (subscription, name)
+WHERE e.subscription = s.id AND coalesce(
+    (SELECT bool_or(columns @> jsonb_build_array(jsonb_build_object('name', e.name))) FROM receiver.shape WHERE subscription = s.id), true);
 -- Version 0.2.0 kept no record of a cutover, so a subscription that is stopped may be in production.
 UPDATE receiver.subscription SET is_handed_over = true WHERE id NOT IN (SELECT subscription FROM receiver.started);
 
@@ -237,7 +280,8 @@ CREATE FUNCTION receiver.subscribe(
     failover boolean DEFAULT false,
     objects text DEFAULT 'needed',
     two_phase boolean DEFAULT false,
-    audit interval DEFAULT '1 day'
+    audit interval DEFAULT '1 day',
+    unreviewed text DEFAULT 'withhold'
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.subscribe IS 'Makes this database a live copy of what the publications hold';
@@ -265,7 +309,8 @@ CREATE FUNCTION receiver.alter(
     failover boolean DEFAULT NULL,
     objects text DEFAULT NULL,
     two_phase boolean DEFAULT NULL,
-    audit interval DEFAULT NULL
+    audit interval DEFAULT NULL,
+    unreviewed text DEFAULT NULL
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.alter IS 'Changes the conninfo, the publications or an option; NULL leaves one as it is';
@@ -296,7 +341,8 @@ CREATE FUNCTION receiver.clone(
     apply_delay interval DEFAULT '0',
     failover boolean DEFAULT false,
     two_phase boolean DEFAULT false,
-    audit interval DEFAULT '1 day'
+    audit interval DEFAULT '1 day',
+    unreviewed text DEFAULT 'withhold'
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.clone IS 'Makes this database a live copy of all of another, with a publication of its own';
@@ -421,6 +467,78 @@ LEFT JOIN pg_replication_slots r ON r.database = current_database() AND r.slot_n
 WHERE m.state = 'switched' AND m.has_way_back
 ORDER BY 1;
 
+CREATE OR REPLACE FUNCTION receiver.map_table(name text, remote text, local text, columns jsonb DEFAULT NULL, mode text DEFAULT NULL) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+
+CREATE OR REPLACE FUNCTION receiver.map_schema(name text, remote text, local text, columns jsonb DEFAULT NULL, mode text DEFAULT NULL) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+
+CREATE OR REPLACE FUNCTION receiver.mapping(of_subscription integer, schema_name text, table_name text) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    mapping jsonb := coalesce((
+        SELECT jsonb_build_object('given', coalesce(s.columns || t.columns, t.columns, s.columns), 'mode', coalesce(t.mode, s.mode, 'mirror'),
+            'is_for_schema', coalesce(t.is_for_schema, true) OR coalesce(s.columns <> '{}', false),
+            'constants', CASE WHEN t.local_schema = s.local_schema THEN s.constants || t.constants ELSE coalesce(t.constants, s.constants) END)
+        FROM (SELECT * FROM receiver.table_map WHERE (subscription, remote_schema, remote_name) = ($1, $2, $3)) t
+        FULL JOIN (SELECT * FROM receiver.schema_map WHERE (subscription, remote_schema) = ($1, $2)) s ON true), '{}');
+    reviewed jsonb;
+    hidden jsonb := mapping->'given';
+BEGIN
+    IF EXISTS (SELECT FROM receiver.review WHERE subscription = $1) THEN
+        -- The stream may be behind, and know another table by this name than the publisher does.
+        reviewed := coalesce(
+            (SELECT review FROM receiver.table_state t JOIN receiver.review USING (subscription, remote_oid)
+             WHERE (subscription, t.remote_schema, t.remote_name) = ($1, $2, $3) AND state <> 'unpublished'),
+            (SELECT review FROM receiver.review WHERE (subscription, remote_schema, remote_name) = ($1, $2, $3) ORDER BY review->'comes' DESC, remote_oid DESC LIMIT 1),
+            '{}');
+        hidden := (SELECT coalesce(jsonb_object_agg(name, 'NULL'::text), '{}') FROM jsonb_object_keys(reviewed->'withheld') name)
+            || coalesce(reviewed->'masks', '{}') || coalesce(hidden, '{}');
+    END IF;
+    IF hidden IS NULL THEN
+        RETURN mapping;
+    END IF;
+    RETURN mapping || jsonb_build_object(
+        'review', reviewed, 'columns', jsonb_strip_nulls(hidden), 'left_out', ARRAY(SELECT key FROM jsonb_each(hidden) WHERE value = 'null'));
+END
+$$;
+
+CREATE FUNCTION receiver.stamp() RETURNS trigger
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_stamp';
+COMMENT ON FUNCTION receiver.stamp IS 'Internal: notes when a row is written here, under latest_wins';
+
+CREATE FUNCTION receiver.approve(name text, tbl text DEFAULT NULL, col text DEFAULT NULL) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.approve IS 'Lets a withheld column or table come, old rows included; NULL is all';
+
+CREATE OR REPLACE VIEW receiver.mappings AS
+SELECT s.name AS subscription, m.kind, m.remote, m.local,
+       CASE WHEN (SELECT receiver.sees_rows())
+            THEN m.columns || (SELECT coalesce(jsonb_object_agg(key, quote_literal(value->>'value') || '::' || (value->>'type')), '{}') FROM jsonb_each(m.constants))
+       END AS columns,
+       m.mode
+FROM (SELECT subscription, 'table', format('%I.%I', remote_schema, remote_name), format('%I.%I', local_schema, local_name), columns, constants,
+             coalesce(mode, (SELECT mode FROM receiver.schema_map WHERE (subscription, remote_schema) = (t.subscription, t.remote_schema)), 'mirror')
+      FROM receiver.table_map t
+      UNION ALL SELECT subscription, 'schema', quote_ident(remote_schema), quote_ident(local_schema), columns, constants, mode FROM receiver.schema_map
+     ) m (subscription, kind, remote, local, columns, constants, mode)
+JOIN receiver.subscription s ON s.id = m.subscription
+ORDER BY 1, 2, 3;
+
+CREATE VIEW receiver.withheld AS
+SELECT s.name AS subscription, format('%I.%I', r.remote_schema, r.remote_name) AS table_name, w.column_name, w.since::timestamptz
+FROM receiver.review r
+JOIN receiver.subscription s ON s.id = r.subscription,
+LATERAL (SELECT NULL, r.review->>'withheld_since' WHERE r.review->'is_approved' = 'false'
+         UNION ALL SELECT * FROM jsonb_each_text(r.review->'withheld')) w (column_name, since)
+WHERE r.review->'comes' = 'true'
+ORDER BY 1, 2, 3;
+COMMENT ON VIEW receiver.withheld IS 'One row a table or column that does not come until it is approved or masked';
+COMMENT ON COLUMN receiver.withheld.subscription IS 'Its name';
+COMMENT ON COLUMN receiver.withheld.table_name IS 'On the publisher';
+COMMENT ON COLUMN receiver.withheld.column_name IS 'NULL for a whole table';
+COMMENT ON COLUMN receiver.withheld.since IS 'When it was first seen';
+
 CREATE OR REPLACE FUNCTION receiver.metrics() RETURNS text
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     WITH sample AS (
@@ -455,6 +573,7 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
                 ('last_message_timestamp_seconds', '', extract(epoch FROM s.last_message_at)),
                 ('last_error_timestamp_seconds', '', extract(epoch FROM s.last_error_at)),
                 ('parked_transactions', '', (SELECT count(*) FROM receiver.parked_transaction p WHERE p.subscription = subscription.id)),
+                ('withheld', '', (SELECT count(*) FROM receiver.withheld w WHERE w.subscription = s.name)),
                 ('way_back_streaming', '', (b.state = 'streaming')::integer),
                 ('way_back_lag_bytes', '', b.lag_bytes),
                 ('changes_per_second', '', s.changes_per_second),
@@ -489,6 +608,7 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
         ('last_message_timestamp_seconds', 'When the publisher was last heard.'),
         ('last_error_timestamp_seconds', 'When the latest error happened.'),
         ('parked_transactions', 'Source transactions set aside.'),
+        ('withheld', 'Tables and columns that do not come until they are approved or masked.'),
         ('way_back_streaming', '1 while the old server of a switchover follows this one, and lacks nothing that needs a person.'),
         ('way_back_lag_bytes', 'Log here that the old server has yet to apply.'),
         ('changes_per_second', 'Row changes applied in a second, of late.'),
@@ -525,8 +645,8 @@ COMMENT ON COLUMN receiver.way_back.last_error IS 'What keeps the old server fro
 DO $$
 DECLARE
     statement text;
-    relations regclass[] := '{receiver.doubt,receiver.table_proof,receiver.table_count,receiver.column_place,receiver.pending_object,receiver.owned_object,receiver.move,receiver.doubt_id_seq,receiver.way_back}';
-    functions regproc[] := '{receiver.subscribe,receiver.alter,receiver.check,receiver.cutover,receiver.clone,receiver.switchover,receiver.switch_back,receiver.prepare_switchover,receiver.finish,receiver.commit_move,receiver.rate_activity,receiver.way_back_name}';
+    relations regclass[] := '{receiver.row_stamp,receiver.shard_position,receiver.review,receiver.withheld,receiver.doubt,receiver.table_proof,receiver.table_count,receiver.column_place,receiver.pending_object,receiver.owned_object,receiver.move,receiver.doubt_id_seq,receiver.way_back}';
+    functions regproc[] := '{receiver.stamp,receiver.approve,receiver.subscribe,receiver.alter,receiver.check,receiver.cutover,receiver.clone,receiver.switchover,receiver.switch_back,receiver.prepare_switchover,receiver.finish,receiver.commit_move,receiver.rate_activity,receiver.way_back_name}';
 BEGIN
     FOR statement IN
         SELECT DISTINCT format('REVOKE ALL ON %s FROM %s CASCADE', name, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
@@ -557,6 +677,6 @@ DROP FUNCTION receiver.clone_before;
 DROP FUNCTION receiver.switchover_before;
 DROP FUNCTION receiver.switch_back_before;
 GRANT EXECUTE ON FUNCTION receiver.rate_activity, receiver.way_back_name TO PUBLIC;
-GRANT SELECT ON receiver.way_back TO pg_monitor;
+GRANT SELECT ON receiver.way_back, receiver.withheld TO pg_monitor;
 
 SELECT receiver.announce();

@@ -1,5 +1,6 @@
 -- The subscriptions that a write to the relation $1 concerns, as src/catalog/watch.rs reads them. $2 and $3 name this database,
 -- as table_state and owned_object do. In a dump that is being restored nothing is watched, since both name another.
+-- $5 is the subscription that this transaction is handing over.
 WITH RECURSIVE below (oid) AS (
     SELECT $1::oid
     UNION ALL SELECT inhrelid FROM below JOIN pg_inherits ON inhparent = below.oid WHERE (SELECT relispartition FROM pg_class WHERE oid = inhrelid)
@@ -22,8 +23,8 @@ WITH RECURSIVE below (oid) AS (
     FROM family f JOIN receiver.owned_object o ON (object, o.class) = (f.oid, f.class)
     WHERE node = $3 AND (version IS NOT NULL OR relkind = 'S')
 )
-SELECT s.name, own_publication IS NOT NULL AND is_fed, origin = 'none' OR on_conflict IN ('local_wins', 'latest_wins'), s.id, table_id, relation, is_table
+SELECT s.name, (own_publication IS NOT NULL OR s.id = $5::integer) AND is_fed, origin = 'none' OR on_conflict IN ('local_wins', 'latest_wins'), s.id, table_id, relation, is_table
 FROM watched JOIN receiver.subscription s ON s.id = subscription
 -- The launcher of pg_cron tidies its log as it starts, and would exit at an error.
-WHERE (NOT is_handed_over OR s.id IN (SELECT subscription FROM receiver.move WHERE state IN ('returning', 'reopening')))
+WHERE (NOT is_handed_over OR s.id = $5::integer OR s.id IN (SELECT subscription FROM receiver.move WHERE state IN ('returning', 'reopening')))
   AND NOT (is_cron_log AND own_publication IS NOT NULL)

@@ -44,6 +44,17 @@ extern "C" fn pg_finfo_pg_receiver_call() -> &'static sys::Pg_finfo_record {
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn pg_receiver_stamp(info: sys::FunctionCallInfo) -> sys::Datum {
+    // SAFETY: only the server calls this, for `receiver.stamp`.
+    unsafe { pg::trigger::answer(info, catalog::stamps::note_local_write) }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn pg_finfo_pg_receiver_stamp() -> &'static sys::Pg_finfo_record {
+    &sys::Pg_finfo_record { api_version: 1 }
+}
+
+#[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn _PG_output_plugin_init(callbacks: *mut sys::OutputPluginCallbacks) {
     // SAFETY: the server passes the structure that is to be filled in.
     unsafe { *callbacks = pg::plugin::callbacks::<decoder::Options>() }

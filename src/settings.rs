@@ -27,6 +27,7 @@ static ALLOW_WRITES: GucSetting<bool> = GucSetting::<bool>::new(false);
 static BATCH_MEMORY: GucSetting<i32> = GucSetting::<i32>::new(64 * 1024);
 static BATCH_TIME: GucSetting<i32> = GucSetting::<i32>::new(250);
 static TIMEOUT: GucSetting<i32> = GucSetting::<i32>::new(60_000);
+static TOMBSTONE_LIFETIME: GucSetting<i32> = GucSetting::<i32>::new(7 * 24 * 3600);
 static MAX_RETRY_INTERVAL: GucSetting<i32> = GucSetting::<i32>::new(10_000);
 
 pub fn define() {
@@ -57,6 +58,18 @@ pub fn define() {
     time(c"pg_receiver.batch_time", c"A batch commits at the first source commit after this long.", &BATCH_TIME, 0);
     time(c"pg_receiver.timeout", c"A publisher silent for this long is reconnected to.", &TIMEOUT, 100);
     time(c"pg_receiver.max_retry_interval", c"Ceiling of the back-off between attempts.", &MAX_RETRY_INTERVAL, 10);
+    let name = c"pg_receiver.tombstone_lifetime";
+    let about = c"How long latest_wins remembers when a key was written or deleted.";
+    GucRegistry::define_int_guc(
+        name,
+        about,
+        c"",
+        &TOMBSTONE_LIFETIME,
+        1,
+        i32::MAX,
+        GucContext::Sighup,
+        GucFlags::UNIT_S,
+    );
     let about = c"Marks a role that was created for one of the publisher with this system identifier.";
     GucRegistry::define_string_guc(
         c"pg_receiver.cloned_from",
@@ -124,6 +137,10 @@ pub fn batch_time() -> Duration {
 
 pub fn timeout() -> Duration {
     duration(&TIMEOUT)
+}
+
+pub fn tombstone_lifetime() -> Duration {
+    Duration::from_secs(TOMBSTONE_LIFETIME.get() as u64)
 }
 
 pub fn max_retry_interval() -> Duration {

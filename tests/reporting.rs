@@ -2,7 +2,7 @@
 use crate::*;
 use rig::{Cluster, Db};
 
-fn mapped(t: &Link, options: &str, function: &str, arguments: &str) {
+pub fn mapped(t: &Link, options: &str, function: &str, arguments: &str) {
     t.create(&format!("start => false{options}"));
     t.call(function, arguments);
     t.call("start", "");
@@ -10,13 +10,13 @@ fn mapped(t: &Link, options: &str, function: &str, arguments: &str) {
 }
 
 #[track_caller]
-fn verifies(copy: &Db, name: &str) {
+pub fn verifies(copy: &Db, name: &str) {
     let differing = format!("SELECT * FROM receiver.verify('{name}') WHERE missing + extra + different > 0");
     assert_eq!(copy.rows(&differing), [""; 0]);
 }
 
 /// One transaction on `x(id, n, email, body)`.
-fn traffic(random: &mut fastrand::Rng) -> String {
+pub fn traffic(random: &mut fastrand::Rng) -> String {
     let statement = |_| {
         let id = random.u8(..12);
         let other = random.u8(..12);
@@ -36,7 +36,7 @@ fn traffic(random: &mut fastrand::Rng) -> String {
     (0..3).map(statement).collect::<Vec<String>>().join("; ")
 }
 
-const TRAFFIC_TABLE: &str =
+pub const TRAFFIC_TABLE: &str =
     "CREATE TABLE x(id int PRIMARY KEY, n int, email text, body text); CREATE PUBLICATION p FOR TABLE x";
 
 #[test]
@@ -245,6 +245,7 @@ fn a_hidden_value_is_in_no_table_and_no_log_line() {
     open.run("COMMIT");
     t.sync();
     t.backlog(&["CREATE TABLE z(id int PRIMARY KEY); INSERT INTO z VALUES (1)"]);
+    t.call("approve", "");
     t.backlog(&["ALTER TABLE z ADD email varchar(9)", "UPDATE z SET email = 'secret-4'"]);
     assert_eq!(t.copy.one("SELECT y.email = md5('secret-3'), z.email = md5('secret-4') FROM y, z"), "t|t");
     verifies(&t.copy, "s");
@@ -323,7 +324,7 @@ fn a_mapping_that_cannot_work_is_refused_at_once() {
         (r#"'{"r": "nothing"}'"#, "does not exist"),
         (r#"'{"id": "id + length(a)"}'"#, "replica identity"),
         (r#"'{"a": "a || b"}'"#, "large value"),
-        (r#"'{"A": "md5(a)"}'"#, "Spell the name"),
+        (r#"'{"\"A\"": "md5(a)"}'"#, "Perhaps you meant a"),
         (r#"'{"tenant": "1"}'"#, "cannot change"),
         ("'[]'", "JSON object"),
         ("mode => 'history'", "two versions"),
@@ -336,56 +337,6 @@ fn a_mapping_that_cannot_work_is_refused_at_once() {
     t.backlog(&["DELETE FROM x"]);
     assert_eq!(t.copy.one("SELECT a, _deleted_at IS NULL FROM x"), "X|f");
     assert_eq!(t.copy.rows("TABLE receiver.mappings"), [r#"s|table|public.x|public.x|{"a": "upper(a)"}|soft_delete"#]);
-}
-
-#[test]
-fn shards_get_each_change_once_whichever_server_crashes() {
-    let t = link();
-    let mut random = fastrand::Rng::with_seed(3);
-    let shards = [0, 1].map(|_| Cluster::new(Install::ours(), &[]));
-    t.source.run(&format!("{TRAFFIC_TABLE}; CREATE TABLE log(id int); ALTER PUBLICATION p ADD TABLE log; INSERT INTO log VALUES (1), (2), (3)"));
-    t.copy.run("CREATE EXTENSION postgres_fdw; CREATE TABLE x(id int, n int, email text, body text) PARTITION BY HASH (id); CREATE TABLE log(id int) PARTITION BY HASH (id)");
-    for (at, shard) in shards.iter().enumerate() {
-        let db = shard.db("postgres");
-        db.run("CREATE TABLE x(id int PRIMARY KEY, n int, email text, body text); CREATE TABLE log(id int)");
-        let port = db.one("SHOW port");
-        t.copy.run(&format!("CREATE SERVER s{at} FOREIGN DATA WRAPPER postgres_fdw OPTIONS (host '127.0.0.1', port '{port}'); CREATE USER MAPPING FOR postgres SERVER s{at}"));
-        for table in ["x", "log"] {
-            t.copy.run(&format!(
-                "CREATE FOREIGN TABLE {table}{at} PARTITION OF {table} FOR VALUES WITH (modulus 2, remainder {at}) SERVER s{at} OPTIONS (table_name '{table}')"
-            ));
-        }
-    }
-    t.subscribe("apply_workers => 2");
-    // Whichever shard commits second fails, once, after the other has committed.
-    let fail_once = "CREATE SEQUENCE tries; CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql AS
-            'BEGIN IF nextval(''public.tries'') = 1 THEN PERFORM pg_terminate_backend(pg_backend_pid()); END IF; RETURN NULL; END';
-        CREATE CONSTRAINT TRIGGER fail AFTER INSERT ON log INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION fail()";
-    for round in 0..5 {
-        t.stop();
-        (0..30).for_each(|_| {
-            t.source.run(&format!("{}; INSERT INTO log SELECT generate_series(1, 4)", traffic(&mut random)))
-        });
-        match round {
-            0 | 1 => shards[round].db("postgres").run(fail_once),
-            _ => {}
-        }
-        t.call("start", "");
-        [&t.subscriber, &shards[0], &shards[1]]
-            .get(round.wrapping_sub(2))
-            .inspect(|server| server.restart(libc::SIGQUIT));
-        rig::until("it has caught up", || t.copy.another().try_rows("SELECT receiver.wait('s')").is_ok());
-        assert_eq!(
-            ["x", "log"].map(|table| t.copy.another().digest(table)),
-            ["x", "log"].map(|table| t.source.digest(table))
-        );
-    }
-    let copy = t.copy.another();
-    copy.run("DELETE FROM log WHERE id = 2");
-    assert_eq!(copy.one("SELECT receiver.repair('s')"), "151");
-    copy.run("SELECT receiver.resync('s', 'log')");
-    t.sync();
-    verifies(&copy, "s");
 }
 
 #[test]

@@ -35,7 +35,7 @@ fn each_source_of_a_shared_table_clears_only_its_own_rows() {
 }
 
 /// Each edge is (subscriber, publisher).
-fn network(count: usize, table: &str, edges: &[(usize, usize)], options: &str) -> (Vec<Db>, Vec<Cluster>) {
+pub fn network(count: usize, table: &str, edges: &[(usize, usize)], options: &str) -> (Vec<Db>, Vec<Cluster>) {
     let settings = [
         ("shared_preload_libraries", "pg_receiver"),
         ("track_commit_timestamp", "on"),
@@ -56,15 +56,15 @@ fn network(count: usize, table: &str, edges: &[(usize, usize)], options: &str) -
 }
 
 /// Long enough for any change to go round twice.
-fn settle(dbs: &[Db]) {
+pub fn settle(dbs: &[Db]) {
     dbs.iter()
         .cycle()
         .take(2 * dbs.len() * dbs.len())
         .for_each(|db| db.run("SELECT receiver.wait(name) FROM receiver.status"));
 }
 
-const RING: [(usize, usize); 3] = [(1, 0), (2, 1), (0, 2)];
-const MESH: [(usize, usize); 6] = [(0, 1), (0, 2), (1, 0), (1, 2), (2, 0), (2, 1)];
+pub const RING: [(usize, usize); 3] = [(1, 0), (2, 1), (0, 2)];
+pub const MESH: [(usize, usize); 6] = [(0, 1), (0, 2), (1, 0), (1, 2), (2, 0), (2, 1)];
 
 #[test]
 fn each_write_reaches_every_node_once() {
@@ -114,28 +114,4 @@ fn a_retry_under_latest_wins_goes_by_the_time_of_the_source_commit() {
     assert_eq!(dbs[1].one("ALTER TABLE x DROP CONSTRAINT prompt; SELECT receiver.retry_parked('s01')"), "1");
     settle(&dbs);
     dbs.iter().for_each(|db| assert_eq!(db.rows("TABLE x"), ["1|late"]));
-}
-
-#[test]
-fn three_nodes_converge_under_latest_wins_with_crashes() {
-    for (edges, options) in
-        [(&RING[..], ", on_conflict => 'latest_wins'"), (&MESH, ", on_conflict => 'latest_wins', origin => 'none'")]
-    {
-        let (dbs, nodes) = network(3, TABLE, edges, options);
-        let mut random = fastrand::Rng::with_seed(5);
-        for step in 0..600 {
-            let node = random.usize(..3);
-            let id = random.u32(..5 + step / 20);
-            dbs[node].run(&format!(
-                "INSERT INTO x VALUES ({id}, '{node}.{step}') ON CONFLICT (id) DO UPDATE SET v = excluded.v"
-            ));
-            if step % 150 == 75 {
-                nodes[node].restart(libc::SIGQUIT);
-            }
-        }
-        settle(&dbs);
-        dbs.iter()
-            .for_each(|db| assert_eq!(db.rows("TABLE x ORDER BY id"), dbs[0].rows("TABLE x ORDER BY id"), "{options}"));
-        assert_eq!(dbs[0].one("SELECT count(*) > 0 FROM receiver.conflicts"), "t");
-    }
 }

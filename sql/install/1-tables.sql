@@ -44,7 +44,9 @@ CREATE TABLE receiver.subscription (
     two_phase boolean NOT NULL DEFAULT false,
     own_publication text,  -- the one that clone makes on the publisher, and unsubscribe drops
     audit interval NOT NULL DEFAULT '1 day',
-    is_handed_over boolean NOT NULL DEFAULT false  -- the application writes here now
+    is_handed_over boolean NOT NULL DEFAULT false,  -- the application writes here now
+    has_mask boolean NOT NULL DEFAULT false,
+    unreviewed text NOT NULL DEFAULT 'withhold'
 );
 COMMENT ON TABLE receiver.subscription IS 'Internal: each subscription and its options. Holds encrypted passwords';
 
@@ -78,7 +80,7 @@ CREATE TABLE receiver.table_map (
     local_name text NOT NULL,
     columns jsonb NOT NULL DEFAULT '{}',
     constants jsonb NOT NULL DEFAULT '{}',
-    mode text NOT NULL DEFAULT 'mirror',
+    mode text,  -- NULL: that of its schema
     is_for_schema boolean NOT NULL DEFAULT false,  -- it is its schema's mapping, kept across a rename
     remote_oid bigint,  -- for a mapping that does more than rename
     PRIMARY KEY (subscription, remote_schema, remote_name)
@@ -95,6 +97,18 @@ CREATE TABLE receiver.schema_map (
     PRIMARY KEY (subscription, remote_schema)
 );
 COMMENT ON TABLE receiver.schema_map IS 'Internal: schemas whose tables are applied in another, or in another form';
+
+CREATE TABLE receiver.review (
+    subscription integer,
+    remote_oid bigint,
+    remote_schema text NOT NULL,
+    remote_name text NOT NULL,
+    review jsonb NOT NULL,
+    needs_copy boolean NOT NULL,  -- its rows here came under an earlier review
+    PRIMARY KEY (subscription, remote_oid)
+);
+CREATE INDEX ON receiver.review (remote_name);
+COMMENT ON TABLE receiver.review IS 'Internal: what is approved, masked or withheld, where a subscription has a mask';
 
 CREATE TABLE receiver.table_state (
     id serial PRIMARY KEY,
@@ -184,6 +198,27 @@ COMMENT ON TABLE receiver.stash IS 'Internal: changes to a table that arrived wh
 
 CREATE TABLE receiver.row_source (table_id integer, key bytea, copies bigint NOT NULL, PRIMARY KEY (table_id, key));
 COMMENT ON TABLE receiver.row_source IS 'Internal: which rows of a shared table came from which later source';
+
+CREATE TABLE receiver.row_stamp (
+    relation oid,  -- 0 for the time before which entries have been removed
+    digest bytea,  -- of the key; empty for a TRUNCATE, and one byte for when the table's entries begin
+    at timestamptz,
+    key text[],
+    source_time bigint,  -- NULL for a write that was made here, whose commit gives the time
+    node text,
+    PRIMARY KEY (relation, digest, at)
+);
+CREATE INDEX ON receiver.row_stamp (at);
+COMMENT ON TABLE receiver.row_stamp IS 'Internal: when each key was last written or deleted, under latest_wins';
+
+CREATE TABLE receiver.shard_position (
+    table_id integer,
+    source text,  -- as the shard has it
+    parked_at pg_lsn,  -- not 0/0: the shard has the changes of the parked transaction that commits there
+    lsn pg_lsn NOT NULL,
+    PRIMARY KEY (table_id, source, parked_at)
+);
+COMMENT ON TABLE receiver.shard_position IS 'Internal: how far each shard is known to have come';
 
 CREATE TABLE receiver.shape (
     id bigserial PRIMARY KEY,
@@ -363,7 +398,7 @@ DECLARE
 BEGIN
     FOR relation IN
         SELECT oid FROM pg_class
-        WHERE relnamespace = 'receiver'::regnamespace AND relkind IN ('r', 'S') AND relname NOT IN ('started', 'own_slot', 'parked_retry')
+        WHERE relnamespace = 'receiver'::regnamespace AND relkind IN ('r', 'S') AND relname NOT IN ('started', 'own_slot', 'parked_retry', 'row_stamp')
     LOOP
         PERFORM pg_extension_config_dump(relation, '');
     END LOOP;

@@ -21,7 +21,8 @@ CREATE FUNCTION receiver.subscribe(
     failover boolean DEFAULT false,
     objects text DEFAULT 'needed',
     two_phase boolean DEFAULT false,
-    audit interval DEFAULT '1 day'
+    audit interval DEFAULT '1 day',
+    unreviewed text DEFAULT 'withhold'
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.subscribe IS 'Makes this database a live copy of what the publications hold';
@@ -49,7 +50,8 @@ CREATE FUNCTION receiver.alter(
     failover boolean DEFAULT NULL,
     objects text DEFAULT NULL,
     two_phase boolean DEFAULT NULL,
-    audit interval DEFAULT NULL
+    audit interval DEFAULT NULL,
+    unreviewed text DEFAULT NULL
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.alter IS 'Changes the conninfo, the publications or an option; NULL leaves one as it is';
@@ -84,26 +86,48 @@ CREATE FUNCTION receiver.resync(name text, tbl text DEFAULT NULL) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.resync IS 'Copies one table again, replacing its rows; NULL is all, from a new slot';
 
-CREATE FUNCTION receiver.map_table(name text, remote text, local text, columns jsonb DEFAULT NULL, mode text DEFAULT 'mirror') RETURNS void
+CREATE FUNCTION receiver.map_table(name text, remote text, local text, columns jsonb DEFAULT NULL, mode text DEFAULT NULL) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.map_table IS 'Applies a published table under another name, with computed columns, or keeping its old rows';
 
-CREATE FUNCTION receiver.map_schema(name text, remote text, local text, columns jsonb DEFAULT NULL, mode text DEFAULT 'mirror') RETURNS void
+CREATE FUNCTION receiver.map_schema(name text, remote text, local text, columns jsonb DEFAULT NULL, mode text DEFAULT NULL) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.map_schema IS 'As map_table, for every table of a schema, with their types and sequences';
 
 CREATE FUNCTION receiver.mapping(of_subscription integer, schema_name text, table_name text) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-    RETURN coalesce((
-        SELECT jsonb_build_object('columns', coalesce(s.columns || t.columns, t.columns, s.columns), 'mode', coalesce(t.mode, s.mode),
+DECLARE
+    mapping jsonb := coalesce((
+        SELECT jsonb_build_object('given', coalesce(s.columns || t.columns, t.columns, s.columns), 'mode', coalesce(t.mode, s.mode, 'mirror'),
             'is_for_schema', coalesce(t.is_for_schema, true) OR coalesce(s.columns <> '{}', false),
             'constants', CASE WHEN t.local_schema = s.local_schema THEN s.constants || t.constants ELSE coalesce(t.constants, s.constants) END)
         FROM (SELECT * FROM receiver.table_map WHERE (subscription, remote_schema, remote_name) = ($1, $2, $3)) t
         FULL JOIN (SELECT * FROM receiver.schema_map WHERE (subscription, remote_schema) = ($1, $2)) s ON true), '{}');
+    reviewed jsonb;
+    hidden jsonb := mapping->'given';
+BEGIN
+    IF EXISTS (SELECT FROM receiver.review WHERE subscription = $1) THEN
+        -- The stream may be behind, and know another table by this name than the publisher does.
+        reviewed := coalesce(
+            (SELECT review FROM receiver.table_state t JOIN receiver.review USING (subscription, remote_oid)
+             WHERE (subscription, t.remote_schema, t.remote_name) = ($1, $2, $3) AND state <> 'unpublished'),
+            (SELECT review FROM receiver.review WHERE (subscription, remote_schema, remote_name) = ($1, $2, $3) ORDER BY review->'comes' DESC, remote_oid DESC LIMIT 1),
+            '{}');
+        hidden := (SELECT coalesce(jsonb_object_agg(name, 'NULL'::text), '{}') FROM jsonb_object_keys(reviewed->'withheld') name)
+            || coalesce(reviewed->'masks', '{}') || coalesce(hidden, '{}');
+    END IF;
+    IF hidden IS NULL THEN
+        RETURN mapping;
+    END IF;
+    RETURN mapping || jsonb_build_object(
+        'review', reviewed, 'columns', jsonb_strip_nulls(hidden), 'left_out', ARRAY(SELECT key FROM jsonb_each(hidden) WHERE value = 'null'));
 END
 $$;
 COMMENT ON FUNCTION receiver.mapping IS 'Internal: the mapping that holds for a published table';
+
+CREATE FUNCTION receiver.approve(name text, tbl text DEFAULT NULL, col text DEFAULT NULL) RETURNS void
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
+COMMENT ON FUNCTION receiver.approve IS 'Lets a withheld column or table come, old rows included; NULL is all';
 
 CREATE FUNCTION receiver.skip(name text, lsn pg_lsn) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
@@ -163,7 +187,8 @@ CREATE FUNCTION receiver.clone(
     apply_delay interval DEFAULT '0',
     failover boolean DEFAULT false,
     two_phase boolean DEFAULT false,
-    audit interval DEFAULT '1 day'
+    audit interval DEFAULT '1 day',
+    unreviewed text DEFAULT 'withhold'
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.clone IS 'Makes this database a live copy of all of another, with a publication of its own';
@@ -207,6 +232,10 @@ COMMENT ON FUNCTION receiver.commit_move IS 'Internal: stores the state of a mov
 CREATE FUNCTION receiver.take_over(subscription text) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.take_over IS 'Goes on where a disabled built-in subscription stopped, on its slot, with no copy';
+
+CREATE FUNCTION receiver.stamp() RETURNS trigger
+LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_stamp';
+COMMENT ON FUNCTION receiver.stamp IS 'Internal: notes when a row is written here, under latest_wins';
 
 CREATE FUNCTION receiver.announce() RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';

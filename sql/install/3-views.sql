@@ -151,11 +151,21 @@ SELECT s.name AS subscription, m.kind, m.remote, m.local,
             THEN m.columns || (SELECT coalesce(jsonb_object_agg(key, quote_literal(value->>'value') || '::' || (value->>'type')), '{}') FROM jsonb_each(m.constants))
        END AS columns,
        m.mode
-FROM (SELECT subscription, 'table', format('%I.%I', remote_schema, remote_name), format('%I.%I', local_schema, local_name), columns, constants, mode
-      FROM receiver.table_map
+FROM (SELECT subscription, 'table', format('%I.%I', remote_schema, remote_name), format('%I.%I', local_schema, local_name), columns, constants,
+             coalesce(mode, (SELECT mode FROM receiver.schema_map WHERE (subscription, remote_schema) = (t.subscription, t.remote_schema)), 'mirror')
+      FROM receiver.table_map t
       UNION ALL SELECT subscription, 'schema', quote_ident(remote_schema), quote_ident(local_schema), columns, constants, mode FROM receiver.schema_map
      ) m (subscription, kind, remote, local, columns, constants, mode)
 JOIN receiver.subscription s ON s.id = m.subscription
+ORDER BY 1, 2, 3;
+
+CREATE VIEW receiver.withheld AS
+SELECT s.name AS subscription, format('%I.%I', r.remote_schema, r.remote_name) AS table_name, w.column_name, w.since::timestamptz
+FROM receiver.review r
+JOIN receiver.subscription s ON s.id = r.subscription,
+LATERAL (SELECT NULL, r.review->>'withheld_since' WHERE r.review->'is_approved' = 'false'
+         UNION ALL SELECT * FROM jsonb_each_text(r.review->'withheld')) w (column_name, since)
+WHERE r.review->'comes' = 'true'
 ORDER BY 1, 2, 3;
 
 CREATE FUNCTION receiver.way_back_name(slot text) RETURNS text

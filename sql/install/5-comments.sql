@@ -96,6 +96,12 @@ COMMENT ON COLUMN receiver.mappings.local IS 'Its name here';
 COMMENT ON COLUMN receiver.mappings.columns IS 'By local column, its expression; NULL for a role that may not see rows';
 COMMENT ON COLUMN receiver.mappings.mode IS 'mirror, soft_delete or history';
 
+COMMENT ON VIEW receiver.withheld IS 'One row a table or column that does not come until it is approved or masked';
+COMMENT ON COLUMN receiver.withheld.subscription IS 'Its name';
+COMMENT ON COLUMN receiver.withheld.table_name IS 'On the publisher';
+COMMENT ON COLUMN receiver.withheld.column_name IS 'NULL for a whole table';
+COMMENT ON COLUMN receiver.withheld.since IS 'When it was first seen';
+
 COMMENT ON VIEW receiver.way_back IS 'One row a switchover whose old server follows this one';
 COMMENT ON COLUMN receiver.way_back.subscription IS 'Its name';
 COMMENT ON COLUMN receiver.way_back.state IS 'connecting, streaming, retrying, failed (switch_back would refuse), or stopped once its slot is gone';

@@ -28,6 +28,6 @@ GRANT EXECUTE ON FUNCTION receiver.sees_rows, receiver.activity, receiver.copy_a
     receiver.rate_activity, receiver.way_back_name TO PUBLIC;
 GRANT EXECUTE ON FUNCTION receiver.schema_at, receiver.metrics TO pg_monitor;
 GRANT SELECT ON receiver.status, receiver.tables, receiver.sessions, receiver.conflicts, receiver.parked, receiver.ddl_log, receiver.mappings,
-    receiver.prepared, receiver.way_back TO pg_monitor;
+    receiver.prepared, receiver.way_back, receiver.withheld TO pg_monitor;
 
 SELECT receiver.announce();

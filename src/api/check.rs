@@ -5,18 +5,9 @@ use crate::error::{Error, Kind, Result};
 use crate::pg::call::Call;
 use crate::pg::libpq::Connection;
 use crate::pg::{program, role, spi};
-use crate::publisher::catalog::{PUBLISHED, Published};
+use crate::publisher::catalog::{self, PUBLISHED, Published};
 use crate::publisher::{Publisher, definers};
 use crate::row::Row;
-
-/// Stands in the catalogs' place for the publication that `clone` would make.
-const IMAGINED: &str = "WITH RECURSIVE pg_publication AS (
-        SELECT p.*, '0'::xid AS xmin FROM jsonb_populate_record(NULL::pg_catalog.pg_publication, '{\"oid\": 1, \"pubname\": \"clone\", \"puballtables\": false,
-            \"pubinsert\": true, \"pubupdate\": true, \"pubdelete\": true, \"pubtruncate\": true, \"pubviaroot\": false}') p
-    ), pg_publication_rel AS NOT MATERIALIZED (
-        SELECT c.oid, 1::oid AS prpubid, c.oid AS prrelid FROM pg_class c WHERE c.oid >= 16384 AND relkind IN ('r', 'p') AND (pg_has_role(relowner, 'USAGE')
-            OR NOT EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e'))
-    ),";
 
 pub fn run(call: &Call) -> Result<Vec<Row>> {
     super::options::require_choices(call)?;
@@ -43,7 +34,7 @@ pub(super) fn findings(call: &Call, publications: Option<&str>, objects: Objects
         findings.push(Row::of(&[&"error", &"shop", &"the publication does not exist", &fix]));
     }
     let is_whole = objects == Objects::All || named.is_none();
-    let prelude = if named.is_none() { PUBLISHED.replacen("WITH RECURSIVE", IMAGINED, 1) } else { PUBLISHED.into() };
+    let prelude = if named.is_none() { catalog::as_if_cloned() } else { PUBLISHED.into() };
     let publications = named.as_deref().unwrap_or("{clone}");
     let mut ask = |sql: &str| connection.query(&format!("{prelude}{sql}"), &[&publications]);
     findings.extend(ask(&include_str!("../../sql/publisher/check.sql").replace("@definers@", definers::QUERY))?);

@@ -98,6 +98,7 @@ fn on_subscription(function: &str, subscription: &Rc<Subscription>, call: &Call)
         "resync" => steer::resync(subscription, table(call, "tbl")?).map(void),
         "map_table" => map::table(subscription, call, &named("remote")?, &named("local")?).map(void),
         "map_schema" => map::schema(subscription, call).map(void),
+        "approve" => map::approve(subscription, table(call, "tbl")?, call.text("col")).map(void),
         "skip" => steer::skip(subscription, call.required("lsn")?).map(void),
         "retry_parked" => steer::retry_parked(subscription, call.optional("id")?).map(Reply::value),
         "discard_parked" => steer::discard_parked(subscription, call.optional("id")?).map(Reply::value),

@@ -10,12 +10,13 @@ use crate::publisher::{Publisher, catalog, position, replication};
 use crate::row::{Param, record};
 use serde_json::{Map, Value};
 
-const CHOICES: [(&str, &[&str]); 5] = [
+const CHOICES: [(&str, &[&str]); 6] = [
     ("objects", &["needed", "all"]),
     ("format", &["pgoutput", "raw"]),
     ("on_conflict", &["stop", "remote_wins", "local_wins", "latest_wins"]),
     ("on_error", &["stop", "park"]),
     ("origin", &["any", "none"]),
+    ("unreviewed", &["withhold", "pass"]),
 ];
 
 pub fn require_choices(call: &Call) -> Result {

@@ -3,7 +3,7 @@ use crate::catalog::moves::Move;
 use crate::catalog::progress::{self, Progress, Stage};
 use crate::catalog::registry::{self, Key};
 use crate::catalog::subscription::Subscription;
-use crate::catalog::{control, extension, origins, prepared};
+use crate::catalog::{control, extension, origins, prepared, stamps};
 use crate::database::{self, publication};
 use crate::error::{Error, Result};
 use crate::handover::{self, KEEP_SLOT, Request};
@@ -35,6 +35,7 @@ pub fn unsubscribe(subscription: &Subscription, call: Call, drop_slot: bool) -> 
     database::hand_over(subscription)?;
     subscription.set_started(false)?;
     spi::execute("DELETE FROM receiver.subscription WHERE id = $1::integer", &[&subscription.id])?;
+    stamps::place_triggers()?;
     let subscription = subscription.clone();
     let definer = role::current();
     let had_slot = progress::load(subscription.id)?.is_some();

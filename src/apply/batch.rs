@@ -56,6 +56,8 @@ pub struct Batch {
     pub conflicts: Conflicts,
     /// While this is set, changes go there rather than to their tables.
     pub parking: Option<Parking>,
+    /// No later transaction may share the commit: a shard's position would then seem to cover the parked one.
+    pub(super) has_parked_for_shards: bool,
     pub(super) deferred: Deferred,
     /// A table with a deferrable constraint has been opened.
     defers: bool,
@@ -84,6 +86,7 @@ impl Batch {
             transforming: HashMap::new(),
             sets: Vec::new(),
             parking: None,
+            has_parked_for_shards: false,
             deferred: Deferred::default(),
             defers: false,
             open: Vec::new(),
@@ -209,6 +212,9 @@ impl Batch {
         if binding.needs_transform() {
             return self.push_published(binding, commit, change, size);
         }
+        if self.parking.is_some() {
+            self.note_parked_on_shards(binding, commit)?;
+        }
         if let Some(parking) = &mut self.parking {
             require_readable(&binding.announced, change)?;
             return parking.change(binding, change);
@@ -217,8 +223,12 @@ impl Batch {
         let at = match self.sink(binding)? {
             Sink::Heap(at) => at,
             Sink::Sql(at) => {
+                let is_in_turn = self.conflicts.row_by_row || self.sets[at].is_in_turn();
+                if is_in_turn {
+                    self.flush()?;
+                }
                 self.sets[at].push(commit, change)?;
-                return if self.conflicts.row_by_row { self.flush() } else { self.count_held(size) };
+                return if is_in_turn { self.flush() } else { self.count_held(size) };
             }
         };
         if self.conflicts.row_by_row || self.open[at].target.in_turn || size > self.limit {
@@ -243,6 +253,18 @@ impl Batch {
         }
         queue.push(commit, change);
         self.count_held(size)
+    }
+
+    #[cold]
+    fn note_parked_on_shards(&mut self, binding: &Rc<Binding>, commit: CommitAt) -> Result {
+        let table = &binding.table;
+        if table.is_live() && !binding.is_rewrite && policy::storage(&table.local)? == Storage::Sql {
+            self.has_parked_for_shards = true;
+            if let Sink::Sql(at) = self.sink(binding)? {
+                self.sets[at].note_parked(super::require_commit(commit)?)?;
+            }
+        }
+        Ok(())
     }
 
     /// Refuses a change, or with `None` a truncate, that has to come after a parked one. A retry has seen to its turn.
@@ -305,7 +327,9 @@ impl Batch {
                 old_rows::end_all(&self.subscription, table, owner, self.conflicts.time_of(lsn.into())?)?;
             }
         }
-        super::truncate::truncate(&self.subscription, &mirrors, restart_identity)
+        let survivors = mirrors.iter().map(|table| self.survivors(table)).collect::<Result<Vec<_>>>()?;
+        super::truncate::truncate(&self.subscription, &mirrors, restart_identity)?;
+        survivors.into_iter().flatten().try_for_each(|rows| self.put_back(rows, lsn))
     }
 
     /// Sends back the tables that the changes alone could not keep right. True if there were any.
@@ -313,7 +337,7 @@ impl Batch {
         let wanted = std::mem::take(&mut self.conflicts.copies_wanted);
         for (&id, reason) in &wanted {
             if let Some(mut table) = tables::by_id(id)? {
-                table.copy_again(&self.subscription, reason, lsn)?;
+                table.bring_rows_again(&self.subscription, reason, lsn)?;
             }
         }
         Ok(!wanted.is_empty())

@@ -102,7 +102,10 @@ pub struct Binding {
 }
 
 impl Binding {
-    pub fn new(announced: Announced, table: TableState, form: Form) -> Rc<Binding> {
+    pub fn new(announced: Announced, mut table: TableState, form: Form) -> Rc<Binding> {
+        if form == Form::Published {
+            table.mapping.withhold_unreviewed(announced.columns.iter().map(|column| &column.name));
+        }
         Rc::new(Binding { announced, table, form, is_rewrite: false, narrowed: OnceCell::new() })
     }
 
@@ -139,7 +142,8 @@ impl Binding {
     }
     /// For rows from a snapshot, which come before whatever is parked or overlaid.
     pub fn for_rewrite(announced: Announced, state: &TableState) -> Rc<Binding> {
-        let table = TableState { mixed_until: Lsn::NONE, has_parked: false, ..state.clone() };
+        let mut table = TableState { mixed_until: Lsn::NONE, has_parked: false, ..state.clone() };
+        table.mapping.withhold_unreviewed(announced.columns.iter().map(|column| &column.name));
         Rc::new(Binding { announced, table, form: Form::Published, is_rewrite: true, narrowed: OnceCell::new() })
     }
 }

@@ -1,7 +1,8 @@
 //! Settles changes that disagree with the rows here, and keeps the record of them.
 //!
 //! `latest_wins` orders two versions of a row by source commit time, then by first writer. Every node computes the
-//! same pair for the same version, since commits here carry the source's time and their origin names the writer.
+//! same pair for the same version, since commits here carry the source's time and their origin names the writer. For a
+//! table with a primary key, [`super::latest`] decides by the key's entries instead.
 use super::binding::Binding;
 use super::target::Target;
 use super::write::At;
@@ -10,6 +11,7 @@ use crate::catalog::history::{self, Conflict};
 use crate::catalog::origins;
 use crate::catalog::proof::{self, Cause};
 use crate::catalog::sources::ONE_TIME_ZONE;
+pub use crate::catalog::stamps::Stamp;
 use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::error::{Error, Kind, Result};
 use crate::pg::{Oid, origin, role, table, xact};
@@ -29,13 +31,6 @@ pub struct Found {
     pub row: serde_json::Value,
 }
 
-/// When a version was committed, and on which node.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Stamp {
-    pub time: i64,
-    pub node: u64,
-}
-
 /// For the retry of a parked change: how to know a row that has been written since.
 pub struct Since {
     pub parked: i64,
@@ -51,12 +46,14 @@ pub fn written_since() -> Error {
 }
 
 pub struct Conflicts {
-    subscription: Rc<Subscription>,
+    pub(super) subscription: Rc<Subscription>,
     /// The role that may read our tables, while rows are written as their table's owner.
-    bookkeeper: Oid,
+    pub(super) bookkeeper: Oid,
     /// Lock rows, and look for collisions before writing.
     pub row_by_row: bool,
     pub(super) is_first_try: bool,
+    /// The change that is being written has been found to be the latest of its key.
+    pub(super) is_judged: bool,
     pub unsent_means_default: bool,
     /// A repair overwrites a row whoever wrote it.
     pub overrules: bool,
@@ -86,6 +83,7 @@ impl Conflicts {
             row_by_row,
             bookkeeper: role::current(),
             is_first_try: false,
+            is_judged: false,
             overrules: false,
             takes_preset_rows: false,
             confirmed: Confirmed::default(),
@@ -138,13 +136,15 @@ impl Conflicts {
 
     #[inline]
     pub(super) fn compares_writers(&self) -> bool {
-        !self.overrules && (origin::tracks_commit_times() || self.since.is_some())
+        !self.overrules && !self.is_judged && (origin::tracks_commit_times() || self.since.is_some())
     }
 
     /// Records a row that is not there. True if the update should insert it instead.
     pub(super) fn inserts_missing(&mut self, target: &Target, at: At<'_>) -> Result<bool> {
         // In a mesh an update can overtake its row's insert, which then loses to it.
-        let inserts = self.subscription.on_conflict == OnConflict::LatestWins
+        // A table that keeps old rows would lose a version.
+        let inserts = (self.subscription.on_conflict == OnConflict::LatestWins
+            || target.binding.table.keeps_versions())
             && at.change.new_row().is_some_and(|new| !new.has_unchanged());
         let kind = if at.change.new_row().is_some() { "update_missing" } else { "delete_missing" };
         self.record(target, at, kind, if inserts { "remote_wins" } else { "skip" }, None)?;
@@ -234,7 +234,7 @@ impl Conflicts {
         })
     }
 
-    fn stamp_of(&mut self, xid: u32) -> Option<(Stamp, bool)> {
+    pub(super) fn stamp_of(&mut self, xid: u32) -> Option<(Stamp, bool)> {
         let (time, id) = origin::tracks_commit_times().then(|| origin::commit_of(xid))??;
         let prefix = || origins::prefix(self.subscription.key());
         let &mut (node, ours) = self.writers.entry(id).or_insert_with(|| match origin::name(id) {
@@ -244,7 +244,7 @@ impl Conflicts {
         Some((Stamp { time, node }, ours))
     }
 
-    fn record(
+    pub(super) fn record(
         &mut self,
         target: &Target,
         at: At<'_>,
@@ -264,7 +264,7 @@ impl Conflicts {
     }
 }
 
-fn resolution(remote_wins: bool) -> &'static str {
+pub(super) fn resolution(remote_wins: bool) -> &'static str {
     if remote_wins { "remote_wins" } else { "local_wins" }
 }
 

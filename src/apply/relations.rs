@@ -2,13 +2,14 @@
 use super::batch::Batch;
 use super::binding::{Announced, Binding, Form, remote_type};
 use crate::catalog::column_history::Column;
+use crate::catalog::review;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Phase};
 use crate::error::{Error, Result};
 use crate::pg::text::{self, Name};
 use crate::publisher::raw;
-use crate::schema::{follow, local};
-use std::collections::HashMap;
+use crate::schema::{self, Ddl, follow, local};
+use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use stream::message::Relation;
 use stream::{CommitAt, Lsn};
@@ -32,7 +33,7 @@ pub enum Destination<'a> {
     Table(&'a Rc<Binding>),
     /// The table is being copied.
     Stash(&'a Rc<Binding>),
-    /// The table's copy holds it already, or it is to pg_receiver's own bookkeeping or a materialized view.
+    /// The table's copy holds it already, or it is to pg_receiver's own bookkeeping, a materialized view or a withheld table.
     Nowhere,
 }
 
@@ -67,6 +68,12 @@ pub struct Relations {
     last: usize,
     /// The announcements replaced since the checkpoint, which a replay from there needs again.
     replaced: Vec<(usize, Announced)>,
+    /// The tables that have been announced, and whose reviews have yet to be checked.
+    unchecked: HashSet<u32>,
+    /// Those that have been checked since the checkpoint.
+    checked: Vec<u32>,
+    /// The reviews are of a later time than any commit before this.
+    pub reviewed_until: Lsn,
     /// Counts the changes made to tables' states.
     pub changes: u64,
     /// How far the stream has come.
@@ -82,12 +89,17 @@ impl Relations {
 
     pub fn announce_message(&mut self, relation: &Relation) -> Result {
         let announced = Announced::from_message(relation, &self.types);
-        let names: std::collections::HashSet<&str> =
-            announced.columns.iter().map(|column| column.name.as_str()).collect();
+        let names: HashSet<&str> = announced.columns.iter().map(|column| column.name.as_str()).collect();
         if names.len() < announced.columns.len() {
             return Err(Error::protocol(format_args!("table {} has a column twice", announced.name)));
         }
+        let id = announced.id;
         self.announce(announced);
+        let known = &mut self.known[self.by_id[&id]];
+        if known.binding.as_ref().is_none_or(|binding| binding.table.mapping.review.is_some()) {
+            known.followed = false;
+            self.unchecked.insert(id);
+        }
         Ok(())
     }
 
@@ -172,6 +184,9 @@ impl Relations {
         batch: &mut Batch,
         following: Following,
     ) -> Result {
+        if subscription.has_mask && !self.pass_review(at, subscription, batch, following)? {
+            return Ok(());
+        }
         let known = &self.known[self.last];
         let Announced { id, name, columns, .. } = &known.announced;
         let is_view = match self.materialized_views.get(name) {
@@ -224,17 +239,49 @@ impl Relations {
         Ok(())
     }
 
+    /// False if the table is withheld, or its review may not be checked now.
+    fn pass_review(
+        &mut self,
+        at: CommitAt,
+        subscription: &Subscription,
+        batch: &mut Batch,
+        following: Following,
+    ) -> Result<bool> {
+        let id = self.known[self.last].announced.id;
+        if self.unchecked.contains(&id) && !at.is_before(self.reviewed_until) {
+            if following == Following::Refused {
+                return Ok(false);
+            }
+            let lsn = super::require_commit(at)?;
+            if !schema::review::is_current(subscription, id)? {
+                batch.close()?;
+                schema::review::follow_and_copy(Ddl { subscription, lsn })?;
+                self.reload();
+                self.changes += 1;
+            }
+        }
+        self.checked.extend(self.unchecked.take(&id));
+        let is_admitted = review::admits(subscription, id)?;
+        if !is_admitted {
+            self.known[self.last].binding = None;
+            self.known[self.last].followed = true;
+        }
+        Ok(is_admitted)
+    }
+
     /// The tables' states have changed in the catalog.
     pub fn reload(&mut self) {
         self.known.iter_mut().for_each(Known::forget_binding)
     }
 
     pub fn checkpoint(&mut self) {
+        self.checked.clear();
         self.replaced.clear()
     }
 
     /// Takes back the announcements since the checkpoint.
     pub fn rewind(&mut self) {
+        self.unchecked.extend(self.checked.drain(..));
         for (at, announced) in self.replaced.drain(..) {
             self.known[at] = Known { announced, binding: None, followed: false };
         }

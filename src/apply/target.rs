@@ -8,7 +8,7 @@ use super::transform::Transform;
 use super::versions::Versions;
 use crate::catalog::format::Traits;
 use crate::catalog::sources::Tracker;
-use crate::catalog::subscription::Subscription;
+use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::catalog::tables::TableState;
 use crate::error::{Error, Kind, Result};
 use crate::pg::Oid;
@@ -61,6 +61,8 @@ pub struct Target {
     /// For what the server allocates during one change.
     pub(super) memory: Option<Arena>,
     pub(super) tracker: Option<Tracker>,
+    /// Under `latest_wins`, the attributes of its primary key, if every change names that.
+    pub(super) stamped_key: Option<Rc<[usize]>>,
     /// If it keeps old rows.
     pub(super) versions: Option<Box<Versions>>,
     /// The unique index by which two keys of the publisher's are the same row here only if they are there.
@@ -96,6 +98,11 @@ impl Target {
         let deciding_index =
             key_index.filter(|index| versions.is_none() && is_key_intact && index.plain && index.width == key.len());
         let key_fault = if key_index.is_some() { None } else { key_fault(subscription, &binding, &table, &key) };
+        let primary_key =
+            table.indexes.iter().find(|index| index.primary && key_index.is_some_and(|used| used.oid == index.oid));
+        let stamped_key = primary_key
+            .filter(|_| subscription.on_conflict == OnConflict::LatestWins && !binding.is_rewrite)
+            .map(|index| index.columns.as_slice().into());
         // The current one of a key's rows is that which has NULL for its end.
         let end = versions.as_ref().filter(|versions| versions.repeats_keys()).map(|versions| versions.end);
         key.extend(end);
@@ -120,6 +127,7 @@ impl Target {
             binding.table.membership.partition_identity.is_some() && !binding.announced.whole_row;
         Ok(Target {
             tracker,
+            stamped_key,
             deciding_index,
             may_refuse_versions,
             has_unique_key,

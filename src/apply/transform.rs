@@ -93,6 +93,7 @@ impl Transform {
             let name = &places.local_name(&column.name).to_owned();
             match expressions.remove(&column.name) {
                 Some(expression) => made.push(computed(name, expression, column.key)),
+                None if mapping.left_out.contains(&column.name) => {}
                 None if used.contains(&at) && !here.contains(name) => lost_keys.extend(column.key.then_some(at)),
                 None => made.push((Column { name: name.clone(), ..column.clone() }, Source::Published(at))),
             }

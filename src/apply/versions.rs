@@ -76,8 +76,16 @@ impl Target {
             return self.insert_version(versions, new, time, at, conflicts);
         }
         let Some(heap) = self.find_current(versions, at.change.identity(), conflicts.row_by_row)? else {
-            return conflicts.inserts_missing(self, at).map(drop);
+            return match (conflicts.inserts_missing(self, at)?, at.change.new_row()) {
+                (true, Some(new)) => self.insert_version(versions, new, time, at, conflicts),
+                _ => Ok(()),
+            };
         };
+        self.follow_version(versions, heap, time, at)
+    }
+
+    /// The current version has been found in `heap`, and read.
+    fn follow_version(&mut self, versions: &mut Versions, heap: usize, time: i64, at: At<'_>) -> Result {
         let is_unseen =
             versions.beginning.and_then(|at| self.row.number(at)).is_some_and(|beginning| beginning >= time);
         let stays = is_unseen || versions.beginning.is_none() && !versions.has_new_key(at.change);
@@ -115,6 +123,16 @@ impl Target {
         at: At<'_>,
         conflicts: &mut Conflicts,
     ) -> Result {
+        // The key's delete may have been lost in a gap, and no unique index would say so.
+        let has_key = self.key_fault.is_none() && !self.binding.announced.whole_row && !self.binding.is_rewrite;
+        if versions.beginning.is_some()
+            && has_key
+            && !new.has_unchanged()
+            && let Some(heap) = self.find_current(versions, new, conflicts.row_by_row)?
+        {
+            conflicts.note_missing(&self.binding);
+            return self.follow_version(versions, heap, time, At { change: Change::Update { old: None, new }, ..at });
+        }
         // A first copy has no row to take over, and no index to find one by.
         let may_take_over = !versions.repeats_keys() && (!self.binding.is_rewrite || conflicts.overrules);
         if may_take_over

@@ -34,6 +34,9 @@ impl Target {
                 return target.overlay(change, conflicts);
             }
             let at = At { commit, change };
+            if let Some(primary_key) = target.stamped_key.clone().filter(|_| conflicts.goes_by_stamps()) {
+                return target.write_latest(&primary_key, at, conflicts);
+            }
             match change {
                 Change::Insert { new } => target.insert(new, at, conflicts),
                 Change::Update { new, .. } => target.update(new, at, conflicts),
@@ -102,7 +105,7 @@ impl Target {
         Ok(())
     }
 
-    fn update(&mut self, new: Tuple<'_>, at: At<'_>, conflicts: &mut Conflicts) -> Result {
+    pub(super) fn update(&mut self, new: Tuple<'_>, at: At<'_>, conflicts: &mut Conflicts) -> Result {
         loop {
             let Some(heap) = self.find(at.change.identity(), conflicts.row_by_row)? else {
                 return if conflicts.inserts_missing(self, at)? { self.insert(new, at, conflicts) } else { Ok(()) };

@@ -97,6 +97,7 @@ impl TableState {
             "UPDATE receiver.table_state SET local_oid = NULL, local_storage = NULL WHERE id = $1::integer",
             &[&self.id],
         )?;
+        spi::execute("DELETE FROM receiver.shard_position WHERE table_id = $1::integer", &[&self.id])?;
         self.local_oid = None;
         self.advance(Event::CopyWanted)?;
         proof::start_over(self.id)
@@ -125,9 +126,17 @@ impl TableState {
     /// The table lacks changes that the stream will not bring.
     pub fn missed_changes(&mut self, subscription: &Subscription, reason: &str, lsn: Lsn) -> Result {
         if subscription.begins_with_copy() {
-            return self.copy_again(subscription, reason, lsn);
+            return self.bring_rows_again(subscription, reason, lsn);
         }
         proof::doubt(self.id, Cause::Gap, reason)
+    }
+
+    /// As `copy_again`, for a table whose columns are in line. One that keeps old rows stays in the stream, and is compared.
+    pub fn bring_rows_again(&mut self, subscription: &Subscription, reason: &str, lsn: Lsn) -> Result {
+        if self.keeps_versions() && self.is_live() {
+            return proof::doubt(self.id, Cause::Gap, reason);
+        }
+        self.copy_again(subscription, reason, lsn)
     }
 
     pub fn forget_parts(&self) -> Result {
@@ -143,6 +152,7 @@ impl TableState {
         self.forget_stash()?;
         super::columns::set_places(self.id, &Default::default())?;
         proof::remove(self.id)?;
+        spi::execute("DELETE FROM receiver.shard_position WHERE table_id = $1::integer", &[&self.id])?;
         watch::changed();
         spi::execute("DELETE FROM receiver.table_state WHERE id = $1::integer", &[&self.id])
     }

@@ -1,13 +1,15 @@
 //! Where a published table goes, and in what form: `map_table` and `map_schema`.
 
 use super::tables::TableState;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::pg::spi;
 use crate::pg::text::{Name, literal, quoted};
+use crate::sqlstate;
 use description::rewrite::mentions;
 use plan::Retention;
+use plan::review::{Masks, Review};
 use serde::{Deserialize, Serialize};
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Constant {
@@ -21,6 +23,12 @@ pub struct Constant {
 pub struct Mapping {
     /// By local column: an expression over the published ones.
     pub columns: BTreeMap<String, String>,
+    pub left_out: BTreeSet<String>,
+    /// Those of the two that a person has given. The others are masks that have followed their values, and NULL for
+    /// what is withheld.
+    pub given: Masks,
+    /// If the subscription has a mask.
+    pub review: Option<Box<Review>>,
     /// The columns that join the key, and tell this source's rows from the others'.
     pub constants: BTreeMap<String, Constant>,
     pub mode: Retention,
@@ -42,6 +50,7 @@ impl Mapping {
                     FROM pg_partition_tree(pg_partition_root(to_regclass($4))) JOIN pg_class c ON c.oid = relid JOIN pg_namespace n ON n.oid = relnamespace)
                 UNION ALL SELECT 2, remote_schema, remote_name FROM receiver.table_map WHERE (subscription, local_schema, local_name) = ($1::integer, $2, $3)
                 UNION ALL SELECT 3, remote_schema, $3 FROM receiver.schema_map WHERE (subscription, local_schema) = ($1::integer, $2)
+                UNION ALL SELECT 4, $2, $3 FROM receiver.review WHERE (subscription, remote_schema, remote_name) = ($1::integer, $2, $3)
             ) m (place) ORDER BY place LIMIT 1";
         if !has_any(subscription)? {
             return Ok(Mapping::default());
@@ -53,7 +62,7 @@ impl Mapping {
 
     /// Whether rows are given other values than the publisher's.
     pub fn computes(&self) -> bool {
-        !self.columns.is_empty() || !self.constants.is_empty()
+        !self.columns.is_empty() || !self.constants.is_empty() || !self.left_out.is_empty()
     }
 
     pub fn is_plain(&self) -> bool {
@@ -62,13 +71,43 @@ impl Mapping {
 
     /// Whether a published value may be one that no table, view or log of this server is to show.
     pub fn may_hide(&self) -> bool {
-        !self.columns.is_empty()
+        !self.columns.is_empty() || !self.left_out.is_empty() || self.review.is_some()
     }
 
-    /// Whether an expression gives this column its value, or may read it.
+    /// Whether this column is left out, or an expression gives it its value or may read it.
     pub fn concerns(&self, column: &str) -> bool {
-        let reads = |sql: &String| mentions(sql, &quoted(column)) || mentions(&sql.to_lowercase(), column);
-        self.columns.contains_key(column) || self.columns.values().any(reads)
+        self.columns.contains_key(column)
+            || self.left_out.contains(column)
+            || self.columns.values().any(|sql| may_read(sql, column))
+    }
+
+    /// As `concerns`, by what a person has given.
+    pub fn names(&self, column: &str) -> bool {
+        self.given.contains_key(column) || self.given.values().flatten().any(|sql| may_read(sql, column))
+    }
+
+    pub fn withholds(&self, column: &str) -> bool {
+        !self.given.contains_key(column) && self.review.as_ref().is_some_and(|review| !review.covers(column))
+    }
+
+    /// Gives NULL to those of these published columns that the review has not even heard of.
+    pub fn withhold_unreviewed<'a>(&mut self, columns: impl IntoIterator<Item = &'a String>) {
+        for column in columns {
+            if self.withholds(column) {
+                self.columns.insert(column.clone(), "NULL".into());
+            }
+        }
+    }
+
+    /// Before rows are read under a snapshot in which the table's columns have these numbers.
+    pub fn require_reviewed(&self, table: &Name, numbers: &BTreeMap<String, i16>) -> Result {
+        let agrees = |review: &Review| numbers.iter().all(|(name, number)| review.numbers.get(name) == Some(number));
+        if self.review.as_deref().is_none_or(agrees) {
+            return Ok(());
+        }
+        let message =
+            format!("table {table} has been altered on the publisher, and its columns have yet to be reviewed");
+        Err(Error::coded(Kind::Publisher, sqlstate::SERIALIZATION_FAILURE, message).hint("Call receiver.wait first."))
     }
 
     /// A condition that holds for this source's rows, deleted ones and old versions too.
@@ -84,11 +123,16 @@ impl Mapping {
     }
 }
 
+pub fn may_read(expression: &str, column: &str) -> bool {
+    mentions(expression, &quoted(column)) || mentions(&expression.to_lowercase(), column)
+}
+
 /// Whether the subscription has any mapping that does more than rename.
 pub fn has_any(subscription: i32) -> Result<bool> {
     let sql = "SELECT EXISTS (SELECT FROM (SELECT subscription, columns, constants, mode FROM receiver.table_map
                                            UNION ALL SELECT subscription, columns, constants, mode FROM receiver.schema_map) m
-                              WHERE subscription = $1::integer AND (columns, constants, mode) <> ('{}', '{}', 'mirror'))";
+                              WHERE subscription = $1::integer AND (columns, constants, coalesce(mode, 'mirror')) <> ('{}', '{}', 'mirror'))
+        OR has_mask FROM receiver.subscription WHERE id = $1::integer";
     Ok(spi::one(sql, &[&subscription])?.flag())
 }
 
@@ -150,7 +194,7 @@ pub fn require_own_constants(mapping: &Mapping, remote: &Name, local: &Name) -> 
 /// Has a table that the publisher has renamed stay where it is, and as it is.
 pub fn pin(state: &TableState, remote: &Name) -> Result {
     let sql = "WITH old AS (DELETE FROM receiver.table_map WHERE (subscription, remote_schema, remote_name) = ($1::integer, $2, $3))
-        INSERT INTO receiver.table_map SELECT $1::integer, $4, $5, $6, $7, m->'columns', m->'constants', m->>'mode', (m->'is_for_schema')::boolean, $9::bigint
+        INSERT INTO receiver.table_map SELECT $1::integer, $4, $5, $6, $7, m->'given', m->'constants', m->>'mode', (m->'is_for_schema')::boolean, $9::bigint
         FROM CAST($8 AS jsonb) m ON CONFLICT DO NOTHING";
     let old = &state.remote;
     let local = &state.local;

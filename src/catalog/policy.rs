@@ -12,6 +12,11 @@ impl TableState {
         Ok(Policy { transform: self.transform(), ..of(&self.mapping, &self.local)? })
     }
 
+    /// It keeps old rows, and a new copy would lose those that come and go while it waits.
+    pub fn keeps_versions(&self) -> bool {
+        self.mapping.mode != plan::Retention::Mirror
+    }
+
     #[inline]
     pub fn transform(&self) -> Transform {
         if self.mapping.computes() || self.has_places { Transform::Mapped } else { Transform::None }

@@ -41,6 +41,14 @@ pub enum Objects {
     All,
 }
 
+/// What becomes of a new table or column, if the subscription has a mask.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Unreviewed {
+    Withhold,
+    Pass,
+}
+
 /// Deliberately not `Debug`: it holds a password.
 #[derive(Clone, Deserialize)]
 pub struct Subscription {
@@ -81,6 +89,9 @@ pub struct Subscription {
     pub audit_seconds: f64,
     /// A switchover or a cutover has given this side to the application.
     pub is_handed_over: bool,
+    /// It has had an expression for a column of the publisher's.
+    pub has_mask: bool,
+    pub unreviewed: Unreviewed,
     pub started: bool,
 }
 
@@ -143,7 +154,7 @@ impl Subscription {
         let format: Format = given.get("format").cloned().map_or(Ok(Format::Pgoutput), serde_json::from_value)?;
         let derived = json!({
             "id": 0, "name": name, "slot_name": name, "publications": [], "plugin": format.traits().default_plugin, "plugin_options": {},
-            "declared": false, "capturing": false, "is_handed_over": false, "owner": owner.to_u32().to_string(),
+            "declared": false, "capturing": false, "is_handed_over": false, "has_mask": false, "owner": owner.to_u32().to_string(),
         });
         let sql = format!(
             "SELECT to_jsonb(defaults) || $1::jsonb || $2::jsonb || jsonb_build_object('created_at', now()) FROM (SELECT {}) defaults",
@@ -165,6 +176,9 @@ impl Subscription {
         let mut subscription: Subscription = row.json()?;
         secrets::open(&mut subscription.conninfo)?;
         subscription.capture_secret.iter_mut().try_for_each(secrets::open)?;
+        if subscription.has_mask {
+            crate::pg::tempfile::encrypt_from_now_on();
+        }
         Ok(subscription)
     }
 

@@ -17,13 +17,14 @@ pub fn subscription(key: Key) -> Result {
             spi::dynamic(&format!("DELETE FROM receiver.{table} WHERE {filter}"), &[&key.id]).map(drop)
         })
     };
-    delete(&["copy_part", "stash", "column_place", "doubt", "table_proof", "table_count"], by_table)?;
+    delete(&["copy_part", "stash", "column_place", "doubt", "table_proof", "table_count", "shard_position"], by_table)?;
     delete(&["parked_change", "parked_key"], by_parked)?;
     let direct = [
         "progress",
         "resync_request",
         "table_map",
         "schema_map",
+        "review",
         "shape",
         "parked_transaction",
         "parked_retry",

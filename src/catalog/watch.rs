@@ -46,12 +46,23 @@ struct Known {
 thread_local! {
     /// With the count of invalidations as of which it holds.
     static KNOWN: RefCell<(u64, HashMap<Oid, Rc<Known>>)> = RefCell::default();
+    /// The subscription that this transaction is handing over.
+    static HANDING_OVER: Cell<Option<i32>> = const { Cell::new(None) };
     static CHECKS_LARGE_OBJECTS: Cell<bool> = const { Cell::new(false) };
 }
 
 /// For whatever changes the answer of `sql/watched.sql`, a table's columns or its notes.
 pub fn changed() {
     writes::signal()
+}
+
+/// The last rows and the sequences' values come at the commit, so until then this session may not write either.
+pub fn refuse_until_commit(subscription: i32) {
+    HANDING_OVER.set(Some(subscription));
+    hooks::at_end_or_undo(|| {
+        HANDING_OVER.set(None);
+        KNOWN.take();
+    });
 }
 
 fn with_our_rights<T>(work: impl FnOnce() -> T) -> T {
@@ -127,7 +138,8 @@ fn known(relation: Oid, invalidations: u64) -> Result<Rc<Known>> {
 fn look_up(relation: Oid) -> Result<Known> {
     let sql = include_str!("../../sql/watched.sql");
     let here = origins::here("").node;
-    let watched: Vec<Watched> = records(spi::latest(sql, &[&relation, &here, &owners::node(), &shared::database()])?)?;
+    let watched: Vec<Watched> =
+        records(spi::latest(sql, &[&relation, &here, &owners::node(), &shared::database(), &HANDING_OVER.get()])?)?;
     let mut replicated = Some(HashSet::new());
     // The partitions of one table have the same columns.
     let mut seen = HashSet::new();

@@ -155,6 +155,7 @@ impl<'a> Comparison<'a> {
         let is_across_versions = reader.connection.server_major() != version::MAJOR as i32;
         let mut all = Vec::new();
         for &(table, state) in tables {
+            state.mapping.require_reviewed(&table.name, &table.membership.numbers)?;
             let columns =
                 Columns::of(table, state, generated.remove(&table.oid).unwrap_or_default(), is_across_versions)?;
             all.push(Comparison::new(subscription, table, state, columns, same_hash)?);

@@ -15,7 +15,7 @@ use crate::pg::{Oid, erase, spi, text};
 use crate::publisher::Reader;
 use crate::publisher::catalog::Published;
 use crate::row::{Field, Param, Row};
-use plan::{Replacement, Transform};
+use plan::{Replacement, Retention, Transform};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::collections::HashMap;
@@ -79,9 +79,8 @@ pub fn table(
     }
     let mut batch = Batch::new(subscription, false);
     batch.conflicts.overrules = true;
-    if is_merged {
-        let now = "SELECT (extract(epoch FROM now() - '2000-01-01 00:00+00') * 1e6)::bigint";
-        batch.conflicts.remote.time = source.reader.connection.one(now, &[])?.value()?;
+    if state.keeps_versions() {
+        batch.conflicts.remote.time = time_of_corrections(source.reader, state)?;
     }
     let tally = if rules.adds_missing && !is_merged && !sources::has_own_rows(state)? {
         insert_all(subscription, source, state, &mut batch)?
@@ -91,6 +90,30 @@ pub fn table(
     };
     as_in_stream(subscription, || batch.end_source_transaction())?;
     batch.close().map(|()| tally)
+}
+
+/// After every version that is here, and before every commit that the snapshot lacks, so that no two versions overlap.
+fn time_of_corrections(reader: &mut Reader, state: &TableState) -> Result<i64> {
+    let in_microseconds = |time: &str| format!("(extract(epoch FROM {time} - '2000-01-01 00:00+00') * 1e6)::bigint");
+    let exporter =
+        "(SELECT max(backend_start) FROM pg_stat_activity WHERE backend_type = 'walsender' AND usename = session_user
+        AND backend_xmin = pg_snapshot_xmin(pg_current_snapshot())::xid AND query ~ '^CREATE_REPLICATION_SLOT|^$')";
+    let asked =
+        reader.connection.one(&format!("SELECT {}", in_microseconds(&format!("coalesce({exporter}, now())"))), &[])?;
+    let mut time: i64 = asked.value()?;
+    if state.mapping.mode == Retention::History {
+        let latest = in_microseconds(&format!(
+            "max(nullif(coalesce({}, {}), '-infinity'))",
+            Retention::VALID_TO,
+            Retention::VALID_FROM
+        ));
+        for share in sources::shares(state)? {
+            let sql =
+                format!("SELECT coalesce({latest} + 1, 0) FROM {} WHERE {}", share.rows, state.mapping.own_rows());
+            time = time.max(crate::row::first(share.read(|| spi::read(&sql, &[]))?).value()?);
+        }
+    }
+    Ok(time)
 }
 
 fn insert_all(

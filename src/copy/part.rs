@@ -150,6 +150,7 @@ fn copy_part(
     progress: &dyn Fn(u64),
 ) -> Result<u64> {
     let published = &part.source.0.table;
+    state.mapping.require_reviewed(&published.name, &published.membership.numbers)?;
     if state.replace_rows {
         // Finds out before the old rows go, rather than after.
         if fetched.is_none() {

@@ -4,9 +4,10 @@ use super::part::Source;
 use super::split::{self, Size};
 use crate::apply::target::Target;
 use crate::apply::truncate::truncate;
+use crate::catalog::mapping::Mapping;
 use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::catalog::tables::{self, Phase, TableState};
-use crate::catalog::{column_history, owners, progress, proof, sources};
+use crate::catalog::{column_history, owners, progress, proof, review, sources};
 use crate::database;
 use crate::error::{Error, Result};
 use crate::pg::text::Name;
@@ -18,7 +19,7 @@ use crate::row::record;
 use crate::schema::create::{self, Within};
 use crate::schema::object::{self, Kind, Object};
 use crate::schema::pending::Awaits;
-use crate::schema::{Ddl, copying, expressions, follow, local, named, poll};
+use crate::schema::{self, Ddl, copying, expressions, follow, local, named, poll};
 use plan::{Sharing, Storage};
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
@@ -52,6 +53,7 @@ pub fn prepare(
         xact::transaction(|| catalog::require_publications(publisher, &subscription.publications))?;
         catalog::published(publisher, &subscription.publications)
     })?;
+    let published = xact::transaction(|| admitted(subscription, published))?;
     let is_first = matches!(scope, Scope::First);
     let at_slot: Vec<Published> = xact::transaction(|| progress::tables_at_slot(subscription.id))?;
     let at_slot: HashMap<u32, Published> = at_slot.into_iter().map(|table| (table.oid, table)).collect();
@@ -144,6 +146,15 @@ pub fn prepare(
     Ok(parts)
 }
 
+fn admitted(subscription: &Subscription, published: Vec<Published>) -> Result<Vec<Published>> {
+    schema::review::follow_catalog(subscription)?;
+    let mut admitted = Vec::new();
+    for table in published {
+        admitted.extend(review::admits(subscription, table.oid)?.then_some(table));
+    }
+    Ok(admitted)
+}
+
 /// For a table that gets no copy: its rows are to be all that the stream has brought since the slot was made.
 fn start_from(job: &Job, at_slot: &Published) -> Result {
     let Some(mut state) = tables::by_id(job.state.id)? else { return Ok(()) };
@@ -231,6 +242,9 @@ fn match_up(
             state.save()?;
         }
         follow::rename(ddl, &mut state, &table.name)?;
+        if subscription.has_mask {
+            state.mapping = Mapping::of(subscription.id, &state.remote)?;
+        }
         let exists = spi::one("SELECT to_regclass($1) IS NOT NULL", &[&state.local.quoted()])?.flag();
         // It has come here as a partition, with the rows that it had then.
         let was_below =
@@ -345,7 +359,7 @@ fn plan_table(
         None => Vec::new(),
         // In one transaction, so that readers see the old rows until they see the new, and a crash mixes none up.
         Some(_) if takes_sql || state.replace_rows || sources::has_own_rows(&state)? => vec![None],
-        Some(size) => split::conditions(reader, table, size, subscription.copy_workers as u64)?,
+        Some(size) => split::conditions(reader, table, &state.mapping, size, subscription.copy_workers as u64)?,
     };
     let sql = "INSERT INTO receiver.copy_part (table_id, source, condition) SELECT $1::integer, $2::jsonb, unnest($3::text[])";
     spi::execute(sql, &[&state.id, &serde_json::to_value(&source)?, &conditions])?;

@@ -9,7 +9,7 @@ use crate::apply::locate::locate_any;
 use crate::apply::target::Target;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::TableState;
-use crate::catalog::{column_history, columns, sources};
+use crate::catalog::{column_history, columns, review, sources};
 use crate::compare::rewrite::{self, Differing, Rules};
 use crate::compare::{self, SAME_TEXT, Snapshotted};
 use crate::error::{Error, Kind, Result};
@@ -71,6 +71,9 @@ fn align(ddl: Ddl<'_>, state: &TableState, source: &Source) -> Result<TableState
 pub fn finish(ddl: Ddl<'_>, state: &mut TableState) -> Result {
     let sql = "SELECT source FROM receiver.copy_part WHERE table_id = $1::integer LIMIT 1";
     let Some(source) = spi::one(sql, &[&state.id])?.json::<Option<Source>>()? else { return Ok(()) };
+    if state.mapping.review.as_ref().is_some_and(|review| !review.masks.is_empty()) {
+        review::forget_old_values(state)?;
+    }
     copying::after_new_rows(ddl, state, &source.objects)?;
     state.membership = state.membership.with_columns_of(&source.table.membership);
     Ok(())

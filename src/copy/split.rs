@@ -1,4 +1,5 @@
 //! Cuts a large table into parts, and puts small ones together.
+use crate::catalog::mapping::Mapping;
 use crate::error::Result;
 use crate::pg::text::{literal, quoted};
 use crate::publisher::Reader;
@@ -59,7 +60,13 @@ pub fn sizes(reader: &mut Reader, tables: Vec<u32>) -> Result<HashMap<u32, Size>
 }
 
 /// Rows move between blocks but not between keys, so only ranges of the key can be finished under another snapshot.
-pub fn conditions(reader: &mut Reader, table: &Published, size: Size, workers: u64) -> Result<Vec<Option<String>>> {
+pub fn conditions(
+    reader: &mut Reader,
+    table: &Published,
+    mapping: &Mapping,
+    size: Size,
+    workers: u64,
+) -> Result<Vec<Option<String>>> {
     let mut count = size.bytes.div_ceil(PART_BYTES).min(MOST_PARTS);
     if count < 2 {
         return Ok(vec![None]);
@@ -77,7 +84,8 @@ pub fn conditions(reader: &mut Reader, table: &Published, size: Size, workers: u
     reader.pin(&[table])?;
     let key: Option<Key> =
         reader.connection.one(leading, &[&table.oid, &table.name.schema, &table.name.name])?.found()?;
-    let key = if table.key().is_empty() { None } else { key };
+    // The bounds are stored, so they must not be hidden values.
+    let key = key.filter(|key| !table.key().is_empty() && !mapping.concerns(&key.column));
     let (column, schema, bounds): (String, &str, Vec<String>) = match &key {
         Some(key) => {
             // Each range of a scattered key reads most of the table's pages.

@@ -1,13 +1,14 @@
 //! The rows that no stream carries: those of unlogged tables, materialized views, and tables that a clone cannot publish.
 //! They come as a repair's do.
 //!
-//! A view's rows are copied, not computed: they are then those that its readers saw, however old or random.
+//! A view's rows are copied, not computed: they are then those that its readers saw, however old or random. Only a mask
+//! has them computed.
 use super::Finding;
 use crate::apply::Triggers;
 use crate::catalog::mapping::Mapping;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Phase, TableState};
-use crate::catalog::{owners, proof, sources};
+use crate::catalog::{self, owners, proof, sources};
 use crate::compare::rewrite::{self, Differing, Rules};
 use crate::compare::{self, Comparison, SAME_TEXT, Snapshotted};
 use crate::error::{Error, Kind, Result};
@@ -20,7 +21,7 @@ use crate::publisher::{Publisher, Reader};
 use crate::row::{self, Json, record, records};
 use crate::schema::create::Within;
 use crate::schema::pending::Awaits;
-use crate::schema::{Ddl, guard, local, parts};
+use crate::schema::{Ddl, guard, local, parts, review};
 use crate::sqlstate;
 use dump::CatalogId;
 use plan::guard::Claim;
@@ -52,9 +53,18 @@ record! { struct Local { oid: Oid, owner: Oid, schema: Oid, is_populated: bool }
 /// Returns those that it could not bring.
 pub fn bring(ddl: Ddl<'_>, publisher: &mut Connection, which: Which, within: Within) -> Result<Vec<Finding>> {
     let mut left = Vec::new();
-    let listed = list(ddl.subscription, publisher, which)?;
+    let mut listed = list(ddl.subscription, publisher, which)?;
     if listed.is_empty() {
         return Ok(left);
+    }
+    if ddl.subscription.has_mask {
+        let reviews = within.run(|| {
+            review::follow_catalog(ddl.subscription).and_then(|()| catalog::review::all(ddl.subscription.id))
+        })?;
+        listed.retain(|remote| {
+            remote.is_view || reviews.get(&remote.table.0.oid).is_some_and(|review| review.is_approved)
+        });
+        listed.sort_by_key(|remote| remote.is_view);
     }
     let mut reader = compare::in_one_time_zone(Reader::open(&Publisher::of(ddl.subscription)?)?);
     // In a switchover's pause, the lock's holder may be waiting for us.
@@ -64,8 +74,12 @@ pub fn bring(ddl: Ddl<'_>, publisher: &mut Connection, which: Which, within: Wit
     let settings = [SAME_TEXT[0], SAME_TEXT[1], ("session_replication_role", "replica"), ("lock_timeout", "200ms")];
     for remote in &listed {
         let attempt = |reader: &mut Reader| {
-            let bring = || xact::with_fresh_snapshot(|| relation(ddl, &subscription, reader, remote, which));
-            within.run(|| xact::subtransaction(|| role::with_settings(&settings, bring)))
+            let bring = || match remote.is_view && subscription.has_mask {
+                true => compute_view(ddl, reader, remote),
+                false => relation(ddl, &subscription, reader, remote, which).map(|()| None),
+            };
+            let bring = || role::with_settings(&settings, || xact::with_fresh_snapshot(bring));
+            within.run(|| xact::subtransaction(bring))?.map_or(Ok(()), Err)
         };
         match reader.in_transaction(attempt) {
             Err(error) if error.passes_by_itself() => return Err(error),
@@ -143,7 +157,13 @@ fn is_cron_job(table: &Name) -> bool {
     *table == Name::new("cron", "job")
 }
 
-fn relation(ddl: Ddl<'_>, subscription: &Rc<Subscription>, reader: &mut Reader, remote: &Remote, which: Which) -> Result {
+fn relation(
+    ddl: Ddl<'_>,
+    subscription: &Rc<Subscription>,
+    reader: &mut Reader,
+    remote: &Remote,
+    which: Which,
+) -> Result {
     let table = &remote.table.0;
     let name = table.name.quoted();
     // One that is not here is a difference between the schemas.
@@ -164,7 +184,8 @@ fn relation(ddl: Ddl<'_>, subscription: &Rc<Subscription>, reader: &mut Reader, 
     }
     let version = version_query(&table.name);
     let round = subscription.audit_round();
-    let there = format!("{round} {} {:?}", version_there(reader, table, &version)?, state.mapping.columns);
+    let expressions = format!("{:?}", state.mapping.columns);
+    let there = format!("{round} {} {expressions}", version_there(reader, table, &version)?);
     let owner = Ownership { role: local.owner, schema: local.schema };
     let both = || {
         Ok::<_, Error>(format!(
@@ -181,10 +202,16 @@ fn relation(ddl: Ddl<'_>, subscription: &Rc<Subscription>, reader: &mut Reader, 
             guard::empty_view(&table.name)?;
             matview::set_populated(local.oid);
         }
+        if subscription.has_mask && !holds_jobs {
+            relax(ddl, &state, &local)?;
+        }
         guard::lift_unvalidated_checks(ddl, &table.name, Awaits::Rows(table.oid))?;
         let mut source = Snapshotted { reader, table, lsn: ddl.lsn };
         xact::with_fresh_snapshot(|| rewrite::table(subscription, &mut source, &state, ALL_ROWS))?;
         parts::pending(ddl, Awaits::Rows(table.oid))?.iter().try_for_each(|check| parts::create(ddl, check))?;
+    }
+    if !state.mapping.columns.is_empty() && stored.as_ref().is_some_and(|stored| !stored.contains(&expressions)) {
+        catalog::review::forget_old_values(&state)?;
     }
     if holds_jobs {
         let active =
@@ -204,6 +231,41 @@ fn relation(ddl: Ddl<'_>, subscription: &Rc<Subscription>, reader: &mut Reader, 
         ));
     }
     owners::set_version(subscription.id, local.oid.to_u32(), Some(&both()?))
+}
+
+/// Under a mask, a view's rows are computed here, from the masked tables. Returns why that has failed and left it empty.
+fn compute_view(ddl: Ddl<'_>, reader: &mut Reader, remote: &Remote) -> Result<Option<Error>> {
+    let table = &remote.table.0;
+    let id = ddl.subscription.id;
+    let Some(local) = spi::one(LOCAL, &[&table.name.quoted(), &true])?.found::<Local>()? else { return Ok(None) };
+    let stored = owners::version(id, local.oid.to_u32())?;
+    let is_users = stored.as_deref().is_none_or(|version| version == owners::WRITTEN_HERE) && local.is_populated;
+    guard::require_copied_rows(ddl, &table.name, is_users)?;
+    if !remote.is_populated {
+        return if local.is_populated { guard::empty_view(&table.name) } else { Ok(()) }.map(|()| None);
+    }
+    let masks = "SELECT sum(hashtext(concat(review->'masks', review->'approved', review->'is_approved'))) FROM receiver.review WHERE subscription = $1::integer";
+    let version =
+        format!("{} {}", version_there(reader, table, &version_query(&table.name))?, spi::one(masks, &[&id])?.text());
+    if local.is_populated && stored.as_ref() == Some(&version) {
+        return Ok(None);
+    }
+    guard::empty_view(&table.name)?;
+    owners::set_version(id, local.oid.to_u32(), Some(&version))?;
+    ddl.attempt(|| ddl.run_in(local.owner, &table.name.schema, &format!("REFRESH MATERIALIZED VIEW {}", table.name)))
+}
+
+/// Hidden values need not pass what the publisher's do.
+fn relax(ddl: Ddl<'_>, state: &TableState, local: &Local) -> Result {
+    let sql = "SELECT format('ALTER COLUMN %I DROP NOT NULL', attname) FROM pg_attribute a
+        WHERE attrelid = $1::oid AND attname = ANY ($2::name[]) AND attnotnull
+          AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = attrelid AND indisprimary AND attnum = ANY (indkey))
+        UNION ALL SELECT format('DROP CONSTRAINT %I', conname) FROM pg_constraint WHERE conrelid = $1::oid AND contype = 'c'
+          AND conkey && ARRAY(SELECT attnum FROM pg_attribute WHERE attrelid = conrelid AND attname = ANY ($2::name[]))";
+    for action in spi::column::<String>(sql, &[&local.oid, &Vec::from_iter(state.mapping.columns.keys())])? {
+        ddl.attempt(|| ddl.run_in(local.owner, &state.local.schema, &format!("ALTER TABLE {} {action}", state.local)))?;
+    }
+    Ok(())
 }
 
 /// Any write changes its answer.
@@ -233,10 +295,13 @@ pub fn note_local_writes(subscription: i32) -> Result {
 
 /// Such a relation is made as the publisher has it, so of its mapping only the expressions for those columns apply.
 fn mapping_of(subscription: &Subscription, table: &Published) -> Result<Mapping> {
-    let Mapping { mut columns, is_for_schema, .. } = Mapping::of(subscription.id, &table.name)?;
+    let Mapping { mut columns, left_out, given, review, is_for_schema, .. } =
+        Mapping::of(subscription.id, &table.name)?;
+    columns.extend(left_out.into_iter().map(|name| (name, "NULL".into())));
     let here = local::columns(&table.name, None)?;
-    columns.retain(|name, _| here.iter().any(|here| here.name == *name));
-    Ok(Mapping { columns, is_for_schema, ..Mapping::default() })
+    let is_published = |name: &String| table.columns.iter().any(|column| column.name == *name);
+    columns.retain(|name, _| is_published(name) || here.iter().any(|here| here.name == *name));
+    Ok(Mapping { columns, given, review, is_for_schema, ..Mapping::default() })
 }
 
 /// TRUNCATE and REFRESH leave nothing for an older snapshot to see.

@@ -174,7 +174,8 @@ impl<'a> Steps<'a> {
         let columns = self.entries.iter().filter(|entry| entry.kind == "COLUMN" && entry.id == added.id);
         for later in columns.skip_while(|entry| entry.name != added.name).skip(1) {
             let column = text::quoted(later.name.get(here.name.len() + 1..).unwrap_or_default());
-            self.ddl.run(self.ddl.subscription.owner(), &format!("ALTER TABLE {table} DROP COLUMN IF EXISTS {column}"))?;
+            self.ddl
+                .run(self.ddl.subscription.owner(), &format!("ALTER TABLE {table} DROP COLUMN IF EXISTS {column}"))?;
         }
         Ok(())
     }

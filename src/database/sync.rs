@@ -21,7 +21,7 @@ use crate::publisher::catalog::PUBLISHED;
 use crate::publisher::{Publisher, Reader, position};
 use crate::schema::create::Within;
 use crate::schema::object::{self, Object};
-use crate::schema::{Ddl, parts, sequences, trust};
+use crate::schema::{Ddl, parts, review, sequences, trust};
 use crate::sqlstate;
 use dump::compare::Difference;
 use dump::{CatalogId, Entry};
@@ -140,6 +140,7 @@ fn bring_objects(
         return Ok(None);
     }
     let ddl = Ddl { subscription, lsn };
+    xact::transaction(|| review::follow_catalog(subscription))?;
     let mut left = xact::transaction(|| publication::unpublished(subscription, publisher))?;
     xact::transaction(|| trust::require_no_foreign_relations(subscription, publisher))?;
     left.extend(xact::transaction(|| cluster::bring(ddl, publisher))?);

@@ -2,14 +2,17 @@
 use super::Finding;
 use crate::catalog::mapping::{self, Mapping};
 use crate::catalog::subscription::Subscription;
-use crate::catalog::{column_history, owners, tables};
+use crate::catalog::{column_history, owners, review, tables};
 use crate::error::Result;
 use crate::pg::spi;
 use crate::pg::text::Name;
 use crate::schema::local;
+use crate::schema::review::names_any;
+use description::rewrite::mentions;
 use dump::compare::{Comparison, Difference};
 use dump::{CatalogId, Entry};
 use plan::guard::Claim;
+use plan::review::Review;
 use std::collections::{HashMap, HashSet};
 
 pub const SUBSCRIBERS_OWN: &str = "extra: it is the subscriber's own";
@@ -39,12 +42,21 @@ pub struct Verdicts {
     with_default: HashSet<(u32, String)>,
     former_partitions: HashSet<u32>,
     is_clone: bool,
+    /// By the publisher's OID.
+    reviews: HashMap<u32, Review>,
+    /// Each as a dump may write it.
+    withheld_tables: Vec<String>,
 }
 
 impl Verdicts {
     pub fn of(subscription: &Subscription, comparison: &Comparison<'_>) -> Result<Verdicts> {
         let id = subscription.id;
+        let reviews = review::all(id)?;
+        let withheld = reviews.values().filter(|review| review.comes && !review.is_approved);
+        let withheld = withheld.filter_map(|review| review.names.last()).map(|(schema, name)| Name::new(schema, name));
         let mut verdicts = Verdicts {
+            withheld_tables: withheld.flat_map(|name| [name.to_string(), name.quoted()]).collect(),
+            reviews,
             claims: owners::all(id)?,
             mapped: HashMap::new(),
             mapped_schemas: mapping::schemas(id)?.into_values().collect(),
@@ -91,6 +103,7 @@ impl Verdicts {
                 true if entry.kind == "EXTENSION" => Verdict::Unavailable,
                 true => Verdict::Silent,
                 false if entry.defines_table() && self.mapped.contains_key(&table) => Verdict::Silent,
+                false if self.is_withheld(entry, table) => Verdict::Silent,
                 false => Verdict::Follow,
             };
         };
@@ -117,6 +130,23 @@ impl Verdicts {
                 Verdict::Silent
             }
             _ => Verdict::SubscribersOwn(is_on_replicated && entry.acts_on_rows()),
+        }
+    }
+
+    /// Whether the publisher's entry is of a withheld table or needs one, or is a rule that a hidden column need not pass.
+    fn is_withheld(&self, entry: &Entry, table: u32) -> bool {
+        let names_table = |sql: &String| self.withheld_tables.iter().any(|name| mentions(sql, name));
+        if !["FUNCTION", "PROCEDURE"].contains(&entry.kind.as_str()) && entry.statements.iter().any(names_table) {
+            return true;
+        }
+        let Some(review) = self.reviews.get(&table) else { return false };
+        let names = |columns: Vec<&String>| entry.statements.iter().any(|sql| names_any(sql, columns.iter().copied()));
+        let left_out = review.masks.iter().filter(|(_, mask)| mask.is_none()).map(|(name, _)| name);
+        match entry.kind.as_str() {
+            "NOT NULL" | "CHECK CONSTRAINT" => names(review.withheld.keys().chain(review.masks.keys()).collect()),
+            "DEFAULT" | "IDENTITY" => names(review.withheld.keys().collect()),
+            "COLUMN" | "TABLE" => false,
+            _ => self.mapped.contains_key(&table) && names(left_out.collect()),
         }
     }
 

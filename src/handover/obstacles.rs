@@ -1,4 +1,5 @@
 //! What keeps a server from being handed over, and which of that a person has waived.
+use crate::catalog::review::{self, Withheld};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::{prepared, tables};
 use crate::database::{self, Finding};
@@ -132,6 +133,11 @@ pub fn parked(subscription: &Subscription) -> Result<Option<Error>> {
 pub fn in_rows(subscription: &Subscription) -> Result<Vec<Obstacle>> {
     let mut all = Vec::from_iter(parked(subscription)?.map(Obstacle::Firm));
     all.extend(found(Cause::Rows, wait::unproven(subscription)?));
+    let withheld = |Withheld { table, column }: Withheld| match column {
+        Some(column) => Finding::new("column", format!("{table}.{column}"), "withheld: receiver.approve lets it come"),
+        None => Finding::new("table", table, "withheld: receiver.approve lets it come"),
+    };
+    all.extend(found(Cause::Rows, review::withheld(subscription)?.into_iter().map(withheld)));
     Ok(all)
 }
 

@@ -4,9 +4,10 @@ use super::preparation::{Version, bring_compared, ddl};
 use super::sequences::{self, Toward};
 use super::{Run, cutover, late};
 use crate::background::to_end;
-use crate::catalog::control;
 use crate::catalog::proof::{self, Wanted};
 use crate::catalog::registry::Entry;
+use crate::catalog::{control, watch};
+use crate::database::contents::Which;
 use crate::error::{Error, Result};
 use crate::pg::{process, spi, xact};
 use crate::publisher::position;
@@ -61,7 +62,7 @@ impl Run {
         }
         let subscription = Rc::clone(&self.subscription);
         let deadline = self.request.deadline;
-        let left = bring_compared(&subscription, &mut self.old()?.connection, crate::database::contents::Which::All, deadline)?;
+        let left = bring_compared(&subscription, &mut self.old()?.connection, Which::All, deadline)?;
         Ok(obstacles::found(Cause::Rows, left))
     }
 
@@ -91,6 +92,9 @@ impl Run {
             cutover::name_left_sequences(subscription, &prepared.found.left_sequences, self.moving.lsn)?;
         }
         xact::make_commit_synchronous();
+        if self.call != Some(Call::CutoverWithoutFence) {
+            watch::refuse_until_commit(subscription.id);
+        }
         database::hand_over(subscription)?;
         subscription.set_started(false)
     }

@@ -64,7 +64,9 @@ impl Run {
         }
         self.start_way_back()?;
         let (mender, fence) = self.mender()?;
-        mender.follow_tables(&mut fence.connection)?;
+        if !mender.get_past_failures(&mut fence.connection)? {
+            mender.follow_tables(&mut fence.connection)?;
+        }
         mender.drain_copies(&mut fence.connection)?;
         let mut findings = mender.settle_doubts(false)?;
         findings.extend(mender.follow_rows(contents::Which::All)?);

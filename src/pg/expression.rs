@@ -53,8 +53,10 @@ impl Expression {
                 .collect();
             let type_oid = sys::exprType(tree);
             let planned = sys::expression_planner(tree.cast());
-            if sys::contain_mutable_functions(planned.cast()) {
-                let hint = "Use only immutable functions, as in a generated column: || for concat, and AT TIME ZONE for a timestamptz.";
+            let judged = sys::copyObjectImpl(planned.cast()).cast();
+            excuse_concatenations(judged, null_mut());
+            if sys::contain_mutable_functions(judged) {
+                let hint = "Use only immutable functions, and concat or format over text and numbers. A timestamptz needs AT TIME ZONE.";
                 return Err(refusal("it could give another answer another time", hint));
             }
             let columns = sys::CreateTemplateTupleDesc(offered.len() as i32);
@@ -102,6 +104,29 @@ impl Expression {
             }
             Some(!is_null)
         })
+    }
+}
+
+/// `concat` and `format` count as stable, since the text of a date depends on settings. Over these types it does not, so
+/// this gives them the number of an immutable function, in a copy that is only judged.
+#[pgrx::pg_guard]
+unsafe extern "C-unwind" fn excuse_concatenations(node: *mut sys::Node, context: *mut std::ffi::c_void) -> bool {
+    use sys::{BOOLOID, BPCHAROID, INT2OID, INT4OID, INT8OID, NUMERICOID, TEXTOID, UNKNOWNOID, UUIDOID, VARCHAROID};
+    let functions = [sys::F_CONCAT, sys::F_CONCAT_WS, sys::F_FORMAT_TEXT, sys::F_FORMAT_TEXT_ANY];
+    let types = [TEXTOID, VARCHAROID, BPCHAROID, UNKNOWNOID, INT2OID, INT4OID, INT8OID, NUMERICOID, BOOLOID, UUIDOID];
+    if node.is_null() {
+        return false;
+    }
+    // SAFETY: a node is read as the type that its tag names.
+    unsafe {
+        if (*node).type_ == sys::NodeTag::T_FuncExpr {
+            let call = &mut *node.cast::<sys::FuncExpr>();
+            let is_plain = |argument: &sys::ListCell| types.contains(&sys::exprType(argument.ptr_value.cast()));
+            if functions.contains(&call.funcid.to_u32()) && cells(call.args).iter().all(is_plain) {
+                call.funcid = sys::F_TEXTCAT.into();
+            }
+        }
+        sys::expression_tree_walker(node, Some(excuse_concatenations), context)
     }
 }
 

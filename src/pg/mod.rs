@@ -39,6 +39,7 @@ pub mod spi;
 pub mod table;
 pub mod tempfile;
 pub mod text;
+pub mod trigger;
 pub mod values;
 pub mod version;
 pub mod writes;

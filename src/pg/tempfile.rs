@@ -1,18 +1,47 @@
 //! A server temporary file that outlives transactions. The server removes it if the process dies.
 use super::memory::Context;
+use chacha20::ChaCha20;
+use chacha20::cipher::{KeyIvInit, StreamCipher, StreamCipherSeek};
 use pgrx::pg_sys as sys;
+use std::cell::Cell;
 
 const SEGMENT: u64 = 1 << 30;
 
-pub struct TempFile(*mut sys::BufFile);
+thread_local!(static ENCRYPTS: Cell<bool> = const { Cell::new(false) });
+
+/// For a process that may hold values which a mask hides. Each file has a key of its own, which is written nowhere.
+pub fn encrypt_from_now_on() {
+    ENCRYPTS.set(true)
+}
+
+pub struct TempFile(*mut sys::BufFile, Option<[u8; 32]>);
+
+/// Encrypts, or decrypts. No place in a file is written twice.
+fn apply_key(key: &[u8; 32], mut offset: u64, mut bytes: &mut [u8]) {
+    while !bytes.is_empty() {
+        let mut nonce = [0; 12];
+        nonce[..8].copy_from_slice(&(offset / SEGMENT).to_be_bytes());
+        let mut cipher = ChaCha20::new(key.into(), &nonce.into());
+        cipher.seek(offset % SEGMENT);
+        let (within, rest) = bytes.split_at_mut(bytes.len().min((SEGMENT - offset % SEGMENT) as usize));
+        cipher.apply_keystream(within);
+        offset += within.len() as u64;
+        bytes = rest;
+    }
+}
 
 impl stream::spool::File for TempFile {
     fn create() -> TempFile {
+        let key = ENCRYPTS.get().then(|| super::shared::random().expect("the system gives random numbers"));
         // SAFETY: allocated for the life of the process, and tied to no resource owner.
-        TempFile(unsafe { Context::top().run(|| sys::BufFileCreateTemp(true)) })
+        TempFile(unsafe { Context::top().run(|| sys::BufFileCreateTemp(true)) }, key)
     }
 
     fn write_at(&mut self, offset: u64, bytes: &[u8]) {
+        let mut bytes = std::borrow::Cow::Borrowed(bytes);
+        if let Some(key) = &self.1 {
+            apply_key(key, offset, bytes.to_mut());
+        }
         self.seek(offset);
         // SAFETY: the length is the slice's, which is only read. A new segment is allocated beside the file.
         unsafe { Context::top().run(|| sys::BufFileWrite(self.0, bytes.as_ptr().cast_mut().cast(), bytes.len())) }
@@ -23,6 +52,9 @@ impl stream::spool::File for TempFile {
         // SAFETY: the length is the slice's.
         let read = unsafe { Context::top().run(|| sys::BufFileRead(self.0, bytes.as_mut_ptr().cast(), bytes.len())) };
         assert_eq!(read, bytes.len(), "a temporary file is shorter than what was written to it");
+        if let Some(key) = &self.1 {
+            apply_key(key, offset, bytes);
+        }
     }
 }
 

@@ -346,7 +346,9 @@ pub(super) unsafe fn on_access(
             OAT_DROP if class == sys::RelationRelationId && is_of_interest(object) => report::for_server(|| {
                 let column = || vec![column_name(object, part)];
                 let has_contents = [sys::RELKIND_RELATION, sys::RELKIND_SEQUENCE, sys::RELKIND_MATVIEW];
-                if !has_contents.contains(&(sys::get_rel_relkind(object) as u8)) || super::hooks::is_dropping_extension() {
+                if !has_contents.contains(&(sys::get_rel_relkind(object) as u8))
+                    || super::hooks::is_dropping_extension()
+                {
                     return Ok(());
                 }
                 watch(object, if part == 0 { Write::Drop } else { Write::Columns(&column) })

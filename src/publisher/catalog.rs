@@ -12,6 +12,20 @@ use stream::Lsn;
 /// Opens a WITH list that has `published` and `announced`, for the publications in `$1`.
 pub const PUBLISHED: &str = include_str!("../../sql/publisher/published.sql");
 
+/// Stands in the catalogs' place for the publication that `clone` would make.
+const IMAGINED: &str = "WITH RECURSIVE pg_publication AS (
+        SELECT p.*, '0'::xid AS xmin FROM jsonb_populate_record(NULL::pg_catalog.pg_publication, '{\"oid\": 1, \"pubname\": \"clone\", \"puballtables\": false,
+            \"pubinsert\": true, \"pubupdate\": true, \"pubdelete\": true, \"pubtruncate\": true, \"pubviaroot\": false}') p
+    ), pg_publication_rel AS NOT MATERIALIZED (
+        SELECT c.oid, 1::oid AS prpubid, c.oid AS prrelid FROM pg_class c WHERE c.oid >= 16384 AND relkind IN ('r', 'p') AND (pg_has_role(relowner, 'USAGE')
+            OR NOT EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e'))
+    ),";
+
+/// As [`PUBLISHED`], for a publication `clone` that is not there.
+pub fn as_if_cloned() -> String {
+    PUBLISHED.replacen("WITH RECURSIVE", IMAGINED, 1)
+}
+
 /// Follows [`PUBLISHED`], and adds `compared`.
 pub const COMPARED: &str = include_str!("../../sql/publisher/compared.sql");
 

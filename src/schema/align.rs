@@ -12,8 +12,9 @@ use crate::error::Result;
 use crate::pg::spi;
 use crate::pg::text::{Name, ident};
 use plan::columns::{LocalColumn, Plan, Source};
+use plan::guard::Claim;
 use plan::parts::{Described, Followed};
-use plan::{Evidence, PartChange, Policy, Sharing, Step, Terms, When};
+use plan::{ColumnChange, Evidence, PartChange, Policy, Sharing, Step, Terms, When};
 
 /// A local table, and the publisher's table that it stands for.
 pub struct LocalTable<'a> {
@@ -100,15 +101,32 @@ impl<'a> LocalTable<'a> {
                 }
             }
         }
-        let mut mapping = match &self.state {
-            Some(state) => expressions::concerned(&state.mapping, columns.now),
-            None => expressions::concerned(&Mapping::of_local(ddl.subscription.id, name)?, columns.now),
+        let mut state = self.state.clone();
+        let mut whole = match &state {
+            Some(state) => state.mapping.clone(),
+            None => Mapping::of_local(ddl.subscription.id, name)?,
         };
-        if let Some((state, sent)) = self.state.as_ref().zip(columns.sent) {
+        whole.withhold_unreviewed(
+            columns.now.iter().filter(|column| column.generated.is_none()).map(|column| &column.name),
+        );
+        let kept = |all: &[Attribute]| {
+            Vec::from_iter(all.iter().filter(|column| !whole.left_out.contains(&column.name)).cloned())
+        };
+        let (followed, now) = (kept(columns.followed), kept(columns.now));
+        let mut mapping = expressions::concerned(&whole, &now);
+        if let Some((state, sent)) = state.as_mut().zip(columns.sent) {
+            state.mapping = whole.clone();
             mapping.filled = expressions::filled(ddl.subscription, state, sent)?;
         }
-        let source = Source { followed: columns.followed, now: columns.now, places: &places, mapping: &mapping };
-        Ok(plan::columns::plan(&here, &source, &others, *terms))
+        let source = Source { followed: &followed, now: &now, places: &places, mapping: &mapping };
+        let mut plan = plan::columns::plan(&here, &source, &others, *terms);
+        // A column that has been left out since the table was made.
+        if terms.when == When::Copying && terms.owners.claim == Claim::Created && terms.policy.sharing == Sharing::Sole
+        {
+            let left = here.iter().filter(|here| whole.left_out.contains(&here.name) && !here.is_built_on);
+            plan.steps.extend(left.map(|here| Step::Column(here.name.clone(), ColumnChange::Drop)));
+        }
+        Ok(plan)
     }
 
     pub fn execute(&self, plan: &Plan) -> Result {
@@ -266,7 +284,7 @@ fn copy_users(ddl: Ddl<'_>, type_name: &Name) -> Result {
     for id in spi::column(sql, &[&ddl.subscription.id, &type_name.quoted()])? {
         match tables::by_id(id)? {
             Some(mut state) if state.is_live() && state.may_replace_rows(ddl.subscription) => {
-                state.copy_again(ddl.subscription, &reason, ddl.lsn)?
+                state.bring_rows_again(ddl.subscription, &reason, ddl.lsn)?
             }
             Some(state) if state.is_live() => proof::doubt(state.id, Cause::Gap, &reason)?,
             Some(state) => state.mark_stale(ddl.lsn)?,

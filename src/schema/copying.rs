@@ -87,7 +87,9 @@ fn align_sent(ddl: Ddl<'_>, state: &TableState, before: &[Column], published: &P
     let numbers = has_numbers.then_some(&published.membership.numbers);
     numbers.iter().try_for_each(|numbers| expressions::require_still_hidden(state, numbers))?;
     let here = local::columns(&state.local, Some(state.id))?;
-    let lacks_column = published.columns.iter().any(|column| here.iter().all(|here| here.name != column.name));
+    let lacks_column = published.columns.iter().any(|column| {
+        !state.mapping.left_out.contains(&column.name) && here.iter().all(|here| here.name != column.name)
+    });
     let mut asked = None;
     if lacks_column && described(state, family).is_none() {
         let described = asked.insert(Described::ask(ddl.subscription, published.oid)?);

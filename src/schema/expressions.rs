@@ -30,9 +30,10 @@ pub fn in_expression(error: Error, column: &str, table: impl std::fmt::Display) 
         return error;
     }
     let hint = error.hint.clone().unwrap_or("Give another with receiver.map_table.".into());
+    let lacks_function = error.is_any(&[sqlstate::UNDEFINED_FUNCTION, sqlstate::INVALID_SCHEMA_NAME]);
     Error::coded(
         Kind::Setup,
-        sqlstate::INVALID_OBJECT_DEFINITION,
+        if lacks_function { sqlstate::UNDEFINED_FUNCTION } else { sqlstate::INVALID_OBJECT_DEFINITION },
         format!("the expression for column {} of {table} cannot be used: {}", ident(column), error.message),
     )
     .hint(hint)
@@ -53,10 +54,17 @@ pub fn compile(
     for (name, sql) in &mapping.columns {
         let compile = || role::run_as_owner(owner, || Expression::compile(sql, &offered));
         let is_published = columns.iter().any(|column| column.name == *name);
+        // A mask whose column has gone waits for the next that has its name. Under another name, that one is withheld.
+        let is_mask =
+            mapping.review.as_ref().is_some_and(|review| review.masks.contains_key(name)) || mapping.withholds(name);
+        if is_mask && !is_published {
+            continue;
+        }
         // What is compiled in a subtransaction ends with it.
         let applies = !mapping.is_for_schema
+            || is_published
             || match xact::subtransaction(|| compile().map(|expression| expression.inputs().len())) {
-                Ok(inputs) if inputs > 0 || is_published => true,
+                Ok(inputs) if inputs > 0 => true,
                 Err(error) if error.code != sqlstate::UNDEFINED_COLUMN => true,
                 _ => is_expected(name)?,
             };
@@ -72,20 +80,30 @@ pub fn compile(
             return Err(in_expression(error, name, table));
         }
         let is_key = |at: usize| columns[at].key;
-        if columns.iter().any(|column| column.key && column.name == *name)
-            && !(expression.inputs().len() > 0 && expression.inputs().all(is_key))
-        {
+        if is_of_key(columns, name) && !(expression.inputs().len() > 0 && expression.inputs().all(is_key)) {
             let reason =
                 "it is of the replica identity, so it has to be made from that alone: a delete brings nothing else";
-            return Err(in_expression(
-                Error::setup(reason, "Use only the key's columns, or REPLICA IDENTITY FULL on the publisher."),
-                name,
-                table,
-            ));
+            let fix = match mapping.withholds(name) {
+                true => "It is withheld. Let it come, with receiver.approve, or give it a mask.",
+                false => "Use only the key's columns, or REPLICA IDENTITY FULL on the publisher.",
+            };
+            return Err(in_expression(Error::setup(reason, fix), name, table));
         }
         compiled.insert(name.clone(), expression);
     }
+    if let Some(name) = mapping.left_out.iter().find(|name| is_of_key(columns, name)) {
+        return Err(Error::setup(
+            format!("column {} of {table} cannot be left out, as it is of the replica identity", ident(name)),
+            "Give it an expression, or use REPLICA IDENTITY FULL on the publisher.",
+        ));
+    }
     Ok(compiled)
+}
+
+/// Where the key is the whole row, rows that end up alike can stand in for each other.
+fn is_of_key(columns: &[Column], name: &str) -> bool {
+    columns.iter().any(|column| column.key && column.name == name)
+        && (columns.len() == 1 || columns.iter().any(|column| !column.key))
 }
 
 /// The table's owner, who runs its expressions.
@@ -127,6 +145,7 @@ pub fn concerned(mapping: &Mapping, columns: &[Attribute]) -> plan::columns::Map
         filled: Vec::new(),
         replaced: mapping.columns.keys().cloned().collect(),
         read: read.collect(),
+        withheld: columns.iter().map(|column| column.name.clone()).filter(|name| mapping.withholds(name)).collect(),
     }
 }
 
@@ -145,7 +164,7 @@ pub fn filled(subscription: &Subscription, state: &TableState, sent: &[Column]) 
             let replaced = sent.iter().find(|column| column.name == name);
             let type_name = expression.type_oid.map(|oid| codec::type_name(oid, -1));
             let type_name = type_name.as_deref().or(replaced.map(|column| column.type_name.as_str())).unwrap_or("text");
-            filled.push(Attribute { not_null: replaced.is_some_and(|column| column.key), ..column(&name, type_name) });
+            filled.push(Attribute { not_null: is_of_key(sent, &name), ..column(&name, type_name) });
         }
     }
     if mapping.mode == Retention::History {
@@ -164,8 +183,8 @@ pub fn filled(subscription: &Subscription, state: &TableState, sent: &[Column]) 
 /// Refuses to go on if a column that an expression reads or replaces has got a name that none does. `now` has the
 /// numbers of the published columns.
 pub fn require_still_hidden(state: &TableState, now: &BTreeMap<String, i16>) -> Result {
-    for (old, number) in state.membership.numbers.iter().filter(|(old, _)| state.mapping.concerns(old)) {
-        if let Some((new, _)) = now.iter().find(|(new, same)| *same == number && !state.mapping.concerns(new)) {
+    for (old, number) in state.membership.numbers.iter().filter(|(old, _)| state.mapping.names(old)) {
+        if let Some((new, _)) = now.iter().find(|(new, same)| *same == number && !state.mapping.names(new)) {
             return Err(Error::setup(
                 format!(
                     "the expression for column {} of {} cannot be used: the publisher has renamed it to {}",

@@ -6,12 +6,13 @@ use super::{Ddl, tenants};
 use crate::catalog::column_history::{self, Column};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Phase, TableState};
-use crate::catalog::{mapping, proof};
+use crate::catalog::{mapping, proof, review};
 use crate::error::{self, Error, Result};
 use crate::sqlstate;
 
 use crate::pg::text::{Name, ident};
 use plan::Sharing;
+use plan::review::Review;
 use stream::Lsn;
 use stream::life::Event;
 
@@ -66,6 +67,16 @@ pub fn follow(
         before_change()?;
         rename(ddl, &mut state, seen.name)?;
     }
+    let is_stray = |review: &Review| seen.columns.iter().any(|column| review.is_stray(&column.name, seen.lsn.0));
+    if state.is_live() && state.mapping.review.as_deref().is_some_and(is_stray) {
+        before_change()?;
+        state.missed_changes(
+            subscription,
+            "it has had a column that could not be told from a withheld one",
+            seen.lsn,
+        )?;
+    }
+    state.mapping.withhold_unreviewed(seen.columns.iter().map(|column| &column.name));
     if state.is_live() && subscription.stream().announces_tables {
         let before = column_history::latest(state.id)?.filter(|columns| !columns.is_empty());
         if before.as_ref().is_none_or(|before| !column_history::same(before, seen.columns)) {
@@ -85,7 +96,9 @@ fn newcomer(ddl: Ddl<'_>, seen: &Seen<'_>) -> Result<TableState> {
     if !(exists || subscription.create_tables && can_copy) {
         return Err(missing_table(&local));
     }
-    let phase = if can_copy && (subscription.copy_data || !exists) { Phase::Waiting } else { Phase::Ready };
+    let was_withheld = review::of(subscription.id, seen.oid)?.is_some_and(|review| review.withheld_since.is_some());
+    let phase =
+        if can_copy && (subscription.copy_data || !exists || was_withheld) { Phase::Waiting } else { Phase::Ready };
     let oid = if subscription.stream().announces_tables { seen.oid } else { 0 };
     let mut state = tables::register(subscription, seen.name, oid, phase)?;
     if phase == Phase::Ready {

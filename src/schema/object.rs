@@ -197,6 +197,7 @@ pub fn ask_about(subscription: &Subscription, keys: &Vec<String>) -> Result<(Vec
 pub fn receive(subscription: &Subscription, objects: &mut Vec<Object>) -> Result {
     objects.iter_mut().for_each(super::localize::respell);
     super::localize::all(subscription.id, objects)?;
+    super::review::scrub(subscription, objects)?;
     // That schema is the extension's here, so a namesake in it does not stand for anything of the publisher's.
     let ddl = super::Ddl { subscription, lsn: Lsn::NONE };
     for object in std::mem::take(objects) {

@@ -137,9 +137,18 @@ fn statements(ddl: Ddl<'_>, table: &Name, part: &Object) -> Result<Option<Vec<St
     }
     let mapping = Mapping::of_local(ddl.subscription.id, table)?;
     let policy = ddl.policy_of(table)?;
+    // A foreign key needs its unique index. Both its ends have the same mask.
+    let is_referenced = |name: &String, sql: &String| {
+        details.unique
+            && mapping.review.as_ref().is_some_and(|review| review.referenced.contains(name))
+            && mapping::may_read(sql, name)
+    };
+    let is_read = |(name, sql): (&String, &String)| {
+        rewrite::mentions(&details.definition, &ident(name)) && !is_referenced(name, sql)
+    };
     let circumstances = Circumstances {
         constants: &constants_of(&mapping),
-        reads_mapped_values: mapping.columns.keys().any(|name| rewrite::mentions(&details.definition, &ident(name))),
+        reads_mapped_values: mapping.columns.iter().any(is_read),
         is_lacked_by_others: policy.sharing == Sharing::Tenant && tenants::is_lacked_by_others(ddl, table, part)?,
     };
     // Under another table's name, an index's own could clash with that of a second mapped table.

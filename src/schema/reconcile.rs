@@ -5,6 +5,7 @@ use super::object::{Details, Object, table_key};
 use super::poll::{self, Findings, names};
 use super::{Ddl, align};
 use crate::catalog::proof::{self, Cause};
+use crate::catalog::review;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Attachment, Membership, Phase, TableState};
 use crate::error::{Error, Result};
@@ -19,6 +20,12 @@ use stream::Lsn;
 /// read. False if a table has changed since its copy began, and has to be looked at again once that is in.
 pub fn reconcile(ddl: Ddl<'_>, published: &[Published], findings: &Findings) -> Result<bool> {
     let Ddl { subscription, lsn } = ddl;
+    super::review::follow_and_copy(ddl)?;
+    let mut admitted = Vec::new();
+    for table in published {
+        admitted.extend(review::admits(subscription, table.oid)?.then_some(table));
+    }
+    let published = &admitted[..];
     if subscription.polls_schema() {
         free_names(ddl, published)?;
     }
@@ -61,7 +68,7 @@ pub fn reconcile(ddl: Ddl<'_>, published: &[Published], findings: &Findings) -> 
 }
 
 /// A table that waits for its copy is not followed, but its copier will want its name.
-fn free_names(ddl: Ddl<'_>, published: &[Published]) -> Result {
+fn free_names(ddl: Ddl<'_>, published: &[&Published]) -> Result {
     let states = tables::all(ddl.subscription.id)?;
     let holders: HashMap<&Name, &TableState> = states.iter().map(|state| (&state.remote, state)).collect();
     for table in published {

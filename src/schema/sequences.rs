@@ -47,7 +47,9 @@ const LOCAL: &str = "SELECT s.seqrelid::regclass, value, seqincrement > 0,
         CASE WHEN value IS NULL THEN false
              WHEN seqcycle AND $4::boolean THEN value IS DISTINCT FROM pg_sequence_last_value(s.seqrelid)
              ELSE coalesce(sign(seqincrement) * (value::numeric - pg_sequence_last_value(s.seqrelid)) > 0, true) END, r.name,
-        seqcycle AND $4::boolean, r.oid, s.seqrelid
+        seqcycle AND $4::boolean, r.oid, s.seqrelid,
+        CASE WHEN NOT seqcycle AND ($5::boolean OR NOT EXISTS (
+            SELECT FROM receiver.owned_object WHERE (object, class) = (s.seqrelid, 'pg_class'::regclass) AND is_created)) THEN seqincrement ELSE 1 END
     FROM (SELECT *, count(*) OVER (PARTITION BY tab, col) = 1 AS is_only
           FROM jsonb_to_recordset($2::jsonb) r (oid bigint, name text, tab bigint, col text, value bigint, called boolean)) r
     LEFT JOIN receiver.table_state t ON t.subscription = $1::integer AND t.remote_oid = r.tab
@@ -59,6 +61,8 @@ record! {
     struct Local {
         name: String, value: Option<i64>, ascends: bool, can_be_set: bool, called: bool, is_behind: bool, remote_name: String,
         may_go_back: bool, remote_oid: u32, oid: u32,
+        /// It moves by whole steps of this size, so that sequences which were set apart give no value twice.
+        step: i64,
     }
 }
 
@@ -130,9 +134,10 @@ fn set(subscription: &Subscription, mut all: Vec<Sequence>, effort: Effort) -> R
         // No roll-back undoes `setval`.
         xact::without_keeping_locks(|| {
             let is_thorough = effort == Effort::Thorough;
-            for local in
-                records::<Local>(spi::query(LOCAL, &[&subscription.id, &some, &subscription.owner(), &is_thorough])?)?
-            {
+            for local in records::<Local>(spi::query(
+                LOCAL,
+                &[&subscription.id, &some, &subscription.owner(), &is_thorough, &subscription.expects_writes()],
+            )?)? {
                 if local.is_behind && !local.can_be_set {
                     failure.get_or_insert_with(|| out_of_range(&local));
                 } else if local.is_behind {
@@ -158,10 +163,11 @@ fn move_up(local: &Local) -> Result<bool> {
     let before = if local.ascends { "<" } else { ">" };
     let behind = if local.may_go_back { "<>" } else { before };
     let sql = format!(
-        "SELECT setval($1::regclass, $2::bigint, $3::boolean) FROM {} WHERE last_value {behind} $2::bigint OR last_value = $2::bigint AND NOT is_called AND $3::boolean",
+        "SELECT setval($1::regclass, (last_value + ceil(($2::numeric - last_value) / $4::bigint) * $4::bigint)::bigint, $3::boolean)
+         FROM {} WHERE last_value {behind} $2::bigint OR last_value = $2::bigint AND NOT is_called AND $3::boolean",
         local.name
     );
-    Ok(!spi::dynamic(&sql, &[&local.name, &local.value, &local.called])?.is_empty())
+    Ok(!spi::dynamic(&sql, &[&local.name, &local.value, &local.called, &local.step])?.is_empty())
 }
 
 fn out_of_range(Local { name, value, .. }: &Local) -> Error {

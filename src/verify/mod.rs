@@ -10,7 +10,7 @@ use crate::catalog::policy;
 use crate::catalog::proof::{self, Covered};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Membership, Phase, TableState};
-use crate::catalog::{control, origins};
+use crate::catalog::{control, origins, review};
 use crate::compare::{Comparison, SAME_TEXT, Tally};
 use crate::copy::split;
 use crate::error::{Error, Result};
@@ -34,7 +34,7 @@ fn chosen(subscription: &Subscription, table: Option<Name>) -> Result<Vec<TableS
     if xact::keeps_one_snapshot() {
         return Err(Error::setup("comparing takes snapshots of its own", "Call it in a READ COMMITTED transaction."));
     }
-    let (mut states, published) = match table {
+    let (mut states, mut published) = match table {
         Some(name) => (vec![tables::named(subscription, &name)?], Vec::new()),
         None => (
             tables::all(subscription.id)?,
@@ -42,6 +42,10 @@ fn chosen(subscription: &Subscription, table: Option<Name>) -> Result<Vec<TableS
         ),
     };
     states.retain(|state| state.state != Phase::Unpublished);
+    if subscription.has_mask {
+        let reviews = review::all(subscription.id)?;
+        published.retain(|table| reviews.get(&table.oid).is_some_and(|review| review.is_approved));
+    }
     states.sort_by_key(|state| state.remote.to_string());
     let live: HashSet<&Name> = states.iter().filter(|state| state.is_live()).map(|state| &state.remote).collect();
     let mut wanted = states.iter().map(|state| &state.remote).chain(published.iter().map(|table| &table.name));

@@ -7,8 +7,8 @@ use crate::catalog::due::{self, Due};
 use crate::catalog::moves::Move;
 use crate::catalog::proof::{self, Cause};
 use crate::catalog::registry::{Failure, State};
-use crate::catalog::subscription::Subscription;
-use crate::catalog::{origins, owners, tables};
+use crate::catalog::subscription::{OnConflict, Subscription};
+use crate::catalog::{origins, owners, stamps, tables};
 use crate::error::{Error, Kind, Result};
 use crate::orders::{self, Task};
 use crate::pg::{hooks, process, report, xact};
@@ -236,6 +236,9 @@ impl Check {
             xact::transaction(|| proof::follow_local_storage(subscription.id))?;
         }
         xact::transaction(|| note_unsent_changes(&subscription, &catalog.tables))?;
+        if subscription.on_conflict == OnConflict::LatestWins {
+            xact::transaction(stamps::sweep)?;
+        }
         let has_way_back = xact::transaction(|| Move::of(&subscription))?.has_way_back;
         if catalog.has_fence || has_way_back {
             // One at a time, since each may wait for a while.

@@ -74,6 +74,7 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
     let stored_by = xact::last_commit();
     xact::transaction(|| history::set_session_start(key.id, position))?;
     let mut applier = Applier::new(Rc::clone(subscription), started.publisher)?;
+    applier.trust_reviews_until(started.reviewed_until);
     if subscription.stream().announces_tables && !memory.needs_text {
         applier.expect_binary(started.walsender.server_major());
     }

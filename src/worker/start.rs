@@ -1,6 +1,6 @@
 //! Everything before the stream: the slot, the first copy, and the proof that no change has been missed.
 use super::history::{self, gap};
-use crate::apply::commit_at;
+use crate::apply::{commit_at, sets};
 use crate::background::to_end;
 use crate::catalog::progress::{self, Stage};
 use crate::catalog::proof::{self, Cause};
@@ -16,7 +16,7 @@ use crate::pg::text::{self, literal};
 use crate::pg::{origin, process, report, spi, table, xact};
 use crate::publisher::replication::{self, Snapshot, System};
 use crate::publisher::{Publisher, catalog, retention};
-use crate::schema::{capture, changeover};
+use crate::schema::{Ddl, capture, changeover, review};
 use crate::sqlstate;
 use std::rc::Rc;
 use stream::Lsn;
@@ -29,6 +29,8 @@ pub struct Started {
     pub position: Lsn,
     /// How far the slot has been acknowledged, if the publisher says.
     pub confirmed: Lsn,
+    /// The publisher's position before its tables were reviewed.
+    pub reviewed_until: Lsn,
 }
 
 pub fn start(subscription: &Rc<Subscription>, binary: bool) -> Result<Started> {
@@ -59,6 +61,7 @@ pub fn start(subscription: &Rc<Subscription>, binary: bool) -> Result<Started> {
     };
     store(stage, position)?;
     xact::transaction(|| changeover::follow(subscription, stage, position))?;
+    xact::transaction(|| review::follow_and_copy(Ddl { subscription, lsn: position }))?;
 
     let capture_secret = if subscription.capturing { subscription.capture_secret.as_ref() } else { None };
     if let Some(secret) = capture_secret
@@ -91,12 +94,13 @@ pub fn start(subscription: &Rc<Subscription>, binary: bool) -> Result<Started> {
         }
         store(Stage::Streaming, position)?;
     }
+    xact::transaction(|| sets::look_for_losses(subscription, position))?;
     let confirmed = open_stream(subscription, &mut walsender, position, binary)?;
     let start = position.max(confirmed);
     if start != position {
         store(Stage::Streaming, start)?;
     }
-    Ok(Started { walsender, publisher: hop, position: start, confirmed })
+    Ok(Started { walsender, publisher: hop, position: start, confirmed, reviewed_until: system.position })
 }
 
 fn require_usable(subscription: &Subscription) -> Result {

@@ -3,9 +3,9 @@ use super::auditor::Auditor;
 use super::check::Check;
 use super::helpers;
 use crate::apply::{Applier, stash};
-use crate::catalog::life;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Phase, TableState};
+use crate::catalog::{life, stamps};
 use crate::database::sync;
 use crate::error::{Error, Result};
 use crate::orders::{self, Task};
@@ -227,6 +227,7 @@ fn review(applier: &mut Applier, position: Lsn, copier: &mut Copier, reviewed: &
     let (ready, left): (Vec<TableState>, Vec<TableState>) =
         unready()?.into_iter().partition(|table| table.is_live() && position >= table.mixed_until);
     xact::transaction(|| ready.into_iter().try_for_each(|mut table| table.advance(Event::CaughtUp)))?;
+    xact::transaction(stamps::place_triggers)?;
     if left.is_empty() {
         let ddl = Ddl { subscription: &subscription, lsn: position };
         for part in xact::transaction(|| parts::pending(ddl, Awaits::AllTables))? {

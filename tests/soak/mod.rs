@@ -59,6 +59,11 @@ fn the_long_run() {
                 while let Some(seed) = next_seed() {
                     let events = std::panic::catch_unwind(|| {
                         moves::run(seed, 2);
+                        match seed % 3 {
+                            0 => crate::privacy::run(seed),
+                            1 => crate::shards::run(seed),
+                            _ => crate::convergence::run(seed, seed.is_multiple_of(2)),
+                        }
                         Round::run(seed, FAULTS_A_ROUND)
                     });
                     for event in events.inspect_err(|_| failed.lock().unwrap().push(seed)).unwrap_or_default() {

@@ -104,7 +104,7 @@ impl Round {
         let parks = random.bool();
         let captures = random.bool();
         let options = format!(
-            "plugin => '{}', apply_workers => {}, copy_workers => {}, on_error => '{}', on_conflict => '{}', two_phase => {}, audit => '3 s'",
+            "plugin => '{}', apply_workers => {}, copy_workers => {}, on_error => '{}', on_conflict => '{}', two_phase => {}, audit => '3 s', unreviewed => 'pass'",
             random.choice(["pgoutput", "pg_receiver"]).unwrap(),
             random.choice([1, 3]).unwrap(),
             random.choice([1, 2]).unwrap(),

@@ -23,7 +23,7 @@ pub(crate) fn name_length(text: &str) -> usize {
 }
 
 /// Cuts a definition into strings, names with their schemas, and single characters.
-fn tokens(mut text: &str) -> impl Iterator<Item = &str> {
+pub fn tokens(mut text: &str) -> impl Iterator<Item = &str> {
     std::iter::from_fn(move || {
         let first = text.chars().next()?;
         let mut length = if first == '\'' { quoted_length(text, '\'') } else { name_length(text) };

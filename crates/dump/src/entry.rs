@@ -211,7 +211,11 @@ fn is_plumbing(item: &Item, publications: &[String]) -> bool {
                     || item.name.rsplit_once('_').is_some_and(|(schema, _event)| is_derived(schema, "receiver_ddl_"))
             }
             "EXTENSION" => item.name == "pg_receiver",
-            "TRIGGER" => item.name.rsplit(' ').next().is_some_and(|name| name.starts_with(FENCE)),
+            "TRIGGER" => item
+                .name
+                .rsplit(' ')
+                .next()
+                .is_some_and(|name| name.starts_with(FENCE) || name.starts_with("_pg_receiver_stamp")),
             "PUBLICATION" => is_derived(&item.name, "pg_receiver_") || publications.contains(&item.name),
             _ => false,
         }

@@ -95,3 +95,11 @@ pub fn withheld(statement: &str) -> Option<String> {
     let (before, after) = scan::split(statement, " ENABLE ALWAYS").or(scan::split(statement, " ENABLE REPLICA"))?;
     Some(format!("{before} ENABLE{after}"))
 }
+
+/// What detaches a partition again.
+pub fn attachment(entry: &Entry) -> Option<Vec<String>> {
+    let (parent, rest) =
+        scan::split(entry.statements.first().filter(|_| entry.kind == "TABLE ATTACH")?, " ATTACH PARTITION ")?;
+    let (partition, _bound) = scan::split(rest, " FOR VALUES ").or_else(|| scan::split(rest, " DEFAULT"))?;
+    Some(vec![format!("{parent} DETACH PARTITION {partition}")])
+}

@@ -4,7 +4,7 @@
 //! all: every column that any has, in a type that holds the values of each, and no rule that only some of them pass.
 use crate::guard::{self, Claim, Loss};
 use crate::places::Placed;
-use crate::{ColumnChange, Evidence, OldValues, Sharing, Step, Terms, When};
+use crate::{ColumnChange, Evidence, OldValues, Sharing, Step, Storage, Terms, When};
 use description::widen::{self, common_type};
 use description::{Attribute, earlier, plain_type, rewrite};
 use serde::{Deserialize, Serialize};
@@ -50,6 +50,8 @@ pub struct Mapping {
     /// The published columns whose values an expression replaces, and those that one reads.
     pub replaced: Vec<String>,
     pub read: Vec<String>,
+    /// Those of them that are NULL in every row, old ones too.
+    pub withheld: Vec<String>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -142,6 +144,11 @@ impl Planner<'_> {
         self.terms.policy.sharing == Sharing::Tenant
     }
 
+    /// Its rows are on other servers, where no default here reaches them.
+    fn is_elsewhere(&self) -> bool {
+        self.terms.policy.storage == Storage::Sql
+    }
+
     fn may_drop(&self) -> bool {
         guard::objection(Loss::Object, self.terms.owners, self.terms.evidence).is_none()
     }
@@ -231,8 +238,12 @@ impl Planner<'_> {
         if has_old_values && column.generated.is_none() && !was_dropped_here {
             return Some("a column that it once had is back, or another has taken its name");
         }
+        if self.source.mapping.withheld.contains(&column.name) {
+            return None;
+        }
         let has_values = column.missing.is_some() || column.generated.is_some() && here.generated.is_none();
-        (self.is_mapped(column) || has_values && self.terms.policy.holds_other_rows()).then_some(NO_DEFAULT_WOULD_DO)
+        (self.is_mapped(column) || has_values && (self.terms.policy.holds_other_rows() || self.is_elsewhere()))
+            .then_some(NO_DEFAULT_WOULD_DO)
     }
 
     fn add(&mut self, column: &Attribute, name: &str, is_new: bool) {
@@ -248,9 +259,16 @@ impl Planner<'_> {
         if self.is_shared() || self.is_mapped(column) {
             let type_name = filled.unwrap_or(column).type_name.clone();
             added = Attribute { name: name.into(), type_name, ..Attribute::default() };
-            if is_new && (self.is_mapped(column) || column.missing.is_some() || column.generated.is_some()) {
+            let is_withheld = mapping.withheld.contains(&column.name);
+            if is_new
+                && !is_withheld
+                && (self.is_mapped(column) || column.missing.is_some() || column.generated.is_some())
+            {
                 self.steps.push(Step::CopyAgain(NO_DEFAULT_WOULD_DO));
             }
+        }
+        if is_new && self.is_elsewhere() && added.missing.is_some() {
+            self.steps.push(Step::CopyAgain(NO_DEFAULT_WOULD_DO));
         }
         self.change(name, ColumnChange::Add(Box::new(added.clone())));
         self.tighten(column, &added, name);

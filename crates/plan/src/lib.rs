@@ -16,6 +16,8 @@ pub mod objects;
 pub mod parts;
 mod places;
 mod policy;
+pub mod review;
+pub mod spelling;
 mod step;
 
 pub use policy::{Policy, Replacement, Retention, Sharing, Storage, Transform};

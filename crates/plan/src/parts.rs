@@ -120,7 +120,8 @@ pub fn form(described: Described<'_>, policy: Policy, circumstances: &Circumstan
     let led = rewrite::lead_with(&part.definition, circumstances.constants);
     let columns = rewrite::first_list(&led).unwrap_or_default().1;
     match kind {
-        Kind::Check if !fits_all_values => Form::LeftOut,
+        // Ending an old row writes it again.
+        Kind::Check if !fits_all_values || keeps_old_rows && part.not_valid => Form::LeftOut,
         Kind::ForeignKey if keeps_old_rows || circumstances.is_lacked_by_others => Form::LeftOut,
         _ if !part.unique => Form::Enforced(part.definition.clone()),
         _ if part.definition.starts_with("EXCLUDE") && (policy.holds_other_rows() || !fits_all_values) => Form::LeftOut,

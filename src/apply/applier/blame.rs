@@ -22,6 +22,9 @@ impl Applier {
         let (doing, key) = match Message::parse(message.unwrap_or_default()) {
             Ok(Message::Change { relation, change }) => {
                 let key = |table: &Announced| {
+                    if self.subscription.has_mask {
+                        return None;
+                    }
                     let show = || render::key_text(table, change.identity());
                     xact::transaction(|| Ok((!Mapping::of(self.subscription.id, &table.name)?.may_hide()).then(show)))
                         .ok()?

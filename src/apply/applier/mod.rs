@@ -78,6 +78,11 @@ impl Applier {
         self.relations.binary_from = Some(major)
     }
 
+    /// The reviews have been revised since the publisher was at `lsn`.
+    pub fn trust_reviews_until(&mut self, lsn: Lsn) {
+        self.relations.reviewed_until = lsn
+    }
+
     /// Moves whenever the state of a table may have.
     pub fn table_changes(&self) -> u64 {
         self.relations.changes

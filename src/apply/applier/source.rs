@@ -277,6 +277,9 @@ impl Applier {
         if self.batch.parking.take().is_some() {
             self.relations.reload();
         }
-        Ok(self.current.ends_batch || is_due || settings::batch_time().is_zero())
+        Ok(std::mem::take(&mut self.batch.has_parked_for_shards)
+            || self.current.ends_batch
+            || is_due
+            || settings::batch_time().is_zero())
     }
 }

@@ -127,6 +127,9 @@ impl Applier {
     }
 
     fn may_hide(&self, announced: &Announced) -> Result<bool> {
+        if self.subscription.has_mask {
+            return Ok(true);
+        }
         if let Some(binding) = self.relations.settled(announced.id) {
             return Ok(binding.table.mapping.may_hide());
         }
@@ -169,7 +172,12 @@ impl Applier {
                     format!("To do without that transaction, call receiver.skip with {lsn}, and then receiver.repair."),
                 )
             };
-            let mut table = tables::by_oid(self.subscription.id, relation)?.ok_or_else(unknown)?;
+            let known = tables::by_oid(self.subscription.id, relation)?;
+            // Such a table has yet to be copied, if it is to come at all.
+            if known.is_none() && self.subscription.has_mask && self.subscription.copy_data {
+                continue;
+            }
+            let mut table = known.ok_or_else(unknown)?;
             if table.state != tables::Phase::Unpublished && table.from_lsn <= lsn {
                 let reason = "the server has restarted, and with that lost the changes of a prepared transaction";
                 table.copy_again(&self.subscription, reason, lsn)?;

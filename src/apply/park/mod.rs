@@ -5,7 +5,7 @@
 mod retry;
 mod turn;
 
-pub use retry::{note_retry, note_rows_found, retry};
+pub use retry::{note_retry, note_rows_found, retry, tuple};
 pub use turn::{behind, earlier_freeing, require_turn};
 
 use super::binding::Binding;

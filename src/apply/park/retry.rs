@@ -136,7 +136,11 @@ impl Retry<'_> {
     fn guard_newer_rows(&self, table: &TableState) -> Result {
         let is_newer = "age(xmin) < (SELECT age(parked_by::xid) FROM receiver.parked_transaction WHERE id = $1::bigint)
             AND xmin NOT IN (SELECT xid::xid FROM receiver.parked_retry)";
-        if policy::storage(&table.local)? == Storage::Sql || !sources::has_own_rows_where(table, is_newer, &[&self.id])?
+        let keeps_newer_rows =
+            self.subscription.on_conflict == OnConflict::LatestWins && !unique_key(table)?.is_empty();
+        if keeps_newer_rows
+            || policy::storage(&table.local)? == Storage::Sql
+            || !sources::has_own_rows_where(table, is_newer, &[&self.id])?
         {
             return Ok(());
         }
@@ -220,7 +224,7 @@ pub fn note_rows_found(subscription: &Subscription, table: &TableState) -> Resul
     Ok(())
 }
 
-fn tuple<'a>(table: &Announced, row: &Map<String, Json>, buffer: &'a mut Vec<u8>) -> Tuple<'a> {
+pub fn tuple<'a>(table: &Announced, row: &Map<String, Json>, buffer: &'a mut Vec<u8>) -> Tuple<'a> {
     let text = |value: &Json| match value {
         Json::Null => None,
         Json::String(value) => Some(text::encode(value).into_owned()),

@@ -16,6 +16,7 @@ use crate::error::{Error, Kind, Result};
 use crate::sqlstate;
 use plan::Retention;
 use shards::Shards;
+pub use shards::look_for_losses;
 use statements::{Cell, Destination, Row, Statements};
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -29,8 +30,8 @@ pub struct SetWriter {
     on_conflict: OnConflict,
     statements: Statements,
     shards: Shards,
-    /// By published column.
-    narrowings: Vec<Option<Narrowing>>,
+    /// By published column: for its type here, and for those on the shards.
+    narrowings: Vec<Vec<Narrowing>>,
 }
 
 /// What some changes to one key amount to.
@@ -72,7 +73,11 @@ impl SetWriter {
         let parked = conflicts.since.as_ref().map(|since| since.parked);
         let shards = Shards::open(state, &statements, parked, !binding.is_rewrite)?;
         let columns = binding.announced.columns.iter().zip(statements.types());
-        let narrowings = columns.map(|(column, (oid, typmod))| Narrowing::of(state, column, oid, typmod)).collect();
+        let narrowings = columns
+            .map(|(column, types)| {
+                types.iter().filter_map(|&(oid, typmod)| Narrowing::of(state, column, oid, typmod)).collect()
+            })
+            .collect();
         Ok(SetWriter {
             binding,
             queue: Queue::default(),
@@ -87,7 +92,19 @@ impl SetWriter {
         render::texts(&self.binding.announced, tuple).map(|text| text.map_or(Cell::Unchanged, Cell::Sent)).collect()
     }
 
+    /// A trigger on a shard may look at other rows, so no change is held.
+    pub fn is_in_turn(&self) -> bool {
+        self.statements.has_shard_triggers
+    }
+
+    pub fn note_parked(&self, commit: Lsn) -> Result {
+        self.shards.note_parked(commit)
+    }
+
     pub fn flush(&mut self, conflicts: &mut Conflicts) -> Result {
+        if std::mem::take(&mut self.shards.has_lost_rows) {
+            conflicts.ask_for_copy(&self.binding, shards::LOST_ROWS)?;
+        }
         let queue = std::mem::take(&mut self.queue);
         let mut changes = queue
             .iter()

@@ -3,33 +3,23 @@
 //! `postgres_fdw` commits each server just before the local commit, and not atomically with it. So a shard keeps, for
 //! each table, the last source commit that it has, written in the same transaction as the rows. After a crash the
 //! stream starts again from the local position, and a shard that is ahead of it is left out until it is not.
+//!
+//! This side remembers those positions too, so a shard that has been restored to an earlier time is noticed.
 use super::statements::{Destination, Statements};
-use crate::catalog::origins;
-use crate::catalog::tables::TableState;
+use crate::apply::binding::{Announced, Binding, Form};
+use crate::catalog::subscription::Subscription;
+use crate::catalog::tables::{self, TableState};
 use crate::error::{Error, Result};
 use crate::pg::text::{ident, literal};
-use crate::pg::{Oid, process, role, spi, table, xact};
-use crate::publisher::Publisher;
-use crate::row::{record, records};
+use crate::pg::{Oid, process, spi, table, xact};
+use crate::schema::shards::{self, Leaf};
 use crate::sqlstate;
+use std::rc::Rc;
 use stream::Lsn;
 
+pub const LOST_ROWS: &str = "a shard has gone back in time";
+
 const COLUMNS: &str = "(source text PRIMARY KEY, lsn pg_lsn NOT NULL, earlier pg_lsn NOT NULL, writer text NOT NULL)";
-
-/// The partitions at the bottom, or the table itself; and any foreign table under a view.
-const LEAVES: &str = "WITH RECURSIVE below (oid) AS (
-        SELECT $1::oid
-        UNION SELECT next FROM below, LATERAL (
-            SELECT inhrelid FROM pg_inherits JOIN pg_class p ON p.oid = inhparent WHERE inhparent = below.oid AND relkind = 'p'
-            UNION ALL SELECT refobjid FROM pg_rewrite w JOIN pg_depend ON (classid, objid, refclassid) = (w.tableoid, w.oid, 'pg_class'::regclass)
-            WHERE ev_class = below.oid) n (next))
-    SELECT c.oid::regclass, coalesce(pg_get_partition_constraintdef(c.oid), 'true'), ftserver,
-           (SELECT probin LIKE '%postgres_fdw' FROM pg_foreign_server s JOIN pg_foreign_data_wrapper w ON w.oid = srvfdw JOIN pg_proc p ON p.oid = fdwhandler WHERE s.oid = ftserver),
-           coalesce((SELECT option_value FROM pg_options_to_table(ftoptions) WHERE option_name = 'schema_name'), nspname)
-    FROM below JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace LEFT JOIN pg_foreign_table ON ftrelid = c.oid
-    WHERE relkind IN ('r', 'f') ORDER BY ftserver, c.oid";
-
-record! { struct Leaf { name: String, bound: String, server: Option<Oid>, is_postgres: bool, schema: String } }
 
 struct Shard {
     server: Oid,
@@ -39,6 +29,8 @@ struct Shard {
     /// It had every commit up to this one when the local transaction began.
     has: Lsn,
     has_row: bool,
+    /// The key of this table's position in the stream.
+    stream: String,
 }
 
 pub struct Shards {
@@ -46,6 +38,9 @@ pub struct Shards {
     shards: Vec<Shard>,
     /// Stands for the local transaction. Its ID could be given out again after a crash.
     writer: String,
+    table: i32,
+    is_retry: bool,
+    pub has_lost_rows: bool,
 }
 
 impl Shards {
@@ -56,7 +51,7 @@ impl Shards {
         parked: Option<i64>,
         keeps_positions: bool,
     ) -> Result<Shards> {
-        let leaves: Vec<Leaf> = records(spi::query(LEAVES, &[&statements.oid])?)?;
+        let leaves = shards::leaves(statements.oid)?;
         let is_view = table::kind_and_owner(statements.oid).0 == b'v';
         if let Some(leaf) = leaves.iter().find(|leaf| leaf.server.is_some() && (is_view || !leaf.is_postgres)) {
             return Err(Error::setup(
@@ -81,6 +76,7 @@ impl Shards {
         }
         let writer = format!("{} {}", process::pid(), spi::one("SELECT extract(epoch FROM now())", &[])?.text());
         let mut shards = Vec::new();
+        let mut has_lost_rows = false;
         if keeps_positions {
             for of_server in leaves.chunk_by(|one, next| one.server == next.server) {
                 let (Some(server), schema) = (of_server[0].server, &of_server[0].schema) else { continue };
@@ -88,8 +84,11 @@ impl Shards {
                 let pair = "SELECT extract(epoch FROM created_at) || ' ' || srvname FROM receiver.subscription, pg_foreign_server s
                 WHERE id = $1::integer AND s.oid = $2::oid";
                 let pair = spi::one(pair, &[&state.subscription, &server])?;
-                let source = format!("{} {} {} {}", pair.text(), state.id, state.generation, parked.unwrap_or(0));
-                let positions = positions_of(server, schema, statements.owner.role)?;
+                let source_of = |parked: i64| format!("{} {} {} {parked}", pair.text(), state.id, state.generation);
+                let (source, stream) = (source_of(parked.unwrap_or(0)), source_of(0));
+                let columns = COLUMNS.replace(" PRIMARY KEY", "");
+                let positions =
+                    shards::stand_in(server, schema, statements.owner.role, "pg_receiver_position", &columns)?;
                 let sql = format!(
                     "SELECT CASE writer WHEN {} THEN earlier ELSE lsn END FROM {positions} WHERE source = {}",
                     literal(&writer),
@@ -97,20 +96,31 @@ impl Shards {
                 );
                 let found = match xact::subtransaction(|| statements.run(&sql)) {
                     Err(error) if error.code == sqlstate::UNDEFINED_TABLE => {
-                        create_on_shard(server, schema, statements.owner.role).and_then(|()| statements.run(&sql))?
+                        create_positions(server, schema, statements.owner.role).and_then(|()| statements.run(&sql))?
                     }
                     found => found?,
                 };
-                shards.push(Shard {
-                    server,
-                    positions,
-                    source,
-                    has_row: !found.is_empty(),
-                    has: crate::row::first(found).value()?,
-                });
+                let has_row = !found.is_empty();
+                let mut has: Lsn = crate::row::first(found).value()?;
+                // For the stream, what the shard had when this side last committed. For a retry, what it had when that was parked.
+                let known = "SELECT lsn FROM receiver.shard_position WHERE (table_id, source) = ($1::integer, $2)
+                    AND parked_at = coalesce((SELECT lsn FROM receiver.parked_transaction WHERE id = $3::bigint), '0/0')
+                    AND xmin <> coalesce(pg_current_xact_id_if_assigned()::xid, '0')";
+                let known: Lsn = spi::one(known, &[&state.id, &stream, &parked])?.value()?;
+                if parked.is_some() {
+                    has = has.max(known);
+                }
+                has_lost_rows |= has < known;
+                shards.push(Shard { server, positions, source, has_row, has, stream });
             }
         }
-        Ok(Shards { leaves, shards, writer })
+        Ok(Shards { leaves, shards, writer, table: state.id, is_retry: parked.is_some(), has_lost_rows })
+    }
+
+    /// For a transaction that is being parked. One shard may have committed it before another refused it.
+    pub fn note_parked(&self, commit: Lsn) -> Result {
+        let ahead = self.shards.iter().filter(|shard| shard.has >= commit);
+        ahead.into_iter().try_for_each(|shard| remember(self.table, shard, commit, commit))
     }
 
     pub fn count_behind(&self, commit: Lsn) -> usize {
@@ -133,7 +143,11 @@ impl Shards {
 
     /// The local transaction ends where a source transaction does, so by then the shards have all of this commit.
     pub fn record(&mut self, commit: Lsn, statements: &Statements) -> Result {
-        for Shard { positions, source, has, has_row, .. } in self.shards.iter_mut().filter(|shard| shard.has < commit) {
+        for shard in self.shards.iter_mut().filter(|shard| shard.has < commit) {
+            if !self.is_retry {
+                remember(self.table, shard, Lsn::NONE, commit)?;
+            }
+            let Shard { positions, source, has, has_row, .. } = shard;
             let source = literal(source);
             let writer = literal(&self.writer);
             statements.run(&match std::mem::replace(has_row, true) {
@@ -145,49 +159,37 @@ impl Shards {
     }
 }
 
-/// The local foreign table over a shard's positions. The rows' owner writes it, so that both go by one connection.
-fn positions_of(server: Oid, schema: &str, owner: Oid) -> Result<String> {
-    // It is not known by the server's OID, which `pg_upgrade` may give to another.
-    let prefix = format!("shard_{}_{:08x}_", owner.to_u32(), origins::slot_number(schema));
-    let sql =
-        "SELECT 'receiver.' || coalesce(min(relname::text), $2 || pg_current_xact_id() || '_' || $1), count(*) = 0,
-            (SELECT quote_ident(srvname) FROM pg_foreign_server WHERE oid = $1::oid)
-        FROM pg_foreign_table JOIN pg_class c ON c.oid = ftrelid
-        WHERE ftserver = $1::oid AND relnamespace = 'receiver'::regnamespace AND starts_with(relname, $2)";
-    record! { struct Found { name: String, is_new: bool, server: String } }
-    let Found { name, is_new, server } = spi::one(sql, &[&server, &prefix])?.read()?;
-    if is_new {
-        let columns = COLUMNS.replace(" PRIMARY KEY", "");
-        let schema = literal(schema);
-        spi::dynamic(
-            &format!(
-                "CREATE FOREIGN TABLE {name} {columns} SERVER {server} OPTIONS (schema_name {schema}, table_name 'pg_receiver_position')"
-            ),
-            &[],
-        )?;
-        spi::dynamic(&format!("GRANT SELECT, INSERT, UPDATE ON {name} TO {}", ident(&role::name(owner))), &[])?;
-    }
-    Ok(name)
+fn remember(table: i32, shard: &Shard, parked_at: Lsn, lsn: Lsn) -> Result {
+    let sql = "INSERT INTO receiver.shard_position VALUES ($1::integer, $2, $3::pg_lsn, $4::pg_lsn)
+        ON CONFLICT (table_id, source, parked_at) DO UPDATE SET lsn = excluded.lsn";
+    spi::execute(sql, &[&table, &shard.stream, &parked_at, &lsn])
 }
 
-/// `postgres_fdw` passes on no DDL, so this connects as it would.
-fn create_on_shard(server: Oid, schema: &str, owner: Oid) -> Result {
-    let sql = r"WITH given AS (
-            SELECT option_name, option_value FROM pg_foreign_server s, pg_options_to_table(ARRAY['user=' || pg_get_userbyid($2::oid)] || srvoptions
-                || (SELECT umoptions FROM pg_user_mapping WHERE umserver = s.oid AND umuser IN (0, $2::oid) ORDER BY umuser DESC LIMIT 1))
-            WHERE s.oid = $1::oid)
-        SELECT string_agg(format('%s=''%s''', option_name, regexp_replace(option_value, '[''\\]', '\\\&', 'g')), ' ')
-                   FILTER (WHERE option_name ~ '^(host|hostaddr|port|dbname|user|password|passfile|service|options|connect_timeout|target_session_attrs|(ssl|gss|krb).*)$'),
-               bool_or(option_name = 'password_required' AND option_value ~* '^(f|of|n|0)'), (SELECT srvname FROM pg_foreign_server WHERE oid = $1::oid)
-        FROM given";
-    record! { struct Server { conninfo: String, is_trusted: bool, name: String } }
-    let server: Server = spi::one(sql, &[&server, &owner])?.read()?;
+/// For the tables of a subscription that has just started: has those copied again that a shard has lost rows of.
+pub fn look_for_losses(subscription: &Rc<Subscription>, lsn: Lsn) -> Result {
+    let sql = "SELECT DISTINCT id FROM receiver.shard_position JOIN receiver.table_state ON id = table_id WHERE subscription = $1::integer";
+    for id in spi::column(sql, &[&subscription.id])? {
+        let Some(mut state) = tables::by_id(id)?.filter(TableState::is_live) else { continue };
+        let announced = Announced::untyped(0, state.remote.clone(), false, std::iter::empty());
+        let binding = Binding::new(announced, state.clone(), Form::Transformed);
+        let look = || Ok(Shards::open(&state, &Statements::open(subscription, &binding)?, None, true)?.has_lost_rows);
+        // One that cannot be reached is looked at when it is next written to.
+        if xact::subtransaction(look).unwrap_or(false) {
+            state.copy_again(subscription, LOST_ROWS, lsn)?;
+        }
+    }
+    Ok(())
+}
+
+fn create_positions(server: Oid, schema: &str, owner: Oid) -> Result {
     let create = format!("CREATE TABLE IF NOT EXISTS {}.pg_receiver_position {COLUMNS}", ident(schema));
-    let shard = Publisher::new(&server.conninfo, "pg_receiver", server.is_trusted || role::is_superuser(owner));
-    shard.and_then(|shard| shard.sql()?.query(&create, &[])).map(drop).map_err(|error| {
-        let cause = error.message.replace("the publisher", "the shard");
+    let (name, connection) = shards::connect(server, owner)?;
+    connection.and_then(|mut shard| shard.query(&create, &[])).map(drop).map_err(|error| {
         Error::setup(
-            format!("could not make the table of positions on server {}: {cause}", server.name),
+            format!(
+                "could not make the table of positions on server {name}: {}",
+                shards::of_shard(error, &name).message
+            ),
             format!("There, run {create}, and grant it to the role of the user mapping."),
         )
     })

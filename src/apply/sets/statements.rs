@@ -8,6 +8,7 @@ use crate::pg::role::{self, Ownership};
 use crate::pg::text::{ident, literal, quoted};
 use crate::pg::{Oid, spi, table};
 use crate::row::{self, Param, list, record, records};
+use crate::schema::shards;
 use crate::sqlstate;
 use std::collections::HashMap;
 
@@ -73,6 +74,11 @@ pub struct Statements {
     needs_origin_role: bool,
     is_foreign: bool,
     pub is_distributed: bool,
+    /// A shard's table has partitions or children.
+    has_shard_parts: bool,
+    pub has_shard_triggers: bool,
+    /// By column, the built-in types that shards have for it, if those are others than its own.
+    shard_types: Vec<Vec<(Oid, i32)>>,
 }
 
 fn text(cell: &Cell) -> Option<&str> {
@@ -104,7 +110,20 @@ impl Statements {
             columns.iter().enumerate().any(|(at, column)| column.is_partition_key && !key.contains(&at));
         columns.extend(rest.into_iter().filter(|column| !column.is_generated));
         let has_code = "SELECT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = $1::oid AND tgtype & 64 <> 0 UNION ALL SELECT FROM pg_rewrite WHERE ev_class = $1::oid AND ev_type <> '1')";
+        let mut remotes = Vec::new();
+        for leaf in if kind == b'v' { Vec::new() } else { shards::leaves(oid)? } {
+            remotes.extend(leaf.remote(owner)?.map(|remote| (leaf, remote)));
+        }
+        let shard_types = |column: &Column| {
+            let there = remotes.iter().filter_map(|(leaf, remote)| leaf.column(remote, &column.name));
+            let types =
+                there.filter(|there| there.type_oid < 10_000).map(|there| (Oid::from(there.type_oid), there.typmod));
+            types.filter(|&there| there != (column.type_oid, column.typmod)).collect()
+        };
         Ok(Statements {
+            has_shard_parts: remotes.iter().any(|(_, remote)| remote.has_parts),
+            has_shard_triggers: remotes.iter().any(|(_, remote)| remote.has_triggers),
+            shard_types: columns.iter().map(shard_types).collect(),
             is_distributed: crate::catalog::policy::is_distributed(oid)?,
             is_foreign: kind == b'f' || crate::catalog::policy::has_foreign_partitions(oid)?,
             oid,
@@ -120,9 +139,10 @@ impl Statements {
         })
     }
 
-    /// The type and modifier of each published column, in their order.
-    pub fn types(&self) -> impl Iterator<Item = (Oid, i32)> {
-        self.columns.iter().map(|column| (column.type_oid, column.typmod))
+    /// For each published column in its order, the types and modifiers that its values pass.
+    pub fn types(&self) -> impl Iterator<Item = Vec<(Oid, i32)>> {
+        let columns = self.columns.iter().zip(&self.shard_types);
+        columns.map(|(column, on_shards)| [&[(column.type_oid, column.typmod)], &on_shards[..]].concat())
     }
 
     pub fn whole(&self) -> Destination {
@@ -154,9 +174,39 @@ impl Statements {
         role::run_as_owner(self.owner, || role::with_settings(&settings, || spi::dynamic(sql, &[])))
     }
 
+    /// Runs an UPDATE or a DELETE. `postgres_fdw` names rows by `ctid` for one that it cannot send whole.
+    fn change(&self, sql: &str) -> Result<Vec<row::Row>> {
+        let goes_by_place =
+            |line: &row::Row| line.text().contains("Remote SQL: ") && line.text().contains(" WHERE ctid = $1");
+        if self.has_shard_parts && self.run(&format!("EXPLAIN (VERBOSE, COSTS OFF) {sql}"))?.iter().any(goes_by_place) {
+            return Err(Error::setup(
+                format!(
+                    "a change to {} cannot be sent whole to a shard whose table has partitions, and would reach other rows too",
+                    self.name
+                ),
+                "Give each of those partitions a foreign table of its own, or name the extensions of its types in the server's options.",
+            ));
+        }
+        self.run(sql)
+    }
+
     /// How many rows it has changed.
     fn count(&self, sql: &str) -> Result<usize> {
-        self.run(sql).map(|_| spi::processed())
+        self.change(sql).map(|_| spi::processed())
+    }
+
+    fn constant(&self, row: &Row, at: usize) -> String {
+        format!("{}::{}", text(&row[at]).map_or("NULL".into(), literal), self.columns[at].plain_type)
+    }
+
+    /// A condition with no join, which a shard can test by itself.
+    fn any_key_of(&self, rows: &[&Row]) -> String {
+        let test = |row: &Row, at: usize| match text(&row[at]) {
+            Some(_) => format!("target.{} = {}", self.name_of(at), self.constant(row, at)),
+            None => format!("target.{} IS NULL", self.name_of(at)),
+        };
+        let same = |row: &&Row| Vec::from_iter(self.key.iter().map(|&at| test(row, at))).join(" AND ");
+        format!("({})", Vec::from_iter(rows.iter().map(same)).join(" OR "))
     }
 
     fn name_of(&self, at: usize) -> String {
@@ -227,6 +277,9 @@ impl Statements {
         }
         Ok(match self.narrowing(rows) {
             (condition, Some(_)) => format!("target WHERE {condition}"),
+            (condition, None) if self.has_shard_parts => {
+                format!("target WHERE {condition} AND {}", self.any_key_of(rows))
+            }
             (condition, None) => {
                 format!("target {joiner} {} WHERE {condition}{}", self.values(rows, &self.key), self.same_key())
             }
@@ -259,7 +312,7 @@ impl Statements {
     }
 
     fn delete_returning(&self, destination: &Destination, rows: &[&Row]) -> Result<Vec<Row>> {
-        let deleted = self.run(&format!(
+        let deleted = self.change(&format!(
             "DELETE FROM {} {} RETURNING {}",
             destination.name,
             self.finding(rows, "USING")?,
@@ -272,7 +325,9 @@ impl Statements {
     pub fn take_one(&self, destinations: &[Destination], row: &Row) -> Result<Option<Row>> {
         for destination in destinations {
             let mut deleted = self.delete_returning(destination, &[row])?;
-            if let Some(taken) = deleted.pop() {
+            // A shard that tests for equality also takes 1.00 for 1.0.
+            let same = deleted.iter().position(|found| self.key_of(found) == self.key_of(row));
+            if let Some(taken) = same.map(|at| deleted.swap_remove(at)).or_else(|| deleted.pop()) {
                 return self.insert(destination, &deleted).map(|()| Some(taken));
             }
         }
@@ -316,6 +371,10 @@ impl Statements {
             for some in rows.chunks(UPDATED_TOGETHER) {
                 count += if columns.is_empty() {
                     some.len()
+                } else if self.has_shard_parts && self.subscripted_key(some, &columns).is_none() {
+                    some.iter()
+                        .map(|row| self.count(&self.updating_one(destination, row, &columns)))
+                        .sum::<Result<usize>>()?
                 } else {
                     self.count(&self.updating(destination, some, &columns))?
                 };
@@ -324,14 +383,21 @@ impl Statements {
         Ok(count)
     }
 
+    /// The column by which each of these rows finds its new values in arrays, if a shard can be sent those.
+    fn subscripted_key(&self, rows: &[&Row], columns: &[usize]) -> Option<usize> {
+        self.narrowing(rows).1.filter(|_| self.is_foreign && columns.iter().all(|&at| self.columns[at].is_simple))
+    }
+
+    fn updating_one(&self, destination: &Destination, row: &Row, columns: &[usize]) -> String {
+        let set = list(columns, |&at| format!("{} = {}", self.name_of(at), self.constant(row, at)));
+        format!("UPDATE {} target SET {set} WHERE {}", destination.name, self.any_key_of(&[row]))
+    }
+
     /// `postgres_fdw` sends a statement whole only if it has no join. Otherwise each row costs a round trip.
     /// Nothing else gets the form with subscripts, on which the planner of Citus 13 crashes.
     fn updating(&self, destination: &Destination, rows: &[&Row], columns: &[usize]) -> String {
-        let (condition, key) = self.narrowing(rows);
-        if self.is_foreign
-            && columns.iter().all(|&at| self.columns[at].is_simple)
-            && let Some(key) = key
-        {
+        let (condition, _) = self.narrowing(rows);
+        if let Some(key) = self.subscripted_key(rows, columns) {
             let place = format!("array_position({}, target.{})", self.typed_array(rows, key), self.name_of(key));
             let value = |at: usize| match rows.iter().all(|row| row[at] == rows[0][at]) {
                 true => format!("({})[1]", self.typed_array(&rows[..1], at)),
@@ -350,16 +416,10 @@ impl Statements {
     }
 
     pub fn update_key(&self, old: &Row, new: &Row) -> Result<usize> {
-        let value = |at: usize, cell: &Cell| {
-            format!("{}::{}", text(cell).map_or("NULL".into(), literal), self.columns[at].plain_type)
-        };
-        let sent = new.iter().enumerate().filter(|(_, cell)| **cell != Cell::Unchanged);
-        let set = list(sent, |(at, cell)| format!("{} = {}", self.name_of(at), value(at, cell)));
-        let key = self
-            .key
-            .iter()
-            .map(|&at| format!(" AND {} = {}", self.name_of(at), value(at, &old[at])))
-            .collect::<String>();
+        let sent = (0..new.len()).filter(|&at| new[at] != Cell::Unchanged);
+        let set = list(sent, |at| format!("{} = {}", self.name_of(at), self.constant(new, at)));
+        let key: String =
+            self.key.iter().map(|&at| format!(" AND {} = {}", self.name_of(at), self.constant(old, at))).collect();
         self.count(&format!("UPDATE {} SET {set} WHERE true{key}", self.name))
     }
 

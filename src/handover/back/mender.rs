@@ -146,6 +146,15 @@ impl Mender {
         if super::drain(&self.subscription, &mut self.here, self.deadline)? { Ok(()) } else { Err(self.behind()?) }
     }
 
+    /// For a stream that no statement there would get going again.
+    pub fn get_past_failures(&mut self, old: &mut Connection) -> Result<bool> {
+        let is_stuck = super::is_stuck(&self.subscription, &mut self.here, self.deadline)?;
+        if is_stuck {
+            super::give_up_stream(&self.subscription, &mut self.here, old)?;
+        }
+        Ok(is_stuck)
+    }
+
     pub fn drain_copies(&mut self, old: &mut Connection) -> Result {
         match process::poll(self.deadline, || Ok(subscriber::has_copied_all(&self.subscription, old)?.then_some(())))? {
             Some(()) => self.drain(),

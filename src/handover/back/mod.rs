@@ -35,6 +35,9 @@ use stream::Lsn;
 /// For the old server's worker to let go of the slot.
 const LETTING_GO: Duration = Duration::from_secs(10);
 
+/// A built-in worker tries again every five seconds.
+const STUCK_AFTER: Duration = Duration::from_secs(8);
+
 /// Of the publication and the slot here, and of the subscription there.
 pub fn name_for(slot: &str) -> String {
     subscription::derived_name("pg_receiver_back", slot)
@@ -209,4 +212,50 @@ pub fn drain(subscription: &Subscription, here: &mut Connection, deadline: Optio
         Ok((slot.ok_or_else(gone)?.confirmed >= end).then_some(()))
     };
     process::poll(deadline, has_arrived).map(|arrived| arrived.is_some())
+}
+
+record! {
+    #[derive(Clone, Copy)]
+    struct Progress { confirmed: Lsn, is_active: bool, decoded: u64 }
+}
+
+/// Waits until the old server has all that has been committed here. True if instead it keeps failing on one transaction.
+fn is_stuck(subscription: &Subscription, here: &mut Connection, deadline: Option<Instant>) -> Result<bool> {
+    let sql = "SELECT confirmed_flush_lsn, active, total_txns FROM pg_replication_slots JOIN pg_stat_replication_slots USING (slot_name)
+        WHERE slot_name = $1::name";
+    let end = to_end(position::after_visible_commits(here))?;
+    let mut stopped = None::<(Progress, Instant)>;
+    let look = || {
+        let now = here.one(sql, &[&name(subscription)])?.found::<Progress>()?;
+        let Some(now) = now.filter(|now| now.confirmed < end) else { return Ok(Some(false)) };
+        stopped.take_if(|(then, _)| then.confirmed != now.confirmed);
+        if now.is_active {
+            return Ok(None);
+        }
+        // It has connected again, has been sent the same, and has gone again.
+        let (then, since) = *stopped.get_or_insert((now, Instant::now()));
+        Ok((now.decoded > then.decoded && since.elapsed() >= STUCK_AFTER).then_some(true))
+    };
+    Ok(process::poll(deadline, look)? == Some(true))
+}
+
+/// Passes over all that the stream has left to send. Every table then goes back by comparison.
+fn give_up_stream(subscription: &Subscription, here: &mut Connection, old: &mut Connection) -> Result {
+    tables::list_none(subscription, here)?;
+    let end = to_end(position::after_visible_commits(here))?;
+    subscriber::disable(subscription, old)?;
+    let has_moved = || {
+        match xact::subtransaction(|| advance(subscription, end)) {
+            Err(error) if error.code != sqlstate::OBJECT_IN_USE => return Err(error),
+            _ => {}
+        }
+        Ok(catalog::slot(here, &name(subscription))?.map(|slot| slot.confirmed).filter(|confirmed| *confirmed >= end))
+    };
+    let moved = process::poll(Some(Instant::now() + LETTING_GO), has_moved)?;
+    version::save_replication_slots();
+    report::warning(&Error::setup(
+        "the old server keeps failing on a transaction, so every table goes back by comparison instead",
+        "Its log has the error. The pause is longer for that.",
+    ));
+    subscriber::enable_at(subscription, old, moved.unwrap_or(end))
 }

@@ -142,7 +142,7 @@ fn holds_values(entry: &Entry) -> bool {
 }
 
 fn removal(there: &Entry) -> Remedy<'_> {
-    let removals = undo::entry(there).unwrap_or_default();
+    let removals = undo::entry(there).or_else(|| undo::attachment(there)).unwrap_or_default();
     Remedy { is_lossy: holds_values(there) || removals.is_empty(), removals, ..Remedy::new(there, "extra", Vec::new()) }
 }
 
@@ -243,11 +243,19 @@ fn add_labels(writer: &mut Writer) -> Result {
         .map(|found| (found.name.0, found.labels.0))
         .collect();
     for Enum { name: Json(name), labels: Json(labels) } in records(spi::latest(sql, &[])?)? {
-        // Otherwise one has been renamed.
-        let Some(present) = there.get(&name).filter(|present| present.iter().all(|label| labels.contains(label)))
-        else {
+        let Some(present) = there.get(&name) else { continue };
+        if present.iter().any(|label| !labels.contains(label)) {
+            let pairs = present.iter().zip(&labels).filter(|_| present.len() == labels.len());
+            for (old, new) in pairs.filter(|(old, new)| !labels.contains(old) && !present.contains(new)) {
+                writer.run(&[format!(
+                    "ALTER TYPE {} RENAME VALUE {} TO {}",
+                    name.quoted(),
+                    literal(old),
+                    literal(new)
+                )])?;
+            }
             continue;
-        };
+        }
         for (at, label) in labels.iter().enumerate().rev().filter(|(_, label)| !present.contains(label)) {
             let place = labels.get(at + 1).map(|next| format!(" BEFORE {}", literal(next))).unwrap_or_default();
             writer.run(&[format!("ALTER TYPE {} ADD VALUE {}{place}", name.quoted(), literal(label))])?;

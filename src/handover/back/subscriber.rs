@@ -116,13 +116,32 @@ pub fn refresh_unstarted(subscription: &Subscription, old: &mut Connection) -> R
     refreshed.map_err(|error| error.hint("way_back is this database's conninfo, as the old server reaches it."))
 }
 
-/// The tables that are new to it are copied.
-pub fn refresh(subscription: &Subscription, old: &mut Connection) -> Result {
+/// The tables that are new to it, `joined`, are copied.
+pub fn refresh(subscription: &Subscription, old: &mut Connection, joined: &[String]) -> Result {
     let name = name(subscription);
-    match has_extension(old)? && !is_built_in(subscription, old)? {
-        true => old.query("SELECT receiver.refresh($1)", &[&name]).map(drop),
-        false => old.query(&format!("ALTER SUBSCRIPTION {name} REFRESH PUBLICATION"), &[]).map(drop),
+    if is_built_in(subscription, old)? {
+        return old.query(&format!("ALTER SUBSCRIPTION {name} REFRESH PUBLICATION"), &[]).map(drop);
     }
+    // One of ours has begun with no copy, and so takes a new table as it is.
+    old.query("SELECT receiver.wait($1, timeout => '20 s')", &[&name])?;
+    old.query("SELECT receiver.resync($1, unnest($2::text[]))", &[&name, &joined.to_vec()]).map(drop)
+}
+
+pub fn disable(subscription: &Subscription, old: &mut Connection) -> Result {
+    let name = name(subscription);
+    match is_built_in(subscription, old)? {
+        true => old.query(&format!("ALTER SUBSCRIPTION {name} DISABLE"), &[]),
+        false => old.query("SELECT receiver.stop($1)", &[&name]),
+    }
+    .map(drop)
+}
+
+/// Has it go on from a slot that has been moved to `lsn`.
+pub fn enable_at(subscription: &Subscription, old: &mut Connection, lsn: stream::Lsn) -> Result {
+    if !is_built_in(subscription, old)? {
+        old.query("SELECT receiver.alter($1, start_lsn => $2::pg_lsn)", &[&name(subscription), &lsn])?;
+    }
+    enable(subscription, old).and_then(|()| refresh(subscription, old, &[]))
 }
 
 pub fn enable(subscription: &Subscription, old: &mut Connection) -> Result {
@@ -172,11 +191,12 @@ pub fn has_copied_all(subscription: &Subscription, old: &mut Connection) -> Resu
 /// Lets the subscription's own role write to each table, if it has such a role.
 pub fn grant(subscription: &Subscription, old: &mut Connection) -> Result {
     let sql = "WITH me AS (SELECT subowner AS role, rolname FROM pg_subscription JOIN pg_roles r ON r.oid = subowner WHERE rolname = $1::name),
-        tables AS (SELECT oid, relnamespace FROM pg_class WHERE oid >= 16384 AND relkind = 'r' AND relpersistence = 'p'
+        tables AS (SELECT oid FROM pg_class WHERE oid >= 16384 AND relkind = 'r' AND relpersistence = 'p'
                    AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_class'::regclass, oid, 'e')))
         SELECT format('GRANT %s TO %I', right_on, rolname) FROM me, LATERAL (
             SELECT format('CONNECT ON DATABASE %I', current_database()) WHERE NOT has_database_privilege(role, current_database(), 'CONNECT')
-            UNION SELECT 'USAGE ON SCHEMA ' || relnamespace::regnamespace FROM tables WHERE NOT has_schema_privilege(role, relnamespace, 'USAGE')
+            UNION SELECT 'USAGE ON SCHEMA ' || oid::regnamespace FROM pg_namespace
+                  WHERE nspname !~ '^(pg_|_pg_receiver_fence|receiver_ddl_)' AND NOT has_schema_privilege(role, oid, 'USAGE')
             UNION SELECT 'SELECT, INSERT, UPDATE, DELETE, TRUNCATE ON ' || oid::regclass FROM tables
                   WHERE NOT EXISTS (SELECT FROM pg_shdepend WHERE (classid, objid, refobjid) = ('pg_class'::regclass, tables.oid, role)
                                     AND dbid = (SELECT oid FROM pg_database WHERE datname = current_database()))

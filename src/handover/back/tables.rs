@@ -136,6 +136,12 @@ pub fn list_tables(
         .collect())
 }
 
+/// Takes every table out of the stream.
+pub(super) fn list_none(subscription: &Subscription, here: &mut Connection) -> Result {
+    let tables = all(subscription, here)?;
+    alter(subscription, here, "DROP", tables.iter().filter(|table| table.is_listed))
+}
+
 /// After the switchover. Only a table that is empty there joins the stream, by a copy, so the old server never gives up rows
 /// for one. `unsettled` are the tables whose schemas differ. Returns those that have joined.
 pub fn follow(
@@ -164,7 +170,11 @@ pub fn follow(
     let staying = tables.iter().filter(|table| table.is_published && is_followed(table) && !leaves(table)).count();
     let joined = Vec::from_iter(tables.iter().filter(joins).map(|table| table.oid));
     if !joined.is_empty() || followed.is_some_and(|followed| followed.len() != staying) {
-        subscriber::refresh(subscription, old)?;
+        subscriber::refresh(
+            subscription,
+            old,
+            &Vec::from_iter(tables.iter().filter(joins).map(|table| table.name.0.quoted())),
+        )?;
     }
     Ok(joined)
 }

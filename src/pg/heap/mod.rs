@@ -369,6 +369,22 @@ impl Heap {
         note_suspect(&mut to.suspects, to.table.staged());
     }
 
+    /// Has subscribers hear of the deletion of a row that is not here. A stand-in with its key is stored where they do
+    /// not see it, in no index, and deleted at once.
+    pub fn announce_delete(&mut self, key: &Values) {
+        self.flush();
+        let relation = self.table.executor().relation;
+        // SAFETY: the slot holds a row of this table, which has its place once it is inserted.
+        unsafe {
+            let slot = self.stage(self.table.staged(), key);
+            let options = sys::TABLE_INSERT_NO_LOGICAL as i32;
+            sys::table_tuple_insert(relation, slot, sys::GetCurrentCommandId(true), options, std::ptr::null_mut());
+            sys::CommandCounterIncrement();
+            sys::simple_table_tuple_delete(relation, &raw mut (*slot).tts_tid, sys::GetActiveSnapshot());
+            sys::CommandCounterIncrement();
+        }
+    }
+
     /// As `delete_found`, but fires no trigger.
     pub fn erase_found(&mut self) -> Result {
         erase::found_row(&self.table)

@@ -2,12 +2,13 @@
 use super::Report;
 use crate::catalog::registry::Entry;
 use crate::catalog::tables::{self, Phase, TableState};
-use crate::catalog::{column_history, control, life, sources};
+use crate::catalog::{column_history, control, life, review, sources};
 use crate::error::Result;
 use crate::schema::align::{self, LocalTable};
 use crate::schema::create::{self, Within};
 use crate::schema::object::{Kind, Object, Table};
 use crate::schema::pending::Awaits;
+use crate::schema::poll::announced::RECOMPUTED;
 use crate::schema::{Ddl, copying, expressions, follow, rights};
 use plan::{Evidence, Hazard, Replacement, Sharing, Step, When};
 use std::collections::HashMap;
@@ -234,6 +235,9 @@ fn choose(
     let if_missing = if subscription.create_tables { Treatment::Create } else { Treatment::Leave };
     let made_or_kept = if exists { Treatment::Alter } else { if_missing };
     let is_rewritten = rewritten.contains(&table.oid);
+    if table.under == 0 && !exists && !review::admits(subscription, table.oid)? {
+        return Ok(Treatment::Leave);
+    }
     if table.under == 0 {
         return Ok(if is_rewritten && exists { Treatment::AlterEmpty } else { made_or_kept });
     }
@@ -244,7 +248,12 @@ fn choose(
             .map_or(Ok(false), |state| sources::has_own_rows(&state))?;
         // A tenant's new table joins the others' by a copy, which merges their shapes.
         let joins_others = exists && ddl.policy_of(&ddl.table_of(table)?)?.sharing == Sharing::Tenant;
-        return Ok(if is_new && !has_predecessor && !joins_others { made_or_kept } else { Treatment::Leave });
+        let is_admitted = review::admits(subscription, table.under)?;
+        return Ok(if is_new && is_admitted && !has_predecessor && !joins_others {
+            made_or_kept
+        } else {
+            Treatment::Leave
+        });
     };
     if table.under != table.oid {
         if !is_known && !is_new && table.asked && state.is_live() {
@@ -267,6 +276,9 @@ fn rewrite_treatment(ddl: Ddl<'_>, state: &mut TableState, table: &Table, is_rew
         state.mark_stale(ddl.lsn)?;
     } else if !is_rewritten {
         return Ok(Treatment::Alter);
+    } else if state.keeps_versions() {
+        state.bring_rows_again(ddl.subscription, RECOMPUTED, ddl.lsn)?;
+        return Ok(Treatment::Alter);
     } else if !state.has_parked
         && !sources::has_own_rows(state)?
         && state.membership.filter.is_none()
@@ -274,7 +286,7 @@ fn rewrite_treatment(ddl: Ddl<'_>, state: &mut TableState, table: &Table, is_rew
     {
         return Ok(Treatment::AlterEmpty);
     } else {
-        state.copy_again(ddl.subscription, "the publisher has computed new values for its rows", ddl.lsn)?;
+        state.copy_again(ddl.subscription, RECOMPUTED, ddl.lsn)?;
     }
     // A partition's columns can be changed only through its parent, which cannot wait for each partition's copy.
     if is_rewritten && table.bound.is_some() && state.policy()?.replacement() == Replacement::RemoveAll {

@@ -63,6 +63,9 @@ pub fn apply(subscription: &Subscription, lsn: Lsn, xid: u32, message: &[u8], re
         let is_followed = subscription.follow_ddl && subscription.brings_all();
         return if is_followed { due::fall_due(subscription.id, Due::Schema) } else { Ok(()) };
     }
+    if report.objects.iter().any(|object| object.kind() == Kind::Table) {
+        super::review::follow_and_copy(ddl)?;
+    }
     object::receive(subscription, &mut report.objects)?;
     if report.baseline || !subscription.follow_ddl {
         return report.objects.iter().try_for_each(|object| ddl.store().put(object, lsn, None));

@@ -7,12 +7,15 @@ use crate::pg::text::{Name, ident, literal};
 use crate::pg::{role, spi, version};
 use crate::schema::object::{Attribute, Kind};
 use crate::schema::poll::names;
-use crate::schema::{guard, local, parts, statements};
-use plan::{ColumnChange, Evidence, OldValues};
+use crate::schema::{guard, local, parts, shards, statements};
+use plan::{ColumnChange, Evidence, OldValues, Storage};
 
 impl Executor<'_> {
     pub(super) fn change_column(&self, name: &str, change: &ColumnChange) -> Result {
         let home = local::home_of(&self.name, name)?;
+        if self.terms.policy.storage == Storage::Sql {
+            shards::follow(self.ddl, &home, name, change)?;
+        }
         let alter =
             |table: &Name, action: &str| self.alter_table(table, &format!("ALTER COLUMN {} {action}", ident(name)));
         match change {

@@ -20,7 +20,7 @@ use plan::columns::LocalColumn;
 use plan::{ColumnChange, Evidence, Step, When};
 use std::collections::BTreeMap;
 
-const RECOMPUTED: &str = "the publisher has computed new values for its rows";
+pub const RECOMPUTED: &str = "the publisher has computed new values for its rows";
 const UNKNOWN: &str = "its columns have changed again since, and the catalog no longer says which is which";
 
 /// `before` has the columns that the table had last, if it had any.
@@ -28,7 +28,10 @@ pub fn follow(ddl: Ddl<'_>, state: &mut TableState, before: Option<&[Column]>, a
     let subscription = ddl.subscription;
     let now = name_types(subscription, announced, before.unwrap_or_default())?;
     let here = local::columns(&state.local, Some(state.id))?;
-    let is_all_here = before.is_none() && now.iter().all(|column| find(&here, &column.name).is_some());
+    let is_all_here = before.is_none()
+        && now
+            .iter()
+            .all(|column| find(&here, &column.name).is_some() || state.mapping.left_out.contains(&column.name));
     if !subscription.follows_schema() || local::relation(&state.local)?.is_none() || is_all_here {
         copying::add_mapped_columns(ddl, state, &now)?;
         return column_history::record(state, ddl.lsn, &now);
@@ -40,6 +43,10 @@ pub fn follow(ddl: Ddl<'_>, state: &mut TableState, before: Option<&[Column]>, a
         .try_for_each(|now| expressions::require_still_hidden(state, &now.membership.numbers))?;
     let mut change = Change { ddl, state, before: before.unwrap_or_default(), now: &now, described: &described, here };
     let Some(reason) = change.follow()? else { return Ok(()) };
+    let is_in_line = column_history::latest(state.id)?.is_some_and(|latest| column_history::same(&latest, &now));
+    if is_in_line && state.keeps_versions() {
+        return state.bring_rows_again(subscription, reason, ddl.lsn);
+    }
     state.copy_again(subscription, reason, ddl.lsn)?;
     // A copy alters the columns through the root, and so has to be of all its partitions.
     let mut siblings = tables::feeding(&local::root_of(&state.local)?)?;
@@ -70,7 +77,9 @@ impl<'a> Change<'a> {
         let numbers = self.identify();
         let is_decidable =
             ddl.subscription.polls_schema() && self.described.published().is_some() && self.has_numbers();
-        if numbers.is_none() && may_copy && is_decidable {
+        // A table that keeps old rows loses no column, so its new ones can be followed by their names.
+        let is_followed_in_place = self.state.keeps_versions();
+        if numbers.is_none() && may_copy && is_decidable && !is_followed_in_place {
             return Ok(Some(UNKNOWN));
         }
         let mut sent = self.sent(numbers.as_ref());
@@ -81,7 +90,7 @@ impl<'a> Change<'a> {
         let kept: Vec<&Attribute> = lost.iter().filter(is_here).collect();
         let (arrived, added): (Vec<&Attribute>, Vec<&Attribute>) =
             sent.now.iter().filter(|column| earlier(&sent.followed, column).is_none()).partition(is_here);
-        if numbers.is_none() && !added.is_empty() && !kept.is_empty() {
+        if numbers.is_none() && !added.is_empty() && !kept.is_empty() && !is_followed_in_place {
             return if may_copy { Ok(Some(UNKNOWN)) } else { Err(self.rename_or_replacement(&kept, &added)) };
         }
         let has_arrivals = !arrived.is_empty() && !self.before.is_empty();
@@ -106,11 +115,14 @@ impl<'a> Change<'a> {
         if has_rows && self.has_new_values(&sent, !retyped.is_empty(), numbers.as_ref()) {
             reason = Some(RECOMPUTED);
         }
+        if numbers.is_none() && is_decidable && is_followed_in_place {
+            reason = Some(UNKNOWN);
+        }
         // What can be done ahead of a copy is, since the copy would hold its lock for long.
         let narrowed = retyped
             .iter()
             .find(|(old, new)| !codec::is_wider(new.type_oid.into(), new.typmod, old.type_oid.into(), old.typmod));
-        if reason.is_some() && (narrowed.is_some() || has_arrivals) {
+        if reason.is_some() && (narrowed.is_some() || has_arrivals) && !is_followed_in_place {
             return Ok(reason);
         }
         let retypes = plan.steps.iter().any(|step| matches!(step, Step::Column(_, ColumnChange::Retype(..))));

@@ -148,8 +148,10 @@ pub fn tables_reached(ddl: Ddl<'_>, findings: &Findings, altered: &[(u32, tables
         let is_stricter = follow_parts(ddl, &objects, When::Reached)?
             || steps.iter().any(|step| step.hazards().contains(&Hazard::OutdatesParkedRows));
         let outdated = (is_stricter && state.has_parked).then_some(life::OUTDATES_PARKED);
-        if let Some(reason) = steps.iter().find_map(Step::reason_to_copy).or(outdated) {
+        if let Some(reason) = outdated {
             state.copy_again(ddl.subscription, reason, ddl.lsn)?;
+        } else if let Some(reason) = steps.iter().find_map(Step::reason_to_copy) {
+            state.bring_rows_again(ddl.subscription, reason, ddl.lsn)?;
         }
     }
     partitions::detach_all(ddl, &findings.detached)

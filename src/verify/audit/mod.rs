@@ -202,7 +202,7 @@ struct Place {
 
 fn begin(state: &TableState) -> Result<Place> {
     xact::transaction(|| proof::begin_comparison(state.id))?;
-    if xact::transaction(|| proof::is_written(state.id))? {
+    if xact::transaction(|| proof::reason_to_keep_rows(state.id))?.is_some() {
         let mut writers = xact::transaction(|| proof::writers(state))?;
         let have_ended = || {
             let now = xact::transaction(|| proof::writers(state))?;

@@ -3,7 +3,7 @@ use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::TableState;
 use crate::catalog::{origins, policy, proof};
 use crate::error::Result;
-use crate::pg::spi;
+use crate::pg::{spi, table};
 use crate::row::record;
 use plan::{Sharing, Storage};
 
@@ -37,7 +37,7 @@ impl Terms {
         let meant_to_differ = [
             (writers.has_altering_trigger, "a trigger here may alter its rows"),
             (state.membership.omits_changes(), "its publications leave out some kinds of change"),
-            (policy::storage(&state.local)? == Storage::Sql, "it is written by SQL"),
+            (table::find(&state.local).is_some_and(|oid| table::kind_and_owner(oid).0 == b'v'), "it is a view"),
         ];
         let written_by_others = [
             (is_shared, "another subscription writes to it too"),
@@ -51,9 +51,9 @@ impl Terms {
             is_audited: first(&meant_to_differ).is_none(),
             reason_to_keep: proof::reason_to_keep_rows(state.id)?
                 .or(first(&meant_to_differ))
-                .or(first(&written_by_others)),
-            has_changes_under_way: first(&written_by_others).is_some()
-                || is_written && origins::has_subscribers()?,
+                .or(first(&written_by_others))
+                .or(first(&[(policy::storage(&state.local)? == Storage::Sql, "no write to a shard is noted here")])),
+            has_changes_under_way: first(&written_by_others).is_some() || is_written && origins::has_subscribers()?,
         })
     }
 }

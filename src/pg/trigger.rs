@@ -1,0 +1,78 @@
+//! The trigger that sees each key which a session writes.
+use super::{codec, report, text, version};
+use crate::error::{Error, Result};
+use pgrx::pg_sys as sys;
+
+/// The texts of the columns of a primary key, in its order.
+pub type Key = Vec<Option<String>>;
+
+pub enum Written<'a> {
+    /// Gives the keys before and after, or one of them.
+    Row(&'a dyn Fn() -> Vec<Key>),
+    Truncate,
+}
+
+unsafe extern "C-unwind" {
+    fn toast_flatten_tuple(row: sys::HeapTuple, columns: sys::TupleDesc) -> sys::HeapTuple;
+}
+
+/// Before an update, it has every large value stored anew, so that subscribers are sent the whole row. After any write it
+/// calls `note` with the trigger's argument.
+///
+/// # Safety
+/// `info` is the server's.
+pub unsafe fn answer(info: sys::FunctionCallInfo, note: fn(&str, Written<'_>) -> Result) -> sys::Datum {
+    // SAFETY: the context is read as what its tag names, and its rows are of its relation.
+    unsafe {
+        report::for_server(|| {
+            let context = (*info).context.as_ref().filter(|node| node.type_ == sys::NodeTag::T_TriggerData);
+            let trigger = context.map(|_| &*(*info).context.cast::<sys::TriggerData>());
+            let Some(trigger) = trigger.filter(|trigger| (*trigger.tg_trigger).tgnargs == 1) else {
+                return Err(Error::argument("receiver.stamp is a trigger of pg_receiver's own", "Do not use it."));
+            };
+            let event = trigger.tg_event & sys::TRIGGER_EVENT_OPMASK;
+            let columns = (*trigger.tg_relation).rd_att;
+            if trigger.tg_event & sys::TRIGGER_EVENT_BEFORE != 0 {
+                let row = if trigger.tg_newtuple.is_null() { trigger.tg_trigtuple } else { trigger.tg_newtuple };
+                let has_large_values =
+                    !row.is_null() && u32::from((*(*row).t_data).t_infomask) & sys::HEAP_HASEXTERNAL != 0;
+                return Ok(
+                    if has_large_values { super::guarded!(toast_flatten_tuple(row, columns)) } else { row }.into()
+                );
+            }
+            let argument = text::from_c(*(*trigger.tg_trigger).tgargs).unwrap_or_default();
+            let keys = || {
+                let rows = [trigger.tg_trigtuple, trigger.tg_newtuple].into_iter().filter(|row| !row.is_null());
+                rows.filter_map(|row| primary_key(trigger.tg_relation, row)).collect()
+            };
+            note(
+                &argument,
+                if event == sys::TRIGGER_EVENT_TRUNCATE { Written::Truncate } else { Written::Row(&keys) },
+            )?;
+            Ok(0.into())
+        })
+    }
+}
+
+/// # Safety
+/// `row` is of `table`, which is open.
+unsafe fn primary_key(table: sys::Relation, row: sys::HeapTuple) -> Option<Key> {
+    // SAFETY: the key's numbers are read before its index is closed.
+    unsafe {
+        sys::list_free(sys::RelationGetIndexList(table));
+        if (*table).rd_pkindex == sys::Oid::INVALID {
+            return None;
+        }
+        let index = sys::index_open((*table).rd_pkindex, sys::AccessShareLock as i32);
+        let form = &*(*index).rd_index;
+        let numbers = form.indkey.values.as_slice(form.indnkeyatts as usize).to_vec();
+        sys::index_close(index, sys::AccessShareLock as i32);
+        let value = |number: i16| {
+            let mut is_null = true;
+            let datum = sys::SPI_getbinval(row, (*table).rd_att, number.into(), &mut is_null);
+            let type_oid = version::attribute((*table).rd_att, number as usize - 1).atttypid;
+            (!is_null).then(|| text::decode(&codec::to_text(type_oid, datum)))
+        };
+        Some(numbers.into_iter().map(value).collect())
+    }
+}
