@@ -227,7 +227,8 @@ SELECT pg_extension_config_dump('receiver.doubt_id_seq', '');
 ALTER TABLE receiver.table_state ADD local_storage text;
 CREATE INDEX ON receiver.table_state (local_oid);
 ALTER TABLE receiver.subscription ADD audit interval NOT NULL DEFAULT '1 day', ADD is_handed_over boolean NOT NULL DEFAULT false;
-ALTER TABLE receiver.subscription ADD has_mask boolean NOT NULL DEFAULT false, ADD unreviewed text NOT NULL DEFAULT 'withhold';
+ALTER TABLE receiver.subscription ADD has_mask boolean NOT NULL DEFAULT false, ADD unreviewed text NOT NULL DEFAULT 'withhold',
+    ADD decoders integer NOT NULL DEFAULT 2;
 ALTER TABLE receiver.table_map ALTER mode DROP NOT NULL, ALTER mode DROP DEFAULT;
 -- The worker approves what has been brought. Where nothing has, any expression may be a mask.
 UPDATE receiver.subscription s SET has_mask = true
@@ -281,7 +282,8 @@ CREATE FUNCTION receiver.subscribe(
     objects text DEFAULT 'needed',
     two_phase boolean DEFAULT false,
     audit interval DEFAULT '1 day',
-    unreviewed text DEFAULT 'withhold'
+    unreviewed text DEFAULT 'withhold',
+    decoders integer DEFAULT 2
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.subscribe IS 'Makes this database a live copy of what the publications hold';
@@ -310,7 +312,8 @@ CREATE FUNCTION receiver.alter(
     objects text DEFAULT NULL,
     two_phase boolean DEFAULT NULL,
     audit interval DEFAULT NULL,
-    unreviewed text DEFAULT NULL
+    unreviewed text DEFAULT NULL,
+    decoders integer DEFAULT NULL
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.alter IS 'Changes the conninfo, the publications or an option; NULL leaves one as it is';
@@ -342,7 +345,8 @@ CREATE FUNCTION receiver.clone(
     failover boolean DEFAULT false,
     two_phase boolean DEFAULT false,
     audit interval DEFAULT '1 day',
-    unreviewed text DEFAULT 'withhold'
+    unreviewed text DEFAULT 'withhold',
+    decoders integer DEFAULT 2
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.clone IS 'Makes this database a live copy of all of another, with a publication of its own';
@@ -371,7 +375,7 @@ CREATE FUNCTION receiver.commit_move(move jsonb, fenced_until pg_lsn) RETURNS vo
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.commit_move IS 'Internal: stores the state of a move, for a call whose own transaction may yet fail';
 
-CREATE FUNCTION receiver.rate_activity() RETURNS TABLE (id integer, changes_per_second numeric, eta interval)
+CREATE FUNCTION receiver.rate_activity() RETURNS TABLE (id integer, changes_per_second numeric, eta interval, reading text, decoders integer)
 LANGUAGE c ROWS 5 SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.rate_activity IS 'Internal: how fast running subscriptions go, for receiver.status';
 
@@ -398,7 +402,8 @@ SELECT s.name,
             SELECT table_id FROM receiver.doubt WHERE is_urgent UNION SELECT table_id FROM receiver.table_proof WHERE difference IS NOT NULL)
        ) AS tables_in_doubt,
        coalesce(r.changes_per_second, 0) AS changes_per_second,
-       r.eta
+       r.eta, r.reading,
+       coalesce(r.decoders, 0) AS decoders
 FROM receiver.subscription s
 LEFT JOIN receiver.started
     ON started.subscription = s.id AND started.database = (SELECT oid FROM pg_database WHERE datname = current_database())
@@ -565,6 +570,7 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
                 ('oldest_prepared_seconds', '', (SELECT coalesce(extract(epoch FROM now() - min(prepared_at)), 0) FROM receiver.prepared_transaction p
                                                  WHERE p.subscription = subscription.id)),
                 ('queue_depth', '', s.queue_depth),
+                ('decoders', '', s.decoders),
                 ('transactions_total', '', s.transactions),
                 ('batches_total', '', s.batches),
                 ('changes_total', ',operation="insert"', s.inserts),
@@ -601,6 +607,7 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
         ('waiting', '1 while it waits for a lock, a standby or a transaction on the publisher.'),
         ('oldest_prepared_seconds', 'Age of the oldest prepared source transaction that has no outcome yet.'),
         ('queue_depth', 'Changes received and not yet committed.'),
+        ('decoders', 'Connections that decode a backlog by ranges.'),
         ('transactions_total', 'Source transactions applied.'),
         ('batches_total', 'Local transactions committed.'),
         ('changes_total', 'Row changes applied.'),
@@ -623,6 +630,8 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 $$;
 COMMENT ON COLUMN receiver.status.tables_in_doubt IS 'Tables that are doubted or differ; receiver.tables says why';
 COMMENT ON COLUMN receiver.status.changes_per_second IS 'Row changes applied in a second, over about the last ten';
+COMMENT ON COLUMN receiver.status.reading IS 'How the stream is read: walsender, or ranges while a long backlog is decoded side by side';
+COMMENT ON COLUMN receiver.status.decoders IS 'The connections that decode those ranges';
 COMMENT ON COLUMN receiver.status.eta IS 'Time until it has caught up, at that rate; NULL while it does not gain on the publisher';
 COMMENT ON VIEW receiver.tables IS 'One row a published table: how far its copy is, and whether that is known to be right';
 COMMENT ON COLUMN receiver.tables.state IS 'waiting, copying, indexing, catching_up, ready, or unpublished once it has left the publications';

@@ -14,6 +14,7 @@ pub extern "C-unwind" fn _PG_init() {
             request_memory: catalog::registry::request_memory,
             attach_memory: catalog::registry::attach_memory,
             dropping_database: api::dropping_database,
+            about_to_drop_extension: api::about_to_drop_extension,
             dropping_extension: api::dropping_extension,
         });
         pg::writes::install(catalog::watch::WATCHERS);

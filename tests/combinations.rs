@@ -104,6 +104,9 @@ impl Scenario<'_> {
             t.copy.run("ALTER TABLE y DROP CONSTRAINT fussy");
             t.call("retry_parked", "");
         }
+        if self.has(Expressions) {
+            t.call("alter", "unreviewed => 'pass'");
+        }
         if !self.has(Raw) {
             let table = if self.has(SqlTarget) { "y" } else { "x" };
             t.backlog(&[&format!("ALTER TABLE {table} ADD n int"), &format!("UPDATE {table} SET n = id")]);
@@ -164,7 +167,9 @@ fn try_pairs(share: usize) {
     let pairs = ALL.iter().enumerate().flat_map(|(at, one)| ALL[..at].iter().map(move |other| [other.0, one.0]));
     for (number, pair) in pairs.enumerate().filter(|(number, _)| number % 3 == share) {
         println!("{pair:?}");
-        t.both(&format!("CREATE DATABASE pair{number}"));
+        for server in [&t.publisher, &t.subscriber] {
+            server.db("postgres").run(&format!("CREATE DATABASE pair{number}"));
+        }
         t.source = t.publisher.db(&format!("pair{number}"));
         t.copy = t.subscriber.db(&format!("pair{number}"));
         t.copy.run("CREATE EXTENSION pg_receiver");

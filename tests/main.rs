@@ -2,6 +2,7 @@
 mod applications;
 mod audit;
 mod capture;
+mod catchup;
 mod combinations;
 mod conflicts;
 mod convergence;
@@ -154,6 +155,7 @@ fn same_schema(t: &Link, schema: &str) {
         let text = t.subscriber.run("pg_dump", &["-s", "-x", "-n", schema, "-d", &db.conninfo]);
         text.lines()
             .filter(|line| !line.starts_with("--") && !line.contains("restrict "))
+            .filter(|line| !line.is_empty() && !line.contains("_pg_receiver_fence"))
             .map(neutral)
             .collect::<Vec<_>>()
     };

@@ -32,7 +32,7 @@ fn metrics_and_alert_rules_pass_promtool() {
         include_str!("../docs/alerts.yml").split(|character: char| !character.is_alphanumeric() && character != '_');
     rules
         .filter(|word| word.starts_with("pg_receiver_"))
-        .for_each(|name| assert!(metrics.contains(&format!("{name}{{")), "{name}"));
+        .for_each(|name| assert!(metrics.contains(&format!("# TYPE {name} ")), "{name}"));
 }
 
 #[test]

@@ -46,7 +46,8 @@ CREATE TABLE receiver.subscription (
     audit interval NOT NULL DEFAULT '1 day',
     is_handed_over boolean NOT NULL DEFAULT false,  -- the application writes here now
     has_mask boolean NOT NULL DEFAULT false,
-    unreviewed text NOT NULL DEFAULT 'withhold'
+    unreviewed text NOT NULL DEFAULT 'withhold',
+    decoders integer NOT NULL DEFAULT 2
 );
 COMMENT ON TABLE receiver.subscription IS 'Internal: each subscription and its options. Holds encrypted passwords';
 

@@ -22,7 +22,8 @@ CREATE FUNCTION receiver.subscribe(
     objects text DEFAULT 'needed',
     two_phase boolean DEFAULT false,
     audit interval DEFAULT '1 day',
-    unreviewed text DEFAULT 'withhold'
+    unreviewed text DEFAULT 'withhold',
+    decoders integer DEFAULT 2
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.subscribe IS 'Makes this database a live copy of what the publications hold';
@@ -51,7 +52,8 @@ CREATE FUNCTION receiver.alter(
     objects text DEFAULT NULL,
     two_phase boolean DEFAULT NULL,
     audit interval DEFAULT NULL,
-    unreviewed text DEFAULT NULL
+    unreviewed text DEFAULT NULL,
+    decoders integer DEFAULT NULL
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.alter IS 'Changes the conninfo, the publications or an option; NULL leaves one as it is';
@@ -188,7 +190,8 @@ CREATE FUNCTION receiver.clone(
     failover boolean DEFAULT false,
     two_phase boolean DEFAULT false,
     audit interval DEFAULT '1 day',
-    unreviewed text DEFAULT 'withhold'
+    unreviewed text DEFAULT 'withhold',
+    decoders integer DEFAULT 2
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.clone IS 'Makes this database a live copy of all of another, with a publication of its own';

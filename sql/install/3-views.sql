@@ -27,7 +27,7 @@ RETURNS TABLE (id integer, is_current boolean, safe_bytes bigint, max_bytes bigi
 LANGUAGE c ROWS 5 SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.waiting_activity IS 'Internal: what running subscriptions wait for, and their slots, for receiver.status';
 
-CREATE FUNCTION receiver.rate_activity() RETURNS TABLE (id integer, changes_per_second numeric, eta interval)
+CREATE FUNCTION receiver.rate_activity() RETURNS TABLE (id integer, changes_per_second numeric, eta interval, reading text, decoders integer)
 LANGUAGE c ROWS 5 SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.rate_activity IS 'Internal: how fast running subscriptions go, for receiver.status';
 
@@ -54,7 +54,8 @@ SELECT s.name,
             SELECT table_id FROM receiver.doubt WHERE is_urgent UNION SELECT table_id FROM receiver.table_proof WHERE difference IS NOT NULL)
        ) AS tables_in_doubt,
        coalesce(r.changes_per_second, 0) AS changes_per_second,
-       r.eta
+       r.eta, r.reading,
+       coalesce(r.decoders, 0) AS decoders
 FROM receiver.subscription s
 LEFT JOIN receiver.started
     ON started.subscription = s.id AND started.database = (SELECT oid FROM pg_database WHERE datname = current_database())

@@ -24,6 +24,7 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
                 ('oldest_prepared_seconds', '', (SELECT coalesce(extract(epoch FROM now() - min(prepared_at)), 0) FROM receiver.prepared_transaction p
                                                  WHERE p.subscription = subscription.id)),
                 ('queue_depth', '', s.queue_depth),
+                ('decoders', '', s.decoders),
                 ('transactions_total', '', s.transactions),
                 ('batches_total', '', s.batches),
                 ('changes_total', ',operation="insert"', s.inserts),
@@ -60,6 +61,7 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
         ('waiting', '1 while it waits for a lock, a standby or a transaction on the publisher.'),
         ('oldest_prepared_seconds', 'Age of the oldest prepared source transaction that has no outcome yet.'),
         ('queue_depth', 'Changes received and not yet committed.'),
+        ('decoders', 'Connections that decode a backlog by ranges.'),
         ('transactions_total', 'Source transactions applied.'),
         ('batches_total', 'Local transactions committed.'),
         ('changes_total', 'Row changes applied.'),

@@ -25,6 +25,8 @@ COMMENT ON COLUMN receiver.status.waits_for IS 'The lock, the standby or the tra
 COMMENT ON COLUMN receiver.status.blocking_pids IS 'The local processes whose locks it waits for';
 COMMENT ON COLUMN receiver.status.tables_in_doubt IS 'Tables that are doubted or differ; receiver.tables says why';
 COMMENT ON COLUMN receiver.status.changes_per_second IS 'Row changes applied in a second, over about the last ten';
+COMMENT ON COLUMN receiver.status.reading IS 'How the stream is read: walsender, or ranges while a long backlog is decoded side by side';
+COMMENT ON COLUMN receiver.status.decoders IS 'The connections that decode those ranges';
 COMMENT ON COLUMN receiver.status.eta IS 'Time until it has caught up, at that rate; NULL while it does not gain on the publisher';
 
 COMMENT ON VIEW receiver.prepared IS 'Source transactions that the publisher has prepared, and whose outcome has not been applied';

@@ -127,7 +127,9 @@ pub fn rates() -> Result<Vec<Row>> {
         let eta = if status.shown_state() == State::Streaming { status.rate.time_to_catch_up(now) } else { None };
         // Version 14 reads no more seconds than fit in 32 bits.
         let eta = eta.map(|eta| format!("{} seconds", eta.as_secs_f64().ceil().min(i32::MAX.into())));
-        Row::of(&[&entry.key.map(|key| key.id), &format!("{:.1}", status.rate.changes_per_second(now)), &eta])
+        let reading = entry.worker.is_connected.then_some(if status.decoders > 0 { "ranges" } else { "walsender" });
+        let rate = format!("{:.1}", status.rate.changes_per_second(now));
+        Row::of(&[&entry.key.map(|key| key.id), &rate, &eta, &reading, &(status.decoders as u64)])
     };
     Ok(entries("receiver.status")?.iter().filter(|entry| entry.worker.running).map(describe).collect())
 }

@@ -84,7 +84,7 @@ pub fn alter(call: &Call) -> Result {
         given.insert("owner".into(), role::caller().to_u32().to_string().into());
     }
     let columns = "owner, conninfo, publications, slot_name, create_slot, create_tables, copy_data, start_lsn, format, plugin, plugin_options, follow_ddl,
-        on_conflict, on_error, origin, apply_workers, copy_workers, apply_delay, failover, objects, two_phase, audit, unreviewed";
+        on_conflict, on_error, origin, apply_workers, copy_workers, apply_delay, failover, objects, two_phase, audit, unreviewed, decoders";
     let sql = format!(
         "UPDATE receiver.subscription s SET ({columns}) = (SELECT {columns} FROM jsonb_populate_record(s, $2::jsonb)) WHERE id = $1::integer"
     );

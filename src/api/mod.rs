@@ -11,7 +11,7 @@ mod steer;
 mod take_over;
 mod whole;
 
-pub use removal::{dropping_database, dropping_extension};
+pub use removal::{about_to_drop_extension, dropping_database, dropping_extension};
 
 use crate::catalog::subscription::Subscription;
 use crate::catalog::{control, extension, secrets};

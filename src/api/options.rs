@@ -40,6 +40,12 @@ pub fn publications(call: &Call) -> Option<String> {
 /// The arguments that are not NULL, as `jsonb_populate_record` takes them.
 pub fn given(call: &Call) -> Result<Map<String, Value>> {
     require_choices(call)?;
+    if call.optional::<i64>("decoders")?.is_some_and(|count| !(0..=MAX_WORKERS as i64).contains(&count)) {
+        return Err(Error::argument(
+            format!("decoders must be from 0 to {MAX_WORKERS}"),
+            "Each takes a connection and a replication slot on the publisher, while there is a backlog.",
+        ));
+    }
     for option in ["apply_workers", "copy_workers"] {
         if call.optional::<i64>(option)?.is_some_and(|count| !(1..=MAX_WORKERS as i64).contains(&count)) {
             return Err(Error::argument(

@@ -13,7 +13,7 @@ use crate::pg::{hooks, process, report, role, shared, spi, table, xact};
 use crate::publisher::{Publisher, replication};
 use crate::schema::capture;
 use plan::handover::{Call, State};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use stream::Lsn;
 
 pub fn unsubscribe(subscription: &Subscription, call: Call, drop_slot: bool) -> Result {
@@ -119,6 +119,15 @@ fn clean_publisher(subscription: &Subscription) -> Result {
 pub fn dropping_database(database: u32) {
     abandon(database, &[]).into_iter().for_each(control::suspend);
     control::discover_at_commit();
+}
+
+/// A worker locks the extension's tables in another order than the statement does, and the two could deadlock.
+pub fn about_to_drop_extension() -> Result {
+    const PATIENCE: Duration = Duration::from_secs(2);
+    let entries = || registry::entries(|key| key.database == shared::database() && key.id != 0);
+    entries().iter().filter_map(|entry| entry.key).for_each(control::suspend);
+    let have_exited = || Ok(entries().iter().all(|entry| entry.worker.pid == 0).then_some(()));
+    process::poll(Some(Instant::now() + PATIENCE), have_exited).map(drop)
 }
 
 /// The extension's tables are locked, and still there.

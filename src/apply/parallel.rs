@@ -25,7 +25,9 @@ use stream::sequence::{Sequencer, Transaction};
 use stream::{Lsn, frame};
 
 /// A round ends within this many transactions, so that the worker comes back to its connection.
-const ROUND: usize = 4096;
+const ROUND: usize = 32_768;
+/// And within about this time.
+const ROUND_TIME: Duration = Duration::from_secs(1);
 const RESPAWN_AFTER: Duration = Duration::from_secs(10);
 
 /// What precedes the messages of a run.
@@ -159,7 +161,7 @@ impl Helpers {
 
 impl Round {
     /// Reads up to the first transaction that needs more than writing rows to tables that are ready.
-    pub fn survey(applier: &mut Applier, sequencer: &Sequencer<TempFile>) -> Result<Round> {
+    pub fn survey(applier: &mut Applier, sequencer: &Sequencer<TempFile>, each: Duration) -> Result<Round> {
         let mut round = Round::default();
         let mut touches = Vec::new();
         // For each table: its OID here, and which columns tell its rows apart, if any do.
@@ -168,7 +170,7 @@ impl Round {
             let table = &binding.table;
             table.is_live() && !table.has_parked && table.from_lsn.max(table.mixed_until) <= sequencer.position()
         };
-        for transaction in sequencer.shareable().take(ROUND) {
+        for transaction in sequencer.shareable().take((ROUND_TIME.div_duration_f64(each) as usize).clamp(64, ROUND)) {
             let Some(messages) = transaction.body.plain_messages() else { break };
             touches.clear();
             for message in messages {
@@ -198,17 +200,20 @@ impl Round {
         Ok(round)
     }
 
-    /// Counts the changes that helpers have committed, up to `position`.
-    pub fn count(&self, counts: &mut TableCounts, sequencer: &Sequencer<TempFile>, position: Lsn) {
+    /// Counts the changes that helpers have committed, up to `position`. Returns their number.
+    pub fn count(&self, counts: &mut TableCounts, sequencer: &Sequencer<TempFile>, position: Lsn) -> u64 {
+        let mut changes = 0;
         let committed = sequencer.shareable().take_while(|transaction| transaction.commit.end_lsn <= position);
         for message in committed.filter_map(|transaction| transaction.body.plain_messages()).flatten() {
             if let Ok(Message::Change { relation, change }) = Message::parse(message)
                 && let Some(binding) = self.bindings.get(&relation)
             {
                 counts.count(binding.table.id, change);
+                changes += 1;
             }
         }
-        counts.commit()
+        counts.commit();
+        changes
     }
 
     pub fn transactions(&self) -> usize {
@@ -216,8 +221,8 @@ impl Round {
     }
 
     /// `None` if sharing them out would gain nothing.
-    pub fn runs(&self, workers: usize) -> Option<Vec<Run>> {
-        self.dependencies.runs(workers)
+    pub fn runs(&self, workers: usize, each: Duration) -> Option<Vec<Run>> {
+        self.dependencies.runs(workers, each)
     }
 }
 

@@ -13,15 +13,22 @@ use crate::retry::Backoff;
 use crate::schema::poll::refusal::Inquiries;
 use crate::{failpoint, retry, settings};
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use stream::Lsn;
 use stream::message::Message;
 use stream::sequence::{Conditions, Fault, Policy, Recovery, Sequencer, Step, ToStore};
+use stream::sharing::{Sharing, Work};
+
+/// While helpers are not wanted, that is asked again after this many transactions.
+const OFFER_EVERY: usize = 64;
+const COST_OF_AN_OFFER: Duration = Duration::from_millis(10);
 
 pub struct Pipeline {
     pub sequencer: Sequencer<TempFile>,
     pub applier: Applier,
     helpers: Helpers,
+    sharing: Sharing,
+    batch_began: Instant,
     /// The last batch had collisions, so the next probably has too.
     expects_collisions: bool,
     inquiries: Inquiries,
@@ -45,6 +52,8 @@ impl Pipeline {
             sequencer: Sequencer::new(policy, start, settings::batch_memory(), Instant::now()),
             applier,
             helpers: Helpers::default(),
+            sharing: Sharing::default(),
+            batch_began: Instant::now(),
             expects_collisions: false,
             inquiries: Inquiries::default(),
             questions: Rc::default(),
@@ -56,6 +65,7 @@ impl Pipeline {
     pub fn drain(&mut self, is_awaited: bool) -> Result {
         let hold = self.applier.subscription.key().with(|entry| entry.requests.hold.map(|hold| hold.at));
         let conditions = Conditions { now: Instant::now(), clock: xact::now(), hold, is_awaited };
+        self.batch_began = conditions.now;
         self.sequencer.set_memory(settings::batch_memory());
         if self.expects_collisions {
             self.sequencer.go_row_by_row();
@@ -140,21 +150,29 @@ impl Pipeline {
     }
 
     fn offer(&mut self) -> Result {
-        let round = Round::survey(&mut self.applier, &self.sequencer)?;
-        let subscription = Rc::clone(&self.applier.subscription);
-        let Some(runs) = round.runs(subscription.apply_workers) else {
-            self.sequencer.shared(round.transactions(), None, Instant::now());
+        let Some(each) = self.sharing.offers() else {
+            let passed = self.sequencer.shareable().take(OFFER_EVERY).count();
+            self.sequencer.shared(passed, None, Instant::now());
             return Ok(());
         };
         if self.sequencer.end_batch() {
             return Ok(());
         }
-        self.applier.close_unused()?;
-        let committed = self.helpers.share(&subscription, &round, &runs, &self.sequencer)?;
-        if let Some((position, _)) = committed {
-            round.count(&mut self.applier.table_counts, &self.sequencer, position);
+        let began = Instant::now();
+        let round = Round::survey(&mut self.applier, &self.sequencer, each)?;
+        let subscription = Rc::clone(&self.applier.subscription);
+        let mut committed = None;
+        if let Some(runs) = round.runs(subscription.apply_workers, each) {
+            self.applier.close_unused()?;
+            committed = self.helpers.share(&subscription, &round, &runs, &self.sequencer)?;
         }
-        self.sequencer.shared(round.transactions(), committed, Instant::now());
+        let count = |(position, _)| round.count(&mut self.applier.table_counts, &self.sequencer, position);
+        let changes = committed.map_or(0, count);
+        self.sequencer.shared(round.transactions().max(1), committed, Instant::now());
+        // Each offer ends a batch, which counts against it.
+        let time = began.elapsed().max(COST_OF_AN_OFFER);
+        self.sharing.shared(Work { time, changes, transactions: round.transactions() as u64 });
+        self.batch_began = Instant::now();
         self.show(Counts::default());
         Ok(())
     }
@@ -169,9 +187,15 @@ impl Pipeline {
 
     /// `written` has the end of the local commit record, if there is one.
     fn committed(&mut self, position: Lsn, written: Option<(Lsn, Counts)>) {
-        self.sequencer.committed(position, written.map(|(end, _)| end), Instant::now());
+        let now = Instant::now();
+        self.sequencer.committed(position, written.map(|(end, _)| end), now);
         self.applier.relations.position = self.sequencer.position();
+        let time = now - std::mem::replace(&mut self.batch_began, now);
         if let Some((_, counts)) = written {
+            let changes = counts.inserts + counts.updates + counts.deletes;
+            if changes > 0 {
+                self.sharing.applied_alone(Work { time, transactions: counts.transactions, changes });
+            }
             self.show(counts);
         }
     }

@@ -226,6 +226,8 @@ pub struct Status {
     /// The source commit time of what waits to be applied.
     pub behind_since: Option<i64>,
     pub queue_depth: u64,
+    /// How many connections are decoding ranges; 0 while a walsender sends.
+    pub decoders: usize,
     pub counts: Counts,
     pub last_message_at: i64,
     pub failure: Failure,
@@ -300,6 +302,7 @@ impl Entry {
     /// The worker's session has ended.
     pub fn disconnect(&mut self) {
         self.worker.is_connected = false;
+        self.status.decoders = 0;
         self.status.awaited_standby = Text::default();
         self.status.standby_failed = false;
     }

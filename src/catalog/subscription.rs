@@ -73,6 +73,7 @@ pub struct Subscription {
     pub origin: Origin,
     pub apply_workers: usize,
     pub copy_workers: usize,
+    pub decoders: usize,
     pub delay_micros: i64,
     pub failover: bool,
     pub(super) declared: bool,

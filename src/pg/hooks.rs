@@ -13,6 +13,8 @@ pub struct Handlers {
     pub request_memory: fn(),
     pub attach_memory: fn(),
     pub dropping_database: fn(u32),
+    /// Comes before DROP EXTENSION takes any lock.
+    pub about_to_drop_extension: fn() -> Result,
     /// Comes before the first of its objects goes.
     pub dropping_extension: fn() -> Result,
 }
@@ -108,6 +110,10 @@ unsafe extern "C-unwind" fn on_access(
         }
         super::writes::on_access(access, class, object, part, argument)
     }
+}
+
+pub(super) fn before_dropping_extension() -> Result {
+    INSTALLED.get().map_or(Ok(()), |installed| (installed.ours.about_to_drop_extension)())
 }
 
 pub(super) fn is_dropping_extension() -> bool {

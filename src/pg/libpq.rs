@@ -417,6 +417,12 @@ impl Connection {
         if unsafe { pq::PQconsumeInput(self.raw) } == 0 { Err(self.lost()) } else { Ok(()) }
     }
 
+    /// As `consume`. False if the socket had nothing, although TLS may have had.
+    pub fn has_read_more(&mut self) -> Result<bool> {
+        let unread = super::socket::Socket(self.socket()).unread();
+        self.consume().map(|()| unread > 0)
+    }
+
     /// The next CopyData message that is already buffered.
     #[inline]
     pub fn copy_data<'a>(&mut self, buffer: &'a mut Buffer) -> Result<Received<'a>> {

@@ -266,9 +266,19 @@ unsafe extern "C-unwind" fn on_utility(
         {
             report::for_server(|| watch_utility(node))
         }
+        if (*node).type_ == sys::NodeTag::T_DropStmt && sys::superuser() && drops_our_extension(&*node.cast()) {
+            report::for_server(super::hooks::before_dropping_extension)
+        }
         let next = INSTALLED.get().and_then(|installed| installed.utility).unwrap_or(standard_ProcessUtility);
         next(statement, text, is_read_only, context, params, environment, destination, completion)
     }
+}
+
+fn drops_our_extension(statement: &sys::DropStmt) -> bool {
+    // SAFETY: DROP EXTENSION lists its names as strings.
+    let is_ours = |cell: &sys::ListCell| unsafe { super::version::value_text(cell.ptr_value.cast()) == b"pg_receiver" };
+    // SAFETY: the list is the statement's.
+    statement.removeType == sys::ObjectType::OBJECT_EXTENSION && unsafe { cells(statement.objects) }.iter().any(is_ours)
 }
 
 /// # Safety

@@ -132,10 +132,14 @@ impl Publisher {
     }
 
     pub fn replication(&self) -> Result<Connection> {
+        to_end(self.open_replication(Waiting::InPlace))
+    }
+
+    pub async fn open_replication(&self, waiting: Waiting) -> Result<Connection> {
         // The walsender then says where its slot stands, which shows a gap with no SQL and no race.
         let mut walsender = self.with_settings("-c client_min_messages=log");
         walsender.set("replication", "database");
-        to_end(walsender.open(Waiting::InPlace))
+        walsender.open(waiting).await
     }
 
     pub fn sql(&self) -> Result<Connection> {

@@ -1,6 +1,7 @@
 //! Talking to the publisher.
 pub mod catalog;
 mod connect;
+pub mod decoder;
 pub mod definers;
 pub mod position;
 pub mod questions;

@@ -7,6 +7,7 @@
 //! | The origin's | All before it is applied | It commits with the rows. Each session proves that the publisher's history has it, and that the slot is not ahead (`worker/start`) |
 //! | `progress.resting_lsn` | The origin's, after a dump | It is cleared before anything is applied |
 //! | An acknowledged one | The publisher may forget it | It is on disk here, and on the named standbys |
+//! | A range's end | Every earlier commit has been sent | It was on disk before the range was asked for, on the same run of the same server, from a copy of the slot that was not ahead (`publisher/decoder`) |
 //! | A snapshot's: `from_lsn`, `mixed_until`, `copied_at` | Earlier commits are in the table | It is of the server that streams ([`require_followed`]). It may be ahead of the stream, so each session proves it too, and copies again what a failover has lost (`worker/history`) |
 //! | A description's | Earlier reports are outdated | It is lowered to where the history forks |
 //! | The stream's, when other publications are named | Where those take over | A table counts as covered only if they are known to have had it by then (`schema/changeover`) |

@@ -199,17 +199,17 @@ pub fn set_failover(walsender: &mut Connection, slot: &str, failover: bool) -> R
     walsender.query(&format!("ALTER_REPLICATION_SLOT {} (FAILOVER {failover})", quoted(slot)), &[]).map(drop)
 }
 
-pub fn start(walsender: &mut Connection, subscription: &Subscription, from: Lsn, binary: bool) -> Result {
+pub fn plugin_options(subscription: &Subscription, major: i32, binary: bool) -> BTreeMap<String, String> {
     let publications = list(&subscription.publications, |name| quoted(name));
     let captures = subscription.capture_secret.is_some();
-    let mut options = BTreeMap::<&str, String>::new();
-    let mut set = |name: &'static str, value: &str| options.insert(name, value.into());
+    let mut options = BTreeMap::new();
+    let mut set = |name: &str, value: &str| options.insert(name.to_owned(), value.to_owned());
     if !subscription.stream().has_publications {
         set("include_transaction", "on");
     } else {
         set("publication_names", &publications);
         set("proto_version", "1");
-        if walsender.server_major() >= 14 {
+        if major >= 14 {
             set("binary", &binary.to_string());
             if captures {
                 set("messages", "true");
@@ -226,11 +226,16 @@ pub fn start(walsender: &mut Connection, subscription: &Subscription, from: Lsn,
     }
     let given = subscription.plugin_options.iter();
     options.extend(
-        given.map(|(name, value)| (name.as_str(), value.as_str().map_or_else(|| value.to_string(), str::to_owned))),
+        given.map(|(name, value)| (name.clone(), value.as_str().map_or_else(|| value.to_string(), str::to_owned))),
     );
-    let option = |(name, value): (&str, String)| {
+    options
+}
+
+pub fn start(walsender: &mut Connection, subscription: &Subscription, from: Lsn, binary: bool) -> Result {
+    let options = plugin_options(subscription, walsender.server_major(), binary);
+    let option = |(name, value): (String, String)| {
         let is_plain = name.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_');
-        format!("{} {}", if is_plain { name.into() } else { quoted(name) }, literal(&value))
+        format!("{} {}", if is_plain { name } else { quoted(&name) }, literal(&value))
     };
     let command = format!(
         "START_REPLICATION SLOT {} LOGICAL {from} ({})",

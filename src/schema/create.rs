@@ -148,6 +148,11 @@ pub fn tables_and_types(ddl: Ddl<'_>, within: Within) -> Result {
     };
     let mut pending = Vec::new();
     step(&mut || ddl.pending().awaiting(Awaits::Nothing).map(|found| pending = found))?;
+    if matches!(within, Within::ThisTransaction) && !pending.is_empty() {
+        // A copier may be creating the same objects.
+        tables::lock_out_others()?;
+        pending = ddl.pending().awaiting(Awaits::Nothing)?;
+    }
     if !pending.is_empty() {
         step(&mut || provide_owners(ddl, &pending))?;
     }

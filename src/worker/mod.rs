@@ -1,11 +1,11 @@
 //! The background processes. Each is crash-only: whenever it ends, the next starts from what is on disk.
 mod auditor;
+mod catchup;
 mod check;
 mod discovery;
 mod helpers;
 mod history;
 mod launcher;
-mod link;
 mod monitor;
 mod receiver;
 mod resting;
@@ -14,6 +14,7 @@ mod standbys;
 mod start;
 mod tender;
 mod upkeep;
+mod walsender;
 
 use crate::catalog::prepared;
 use crate::catalog::registry::{Failure, Key, State};

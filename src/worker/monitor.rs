@@ -1,6 +1,6 @@
 //! A short-lived process that does what a worker cannot while it waits for a lock, or copies.
 //!
-//! It reads how much WAL the slot holds, lets a publisher shut down, and ends a wait for one of our own prepared
+//! It reads how much WAL the slot holds, lets a publisher shut down, ends decoders that lie unread, and ends a wait for one of our own prepared
 //! transactions, whose outcome may be further on in the very stream that waits.
 use crate::background::to_end;
 use crate::catalog::registry::{Entry, Key, State};
@@ -8,7 +8,7 @@ use crate::catalog::subscription::Subscription;
 use crate::catalog::{control, extension, prepared};
 use crate::error::Result;
 use crate::pg::{process, report, role, xact};
-use crate::publisher::{Publisher, retention};
+use crate::publisher::{Publisher, decoder, retention};
 use crate::retry;
 use std::time::{Duration, Instant};
 
@@ -44,7 +44,12 @@ pub fn run(key: Key, worker: i32) -> Result {
     let Some(subscription) = xact::transaction(|| Subscription::by_id(key.id))? else { return Ok(()) };
     let visit = || {
         let mut publisher = Publisher::of(&subscription)?.until(Some(Instant::now() + PATIENCE)).sql()?;
-        to_end(retention::observe(&mut publisher, &subscription))
+        to_end(retention::observe(&mut publisher, &subscription))?;
+        if key.with(|entry| entry.status.decoders > 0) {
+            decoder::end_unread(&mut publisher, &subscription)
+        } else {
+            Ok(())
+        }
     };
     // Whatever else is wrong with the publisher is for the worker to report.
     let is_shutting_down = xact::attempt(visit).is_err_and(|error| retry::is_shutting_down(&error));

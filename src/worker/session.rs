@@ -1,38 +1,32 @@
-//! One connection's receive loop: read, apply, acknowledge, wait.
-//!
-//! Caught up, each source commit is applied the moment that it is read. Under backlog [`Pace`] says when.
-use super::link::{self, Burst, TRICKLE};
+//! A session's receive loop: read, apply, acknowledge, wait. It reads from a walsender, or a long backlog by ranges.
+use super::catchup::{self, CatchUp, Preparing};
 use super::standbys::Standbys;
-use super::start;
+use super::start::{self, Opened};
 use super::upkeep::{Copier, Upkeep};
+use super::walsender::Walsender;
 use crate::apply::Applier;
 use crate::apply::pipeline::Pipeline;
 use crate::catalog::registry::State;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::{history, progress};
 use crate::error::{Error, Kind, Result};
-use crate::pg::heartbeat::KeptAlive;
-use crate::pg::libpq::{self, Buffer, Received};
-use crate::pg::process::{self, Ready};
-use crate::pg::socket::Socket;
-use crate::pg::xact;
-use crate::{failpoint, retry, settings};
+use crate::pg::libpq::Connection;
+use crate::pg::{process, report, xact};
+use crate::{failpoint, settings};
 use std::convert::Infallible;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 use stream::Lsn;
 use stream::ack::Urgency;
-use stream::frame::{Feedback, Frame};
-use stream::pace::Pace;
+use stream::frame::Feedback;
+use stream::ranges::Lookout;
 
-/// A commit that the publisher sends this many microseconds after making it shows a backlog.
-const BACKLOG_AGE: i64 = 20_000;
-/// So does this much of an unfinished transaction in one read.
-const FLOOD: usize = 512 << 10;
 /// After so long with no change and nothing to see to, a nap is so many times `idle_time`.
 const QUIET_AFTER: Duration = Duration::from_secs(5);
 const QUIET_NAPS: u32 = 50;
-const PROBE_EVERY: Duration = Duration::from_secs(5);
+/// Decoders hold snapshots, so they do not wait longer than this for a hold.
+const LONGEST_PAUSE_OF_RANGES: Duration = Duration::from_secs(10);
+const PREPARING_NAP: Duration = Duration::from_millis(2);
 /// Between looks at a standby that the publisher's commits are waiting for.
 const STANDBY_NAP: Duration = Duration::from_millis(1);
 
@@ -45,23 +39,28 @@ pub struct Memory {
     copier: Copier,
     /// The last session had begun to stream when it ended.
     was_streaming: bool,
+    lookout: Option<Lookout>,
+    /// Why ranges were last refused.
+    refusal: String,
 }
 
-struct Session {
-    // Dropped first: whatever ends the session, the publisher hears of it at once.
-    link: KeptAlive,
+enum Source {
+    Walsender(Box<Walsender>),
+    Ranges(Box<CatchUp>),
+}
+
+struct Session<'a> {
+    /// Dropped first: whatever ends the session, the publisher hears of it at once. `None` while one hands over.
+    source: Option<Source>,
+    preparing: Option<Preparing>,
+    subscription: Rc<Subscription>,
     pipeline: Pipeline,
     standbys: Standbys,
-    is_raw: bool,
-    pace: Pace,
-    /// libpq holds no whole message, so the socket will show when there is one.
-    is_dry: bool,
+    binary: bool,
     urgency: Urgency,
-    /// The furthest position that the publisher has named.
-    heard_of: Lsn,
-    heard_at: Instant,
-    pinged: bool,
-    probed_at: Instant,
+    paused_since: Option<Instant>,
+    lookout: &'a mut Lookout,
+    refusal: &'a mut String,
 }
 
 pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infallible> {
@@ -69,17 +68,18 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
     process::show_activity("connecting", true);
     xact::transaction(|| history::open_session(key.id, key.with(|entry| entry.status.applied_lsn)))?;
     let failed_in_stream = std::mem::take(&mut memory.was_streaming);
-    let started = start::start(subscription, !memory.needs_text)?;
+    let binary = !memory.needs_text;
+    let lookout = memory.lookout.get_or_insert_with(|| Lookout::new(Instant::now()));
+    // A stream that stops at its first transaction should not have ranges decoded at each attempt.
+    let started = start::start(subscription, binary, lookout.may_ask(Instant::now()) && memory.failure.is_none())?;
     let position = progress::to_start_from(started.position).unwrap_or_default();
     let stored_by = xact::last_commit();
     xact::transaction(|| history::set_session_start(key.id, position))?;
     let mut applier = Applier::new(Rc::clone(subscription), started.publisher)?;
     applier.trust_reviews_until(started.reviewed_until);
-    if subscription.stream().announces_tables && !memory.needs_text {
-        applier.expect_binary(started.walsender.server_major());
+    if subscription.stream().announces_tables && binary {
+        applier.expect_binary(started.major);
     }
-    let is_packed = subscription.stream().announces_tables && subscription.plugin == "pg_receiver";
-    let longest_nap = link::fit(Socket(started.walsender.socket()), is_packed);
     let now = Instant::now();
     let mut pipeline = Pipeline::new(applier, position);
     let mut standbys = Standbys::new(key);
@@ -91,18 +91,24 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
         entry.status.step = None;
     });
     let mut session = Session {
-        link: KeptAlive::start(started.walsender, standbys.limit(pipeline.sequencer.acks.positions()))?,
+        source: None,
+        preparing: None,
+        subscription: Rc::clone(subscription),
         pipeline,
         standbys,
-        is_raw: !subscription.stream().announces_tables,
-        pace: Pace::new(longest_nap, now),
-        is_dry: false,
+        binary,
         urgency: Urgency::None,
-        heard_of: position,
-        heard_at: now,
-        pinged: false,
-        probed_at: now,
+        paused_since: None,
+        lookout,
+        refusal: &mut memory.refusal,
     };
+    match started.opened {
+        Opened::Walsender(connection, refusal) => {
+            refusal.iter().for_each(|error| session.refused(error));
+            session.stream_from(connection)?
+        }
+        Opened::Ranges(catch_up) => session.source = Some(Source::Ranges(catch_up)),
+    }
     let mut upkeep =
         Upkeep::start(&mut memory.copier, &mut session.pipeline.applier, position, memory.failure.as_ref())?;
     process::show_activity("streaming", true);
@@ -123,16 +129,11 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
             read => read?,
         };
         session.show(failure.is_none());
-        let held = session.pipeline.sequencer.backlog() as usize;
-        let most_bytes = settings::batch_memory() / 4;
-        if has_read
-            && session.may_nap()
-            && session.pace.gathers(held, most_bytes, settings::batch_time(), Instant::now())
+        if let (Some(Source::Walsender(walsender)), true) = (&mut session.source, has_read)
+            && walsender.gathers(&session.pipeline.sequencer)
         {
-            session.nap();
             continue;
         }
-        session.pace.applies(Instant::now());
         session.drain()?;
         if session.pipeline.sequencer.is_at_rest() {
             process::reload_settings();
@@ -141,6 +142,7 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
             has_unreported_work = has_read;
         }
         session.acknowledge()?;
+        session.choose_source()?;
         session.show(failure.is_none());
         let next_step_in = if session.pipeline.sequencer.is_at_rest() { upkeep.check.next_step_in() } else { None };
         let sequencer = &session.pipeline.sequencer;
@@ -158,94 +160,109 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
     }
 }
 
-impl Session {
-    /// Takes what the socket has, up to the memory limit. True if there was any data.
+impl Session<'_> {
+    /// True if there was any data.
     fn read(&mut self) -> Result<bool> {
         let sequencer = &mut self.pipeline.sequencer;
-        if !sequencer.has_room() {
-            self.is_dry = false;
-            return Ok(false);
-        }
-        let mut buffer = Buffer::default();
-        let mut taken = 0;
-        let mut last_sent = None;
-        // The socket has been read since the last message.
-        let mut is_fresh = false;
-        let mut is_dry = false;
-        let limit = settings::batch_memory() / 4;
-        let mut line = self.link.line();
-        let mut burst = self.pace.in_backlog().then(|| Burst::new(Socket(line.connection.socket())));
-        while taken < limit {
-            let bytes = match line.connection.copy_data(&mut buffer)? {
-                Received::Data(bytes) => bytes,
-                Received::Dry => {
-                    is_dry = burst.as_mut().map_or(is_fresh, |burst| !burst.goes_on(taken));
-                    if is_dry {
-                        break;
-                    }
-                    line.connection.consume()?;
-                    is_fresh = true;
-                    continue;
+        let taken = match &mut self.source {
+            Some(Source::Walsender(walsender)) => {
+                let taken = walsender.read(sequencer)?;
+                if std::mem::take(&mut walsender.has_asked) {
+                    self.urgency = Urgency::Asked;
                 }
-                Received::Done => {
-                    line.connection.end_copy();
-                    return Err(match line.connection.finish() {
-                        Err(error) if error.kind == Kind::Publisher => error,
-                        _ => Error::new(Kind::Ended, "the publisher has ended the stream"),
-                    });
-                }
-            };
-            is_fresh = false;
-            taken += bytes.len();
-            match Frame::parse(bytes)? {
-                Frame::Data { lsn, sent_at, payload } => {
-                    self.heard_of = self.heard_of.max(lsn);
-                    last_sent = Some(sent_at);
-                    sequencer.receive(payload, lsn, sent_at)?;
-                }
-                Frame::Keepalive { lsn, reply, .. } => {
-                    self.heard_of = self.heard_of.max(lsn);
-                    last_sent = None;
-                    self.pace.caught_up();
-                    if reply {
-                        self.urgency = Urgency::Asked;
-                    }
-                    sequencer.keepalive(lsn);
-                }
+                taken
             }
-        }
-        drop(line);
-
-        if let Some(sent_at) = last_sent {
-            let is_mid_flow = !sequencer.is_between_transactions();
-            let is_behind = sequencer.newest().is_none_or(|newest| sent_at.saturating_sub(newest) > BACKLOG_AGE)
-                || taken > TRICKLE && (self.is_raw || is_mid_flow && taken > FLOOD);
-            if is_behind { self.pace.fell_behind(Instant::now()) } else { self.pace.caught_up() }
-        }
-        // A burst cannot see what TLS has decrypted already, so the one that ends a backlog is not the last read.
-        self.is_dry = is_dry && (burst.is_none() || self.pace.in_backlog());
+            Some(Source::Ranges(catch_up)) => match catch_up.read(sequencer) {
+                Ok(taken) => taken,
+                Err(error) if error.kind == Kind::Local => return Err(error),
+                Err(error) => {
+                    self.refused(&error);
+                    return self.leave_ranges().map(|()| true);
+                }
+            },
+            None => 0,
+        };
         if taken > 0 {
-            self.heard_at = Instant::now();
-            self.pinged = false;
-            self.pace.has_read(taken, self.heard_at);
-            self.pipeline.applier.subscription.key().with(|entry| entry.status.last_message_at = xact::now());
+            self.subscription.key().with(|entry| entry.status.last_message_at = xact::now());
         }
         Ok(taken > 0)
+    }
+
+    fn stream_from(&mut self, connection: Connection) -> Result {
+        let first = self.standbys.limit(self.pipeline.sequencer.acks.positions());
+        let walsender = Walsender::new(connection, first, !self.subscription.stream().announces_tables)?;
+        self.source = Some(Source::Walsender(Box::new(walsender)));
+        Ok(())
+    }
+
+    fn choose_source(&mut self) -> Result {
+        let now = Instant::now();
+        let sequencer = &mut self.pipeline.sequencer;
+        self.paused_since = sequencer.paused_at().map(|_| self.paused_since.unwrap_or(now));
+        match &mut self.source {
+            Some(Source::Ranges(catch_up)) => {
+                let is_held = self.paused_since.is_some_and(|since| now - since >= LONGEST_PAUSE_OF_RANGES);
+                if catch_up.is_over() && !sequencer.has_work() || is_held || !catchup::is_allowed(&self.subscription) {
+                    self.lookout.rest(now);
+                    self.leave_ranges()?;
+                }
+            }
+            // What is being applied as it arrives would have to be rolled back.
+            Some(Source::Walsender(_)) if !sequencer.is_at_rest() || self.paused_since.is_some() => {
+                self.preparing = None
+            }
+            Some(Source::Walsender(walsender)) => {
+                if self.preparing.is_none()
+                    && self.lookout.is_due(walsender.lateness, now)
+                    && catchup::is_allowed(&self.subscription)
+                {
+                    let position = sequencer.received_until();
+                    self.preparing = Some(catchup::prepare_beside(&self.subscription, position, walsender.pid()));
+                }
+                let Some(prepared) = self.preparing.as_mut().and_then(Preparing::step) else { return Ok(()) };
+                self.preparing = None;
+                match prepared {
+                    Ok(Some((keeper, prepared))) => {
+                        let from = sequencer.hand_over();
+                        let catch_up = CatchUp::start(&self.subscription, keeper, prepared, from, self.binary);
+                        self.source = Some(Source::Ranges(Box::new(catch_up)));
+                    }
+                    Ok(None) => self.lookout.rest(now),
+                    Err(error) => self.refused(&error),
+                }
+            }
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn refused(&mut self, error: &Error) {
+        self.lookout.refused(Instant::now());
+        let reason = error.without_rows().message.clone();
+        if *self.refusal != reason {
+            let name = &self.subscription.name;
+            report::log(format!("subscription \"{name}\" reads its backlog from the walsender alone: {reason}"));
+            *self.refusal = reason;
+        }
+    }
+
+    fn leave_ranges(&mut self) -> Result {
+        let Some(Source::Ranges(catch_up)) = self.source.take() else { return Ok(()) };
+        let from = self.pipeline.sequencer.hand_over();
+        self.store_and_flush(Urgency::Asked)?;
+        let mut connection = catch_up.finish(self.pipeline.sequencer.acks.positions().flushed)?;
+        // The slot has to be no further on than what is stored, and not merely than what has been received.
+        start::open_stream(&self.subscription, &mut connection, self.pipeline.sequencer.position(), from, self.binary)?;
+        self.stream_from(connection)
     }
 
     fn drain(&mut self) -> Result {
         self.pipeline.drain(self.urgency == Urgency::Asked || settings::sync_mode())
     }
 
-    fn acknowledge(&mut self) -> Result {
-        let urgency = match std::mem::replace(&mut self.urgency, Urgency::None) {
-            Urgency::None if settings::sync_mode() => Urgency::Synchronous,
-            urgency => urgency,
-        };
-        let now = Instant::now();
-        let sequencer = &mut self.pipeline.sequencer;
-        sequencer.acks.received(self.heard_of);
-        if let Some(position) = sequencer.acks.idle_position(now, urgency)
+    fn store_and_flush(&mut self, urgency: Urgency) -> Result {
+        let sequencer = &self.pipeline.sequencer;
+        if let Some(position) = sequencer.acks.idle_position(Instant::now(), urgency)
             && sequencer.is_at_rest()
         {
             self.pipeline.store_idle(position)?;
@@ -255,38 +272,47 @@ impl Session {
             xact::flush_to(acks.last_commit());
         }
         acks.flushed(self.standbys.flushed(acks.last_commit())?);
-        let must_ping = !self.pinged && now - self.heard_at >= settings::timeout() / 2;
-        if let Some(feedback) = acks.report(now, if must_ping { Urgency::Asked } else { urgency }) {
+        Ok(())
+    }
+
+    fn acknowledge(&mut self) -> Result {
+        let urgency = match std::mem::replace(&mut self.urgency, Urgency::None) {
+            Urgency::None if settings::sync_mode() => Urgency::Synchronous,
+            urgency => urgency,
+        };
+        self.store_and_flush(urgency)?;
+        let Some(Source::Walsender(walsender)) = &mut self.source else { return Ok(()) };
+        let now = Instant::now();
+        let pings = walsender.pings(now);
+        if let Some(feedback) = self.pipeline.sequencer.acks.report(now, if pings { Urgency::Asked } else { urgency }) {
             failpoint::reach("before_acknowledge")?;
-            self.link.line().send(Feedback { reply: must_ping, ..self.standbys.limit(feedback) });
+            walsender.report(Feedback { reply: pings, ..self.standbys.limit(feedback) });
             failpoint::reach("after_acknowledge")?;
         }
-        if must_ping {
-            // Time spent applying is not the publisher's silence: it gets half the timeout from now.
-            self.pinged = true;
-            self.heard_at = now - settings::timeout() / 2;
-        }
-        if urgency == Urgency::Asked && self.standbys.is_slow() {
-            self.leave_if_shutting_down()?;
-        }
-        Ok(())
+        if urgency == Urgency::Asked && self.standbys.is_slow() { walsender.leave_if_shutting_down() } else { Ok(()) }
     }
 
     fn show(&mut self, is_well: bool) {
         let sequencer = &self.pipeline.sequencer;
         let positions = sequencer.acks.positions();
-        let behind_since =
-            if self.pace.in_backlog() { sequencer.oldest().or(sequencer.newest()) } else { sequencer.oldest() };
+        let (in_backlog, decoders, end) = match &self.source {
+            Some(Source::Walsender(walsender)) => (walsender.in_backlog(), 0, Lsn::NONE),
+            Some(Source::Ranges(catch_up)) => (true, catch_up.decoders(), catch_up.publisher_lsn()),
+            None => (false, 0, Lsn::NONE),
+        };
+        let behind_since = if in_backlog { sequencer.oldest().or(sequencer.newest()) } else { sequencer.oldest() };
         let depth = sequencer.depth();
-        self.pipeline.applier.subscription.key().with(|entry| {
+        self.subscription.key().with(|entry| {
             let status = &mut entry.status;
             if is_well {
                 status.state = State::Streaming;
             }
-            status.received_lsn = self.heard_of;
+            status.publisher_lsn = status.publisher_lsn.max(end);
+            status.received_lsn = positions.received;
             status.flushed_lsn = positions.flushed;
             status.queue_depth = depth;
             status.behind_since = behind_since;
+            status.decoders = decoders;
             status.set_applied(positions.applied);
             status.rate.note(status.reading());
             if std::mem::take(&mut entry.requests.stores_position) {
@@ -295,63 +321,29 @@ impl Session {
         });
     }
 
-    fn may_nap(&self) -> bool {
-        self.pace.in_backlog() && self.is_dry && self.pipeline.sequencer.has_room()
-    }
-
-    fn nap(&self) {
-        process::nap(self.pace.nap(Instant::now()))
-    }
-
     fn wait(&mut self, has_read: bool, longest: Duration) -> Result {
-        if let Some(begin) = self.pipeline.sequencer.paused_at() {
-            return self.stand_by(begin.commit_time, longest);
+        let sequencer = &self.pipeline.sequencer;
+        let longest = if self.preparing.is_some() { longest.min(PREPARING_NAP) } else { longest };
+        if let Some(begin) = sequencer.paused_at() {
+            // For `apply_delay` or a hold.
+            let due_in = begin.commit_time.saturating_add(self.subscription.delay_micros).saturating_sub(xact::now());
+            process::wait(None, u64::try_from(due_in).map_or(Duration::MAX, Duration::from_micros).min(longest));
+            return if let Some(Source::Walsender(walsender)) = &mut self.source {
+                walsender.stand_by()
+            } else {
+                Ok(())
+            };
         }
-        let has_work = self.pipeline.sequencer.has_work();
-        if has_read && !has_work && self.may_nap() {
-            self.nap();
-            return Ok(());
-        }
-        if has_work || !self.is_dry {
+        match &mut self.source {
+            Some(Source::Walsender(walsender)) if !sequencer.has_work() => {
+                walsender.wait(sequencer, has_read, longest)?
+            }
+            Some(Source::Ranges(catch_up)) if !sequencer.has_work() && !has_read => {
+                catch_up.wait(longest.min(settings::idle_time()))
+            }
             // Only a wait shows that the postmaster has died.
-            process::wait(None, Duration::ZERO);
-            return Ok(());
+            _ => drop(process::wait(None, Duration::ZERO)),
         }
-        let socket = self.link.line().connection.socket();
-        let wait = || process::wait(Some(Ready::Readable(socket)), longest.min(settings::timeout() / 4));
-        let is_readable = if longest > settings::idle_time() { self.link.while_watching(wait) } else { wait() };
-        if is_readable {
-            // Part of a large message counts as well.
-            self.heard_at = Instant::now();
-            self.pinged = false;
-        } else if self.pinged && self.heard_at.elapsed() >= settings::timeout() {
-            return Err(libpq::silence());
-        } else {
-            self.pace.caught_up();
-        }
-        Ok(())
-    }
-
-    /// The publisher cannot shut down while it has a client that is alive but has not acknowledged everything, so such a
-    /// one asks now and then whether it is trying to.
-    fn leave_if_shutting_down(&mut self) -> Result {
-        if self.probed_at.elapsed() < PROBE_EVERY {
-            return Ok(());
-        }
-        self.probed_at = Instant::now();
-        let probe = self.link.line().connection.prober();
-        probe().map(drop).or_else(|error| {
-            if error.kind == Kind::Publisher && !retry::is_shutting_down(&error) { Ok(()) } else { Err(error) }
-        })
-    }
-
-    /// Waits out `apply_delay` or a hold.
-    fn stand_by(&mut self, commit_time: i64, longest: Duration) -> Result {
-        self.leave_if_shutting_down()?;
-        let due_in =
-            commit_time.saturating_add(self.pipeline.applier.subscription.delay_micros).saturating_sub(xact::now());
-        process::wait(None, u64::try_from(due_in).map_or(Duration::MAX, Duration::from_micros).min(longest));
-        self.heard_at = Instant::now();
         Ok(())
     }
 }

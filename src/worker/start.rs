@@ -1,7 +1,8 @@
 //! Everything before the stream: the slot, the first copy, and the proof that no change has been missed.
+use super::catchup::{self, CatchUp};
 use super::history::{self, gap};
 use crate::apply::{commit_at, sets};
-use crate::background::to_end;
+use crate::background::{self, to_end};
 use crate::catalog::progress::{self, Stage};
 use crate::catalog::proof::{self, Cause};
 use crate::catalog::registry::{Entry, State};
@@ -22,9 +23,16 @@ use std::rc::Rc;
 use stream::Lsn;
 use stream::route::{Hop, Route};
 
+pub enum Opened {
+    /// In COPY BOTH, with the reason if a backlog could not be read by ranges.
+    Walsender(Connection, Option<Error>),
+    Ranges(Box<CatchUp>),
+}
+
 pub struct Started {
-    /// In COPY BOTH.
-    pub walsender: Connection,
+    pub opened: Opened,
+    /// The publisher's version.
+    pub major: i32,
     pub publisher: Hop,
     pub position: Lsn,
     /// How far the slot has been acknowledged, if the publisher says.
@@ -33,7 +41,7 @@ pub struct Started {
     pub reviewed_until: Lsn,
 }
 
-pub fn start(subscription: &Rc<Subscription>, binary: bool) -> Result<Started> {
+pub fn start(subscription: &Rc<Subscription>, binary: bool, may_catch_up: bool) -> Result<Started> {
     let key = subscription.key();
     require_usable(subscription)?;
     let publisher = Publisher::of(subscription)?;
@@ -95,12 +103,33 @@ pub fn start(subscription: &Rc<Subscription>, binary: bool) -> Result<Started> {
         store(Stage::Streaming, position)?;
     }
     xact::transaction(|| sets::look_for_losses(subscription, position))?;
-    let confirmed = open_stream(subscription, &mut walsender, position, binary)?;
+    let major = walsender.server_major();
+    let prepared =
+        match may_catch_up && catchup::is_allowed(subscription) && progress::to_start_from(position).is_some() {
+            true => {
+                let mut preparing = std::pin::pin!(catchup::prepare(subscription, &mut walsender, position, None));
+                process::poll(None, || background::step(preparing.as_mut()).transpose()).map(Option::flatten)
+            }
+            false => Ok(None),
+        };
+    let (opened, confirmed) = match prepared {
+        Ok(Some(prepared)) => {
+            let confirmed = prepared.confirmed();
+            let mut catch_up = Box::new(CatchUp::start(subscription, walsender, prepared, position, binary));
+            // The decoders work while the catalog is checked.
+            catch_up.assign();
+            (Opened::Ranges(catch_up), confirmed)
+        }
+        other => {
+            let confirmed = open_stream(subscription, &mut walsender, position, position, binary)?;
+            (Opened::Walsender(walsender, other.err()), confirmed)
+        }
+    };
     let start = position.max(confirmed);
     if start != position {
         store(Stage::Streaming, start)?;
     }
-    Ok(Started { walsender, publisher: hop, position: start, confirmed, reviewed_until: system.position })
+    Ok(Started { opened, major, publisher: hop, position: start, confirmed, reviewed_until: system.position })
 }
 
 fn require_usable(subscription: &Subscription) -> Result {
@@ -214,8 +243,14 @@ fn take_requests(subscription: &Subscription) -> Result<bool> {
     Ok(is_all)
 }
 
-/// Returns how far the slot has been acknowledged.
-fn open_stream(subscription: &Subscription, walsender: &mut Connection, position: Lsn, binary: bool) -> Result<Lsn> {
+/// Returns how far the slot has been acknowledged, which cannot be past `position`. What commits before `received` is left out.
+pub fn open_stream(
+    subscription: &Subscription,
+    walsender: &mut Connection,
+    position: Lsn,
+    received: Lsn,
+    binary: bool,
+) -> Result<Lsn> {
     let name = &subscription.slot_name;
     let mut confirmed = Lsn::NONE;
     if subscription.speaks_sql() {
@@ -231,16 +266,15 @@ fn open_stream(subscription: &Subscription, walsender: &mut Connection, position
         confirmed = slot.confirmed;
     }
     let from = progress::to_start_from(position).unwrap_or_default();
-    replication::start(walsender, subscription, from, binary).map_err(|error| {
-        match (error.kind, error.code.as_str()) {
+    replication::start(walsender, subscription, progress::to_start_from(received).unwrap_or_default(), binary)
+        .map_err(|error| match (error.kind, error.code.as_str()) {
             (Kind::Publisher, sqlstate::UNDEFINED_OBJECT | sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE)
                 if error.message.contains(name.as_str()) =>
             {
                 gap(subscription, error.message.clone())
             }
             _ => error,
-        }
-    })?;
+        })?;
     // The server would start from the slot's position without a word, if that is ahead.
     let confirmed = walsender.slot_position().unwrap_or(confirmed);
     if from != Lsn::NONE && confirmed > from {

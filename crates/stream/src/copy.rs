@@ -5,17 +5,30 @@ use crate::tuple::{Builder, Tuple, Value};
 
 const SIGNATURE: &[u8] = b"PGCOPY\n\xff\r\n\0";
 
-/// One CopyData message of the binary format; `None` for the trailer.
-pub fn binary_row<'a>(message: &[u8], buffer: &'a mut Vec<u8>) -> Parsed<Option<Tuple<'a>>> {
+/// What follows the header of the binary format, if this message has that; `None` for the trailer.
+#[inline]
+fn binary_fields(message: &[u8]) -> Parsed<Option<Reader<'_>>> {
     let mut reader = Reader(message);
     if let Some(header) = message.strip_prefix(SIGNATURE) {
         reader = Reader(header);
         let _flags = reader.u32()?;
         let _extension = reader.counted()?;
     }
-    if reader.0 == [0xff, 0xff] {
-        return Ok(None);
-    }
+    Ok((reader.0 != [0xff, 0xff]).then_some(reader))
+}
+
+/// As [`binary_row`], for a query of one column that is never null.
+#[inline]
+pub fn binary_value(message: &[u8]) -> Parsed<Option<&[u8]>> {
+    let Some(mut reader) = binary_fields(message)? else { return Ok(None) };
+    reader.column_count()?;
+    let value = reader.counted()?;
+    reader.finish(Some(value))
+}
+
+/// One CopyData message of the binary format; `None` for the trailer.
+pub fn binary_row<'a>(message: &[u8], buffer: &'a mut Vec<u8>) -> Parsed<Option<Tuple<'a>>> {
+    let Some(mut reader) = binary_fields(message)? else { return Ok(None) };
     let mut row = Builder::new(buffer);
     for _ in 0..reader.column_count()? {
         row.push(match reader.u32()? {

@@ -10,6 +10,11 @@ impl Lsn {
     pub fn known(self) -> Option<Lsn> {
         (self != Lsn::NONE).then_some(self)
     }
+
+    /// Bytes of log; 0 if `earlier` is not.
+    pub fn since(self, earlier: Lsn) -> u64 {
+        self.0.saturating_sub(earlier.0)
+    }
 }
 
 impl fmt::Display for Lsn {

@@ -3,9 +3,10 @@ use crate::tuple::{Change, Value};
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
+use std::time::Duration;
 
-/// What a commit and its hand-over cost, in transactions. Small, since parallel apply is for work that is slow.
-const COST_OF_A_RUN: f64 = 0.25;
+/// Opening its tables, committing and handing over.
+const COST_OF_A_RUN: Duration = Duration::from_micros(500);
 
 /// Something that a change uses. Two transactions are independent unless they use one thing, and not both shared.
 #[derive(Clone, Copy, Debug)]
@@ -54,10 +55,11 @@ impl Dependencies {
         self.transactions.push(touches.to_vec())
     }
 
-    /// The cut that would finish soonest; `None` if one worker alone would do about as well.
-    pub fn runs(&self, workers: usize) -> Option<Vec<Run>> {
-        let cuts = [256, 64, 16, 4, 1].map(|length| self.cut(length));
-        let timed = cuts.into_iter().map(|runs| (duration(&runs, workers), runs));
+    /// The cut that would finish soonest, if a transaction takes `each`; `None` if one worker alone would do about as well.
+    pub fn runs(&self, workers: usize, each: Duration) -> Option<Vec<Run>> {
+        let cost = COST_OF_A_RUN.as_secs_f64() / each.as_secs_f64().max(1e-7);
+        let lengths = [4096, 1024, 256, 64, 16, 4, 1].into_iter().filter(|&length| length as f64 >= cost);
+        let timed = lengths.map(|length| self.cut(length)).map(|runs| (duration(&runs, workers, cost), runs));
         let (time, runs) = timed.min_by(|a, b| a.0.total_cmp(&b.0))?;
         (time < 0.8 * self.transactions.len() as f64).then_some(runs)
     }
@@ -82,12 +84,12 @@ impl Dependencies {
     }
 }
 
-/// When the last run would commit, if every transaction took the same time.
-fn duration(runs: &[Run], workers: usize) -> f64 {
+/// When the last run would commit, if every transaction took the same time. That is the unit, also of a run's `cost`.
+fn duration(runs: &[Run], workers: usize, cost: f64) -> f64 {
     let mut commits = vec![0.0_f64];
     for (turn, run) in runs.iter().enumerate() {
         let start = commits[run.after].max(commits[(turn + 1).saturating_sub(workers)]);
-        commits.push((start + run.transactions.len() as f64).max(commits[turn]) + COST_OF_A_RUN);
+        commits.push((start + run.transactions.len() as f64 + cost / 2.0).max(commits[turn]) + cost / 2.0);
     }
     commits[runs.len()]
 }

@@ -136,6 +136,8 @@ enum State {
         aborts: usize,
         heard_at: Instant,
     },
+    /// The transaction that was being applied as it arrived will be sent anew.
+    Abandoned,
 }
 
 pub struct Sequencer<F> {
@@ -224,6 +226,24 @@ impl<F: File> Sequencer<F> {
         }
     }
 
+    /// Every transaction that commits before this has been received whole.
+    pub fn received_until(&self) -> Lsn {
+        self.queue.iter().map(|whole| whole.commit.end_lsn).fold(self.done.max(self.idle_at), Lsn::max)
+    }
+
+    /// Forgets what has been received in part. Another sender takes over, from the position that is returned.
+    pub fn hand_over(&mut self) -> Lsn {
+        self.intake = Intake::new(self.memory / 2);
+        self.has_yielded = false;
+        self.state = match self.state {
+            State::Early { .. } => State::Abandoned,
+            State::Applying { .. } if self.applied == self.queue.len() => State::Abandoned,
+            State::Paused(_) => State::Between,
+            state => state,
+        };
+        self.received_until()
+    }
+
     /// `None` when there is nothing to do until more has arrived or the conditions have changed, and now and then within
     /// a long transaction: see [`Sequencer::has_work`].
     #[inline]
@@ -234,6 +254,10 @@ impl<F: File> Sequencer<F> {
         match self.state {
             State::Applying { cursor, mode } => self.go_on(cursor, mode),
             State::Early { .. } => self.go_on_early(conditions),
+            State::Abandoned => {
+                self.state = State::Between;
+                Some(Step::RollBack)
+            }
             State::BatchEnded if self.applied > 0 => Some(self.commit()),
             State::Between | State::BatchEnded | State::Paused(_) => self.start(conditions),
         }
@@ -537,12 +561,14 @@ impl<F: File> Sequencer<F> {
 
     /// No source transaction is applied in part, and no batch is open.
     pub fn is_at_rest(&self) -> bool {
-        self.applied == 0 && !matches!(self.state, State::Applying { .. } | State::Early { .. })
+        self.applied == 0 && !matches!(self.state, State::Applying { .. } | State::Early { .. } | State::Abandoned)
     }
 
     /// Whether there are steps to take although nothing more has arrived.
     pub fn has_work(&self) -> bool {
-        self.paused_at().is_none() && (self.applied < self.queue.len() || self.backlog() > 0 && !self.is_at_rest())
+        matches!(self.state, State::Abandoned)
+            || self.paused_at().is_none()
+                && (self.applied < self.queue.len() || self.backlog() > 0 && !self.is_at_rest())
     }
 
     /// Bytes that could be applied and are not.

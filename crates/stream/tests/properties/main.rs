@@ -5,10 +5,12 @@ mod life;
 mod pace;
 mod parser;
 mod passwords;
+mod ranges;
 mod rate;
 mod routes;
 mod schedule;
 mod sequencing;
+mod sharing;
 mod window;
 
 use proptest::test_runner::{Config, RngSeed};

@@ -1,6 +1,9 @@
 use proptest::prelude::*;
+use std::time::Duration;
 use stream::schedule::{Dependencies, Touch};
 use stream::tuple::{Change, Tuple, Value};
+
+const SLOW: Duration = Duration::from_millis(2);
 
 /// Table 0 has independent keys, and table 1 has not.
 #[derive(Clone, Copy, Debug)]
@@ -52,7 +55,7 @@ proptest! {
     fn no_run_starts_before_one_that_it_depends_on_has_committed(
         transactions in prop::collection::vec(prop::collection::vec(write(), 1..3), 30..120),
     ) {
-        let runs = dependencies(&transactions).runs(4);
+        let runs = dependencies(&transactions).runs(4, SLOW);
         prop_assume!(runs.is_some());
         let runs = runs.unwrap();
         prop_assert!(runs.iter().flat_map(|run| run.transactions.clone()).eq(0..transactions.len()));
@@ -68,5 +71,16 @@ proptest! {
 
 #[test]
 fn a_backlog_of_one_row_is_left_to_one_worker() {
-    assert_eq!(dependencies(&vec![vec![Write { table: 0, old: Some(1), new: Some(1) }]; 500]).runs(4), None);
+    assert_eq!(dependencies(&vec![vec![Write { table: 0, old: Some(1), new: Some(1) }]; 500]).runs(4, SLOW), None);
+}
+
+#[test]
+fn quick_transactions_are_shared_in_large_runs_or_not_at_all() {
+    let insert = |key: u8| vec![Write { table: 1, old: None, new: Some(key) }];
+    let inserts = dependencies(&(0..20_000).map(|n| insert(n as u8)).collect::<Vec<_>>());
+    assert!(inserts.runs(2, Duration::from_micros(3)).unwrap()[0].transactions.len() >= 1024);
+    let update = |n: u32| vec![Write { table: 0, old: Some(n as u8), new: Some(n as u8) }];
+    let updates = dependencies(&(0..20_000).map(update).collect::<Vec<_>>());
+    assert!(updates.runs(2, SLOW).is_some());
+    assert_eq!(updates.runs(2, Duration::from_micros(3)), None);
 }

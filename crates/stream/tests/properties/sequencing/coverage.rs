@@ -3,6 +3,10 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 const PATHS: &[&str] = &[
+    "abandoned for another sender",
+    "back to the walsender",
+    "range read",
+    "range refused",
     "batch of several",
     "begin put off",
     "commit lost in a crash",

@@ -4,6 +4,7 @@
 //! One comparison carries most of them: each local commit must leave the rows that row-by-row apply gives up to the
 //! position that it stores. When the script is over, so are its faults, holds and delay, and the rest must be applied.
 mod applier;
+mod catchup;
 mod coverage;
 mod database;
 mod history;
@@ -65,6 +66,7 @@ struct Session {
     batch: Batch,
     parking: Option<Lsn>,
     has_retried: bool,
+    catch_up: Option<catchup::CatchUp>,
 }
 
 impl Session {
@@ -76,6 +78,7 @@ impl Session {
             batch: Batch::default(),
             parking: None,
             has_retried: false,
+            catch_up: None,
         }
     }
 }
@@ -161,6 +164,8 @@ impl<'a> World<'a> {
             Event::ExpectConflicts => self.session.sequencer.go_row_by_row(),
             Event::FlushLog(all_but) => self.session.sequencer.acks.flushed(self.database.flush(all_but)),
             Event::Fault(steps) => self.fault_in = Some(steps),
+            Event::CatchUp(decoders) => self.catch_up(decoders),
+            Event::Refusal => self.leave_ranges("range refused"),
             Event::Disconnect => self.reconnect(),
             Event::Crash => {
                 if self.database.crash() {
@@ -175,7 +180,7 @@ impl<'a> World<'a> {
         if !self.session.sequencer.has_room() {
             return;
         }
-        let Some((reached, sent)) = self.session.incoming.pop_front() else { return };
+        let Some((reached, sent)) = self.session.incoming.pop_front() else { return self.next_range() };
         self.sent = self.sent.max(reached);
         match sent {
             Sent::Data(bytes) => {
@@ -228,7 +233,8 @@ impl<'a> World<'a> {
             assert!(turns < 5000, "no progress");
             let count = 1 + self.roll(16);
             self.turn(Event::Receive(count));
-            if self.session.incoming.is_empty() && !self.session.sequencer.has_work() {
+            if self.session.incoming.is_empty() && self.session.catch_up.is_none() && !self.session.sequencer.has_work()
+            {
                 break;
             }
         }

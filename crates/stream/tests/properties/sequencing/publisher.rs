@@ -3,6 +3,7 @@ use super::history::{History, Record, RowId, start_of};
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use stream::Lsn;
 use stream::message::{Begin, Commit, Message, Relation};
+use stream::ranges::Range;
 use stream::tuple::{Change, Tuple, Value};
 
 pub enum Sent {
@@ -30,9 +31,24 @@ struct Decoder<'a> {
 
 /// Leaves out what commits before `start`. Each item comes with how far the log had been read by then.
 pub fn stream(history: &History, start: Lsn) -> VecDeque<(Lsn, Sent)> {
+    decode(history, start, None)
+}
+
+/// What the SQL functions return. They stop after the record that reaches the range's end, and stream nothing.
+pub fn range(history: &History, range: Range) -> VecDeque<(Lsn, Sent)> {
+    let mut sent = decode(history, range.from, Some(range.upto));
+    sent.retain(|(_, item)| matches!(item, Sent::Data(_)));
+    sent
+}
+
+fn decode(history: &History, start: Lsn, upto: Option<Lsn>) -> VecDeque<(Lsn, Sent)> {
     let mut decoder = Decoder { history, announced: BTreeSet::new(), sent: VecDeque::new(), reached: start };
     let mut in_progress: HashMap<u32, Pending> = HashMap::new();
     for (id, &(xid, record)) in history.log.iter().enumerate() {
+        // A page's header may lie between two records, so that one more is read.
+        if upto.is_some_and(|upto| start_of(id).0 >= upto.0 + 24) {
+            break;
+        }
         let is_sent = start_of(id) >= start;
         let pending = in_progress.entry(xid).or_default();
         decoder.reached = start_of(id + 1);
@@ -45,6 +61,7 @@ pub fn stream(history: &History, start: Lsn) -> VecDeque<(Lsn, Sent)> {
                 }
             }
             _ if !is_sent => {}
+            Record::Overflow if upto.is_some() => {}
             Record::Overflow => decoder.block(xid, pending),
             Record::Commit(commit) => decoder.commit(xid, commit, pending),
         }

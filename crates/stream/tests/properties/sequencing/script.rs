@@ -76,6 +76,10 @@ pub enum Event {
     Fault(usize),
     Disconnect,
     Crash,
+    /// The walsender hands over to this many decoders.
+    CatchUp(usize),
+    /// A decoder fails.
+    Refusal,
 }
 
 pub fn scripts() -> impl Strategy<Value = Script> {
@@ -136,5 +140,7 @@ fn event() -> impl Strategy<Value = Event> {
         1 => (0..20usize).prop_map(Event::Fault),
         1 => Just(Event::Disconnect),
         1 => Just(Event::Crash),
+        2 => (1..4usize).prop_map(Event::CatchUp),
+        1 => Just(Event::Refusal),
     ]
 }

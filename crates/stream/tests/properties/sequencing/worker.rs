@@ -91,8 +91,12 @@ impl World<'_> {
             }
             Task::Commit(commit) => self.commit(commit)?,
             Task::RollBack => {
-                saw("early apply rolled back");
-                assert!(self.session.batch.is_early(), "only early apply is rolled back without an error");
+                saw(if self.session.batch.is_early() {
+                    "early apply rolled back"
+                } else {
+                    "abandoned for another sender"
+                });
+                assert!(self.session.batch.ended.is_empty(), "a whole transaction is rolled back without an error");
                 self.session.batch = Batch::default();
             }
         }

@@ -1,0 +1,54 @@
+use proptest::{collection::vec, prelude::*};
+use stream::Lsn;
+use stream::ranges::{Limits, Ranges};
+
+const MB: u64 = 1 << 20;
+
+proptest! {
+    #![proptest_config(crate::seeded(300))]
+
+    #[test]
+    fn ranges_leave_no_gap_stay_within_their_limits_and_end(
+        backlog in 4 * MB..3000 * MB,
+        decoders in 1..5usize,
+        turns in vec((any::<bool>(), 0..3000 * MB, 0..40 * MB), 0..30),
+    ) {
+        let limits = Limits::default();
+        let start = Lsn(4000 * MB + 8);
+        let mut flushed = Lsn(start.0 + backlog);
+        let mut ranges = Ranges::new(limits, start, start, flushed);
+        let mut under_way = std::collections::VecDeque::new();
+        let mut reached = start;
+        let mut turns = turns.into_iter();
+        let mut distance = 0;
+        for count in 0.. {
+            prop_assert!(count < 1000, "no end");
+            while under_way.len() < decoders && let Some(range) = ranges.assign() {
+                prop_assert!(range.from < range.upto && range.upto <= flushed && range.upto.since(range.from) <= limits.largest);
+                prop_assert!(distance <= limits.farthest);
+                under_way.push_back(range);
+            }
+            let (was_empty, next_distance, written) = turns.next().unwrap_or_default();
+            if let Some(range) = under_way.pop_front() {
+                distance = next_distance;
+                prop_assert_eq!(range.from, reached);
+                reached = ranges.finish(was_empty, Lsn(range.from.0 - distance)).unwrap();
+                prop_assert_eq!(range.upto, reached);
+            }
+            flushed.0 += written;
+            if ranges.needs_end() {
+                ranges.extend(flushed);
+            }
+            if ranges.are_over() {
+                break;
+            }
+        }
+        prop_assert!(distance > limits.farthest || flushed.since(reached) <= limits.least_backlog.max(distance / 4));
+    }
+}
+
+#[test]
+fn a_record_that_is_flushed_in_part_is_left_to_the_walsender() {
+    let mut ranges = Ranges::new(Limits::default(), Lsn(MB), Lsn(MB), Lsn(2 * MB));
+    assert!(ranges.assign().unwrap().upto < Lsn(2 * MB - 32_000));
+}

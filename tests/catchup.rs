@@ -1,0 +1,148 @@
+//! A long backlog, read by ranges.
+use crate::*;
+
+const RANGE_SLOTS: &str = "SELECT count(*) FROM pg_replication_slots WHERE slot_name LIKE 'pg_receiver_range%'";
+
+/// About 1.5 kB of log for each transaction. `journal` has no key, so a row that comes twice shows.
+fn traffic(first: usize, count: usize) -> String {
+    each(
+        count,
+        &format!("INSERT INTO x VALUES (g + {first}, repeat('x', 1200)); INSERT INTO journal VALUES (g + {first})"),
+    )
+}
+
+fn stopped(settings: &[(&str, &str)], publisher: Install, options: &str) -> Link {
+    let t = Link::new(publisher, settings);
+    t.source.run(&format!("{TABLE}; CREATE TABLE journal(n int)"));
+    t.subscribe(options);
+    t.stop();
+    t
+}
+
+fn ranges_read(t: &Link) -> usize {
+    t.publisher.log().matches("starting logical decoding for slot \"pg_receiver_range").count()
+}
+
+fn assert_one_session(t: &Link) {
+    t.sync();
+    t.same(&["x", "journal"]);
+    t.copy.awaits("SELECT reading, decoders FROM receiver.status", "walsender|0");
+    assert_eq!(t.status("last_error"), "");
+    assert_eq!(t.copy.one("SELECT count(*) FROM receiver.sessions WHERE end_reason <> 'stopped'"), "0");
+    t.source.awaits(RANGE_SLOTS, "0");
+}
+
+/// Starts, with the worker waiting for a lock at the row `id`. The lock goes with the result.
+fn held_at(t: &Link, id: usize) -> rig::Db {
+    let holder = t.copy.another();
+    holder.run(&format!("BEGIN; INSERT INTO x VALUES ({id})"));
+    t.call("start", "");
+    t.copy.awaits("SELECT waits_for LIKE 'waiting for a lock%' FROM receiver.status", "t");
+    holder
+}
+
+#[test]
+fn a_backlog_with_a_long_transaction_and_migrations_comes_by_ranges_from_every_version() {
+    for publisher in [Install::named("OLDEST_PG_BIN"), Install::ours(), Install::named("NEWEST_PG_BIN")] {
+        let t = stopped(&[], publisher, "");
+        let long = t.source.another();
+        long.run(
+            "BEGIN; INSERT INTO journal VALUES (-1); SAVEPOINT s; INSERT INTO journal SELECT generate_series(1, 9000)",
+        );
+        t.source.run(&traffic(0, 4000));
+        t.source.run("CHECKPOINT; ALTER TABLE x ADD note text DEFAULT 'none'");
+        long.run("ROLLBACK TO s; INSERT INTO journal VALUES (-3)");
+        t.source.run(&traffic(10_000, 4000));
+        long.run("COMMIT");
+        t.source.run(&traffic(20_000, 4000));
+        let end = t.source.one("SELECT pg_current_wal_lsn()");
+        t.call("start", "");
+        assert_one_session(&t);
+        assert!(ranges_read(&t) > 2);
+        t.source.awaits(&format!("SELECT confirmed_flush_lsn >= '{end}' FROM pg_replication_slots"), "t");
+    }
+}
+
+#[test]
+fn a_decoder_that_is_ended_or_a_slot_that_is_needed_leaves_the_rest_to_the_walsender() {
+    let end_them =
+        "SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots WHERE slot_name LIKE 'pg_receiver_range%'";
+    let t = stopped(
+        &[("pg_receiver.batch_memory", "1MB"), ("max_replication_slots", "3")],
+        Install::ours(),
+        "decoders => 4",
+    );
+    t.source.run(&traffic(0, 20_000));
+    t.source.run("INSERT INTO x SELECT -g, repeat('y', 1200) FROM generate_series(1, 9000) g");
+    let holder = held_at(&t, 3000);
+    assert_eq!(t.status("reading, decoders"), "ranges|1");
+    assert_eq!(t.source.one("SELECT count(*) FROM pg_replication_slots"), "2");
+    t.source.run(end_them);
+    holder.run("ROLLBACK");
+    assert_one_session(&t);
+
+    t.stop();
+    t.source.run("SELECT pg_create_physical_replication_slot('other')");
+    t.source.run(&traffic(30_000, 5000));
+    let before = ranges_read(&t);
+    t.call("start", "");
+    assert_one_session(&t);
+    assert_eq!(ranges_read(&t), before);
+    assert!(t.subscriber.log().contains("from the walsender alone: the publisher has no slot"));
+}
+
+#[test]
+fn a_walsender_that_has_fallen_behind_hands_over_and_takes_over_again() {
+    let t = stopped(&[("pg_receiver.batch_memory", "1MB")], Install::ours(), "");
+    t.source.run("INSERT INTO x VALUES (0)");
+    let holder = held_at(&t, 0);
+    assert_eq!(t.status("reading"), "walsender");
+    t.source.run(&traffic(0, 40_000));
+    // Applying is slow until ranges have begun, so that there is still a backlog then.
+    t.copy.run(
+        "CREATE TABLE is_slow AS SELECT; CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS
+        $$ BEGIN PERFORM pg_sleep(0.02) FROM public.is_slow WHERE NEW.n % 100 = 0; RETURN NEW; END $$;
+        CREATE TRIGGER a AFTER INSERT ON journal FOR EACH ROW EXECUTE FUNCTION slow(); ALTER TABLE journal ENABLE REPLICA TRIGGER a",
+    );
+    holder.run("ROLLBACK");
+    rig::until("ranges are read", || ranges_read(&t) > 0);
+    t.copy.run("DELETE FROM is_slow");
+    assert_one_session(&t);
+}
+
+#[test]
+fn each_row_comes_once_across_crashes_between_ranges_and_a_bad_one_is_parked() {
+    let t = stopped(&[], Install::ours(), "on_error => 'park'");
+    t.copy.run("ALTER TABLE x ADD CONSTRAINT picky CHECK (id <> 7000)");
+    t.source.run(&traffic(0, 15_000));
+    trip(&t, "after_range", "crash", || drop(t.call("start", "")));
+    t.publisher.restart(libc::SIGQUIT);
+    t.sync();
+    t.copy.run("ALTER TABLE x DROP CONSTRAINT picky");
+    assert_eq!(t.call("retry_parked", ""), ["1"]);
+    t.same(&["x", "journal"]);
+}
+
+#[test]
+fn a_slot_that_is_ahead_is_a_gap_however_long_the_backlog() {
+    let t = stopped(&[], Install::ours(), "");
+    t.source.run("INSERT INTO x VALUES (0); ");
+    t.source.run("SELECT pg_replication_slot_advance('s', pg_current_wal_lsn())");
+    t.source.run(&traffic(0, 5000));
+    t.call("start", "");
+    t.fails("failed", "ahead of");
+    assert_eq!(t.copy.one("SELECT count(*) FROM x"), "0");
+}
+
+#[test]
+fn with_no_decoders_or_two_phase_the_walsender_reads_all() {
+    for options in ["decoders => 0", "two_phase => true"] {
+        let publisher = if options.contains("two") { Install::named("NEWEST_PG_BIN") } else { Install::ours() };
+        let t = stopped(&[("max_prepared_transactions", "2")], publisher, options);
+        t.source.run(&traffic(0, 5000));
+        t.call("start", "");
+        assert_one_session(&t);
+        assert_eq!(ranges_read(&t), 0);
+        t.copy.refuses("SELECT receiver.alter('s', decoders => 17)", "from 0 to 16");
+    }
+}
