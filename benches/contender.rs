@@ -76,3 +76,14 @@ pub const SETTINGS: [(&str, &str); 4] = [
 pub fn server(install: rig::Install, more: &[(&str, &str)]) -> Cluster {
     Cluster::new(install, &[&SETTINGS, more].concat())
 }
+
+/// Of all its processes that have ended, and those that still run.
+pub fn server_cpu(server: &Cluster, db: &Db) -> f64 {
+    let postmaster = std::fs::read_to_string(server.path("data/postmaster.pid")).expect("a running server");
+    let stat = std::fs::read_to_string(format!("/proc/{}/stat", postmaster.lines().next().expect("a pid")))
+        .expect("a postmaster");
+    let ticks = stat.rsplit(") ").next().expect("fields").split(' ').skip(13).take(2);
+    let ended: f64 = ticks.map(|ticks| ticks.parse::<f64>().expect("a number") / 100.0).sum();
+    let pids = db.rows("SELECT pid FROM pg_stat_activity");
+    ended + pids.iter().filter_map(|pid| rig::cpu_seconds(pid.parse().ok()?)).sum::<f64>()
+}

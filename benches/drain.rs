@@ -2,7 +2,7 @@
 use crate::contender::{self, Contender, PACKED, STOCK};
 use crate::hosts::{FAR, Hosts};
 use crate::workloads::{self, Limit, Workload};
-use crate::{chart, median, setting, sink};
+use crate::{chart, floor, median, setting, sink};
 use rig::{Cluster, Install};
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -11,7 +11,15 @@ use std::time::{Duration, Instant};
 pub struct Figures {
     pub wall: f64,
     pub cpu: f64,
+    pub publisher_cpu: f64,
     pub megabytes: f64,
+}
+
+/// Seconds that no subscriber is expected to beat: those of a client that only reads, and of [`floor`].
+#[derive(Clone, Copy)]
+pub struct Bounds {
+    sink: f64,
+    floor: f64,
 }
 
 /// How the subscribers reach the publisher.
@@ -34,8 +42,14 @@ fn subscriber(contender: Contender) -> Cluster {
     }
 }
 
-/// The sink's seconds and each contender's figures. `on_copy` runs on the subscribers alone.
-fn round(workload: &Workload, route: Route<'_>, contenders: &[Contender], on_copy: &str) -> (f64, Vec<Figures>) {
+/// `on_copy` runs on the subscribers alone. The bounds are measured only if they are wanted.
+fn round(
+    workload: &Workload,
+    route: Route<'_>,
+    contenders: &[Contender],
+    on_copy: &str,
+    wants_bounds: bool,
+) -> (Option<Bounds>, Vec<Figures>) {
     let settings =
         [&contender::SETTINGS[..], &[("synchronous_commit", "off"), ("shared_preload_libraries", "pglogical")]]
             .concat();
@@ -73,12 +87,15 @@ fn round(workload: &Workload, route: Route<'_>, contenders: &[Contender], on_cop
         sink::seconds(&publisher, Duration::from_millis(nap))
     };
     let expected = digests(&source);
-    let sink = read(1).min(read(10));
+    let bounds =
+        wants_bounds.then(|| Bounds { sink: read(1).min(read(10)), floor: floor::seconds(workload, &publisher) });
     let measure = |(contender, cluster): (&Contender, Cluster)| {
         if workload.limit == Limit::Disk {
             cluster.evict();
         }
         let copy = cluster.db("postgres");
+        source.awaits("SELECT count(*) FROM pg_replication_slots WHERE active", "0");
+        let publisher_before = contender::server_cpu(&publisher, &source);
         contender.switch(&copy, true);
         rig::until("there is a worker", || !contender::workers(&copy).is_empty());
         let began = Instant::now();
@@ -96,36 +113,54 @@ fn round(workload: &Workload, route: Route<'_>, contenders: &[Contender], on_cop
             }
             std::thread::sleep(Duration::from_millis(10));
         }
-        let figures = Figures { wall: began.elapsed().as_secs_f64(), cpu: seen.values().sum(), megabytes };
+        let wall = began.elapsed().as_secs_f64();
+        let publisher_cpu = contender::server_cpu(&publisher, &source) - publisher_before;
+        let figures = Figures { wall, cpu: seen.values().sum(), publisher_cpu, megabytes };
         assert!(digests(&copy) == expected, "{} has other rows after {}", contender.name(), workload.name);
         figures
     };
-    (sink, contenders.iter().zip(subscribers).map(measure).collect())
+    (bounds, contenders.iter().zip(subscribers).map(measure).collect())
 }
 
-pub fn medians(workload: &Workload, route: Route<'_>, contenders: &[Contender], on_copy: &str) -> (f64, Vec<Figures>) {
-    let rounds: Vec<_> = (0..setting("ROUNDS", 3)).map(|_| round(workload, route, contenders, on_copy)).collect();
+/// The bounds only describe the workload, so the first round alone has them.
+pub fn medians(
+    workload: &Workload,
+    route: Route<'_>,
+    contenders: &[Contender],
+    on_copy: &str,
+) -> (Option<Bounds>, Vec<Figures>) {
+    let has_bounds = contenders.contains(&Contender::Newest);
+    let rounds: Vec<_> = (0..setting("ROUNDS", 3))
+        .map(|at| round(workload, route, contenders, on_copy, has_bounds && at == 0))
+        .collect();
     let of = |at: usize, figure: fn(Figures) -> f64| median(rounds.iter().map(|(_, all)| figure(all[at])).collect());
-    let figures =
-        |at: usize| Figures { wall: of(at, |f| f.wall), cpu: of(at, |f| f.cpu), megabytes: of(at, |f| f.megabytes) };
-    (median(rounds.iter().map(|(sink, _)| *sink).collect()), (0..contenders.len()).map(figures).collect())
+    let figures = |at: usize| Figures {
+        wall: of(at, |f| f.wall),
+        cpu: of(at, |f| f.cpu),
+        publisher_cpu: of(at, |f| f.publisher_cpu),
+        megabytes: of(at, |f| f.megabytes),
+    };
+    (rounds[0].0, (0..contenders.len()).map(figures).collect())
 }
 
 /// Prints a table and its means, and returns each workload's figures. The first contender is the built-in worker.
 fn table(workloads: &[Workload], route: Route<'_>, contenders: &[Contender]) -> Vec<Vec<Figures>> {
     let names: Vec<&str> = contenders.iter().map(|contender| contender.name()).collect();
-    println!("| Workload | sink | {} |\n|---|---|{}", names.join(" | "), "---|".repeat(names.len()));
+    println!("| Workload | sink | floor | {} |\n|---|---|---|{}", names.join(" | "), "---|".repeat(names.len()));
     let mut all = Vec::new();
     for workload in workloads {
         // pglogical does not take REPLICA IDENTITY FULL.
         let is_able = |&contender: &Contender| contender != Contender::Pglogical || !workload.has_identity_full();
         let able: Vec<Contender> = contenders.iter().copied().take_while(is_able).collect();
-        let (sink, figures) = medians(workload, route, &able, "");
+        let (bounds, figures) = medians(workload, route, &able, "");
+        let Bounds { sink, floor } = bounds.expect("the newest version takes part");
         let cell = |at: usize| {
-            figures.get(at).map_or("none".into(), |f| format!("{:.2} / {:.2} / {:.0}", f.wall, f.cpu, f.megabytes))
+            figures.get(at).map_or("none".into(), |f| {
+                format!("{:.2} / {:.2} / {:.2} / {:.0}", f.wall, f.cpu, f.publisher_cpu, f.megabytes)
+            })
         };
         let cells: Vec<String> = (0..contenders.len()).map(cell).collect();
-        println!("| {} | {sink:.2} | {} |", workload.name, cells.join(" | "));
+        println!("| {} | {sink:.2} | {floor:.2} | {} |", workload.name, cells.join(" | "));
         all.push(figures);
     }
     println!();
@@ -143,7 +178,11 @@ fn table(workloads: &[Workload], route: Route<'_>, contenders: &[Contender]) -> 
             };
             let speed = mean(|f| f.wall);
             let cpu = mean(|f| f.cpu);
-            println!("{}, {group} workloads: {speed:.2}x as fast as built_in, on 1/{cpu:.1} of its CPU", names[at]);
+            let spared = mean(|f| f.publisher_cpu.max(0.01));
+            println!(
+                "{}, {group} workloads: {speed:.2}x as fast as built_in, on 1/{cpu:.1} of its CPU and 1/{spared:.1} of the publisher's",
+                names[at]
+            );
         }
     }
     all
@@ -155,7 +194,7 @@ pub fn compare(workloads: &[Workload], hosts: Option<&Hosts>) {
         Some(hosts) => (Route::Network(hosts), "Between two network namespaces"),
         None => (Route::Loopback, "Over loopback, since only root can make network namespaces"),
     };
-    println!("{title}. Wall seconds / worker CPU seconds / peak private MB\n");
+    println!("{title}. Wall seconds / worker CPU seconds / publisher CPU seconds / peak private MB\n");
     let figures = table(workloads, route, &all);
     let bars = workloads
         .iter()
@@ -163,8 +202,4 @@ pub fn compare(workloads: &[Workload], hosts: Option<&Hosts>) {
         .map(|(workload, all)| (workload.name, [1, 2].map(|at| all[0].wall / all[at].wall)));
     let path = std::env::var("CHART").unwrap_or("target/speed.svg".into());
     std::fs::write(&path, chart::svg(bars)).expect("the chart is written");
-    if hosts.is_some() {
-        println!("\nOver loopback\n");
-        table(workloads, Route::Loopback, &all[..2]);
-    }
 }

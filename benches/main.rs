@@ -2,6 +2,7 @@
 mod chart;
 mod contender;
 mod drain;
+mod floor;
 mod hosts;
 mod moving;
 mod others;

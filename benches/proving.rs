@@ -1,6 +1,7 @@
 //! What it costs to know that the copy is right.
+use crate::contender::server_cpu;
 use crate::{contender, median, setting};
-use rig::{Cluster, Db, Install};
+use rig::{Cluster, Install};
 use std::time::Instant;
 
 fn clone_of_pgbench(scale: &str, options: &str) -> (Cluster, Cluster) {
@@ -16,17 +17,6 @@ fn clone_of_pgbench(scale: &str, options: &str) -> (Cluster, Cluster) {
 }
 
 const NO_FLUSH: (&str, &str) = ("synchronous_commit", "off");
-
-/// Of all its processes that have ended, and those that still run.
-fn server_cpu(server: &Cluster, db: &Db) -> f64 {
-    let postmaster = std::fs::read_to_string(server.path("data/postmaster.pid")).expect("a running server");
-    let stat = std::fs::read_to_string(format!("/proc/{}/stat", postmaster.lines().next().expect("a pid")))
-        .expect("a postmaster");
-    let ticks = stat.rsplit(") ").next().expect("fields").split(' ').skip(13).take(2);
-    let ended: f64 = ticks.map(|ticks| ticks.parse::<f64>().expect("a number") / 100.0).sum();
-    let pids = db.rows("SELECT pid FROM pg_stat_activity");
-    ended + pids.iter().filter_map(|pid| rig::cpu_seconds(pid.parse().ok()?)).sum::<f64>()
-}
 
 /// One turn of every table, hurried. At the default it does the same work, spread out.
 pub fn audit() {

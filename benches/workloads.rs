@@ -50,6 +50,21 @@ pub const SALES: &str = "CREATE TABLE sales(id bigint PRIMARY KEY, buyer int NOT
 pub const SALE: &str =
     "g, g::bigint * 7919 % 100000, g % 9999 / 7.0, 'new', md5(g::text), timestamptz '2026-01-01' + g * interval '1 s'";
 
+const SHOP: &str = "CREATE TABLE customers(id int PRIMARY KEY, name text, balance numeric(12, 2)); CREATE INDEX ON customers (name);
+    CREATE TABLE stock(id int PRIMARY KEY, on_hand int, label text);
+    CREATE TABLE orders(id bigint PRIMARY KEY, customer int REFERENCES customers, state text, at timestamptz);
+    CREATE INDEX ON orders (customer, at); CREATE INDEX ON orders (state);
+    CREATE TABLE lines(id bigint PRIMARY KEY, of_order bigint REFERENCES orders, item int REFERENCES stock, amount numeric(12, 2));
+    CREATE INDEX ON lines (of_order); CREATE INDEX ON lines (item); CREATE TABLE to_ship(id bigint PRIMARY KEY REFERENCES orders, note text);
+    INSERT INTO customers SELECT g, md5(g::text), 0 FROM generate_series(1, 30000) g;
+    INSERT INTO stock SELECT g, 1000, md5(g::text) FROM generate_series(1, 50000) g";
+/// Takes an order of five lines, and ships an earlier one.
+const ORDER: &str = "INSERT INTO orders VALUES (g, g * 7919 % 30000 + 1, 'new', timestamptz '2026-01-01' + g * interval '1 s');
+    INSERT INTO lines SELECT g * 5 + l, g, (g * 5 + l) * 104729 % 50000 + 1, l * 1.5 FROM generate_series(0, 4) l;
+    UPDATE stock SET on_hand = on_hand - 1 WHERE id = ANY (ARRAY(SELECT (g * 5 + l) * 104729 % 50000 + 1 FROM generate_series(0, 4) l));
+    UPDATE customers SET balance = balance + 15 WHERE id = g * 7919 % 30000 + 1; INSERT INTO to_ship VALUES (g);
+    DELETE FROM to_ship WHERE id = g - 1000; UPDATE orders SET state = 'shipped' WHERE id = g - 1000";
+
 const IDENTITY_FULL: &str = "ALTER TABLE sales REPLICA IDENTITY FULL";
 
 pub fn fill(rows: usize) -> String {
@@ -100,6 +115,7 @@ pub fn all(n: usize) -> Vec<Workload> {
             each(n, "UPDATE sales SET total = total + 1 WHERE id = g % 1000 + 1"),
         ),
         workload("bulk-delete", &[SALES, &fill(n), "VACUUM ANALYZE"], "DELETE FROM sales".into()),
+        workload("order-entry", &[SHOP, "VACUUM ANALYZE"], each(n / 10, ORDER)),
         workload("seven-indexes", &[SALES, &indexes], each(n / 2, &insert)),
         workload(
             "wide-jsonb",

@@ -3,9 +3,14 @@
 set -euo pipefail
 . "$(dirname "$0")/env.sh"
 BIN=${PG_BIN:-$(sandbox 15 "")}
+[ -n "${PG_BIN:-}" ] || put_command "$BIN"
 . scripts/scratch.sh
 old() { "$BIN/psql" -Xq -v ON_ERROR_STOP=1 -p 5501 "$@"; }
 new() { "$BIN/psql" -Xq -v ON_ERROR_STOP=1 -p 5502 "$@"; }
+step() {
+    echo "\$ pg_receiver $1 --from port=5501 --to port=5502"
+    "$BIN/pg_receiver" "$1" --from port=5501 --to port=5502
+}
 
 echo "== Starting a stock server with a bank's tables, a view, a trigger and a role; and an empty one"
 start_server 5501 wal_level=logical
@@ -35,13 +40,13 @@ application &
 exec 3<> switched
 
 echo "== Cloning, while the application writes"
-new -et -c "CREATE EXTENSION pg_receiver" -c "SELECT receiver.clone('bank', 'host=$SCRATCH port=5501 user=postgres')" -c "SELECT receiver.wait('bank')"
+step clone
 
 echo "== Comparing rows, and all else"
-PGOPTIONS="-c client_min_messages=warning" new -e -c "SELECT * FROM receiver.verify('bank')" -c "SELECT * FROM receiver.verify_schema('bank')"
+step verify
 
 echo "== Switching over"
-new -et -c "SELECT receiver.switchover('bank')"
+step switchover
 echo >&3
 wait $!
 echo "The old server now says: $(grep -om1 'ERROR.*' refused)"

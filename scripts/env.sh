@@ -95,6 +95,31 @@ put_files() {
     find sql -maxdepth 1 -name 'pg_receiver--*.sql' -exec install -m 644 {} "$2" \;
 }
 
+# The command, built for no one version of the server. Prints its path. UNOPTIMIZED makes the build quicker.
+built_command() {
+    if [ -n "${UNOPTIMIZED:-}" ]; then
+        cargo build --locked -p command >&2
+        echo "$TARGET/debug/pg_receiver"
+    else
+        cargo build --locked -p command --release >&2
+        echo "$TARGET/release/pg_receiver"
+    fi
+}
+
+# put_command BIN_DIR [MAN_DIR COMPLETIONS_DIR]
+put_command() {
+    local command shell
+    command=$(built_command)
+    install -D -m 755 -s "$command" "$1/pg_receiver"
+    [ $# = 1 ] && return
+    install -d "$2/man1" "$3"
+    "$command" manual "$2/man1"
+    for shell in bash zsh fish; do
+        "$command" completions "$shell" > "$3/$shell"
+    done
+    chmod 644 "$2"/man1/* "$3"/*
+}
+
 # sandbox MAJOR FEATURES [NAME]: builds the extension into a private copy of that PostgreSQL, and prints its bin directory.
 # Tests and benchmarks thus never replace a library that a real server has loaded.
 sandbox() {

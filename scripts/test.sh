@@ -40,6 +40,7 @@ on_servers() {
     fi
     PG_BIN=$(sandbox "$major" failpoints)
     put_released_scripts "$PG_BIN"
+    UNOPTIMIZED=1 put_command "$PG_BIN"
     # The tests mostly wait for servers, so more of them run than there are cores.
     TEMPLATES=$(mktemp -d -p "$SCRATCH") RUST_TEST_THREADS=${RUST_TEST_THREADS:-$(($(nproc) + 1))} cargo test --locked -p tests -- "$@"
 }

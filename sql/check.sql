@@ -12,7 +12,8 @@ WITH tab AS (
 ), filled AS (
     SELECT * FROM tab WHERE EXISTS (SELECT FROM unnest(ARRAY(SELECT relid FROM pg_partition_tree(oid)) || oid) part WHERE pg_relation_size(part) > 0)
 )
-SELECT 'error', 'max_worker_processes', 'no background worker slot is free here',
+SELECT CASE WHEN $3::boolean AND EXISTS (SELECT FROM pg_stat_activity WHERE backend_type = 'pg_receiver worker') THEN 'warning' ELSE 'error' END,
+       'max_worker_processes', 'no background worker slot is free here',
        format('ALTER SYSTEM SET max_worker_processes = %s;  -- here, then restart', used + 8)
 FROM (SELECT count(*) FROM pg_stat_activity WHERE backend_type NOT IN ('client backend', 'walsender', 'autovacuum launcher', 'autovacuum worker',
       'background writer', 'checkpointer', 'walwriter', 'archiver', 'io worker', 'walsummarizer', 'parallel worker')) s (used)
@@ -27,6 +28,14 @@ SELECT CASE WHEN $5::boolean AND here = 0 THEN 'error' ELSE 'warning' END, 'max_
        format('ALTER SYSTEM SET max_prepared_transactions = %s;  -- here, then restart', greatest(there, 10))
 FROM (SELECT ($2::jsonb->'max_prepared_transactions')::integer, current_setting('max_prepared_transactions')::integer) s (there, here)
 WHERE here < there OR $5::boolean AND here = 0
+UNION ALL
+SELECT 'error', 'max_locks_per_transaction', format('pg_dump and the switchover lock all %s tables at once, and there is room for %s locks %s', tables, each * holders, place),
+       format('ALTER SYSTEM SET max_locks_per_transaction = %s;  -- %s, then restart', (2 * tables / holders / 64 + 1) * 64, place)
+FROM CAST($2::jsonb->'tables' AS integer) tables, (VALUES
+    ('on the publisher', ($2::jsonb->'locks_each')::integer, ($2::jsonb->'lock_holders')::integer),
+    ('here', current_setting('max_locks_per_transaction')::integer,
+     current_setting('max_connections')::integer + current_setting('max_prepared_transactions')::integer)) s (place, each, holders)
+WHERE $3::boolean AND tables > each * holders
 UNION ALL
 SELECT 'error', 'two_phase', 'it needs a publisher of version 15 or later', '-- leave two_phase out: a prepared transaction then comes at its commit'
 WHERE $5::boolean AND ($2::jsonb->'version')::integer < 150000

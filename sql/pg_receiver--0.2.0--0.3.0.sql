@@ -58,7 +58,8 @@ CREATE TABLE receiver.pending_object (
     definition jsonb,  -- unless remote_object has it
     PRIMARY KEY (subscription, task, key)
 );
-CREATE INDEX ON receiver.pending_object (remote_table);
+CREATE INDEX table_state_unready ON receiver.table_state (id) WHERE state NOT IN ('ready', 'unpublished');
+CREATE INDEX ON receiver.pending_object (remote_table, awaits, subscription);
 COMMENT ON TABLE receiver.pending_object IS 'Internal: the objects that are still to be created';
 
 CREATE TABLE receiver.owned_object (
@@ -224,11 +225,12 @@ SELECT pg_extension_config_dump('receiver.owned_object', '');
 SELECT pg_extension_config_dump('receiver.move', '');
 SELECT pg_extension_config_dump('receiver.doubt_id_seq', '');
 
-ALTER TABLE receiver.table_state ADD local_storage text;
+ALTER TABLE receiver.table_state ADD local_storage text, ADD bytes_expected bigint;
 CREATE INDEX ON receiver.table_state (local_oid);
 ALTER TABLE receiver.subscription ADD audit interval NOT NULL DEFAULT '1 day', ADD is_handed_over boolean NOT NULL DEFAULT false;
 ALTER TABLE receiver.subscription ADD has_mask boolean NOT NULL DEFAULT false, ADD unreviewed text NOT NULL DEFAULT 'withhold',
-    ADD decoders integer NOT NULL DEFAULT 2;
+    ADD decoders integer NOT NULL DEFAULT 2, ADD exclude text[] NOT NULL DEFAULT '{}', ADD copy_rate text NOT NULL DEFAULT '0',
+    ADD max_snapshot_age interval NOT NULL DEFAULT '10 min';
 ALTER TABLE receiver.table_map ALTER mode DROP NOT NULL, ALTER mode DROP DEFAULT;
 -- The worker approves what has been brought. Where nothing has, any expression may be a mask.
 UPDATE receiver.subscription s SET has_mask = true
@@ -283,7 +285,10 @@ CREATE FUNCTION receiver.subscribe(
     two_phase boolean DEFAULT false,
     audit interval DEFAULT '1 day',
     unreviewed text DEFAULT 'withhold',
-    decoders integer DEFAULT 2
+    decoders integer DEFAULT 2,
+    exclude text[] DEFAULT '{}',
+    copy_rate text DEFAULT '0',
+    max_snapshot_age interval DEFAULT '10 min'
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.subscribe IS 'Makes this database a live copy of what the publications hold';
@@ -313,13 +318,19 @@ CREATE FUNCTION receiver.alter(
     two_phase boolean DEFAULT NULL,
     audit interval DEFAULT NULL,
     unreviewed text DEFAULT NULL,
-    decoders integer DEFAULT NULL
+    decoders integer DEFAULT NULL,
+    exclude text[] DEFAULT NULL,
+    copy_rate text DEFAULT NULL,
+    max_snapshot_age interval DEFAULT NULL
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.alter IS 'Changes the conninfo, the publications or an option; NULL leaves one as it is';
 COMMENT ON FUNCTION receiver.wait IS 'Waits until copies are done, doubts are settled, and lsn, or all that the publisher has now, is applied';
 
-CREATE FUNCTION receiver.check(conninfo text, publications anycompatible DEFAULT NULL::text[], objects text DEFAULT 'needed', two_phase boolean DEFAULT false)
+CREATE FUNCTION receiver.check(
+    conninfo text, publications anycompatible DEFAULT NULL::text[], objects text DEFAULT 'needed', two_phase boolean DEFAULT false,
+    exclude text[] DEFAULT '{}'
+)
 RETURNS TABLE (severity text, object text, problem text, fix text)
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.check IS 'Lists what would go wrong with a subscription, and the fixes';
@@ -346,7 +357,10 @@ CREATE FUNCTION receiver.clone(
     two_phase boolean DEFAULT false,
     audit interval DEFAULT '1 day',
     unreviewed text DEFAULT 'withhold',
-    decoders integer DEFAULT 2
+    decoders integer DEFAULT 2,
+    exclude text[] DEFAULT '{}',
+    copy_rate text DEFAULT '0',
+    max_snapshot_age interval DEFAULT '10 min'
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.clone IS 'Makes this database a live copy of all of another, with a publication of its own';
@@ -375,9 +389,24 @@ CREATE FUNCTION receiver.commit_move(move jsonb, fenced_until pg_lsn) RETURNS vo
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.commit_move IS 'Internal: stores the state of a move, for a call whose own transaction may yet fail';
 
-CREATE FUNCTION receiver.rate_activity() RETURNS TABLE (id integer, changes_per_second numeric, eta interval, reading text, decoders integer)
+CREATE FUNCTION receiver.rate_activity() RETURNS TABLE (id integer, changes_per_second numeric, eta interval, reading text, decoders integer,
+    copy_seconds float8, copy_done_before float8)
 LANGUAGE c ROWS 5 SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.rate_activity IS 'Internal: how fast running subscriptions go, for receiver.status';
+
+CREATE VIEW receiver.copy_progress AS
+SELECT subscription, sum(weight * CASE t.state
+           WHEN 'waiting' THEN 0
+           -- The rest of the time is the indexes'.
+           WHEN 'copying' THEN 0.8 * least(1, (coalesce(parts.rows, 0) + coalesce(live.rows, 0))::float8 / greatest(rows_expected, 1))
+           WHEN 'indexing' THEN 0.8 ELSE 1 END) AS done,
+       sum(weight) AS total
+FROM receiver.table_state t
+CROSS JOIN LATERAL (SELECT coalesce(bytes_expected, 0) + 65536::float8 AS weight) w
+LEFT JOIN (SELECT table_id, sum(rows) AS rows FROM receiver.copy_activity() GROUP BY table_id) live ON live.table_id = t.id
+LEFT JOIN (SELECT table_id, sum(rows) AS rows FROM receiver.copy_part GROUP BY table_id) parts ON parts.table_id = t.id
+WHERE t.state <> 'unpublished' AND subscription IN (SELECT subscription FROM receiver.table_state WHERE state NOT IN ('ready', 'unpublished'))
+GROUP BY subscription;
 
 CREATE OR REPLACE VIEW receiver.status AS
 SELECT s.name,
@@ -402,14 +431,22 @@ SELECT s.name,
             SELECT table_id FROM receiver.doubt WHERE is_urgent UNION SELECT table_id FROM receiver.table_proof WHERE difference IS NOT NULL)
        ) AS tables_in_doubt,
        coalesce(r.changes_per_second, 0) AS changes_per_second,
-       r.eta, r.reading,
-       coalesce(r.decoders, 0) AS decoders
+       CASE WHEN c.done < c.total
+            THEN least(ceil(r.copy_seconds * (c.total - c.done) / nullif(greatest(c.done - r.copy_done_before, 0), 0)), 1e9) * interval '1 second'
+            ELSE r.eta END AS eta,
+       r.reading,
+       coalesce(r.decoders, 0) AS decoders,
+       CASE WHEN c.total IS NOT NULL THEN least(99.9, round((100 * c.done / c.total)::numeric, 1))
+            WHEN NOT EXISTS (SELECT FROM receiver.progress WHERE subscription = s.id AND stage = 'streaming') THEN 0
+            WHEN EXISTS (SELECT FROM receiver.objects_due WHERE subscription = s.id AND is_everything) THEN 99.9
+            ELSE 100 END AS percent
 FROM receiver.subscription s
 LEFT JOIN receiver.started
     ON started.subscription = s.id AND started.database = (SELECT oid FROM pg_database WHERE datname = current_database())
 LEFT JOIN receiver.activity() a ON a.id = s.id
 LEFT JOIN receiver.waiting_activity() w ON w.id = started.subscription
 LEFT JOIN receiver.rate_activity() r ON r.id = started.subscription
+LEFT JOIN receiver.copy_progress c ON c.subscription = s.id
 ORDER BY s.name;
 
 CREATE OR REPLACE VIEW receiver.tables AS
@@ -438,7 +475,8 @@ SELECT s.name AS subscription,
        coalesce(c.inserts, 0) AS inserts,
        coalesce(c.updates, 0) AS updates,
        coalesce(c.deletes, 0) AS deletes,
-       c.last_change_at
+       c.last_change_at,
+       CASE WHEN t.state = 'copying' THEN (SELECT source->>'snapshot_note' FROM receiver.copy_part WHERE table_id = t.id LIMIT 1) END AS holds_snapshot
 FROM receiver.table_state t
 JOIN receiver.subscription s ON s.id = t.subscription
 LEFT JOIN (SELECT table_id, sum(rows)::bigint AS rows, sum(rows / greatest(seconds, 0.001)) AS rate
@@ -571,6 +609,7 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
                                                  WHERE p.subscription = subscription.id)),
                 ('queue_depth', '', s.queue_depth),
                 ('decoders', '', s.decoders),
+                ('copied_ratio', '', s.percent / 100),
                 ('transactions_total', '', s.transactions),
                 ('batches_total', '', s.batches),
                 ('changes_total', ',operation="insert"', s.inserts),
@@ -608,6 +647,7 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
         ('oldest_prepared_seconds', 'Age of the oldest prepared source transaction that has no outcome yet.'),
         ('queue_depth', 'Changes received and not yet committed.'),
         ('decoders', 'Connections that decode a backlog by ranges.'),
+        ('copied_ratio', 'The share of all tables that has been copied, by their size.'),
         ('transactions_total', 'Source transactions applied.'),
         ('batches_total', 'Local transactions committed.'),
         ('changes_total', 'Row changes applied.'),
@@ -632,7 +672,13 @@ COMMENT ON COLUMN receiver.status.tables_in_doubt IS 'Tables that are doubted or
 COMMENT ON COLUMN receiver.status.changes_per_second IS 'Row changes applied in a second, over about the last ten';
 COMMENT ON COLUMN receiver.status.reading IS 'How the stream is read: walsender, or ranges while a long backlog is decoded side by side';
 COMMENT ON COLUMN receiver.status.decoders IS 'The connections that decode those ranges';
-COMMENT ON COLUMN receiver.status.eta IS 'Time until it has caught up, at that rate; NULL while it does not gain on the publisher';
+COMMENT ON COLUMN receiver.status.percent IS 'How much of all tables has been copied and indexed, by their size; 100 once a clone has all its objects too';
+COMMENT ON COLUMN receiver.tables.holds_snapshot IS 'Why its copy may hold one snapshot for longer than max_snapshot_age';
+COMMENT ON VIEW receiver.copy_progress IS 'Internal: the work of the subscriptions that have a table to copy, for receiver.status';
+COMMENT ON COLUMN receiver.copy_progress.subscription IS 'Its ID';
+COMMENT ON COLUMN receiver.copy_progress.done IS 'In bytes of the publisher''s tables';
+COMMENT ON COLUMN receiver.copy_progress.total IS 'Likewise';
+COMMENT ON COLUMN receiver.status.eta IS 'Time until all tables are copied, or else until it has caught up; NULL while it does not gain on the publisher';
 COMMENT ON VIEW receiver.tables IS 'One row a published table: how far its copy is, and whether that is known to be right';
 COMMENT ON COLUMN receiver.tables.state IS 'waiting, copying, indexing, catching_up, ready, or unpublished once it has left the publications';
 COMMENT ON COLUMN receiver.tables.proof IS 'copied, verified, doubted (has to be compared) or differs; NULL if it is unpublished';
@@ -654,7 +700,7 @@ COMMENT ON COLUMN receiver.way_back.last_error IS 'What keeps the old server fro
 DO $$
 DECLARE
     statement text;
-    relations regclass[] := '{receiver.row_stamp,receiver.shard_position,receiver.review,receiver.withheld,receiver.doubt,receiver.table_proof,receiver.table_count,receiver.column_place,receiver.pending_object,receiver.owned_object,receiver.move,receiver.doubt_id_seq,receiver.way_back}';
+    relations regclass[] := '{receiver.copy_progress,receiver.row_stamp,receiver.shard_position,receiver.review,receiver.withheld,receiver.doubt,receiver.table_proof,receiver.table_count,receiver.column_place,receiver.pending_object,receiver.owned_object,receiver.move,receiver.doubt_id_seq,receiver.way_back}';
     functions regproc[] := '{receiver.stamp,receiver.approve,receiver.subscribe,receiver.alter,receiver.check,receiver.cutover,receiver.clone,receiver.switchover,receiver.switch_back,receiver.prepare_switchover,receiver.finish,receiver.commit_move,receiver.rate_activity,receiver.way_back_name}';
 BEGIN
     FOR statement IN

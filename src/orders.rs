@@ -22,7 +22,7 @@ pub enum Task {
     Monitor,
     /// Roll back the transactions that are prepared here, for `unsubscribe`.
     RollBack,
-    /// Help with a copy: the lane, how many there are, and the snapshot's name and LSN.
+    /// Help with a copy: the lane, how many there are, and the snapshot's name and LSN. With no name, build its indexes.
     Parts(usize, usize, String, u64),
     /// Help to apply: the lane, and the mailbox's address.
     Apply(usize, u32),

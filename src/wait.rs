@@ -5,7 +5,7 @@ use crate::catalog::registry::{Entry, State};
 use crate::catalog::subscription::Subscription;
 use crate::database::{self, Finding};
 use crate::error::{Error, Kind, Result};
-use crate::pg::{process, report, role, spi, xact};
+use crate::pg::{horizon, process, report, role, spi, xact};
 use crate::publisher::position;
 use std::time::{Duration, Instant};
 use stream::Lsn;
@@ -15,7 +15,11 @@ pub const REPAIR: &str = "receiver.verify counts the rows, and receiver.repair g
 const NOTICE_EVERY: Duration = Duration::from_secs(2);
 
 pub fn wait(subscription: &Subscription, lsn: Option<Lsn>, deadline: Option<Instant>) -> Result<bool> {
-    let has_arrived = Waiter::new(subscription, lsn, deadline)?.until_settled(Wanted::Awaited)?;
+    // Otherwise nothing that is copied meanwhile could be frozen, nor any dead row removed.
+    let lets_vacuum_pass =
+        horizon::statement_only_calls(spi::one("SELECT 'receiver.wait'::regproc::oid", &[])?.value()?);
+    let has_arrived =
+        Waiter { lets_vacuum_pass, ..Waiter::new(subscription, lsn, deadline)? }.until_settled(Wanted::Awaited)?;
     if has_arrived {
         database::warn_of(&database::left_out(subscription.id)?);
     }
@@ -65,6 +69,7 @@ struct Waiter<'a> {
     /// The check that is awaited. A failure that is older says nothing.
     request: u64,
     sees_rows: bool,
+    lets_vacuum_pass: bool,
     noticed_at: Instant,
 }
 
@@ -86,6 +91,7 @@ impl<'a> Waiter<'a> {
             target: lsn,
             request: 0,
             sees_rows,
+            lets_vacuum_pass: false,
             noticed_at: Instant::now(),
         })
     }
@@ -176,8 +182,14 @@ impl<'a> Waiter<'a> {
     /// Until `holds`, with every table ready. It fails if the subscription does, and tells how far it is meanwhile.
     fn until(&mut self, mut holds: impl FnMut(&mut Self, &Entry) -> Result<bool>) -> Result<bool> {
         let subscription = self.subscription;
-        let outcome = process::poll(self.deadline, || {
+        let (deadline, lets_vacuum_pass) = (self.deadline, self.lets_vacuum_pass);
+        let rest = |time: Duration| {
+            let rest = || _ = process::wait(None, time);
+            if lets_vacuum_pass { horizon::without_holding_back(rest) } else { rest() }
+        };
+        let ask = || {
             let entry = subscription.key().with(|entry| {
+                entry.queue.needed_at = xact::now();
                 if !self.is_for_position {
                     entry.requests.awaited_at = xact::now();
                 }
@@ -192,8 +204,8 @@ impl<'a> Waiter<'a> {
                 self.tell_progress(&entry)?;
             }
             Ok(None)
-        })?;
-        Ok(outcome.is_some())
+        };
+        Ok(process::poll_resting(deadline, ask, rest)?.is_some())
     }
 
     fn require_well(&self, entry: &Entry) -> Result {

@@ -64,7 +64,7 @@ fn a_backlog_with_a_long_transaction_and_migrations_comes_by_ranges_from_every_v
 }
 
 #[test]
-fn a_decoder_that_is_ended_or_a_slot_that_is_needed_leaves_the_rest_to_the_walsender() {
+fn a_decoder_that_is_ended_leaves_the_rest_to_the_walsender() {
     let end_them =
         "SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots WHERE slot_name LIKE 'pg_receiver_range%'";
     let t = stopped(
@@ -80,14 +80,15 @@ fn a_decoder_that_is_ended_or_a_slot_that_is_needed_leaves_the_rest_to_the_walse
     t.source.run(end_them);
     holder.run("ROLLBACK");
     assert_one_session(&t);
+}
 
-    t.stop();
-    t.source.run("SELECT pg_create_physical_replication_slot('other')");
-    t.source.run(&traffic(30_000, 5000));
-    let before = ranges_read(&t);
+#[test]
+fn the_last_free_slot_is_not_taken() {
+    let t = stopped(&[("max_replication_slots", "2")], Install::ours(), "");
+    t.source.run(&traffic(0, 5000));
     t.call("start", "");
     assert_one_session(&t);
-    assert_eq!(ranges_read(&t), before);
+    assert_eq!(ranges_read(&t), 0);
     assert!(t.subscriber.log().contains("from the walsender alone: the publisher has no slot"));
 }
 
@@ -97,7 +98,7 @@ fn a_walsender_that_has_fallen_behind_hands_over_and_takes_over_again() {
     t.source.run("INSERT INTO x VALUES (0)");
     let holder = held_at(&t, 0);
     assert_eq!(t.status("reading"), "walsender");
-    t.source.run(&traffic(0, 40_000));
+    t.source.run(&traffic(0, 25_000));
     // Applying is slow until ranges have begun, so that there is still a backlog then.
     t.copy.run(
         "CREATE TABLE is_slow AS SELECT; CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS
@@ -113,8 +114,8 @@ fn a_walsender_that_has_fallen_behind_hands_over_and_takes_over_again() {
 #[test]
 fn each_row_comes_once_across_crashes_between_ranges_and_a_bad_one_is_parked() {
     let t = stopped(&[], Install::ours(), "on_error => 'park'");
-    t.copy.run("ALTER TABLE x ADD CONSTRAINT picky CHECK (id <> 7000)");
-    t.source.run(&traffic(0, 15_000));
+    t.copy.run("ALTER TABLE x ADD CONSTRAINT picky CHECK (id <> 7900)");
+    t.source.run(&traffic(0, 8000));
     trip(&t, "after_range", "crash", || drop(t.call("start", "")));
     t.publisher.restart(libc::SIGQUIT);
     t.sync();
@@ -132,6 +133,19 @@ fn a_slot_that_is_ahead_is_a_gap_however_long_the_backlog() {
     t.call("start", "");
     t.fails("failed", "ahead of");
     assert_eq!(t.copy.one("SELECT count(*) FROM x"), "0");
+}
+
+#[test]
+fn the_backlog_of_a_slot_that_was_there_comes_by_ranges() {
+    let t = link();
+    t.both(&format!("{TABLE}; CREATE TABLE journal(n int)"));
+    t.source.run("CREATE PUBLICATION p FOR ALL TABLES");
+    t.source.run("SELECT pg_create_logical_replication_slot('s', 'pgoutput')");
+    t.source.run(&traffic(0, 5000));
+    t.source.run("CHECKPOINT");
+    t.create("create_slot => false, create_tables => false, copy_data => false");
+    assert_one_session(&t);
+    assert!(ranges_read(&t) > 0);
 }
 
 #[test]

@@ -19,13 +19,17 @@ fn what_is_new_waits_for_approval() {
             t.call("capture_ddl", "");
         }
         t.backlog(&[
-            "ALTER TABLE person ADD phone text NOT NULL DEFAULT 'secret-2' CHECK (phone <> 'secret-0'), ADD age int NOT NULL DEFAULT 30",
+            "ALTER TABLE person ADD pin text NOT NULL DEFAULT 'secret-2' CHECK (pin <> 'secret-0'), ADD phone text, ADD age int NOT NULL DEFAULT 30",
             "CREATE TABLE twin(LIKE person INCLUDING INDEXES); INSERT INTO twin TABLE person",
             "CREATE TABLE country(id int PRIMARY KEY); INSERT INTO country VALUES (1); INSERT INTO person VALUES (2, 'secret-3', 'Bo')",
+            "UPDATE person SET phone = 'secret-4'",
             "ALTER TABLE person RENAME name TO full_name",
         ]);
-        assert_eq!(withheld(&t), ["public.country|", "public.person|age", "public.person|phone", "public.twin|"]);
-        assert!(t.copy.one("SELECT receiver.metrics()").contains("pg_receiver_withheld{subscription=\"s\"} 4"));
+        assert_eq!(
+            withheld(&t),
+            ["public.country|", "public.person|age", "public.person|phone", "public.person|pin", "public.twin|"]
+        );
+        assert!(t.copy.one("SELECT receiver.metrics()").contains("pg_receiver_withheld{subscription=\"s\"} 5"));
         assert_eq!(t.copy.rows("SELECT full_name, phone, age FROM person ORDER BY id"), ["Ada||", "Bo||"]);
         t.call("resync", "");
         t.sync();
@@ -39,7 +43,7 @@ fn what_is_new_waits_for_approval() {
         t.call("approve", "'country'");
         t.call("map_table", r#"'person', 'person', '{"phone": "length(phone)"}'"#);
         t.sync();
-        assert_eq!(withheld(&t), ["public.twin|"]);
+        assert_eq!(withheld(&t), ["public.person|pin", "public.twin|"]);
         assert_eq!(t.copy.rows("SELECT length(email), phone, age FROM person"), ["32|8|30"; 2]);
         t.same(&["country"]);
         verifies(&t.copy, "s");

@@ -35,6 +35,8 @@ fn updates_and_replicates(suffix: &str, install: impl Fn(&Path, &Path)) {
     t.source.run("UPDATE x SET v = 'new'");
     t.sync();
     t.same(&["x"]);
+    assert!(t.subscriber.run("pg_receiver", &["--version"]).contains(env!("CARGO_PKG_VERSION")));
+    assert!(root.join("usr/share/postgresql/15/man/man1/pg_receiver-clone.1").exists());
     t.copy.run("CREATE DATABASE fresh");
     t.subscriber.db("fresh").run("CREATE EXTENSION pg_receiver");
 }
@@ -42,12 +44,22 @@ fn updates_and_replicates(suffix: &str, install: impl Fn(&Path, &Path)) {
 #[test]
 fn the_deb_takes_the_place_of_the_first_release() {
     updates_and_replicates(".deb", |package, root| {
-        std::fs::create_dir_all(root.join("var/lib/dpkg/updates")).unwrap();
+        for directory in ["var/lib/dpkg/updates", "var/lib/dpkg/alternatives", "var/log", "etc/alternatives", "usr/bin"]
+        {
+            std::fs::create_dir_all(root.join(directory)).unwrap();
+        }
         // With this system's list of packages, its dependencies are checked too.
         std::fs::copy("/var/lib/dpkg/status", root.join("var/lib/dpkg/status")).unwrap();
         let within = format!("--root={}", root.display());
         let log = format!("--log={}/dpkg.log", root.display());
-        run(Command::new("dpkg").args([&within, &log, "--force-not-root", "--install"]).arg(package));
+        run(Command::new("dpkg")
+            .args([&within, &log, "--force-not-root", "--force-script-chrootless", "--install"])
+            .arg(package));
+        for linked in
+            ["bin/pg_receiver", "share/man/man1/pg_receiver.1", "share/bash-completion/completions/pg_receiver"]
+        {
+            assert!(root.join("usr").join(linked).is_symlink(), "{linked}");
+        }
     });
 }
 

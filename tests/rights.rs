@@ -40,7 +40,9 @@ fn planning_a_query_runs_no_owners_function_as_the_publishers_superuser() {
     ));
     start_clone(&t, "", "");
     t.sync();
-    t.copy.another().run("SET pg_receiver.allow_writes = on; SET SESSION AUTHORIZATION plain; DELETE FROM indexed WHERE id = 1");
+    t.copy
+        .another()
+        .run("SET pg_receiver.allow_writes = on; SET SESSION AUTHORIZATION plain; DELETE FROM indexed WHERE id = 1");
     assert_eq!(t.copy.one("SELECT sum(missing) FROM receiver.verify('s')"), "1");
     t.call("repair", "");
     t.call("resync", "'indexed'");

@@ -188,3 +188,38 @@ fn it_ends_only_when_asked_to_and_then_leaves_nothing() {
     assert_eq!([t.source.one(plumbing), t.copy.one(plumbing)], ["0", "0"]);
     t.source.insisting().refuses(WRITE, "switched over");
 }
+
+#[test]
+fn a_detach_a_renamed_label_and_equal_values_that_are_not_the_same_go_back() {
+    let t = moved(
+        link_with(&QUICK),
+        "CREATE TYPE mood AS ENUM ('a'); CREATE TABLE sale(id int PRIMARY KEY, m mood) PARTITION BY LIST (id); CREATE TABLE sale_1 PARTITION OF sale DEFAULT;
+         CREATE TABLE price(n numeric); ALTER TABLE price REPLICA IDENTITY FULL; INSERT INTO price VALUES (1.0), (1.00); INSERT INTO sale VALUES (1, 'a')",
+    );
+    t.copy.run("ALTER TYPE mood RENAME VALUE 'a' TO 'b'; ALTER TABLE sale DETACH PARTITION sale_1; DELETE FROM price WHERE n::text = '1.00'");
+    t.copy.run("INSERT INTO sale_1 VALUES (2, 'b')");
+    t.call("switch_back", "");
+    t.same(&["sale", "sale_1", "price"]);
+}
+
+#[test]
+fn a_stream_that_is_stuck_gives_way_to_a_comparison() {
+    let t = moved(link_with(&QUICK), FIVE_ROWS);
+    t.source.insisting().run("SET pg_receiver_fence.passes = on; INSERT INTO x VALUES (6, 'in the way')");
+    t.copy.run("INSERT INTO x VALUES (6, 'new'), (7, 'new')");
+    t.call("switch_back", "");
+    t.same(&["x"]);
+}
+
+#[test]
+fn neither_server_is_changed_beside_the_switchover() {
+    let t = link();
+    t.source.run(FIVE_ROWS);
+    start_clone(&t, "", "");
+    t.sync();
+    t.copy.refuses("SELECT receiver.switchover('s'); INSERT INTO x VALUES (6)", "");
+    t.source.run("INSERT INTO x VALUES (6)");
+    t.call("switchover", "");
+    t.source.insisting().refuses("CREATE INDEX CONCURRENTLY ON x (v)", "switched over");
+    assert_eq!(t.source.one("SELECT count(*) FROM pg_index WHERE indrelid = 'x'::regclass"), "1");
+}

@@ -47,7 +47,10 @@ CREATE TABLE receiver.subscription (
     is_handed_over boolean NOT NULL DEFAULT false,  -- the application writes here now
     has_mask boolean NOT NULL DEFAULT false,
     unreviewed text NOT NULL DEFAULT 'withhold',
-    decoders integer NOT NULL DEFAULT 2
+    decoders integer NOT NULL DEFAULT 2,
+    exclude text[] NOT NULL DEFAULT '{}',
+    copy_rate text NOT NULL DEFAULT '0',
+    max_snapshot_age interval NOT NULL DEFAULT '10 min'
 );
 COMMENT ON TABLE receiver.subscription IS 'Internal: each subscription and its options. Holds encrypted passwords';
 
@@ -134,12 +137,14 @@ CREATE TABLE receiver.table_state (
     local_oid bigint,  -- the local table that has its rows
     local_node text,  -- a digest of the database in which that OID holds
     local_storage text,  -- the file nodes here
+    bytes_expected bigint,
     UNIQUE (subscription, remote_schema, remote_name)
 );
 -- None starts with a column that many rows share, or a plan made while the table is empty might search by that alone.
 CREATE INDEX ON receiver.table_state (local_name);
 CREATE INDEX ON receiver.table_state (remote_oid);
 CREATE INDEX ON receiver.table_state (local_oid);
+CREATE INDEX table_state_unready ON receiver.table_state (id) WHERE state NOT IN ('ready', 'unpublished');
 COMMENT ON TABLE receiver.table_state IS 'Internal: each published table, and how far its copy is';
 
 CREATE TABLE receiver.doubt (
@@ -252,7 +257,7 @@ CREATE TABLE receiver.pending_object (
     definition jsonb,  -- unless remote_object has it
     PRIMARY KEY (subscription, task, key)
 );
-CREATE INDEX ON receiver.pending_object (remote_table);
+CREATE INDEX ON receiver.pending_object (remote_table, awaits, subscription);
 COMMENT ON TABLE receiver.pending_object IS 'Internal: the objects that are still to be created';
 
 CREATE TABLE receiver.owned_object (

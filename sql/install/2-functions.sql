@@ -23,7 +23,10 @@ CREATE FUNCTION receiver.subscribe(
     two_phase boolean DEFAULT false,
     audit interval DEFAULT '1 day',
     unreviewed text DEFAULT 'withhold',
-    decoders integer DEFAULT 2
+    decoders integer DEFAULT 2,
+    exclude text[] DEFAULT '{}',
+    copy_rate text DEFAULT '0',
+    max_snapshot_age interval DEFAULT '10 min'
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.subscribe IS 'Makes this database a live copy of what the publications hold';
@@ -53,7 +56,10 @@ CREATE FUNCTION receiver.alter(
     two_phase boolean DEFAULT NULL,
     audit interval DEFAULT NULL,
     unreviewed text DEFAULT NULL,
-    decoders integer DEFAULT NULL
+    decoders integer DEFAULT NULL,
+    exclude text[] DEFAULT NULL,
+    copy_rate text DEFAULT NULL,
+    max_snapshot_age interval DEFAULT NULL
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.alter IS 'Changes the conninfo, the publications or an option; NULL leaves one as it is';
@@ -75,7 +81,10 @@ RETURNS boolean
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.wait IS 'Waits until copies are done, doubts are settled, and lsn, or all that the publisher has now, is applied';
 
-CREATE FUNCTION receiver.check(conninfo text, publications anycompatible DEFAULT NULL::text[], objects text DEFAULT 'needed', two_phase boolean DEFAULT false)
+CREATE FUNCTION receiver.check(
+    conninfo text, publications anycompatible DEFAULT NULL::text[], objects text DEFAULT 'needed', two_phase boolean DEFAULT false,
+    exclude text[] DEFAULT '{}'
+)
 RETURNS TABLE (severity text, object text, problem text, fix text)
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.check IS 'Lists what would go wrong with a subscription, and the fixes';
@@ -191,7 +200,10 @@ CREATE FUNCTION receiver.clone(
     two_phase boolean DEFAULT false,
     audit interval DEFAULT '1 day',
     unreviewed text DEFAULT 'withhold',
-    decoders integer DEFAULT 2
+    decoders integer DEFAULT 2,
+    exclude text[] DEFAULT '{}',
+    copy_rate text DEFAULT '0',
+    max_snapshot_age interval DEFAULT '10 min'
 ) RETURNS void
 LANGUAGE c SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.clone IS 'Makes this database a live copy of all of another, with a publication of its own';

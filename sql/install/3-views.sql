@@ -27,9 +27,24 @@ RETURNS TABLE (id integer, is_current boolean, safe_bytes bigint, max_bytes bigi
 LANGUAGE c ROWS 5 SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.waiting_activity IS 'Internal: what running subscriptions wait for, and their slots, for receiver.status';
 
-CREATE FUNCTION receiver.rate_activity() RETURNS TABLE (id integer, changes_per_second numeric, eta interval, reading text, decoders integer)
+CREATE FUNCTION receiver.rate_activity() RETURNS TABLE (id integer, changes_per_second numeric, eta interval, reading text, decoders integer,
+    copy_seconds float8, copy_done_before float8)
 LANGUAGE c ROWS 5 SET search_path = pg_catalog, pg_temp AS 'MODULE_PATHNAME', 'pg_receiver_call';
 COMMENT ON FUNCTION receiver.rate_activity IS 'Internal: how fast running subscriptions go, for receiver.status';
+
+CREATE VIEW receiver.copy_progress AS
+SELECT subscription, sum(weight * CASE t.state
+           WHEN 'waiting' THEN 0
+           -- The rest of the time is the indexes'.
+           WHEN 'copying' THEN 0.8 * least(1, (coalesce(parts.rows, 0) + coalesce(live.rows, 0))::float8 / greatest(rows_expected, 1))
+           WHEN 'indexing' THEN 0.8 ELSE 1 END) AS done,
+       sum(weight) AS total
+FROM receiver.table_state t
+CROSS JOIN LATERAL (SELECT coalesce(bytes_expected, 0) + 65536::float8 AS weight) w
+LEFT JOIN (SELECT table_id, sum(rows) AS rows FROM receiver.copy_activity() GROUP BY table_id) live ON live.table_id = t.id
+LEFT JOIN (SELECT table_id, sum(rows) AS rows FROM receiver.copy_part GROUP BY table_id) parts ON parts.table_id = t.id
+WHERE t.state <> 'unpublished' AND subscription IN (SELECT subscription FROM receiver.table_state WHERE state NOT IN ('ready', 'unpublished'))
+GROUP BY subscription;
 
 CREATE VIEW receiver.status AS
 SELECT s.name,
@@ -54,14 +69,22 @@ SELECT s.name,
             SELECT table_id FROM receiver.doubt WHERE is_urgent UNION SELECT table_id FROM receiver.table_proof WHERE difference IS NOT NULL)
        ) AS tables_in_doubt,
        coalesce(r.changes_per_second, 0) AS changes_per_second,
-       r.eta, r.reading,
-       coalesce(r.decoders, 0) AS decoders
+       CASE WHEN c.done < c.total
+            THEN least(ceil(r.copy_seconds * (c.total - c.done) / nullif(greatest(c.done - r.copy_done_before, 0), 0)), 1e9) * interval '1 second'
+            ELSE r.eta END AS eta,
+       r.reading,
+       coalesce(r.decoders, 0) AS decoders,
+       CASE WHEN c.total IS NOT NULL THEN least(99.9, round((100 * c.done / c.total)::numeric, 1))
+            WHEN NOT EXISTS (SELECT FROM receiver.progress WHERE subscription = s.id AND stage = 'streaming') THEN 0
+            WHEN EXISTS (SELECT FROM receiver.objects_due WHERE subscription = s.id AND is_everything) THEN 99.9
+            ELSE 100 END AS percent
 FROM receiver.subscription s
 LEFT JOIN receiver.started
     ON started.subscription = s.id AND started.database = (SELECT oid FROM pg_database WHERE datname = current_database())
 LEFT JOIN receiver.activity() a ON a.id = s.id
 LEFT JOIN receiver.waiting_activity() w ON w.id = started.subscription
 LEFT JOIN receiver.rate_activity() r ON r.id = started.subscription
+LEFT JOIN receiver.copy_progress c ON c.subscription = s.id
 ORDER BY s.name;
 
 CREATE VIEW receiver.tables AS
@@ -90,7 +113,8 @@ SELECT s.name AS subscription,
        coalesce(c.inserts, 0) AS inserts,
        coalesce(c.updates, 0) AS updates,
        coalesce(c.deletes, 0) AS deletes,
-       c.last_change_at
+       c.last_change_at,
+       CASE WHEN t.state = 'copying' THEN (SELECT source->>'snapshot_note' FROM receiver.copy_part WHERE table_id = t.id LIMIT 1) END AS holds_snapshot
 FROM receiver.table_state t
 JOIN receiver.subscription s ON s.id = t.subscription
 LEFT JOIN (SELECT table_id, sum(rows)::bigint AS rows, sum(rows / greatest(seconds, 0.001)) AS rate

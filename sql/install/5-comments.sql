@@ -27,7 +27,13 @@ COMMENT ON COLUMN receiver.status.tables_in_doubt IS 'Tables that are doubted or
 COMMENT ON COLUMN receiver.status.changes_per_second IS 'Row changes applied in a second, over about the last ten';
 COMMENT ON COLUMN receiver.status.reading IS 'How the stream is read: walsender, or ranges while a long backlog is decoded side by side';
 COMMENT ON COLUMN receiver.status.decoders IS 'The connections that decode those ranges';
-COMMENT ON COLUMN receiver.status.eta IS 'Time until it has caught up, at that rate; NULL while it does not gain on the publisher';
+COMMENT ON COLUMN receiver.status.percent IS 'How much of all tables has been copied and indexed, by their size; 100 once a clone has all its objects too';
+COMMENT ON COLUMN receiver.tables.holds_snapshot IS 'Why its copy may hold one snapshot for longer than max_snapshot_age';
+COMMENT ON VIEW receiver.copy_progress IS 'Internal: the work of the subscriptions that have a table to copy, for receiver.status';
+COMMENT ON COLUMN receiver.copy_progress.subscription IS 'Its ID';
+COMMENT ON COLUMN receiver.copy_progress.done IS 'In bytes of the publisher''s tables';
+COMMENT ON COLUMN receiver.copy_progress.total IS 'Likewise';
+COMMENT ON COLUMN receiver.status.eta IS 'Time until all tables are copied, or else until it has caught up; NULL while it does not gain on the publisher';
 
 COMMENT ON VIEW receiver.prepared IS 'Source transactions that the publisher has prepared, and whose outcome has not been applied';
 COMMENT ON COLUMN receiver.prepared.subscription IS 'The subscription';

@@ -18,10 +18,23 @@ CREATE FUNCTION @schema@.send(report jsonb) RETURNS void LANGUAGE sql SET search
     SELECT pg_logical_emit_message(true, 'pg_receiver', '')
 $body$;
 
-CREATE FUNCTION @schema@.describe(text, text) RETURNS jsonb LANGUAGE sql
+-- The first query goes by indexes alone, so that it costs the same however large the catalog is.
+CREATE FUNCTION @schema@.describe(text, text) RETURNS jsonb LANGUAGE plpgsql
 SET search_path = '' SET DateStyle = ISO SET IntervalStyle = postgres SET extra_float_digits = 3 SET bytea_output = hex
-SET lc_monetary = 'C' SET standard_conforming_strings = on SET quote_all_identifiers = off SET jit = off AS $body$
-@describe@
+SET lc_monetary = 'C' SET standard_conforming_strings = on SET quote_all_identifiers = off SET jit = off SET @exclusion@
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off AS $body$
+DECLARE
+    described jsonb;
+BEGIN
+    IF cardinality($2::text[]) <= @most_scoped@ THEN
+        EXECUTE $query$@describe_narrowly@$query$ INTO described USING $1, $2;
+    END IF;
+    IF described IS NULL THEN
+        PERFORM set_config(name, 'on', true) FROM unnest('{enable_seqscan,enable_hashjoin,enable_mergejoin}'::text[]) name;
+        EXECUTE $query$@describe@$query$ INTO described USING $1, $2;
+    END IF;
+    RETURN described;
+END
 $body$;
 
 CREATE FUNCTION @schema@.report() RETURNS event_trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $body$

@@ -5,6 +5,9 @@ SELECT jsonb_build_object(
     'extensions', (SELECT jsonb_object_agg(extname, extversion) FROM pg_extension),
     'required_columns', (SELECT jsonb_object_agg(attrelid, names)
                          FROM (SELECT attrelid, jsonb_agg(attname) FROM pg_attribute WHERE attnotnull AND attnum > 0 GROUP BY 1) required (attrelid, names)),
+    'tables', (SELECT count(*) FROM pg_class WHERE oid >= 16384 AND relkind IN ('r', 'p') AND relpersistence <> 't'),
+    'locks_each', current_setting('max_locks_per_transaction')::integer,
+    'lock_holders', current_setting('max_connections')::integer + current_setting('max_prepared_transactions')::integer,
     'encoding', current_setting('server_encoding'),
     -- By extension, the tables whose columns, defaults, constraints or indexes use it.
     'extension_users', (SELECT jsonb_object_agg(extname, ARRAY(

@@ -30,9 +30,13 @@ BEGIN
                                 AND EXISTS (SELECT FROM pg_event_trigger_dropped_objects() WHERE object_type = 'index' AND NOT is_temporary));
         ELSE
             tables := ARRAY(WITH RECURSIVE tree (oid) AS (SELECT objid FROM pg_event_trigger_ddl_commands() WHERE classid = 'pg_class'::regclass
-                                                          UNION SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = tree.oid) TABLE tree);
+                                                          UNION SELECT unnest(ARRAY(SELECT inhrelid FROM pg_inherits WHERE inhparent = tree.oid)) FROM tree
+                                                          WHERE (SELECT relhassubclass FROM pg_class WHERE oid = tree.oid)) TABLE tree);
         END IF;
         tables := ARRAY(@unfit@ TABLE unfit);
+    END IF;
+    IF tables = '{}' THEN
+        RETURN;
     END IF;
     FOR leaving IN SELECT prrelid FROM pg_publication_rel JOIN pg_publication p ON p.oid = prpubid WHERE pubname = '@publication@' AND prrelid = ANY (tables) LOOP
         EXECUTE format('ALTER PUBLICATION @publication@ DROP TABLE ONLY %s', leaving);

@@ -12,17 +12,20 @@
         UNION ALL SELECT oid, 0 FROM reached r WHERE (SELECT relkind FROM pg_class WHERE oid = r.oid) = 'p'
         UNION ALL SELECT a.relid, 0 FROM published p JOIN pg_class c USING (oid), pg_partition_ancestors(p.oid) a WHERE c.relispartition
     ) member GROUP BY oid
+), root_of AS MATERIALIZED (
+    SELECT coalesce(jsonb_object_agg(oid, under), '{}') FROM family
 ), asked AS (
     SELECT split_part(key, ':', 1)::regclass::oid AS class, split_part(key, ':', 2)::oid AS oid FROM unnest($2::text[]) key
     UNION
     SELECT 'pg_class'::regclass, heir.oid FROM asked, LATERAL (
         SELECT inhrelid FROM pg_inherits WHERE inhparent = asked.oid AND asked.class = 'pg_class'::regclass
+          AND (SELECT relhassubclass FROM pg_class WHERE oid = asked.oid)
         UNION ALL SELECT objid FROM pg_depend  -- the tables that are of a type
         WHERE (refclassid, refobjid, classid, objsubid) = (asked.class, asked.oid, 'pg_class'::regclass, 0) AND asked.class = 'pg_type'::regclass
           AND (SELECT reloftype FROM pg_class WHERE oid = objid) = asked.oid) heir (oid)
 ), needed (class, oid) AS (
     SELECT class, oid FROM asked
-    WHERE class <> 'pg_class'::regclass OR format('pg_class:%s:named', oid) IN (SELECT unnest($2::text[])) OR oid IN (SELECT oid FROM family) OR (SELECT relkind FROM pg_class c WHERE c.oid = asked.oid) IN ('S', 'c')
+    WHERE class <> 'pg_class'::regclass OR format('pg_class:%s:named', oid) IN (SELECT unnest($2::text[])) OR (TABLE root_of) ? oid::text OR (SELECT relkind FROM pg_class c WHERE c.oid = asked.oid) IN ('S', 'c')
        OR EXISTS (SELECT FROM pg_class c JOIN pg_type t ON t.oid = reltype JOIN pg_depend d ON refclassid = t.tableoid AND refobjid IN (t.oid, typarray)
                   WHERE c.oid = asked.oid AND deptype = 'n')
     UNION
@@ -39,7 +42,7 @@
           AND d.refclassid <> 'pg_constraint'::regclass
           AND (target.oid IS NULL OR target.relkind = 'S'
                OR x.class = ANY ('{pg_type,pg_rewrite,pg_proc,pg_attrdef}'::regclass[]) AND target.relkind IN ('r', 'p', 'v', 'm', 'f')
-               OR x.class = 'pg_class'::regclass AND target.relkind IN ('r', 'p') AND target.oid IN (SELECT oid FROM family)
+               OR x.class = 'pg_class'::regclass AND target.relkind IN ('r', 'p') AND (TABLE root_of) ? target.oid::text
                   AND EXISTS (SELECT FROM pg_inherits WHERE inhrelid = x.oid AND inhparent = target.oid))
         UNION ALL  -- its parts: defaults, constraints, indexes and owned sequences
         SELECT d.classid, d.objid
@@ -49,7 +52,7 @@
           AND (member.extension IS NULL) AND x.class IN ('pg_class'::regclass, 'pg_type'::regclass, 'pg_constraint'::regclass)
           AND (d.classid IN ('pg_attrdef'::regclass, 'pg_constraint'::regclass) AND x.class <> 'pg_constraint'::regclass
                OR part.relkind IN ('i', 'I', 'S', 'c'))
-          AND (x.class <> 'pg_class'::regclass OR x.oid IN (SELECT oid FROM family) OR (SELECT relkind FROM pg_class WHERE oid = x.oid) IN ('i', 'I', 'c'))
+          AND (x.class <> 'pg_class'::regclass OR (TABLE root_of) ? x.oid::text OR (SELECT relkind FROM pg_class WHERE oid = x.oid) IN ('i', 'I', 'c'))
         UNION ALL  -- a view's query, the members of an operator class or family, and casts, whose use the server does not track
         SELECT d.classid, d.objid FROM pg_depend d
         WHERE d.refclassid = x.class AND d.refobjid = x.oid AND member.extension IS NULL AND CASE d.classid
@@ -186,18 +189,19 @@
     WHERE class = 'pg_class'::regclass AND d.deptype IS DISTINCT FROM 'i'
     UNION ALL
     SELECT class, c.oid, 'table', relnamespace, relname, relowner, c.oid, jsonb_build_object(
-        'published', (SELECT jsonb_object_agg(oid, description) FROM announced WHERE oid IN (SELECT oid FROM own))->c.oid::text,
+        'published', (SELECT jsonb_object_agg(oid, description) FROM announced
+                      WHERE (SELECT jsonb_object_agg(oid, 0) FROM own WHERE class = 'pg_class'::regclass) ? announced.oid::text)->c.oid::text,
         'columns', (SELECT coalesce(jsonb_agg(description ORDER BY attnum), '[]') FROM attribute WHERE attrelid = c.oid),
         'partition_key', pg_get_partkeydef(c.oid),
         'has_row_security', relrowsecurity,
         'bound', pg_get_expr(relpartbound, c.oid),
         'parents', (SELECT coalesce(jsonb_agg(r.name ORDER BY inhseqno), '[]') FROM pg_inherits JOIN relation r ON r.oid = inhparent
-                    WHERE inhrelid = c.oid AND inhparent IN (SELECT oid FROM family)),
+                    WHERE inhrelid = c.oid AND (TABLE root_of) ? inhparent::text),
         'partitions', (SELECT coalesce(jsonb_agg(inhrelid::bigint), '[]') FROM pg_inherits WHERE inhparent = c.oid AND c.relkind = 'p'),
         'definition', (SELECT coalesce(string_agg(format('%I = %L', option_name, option_value), ', '), '') FROM pg_options_to_table(reloptions)),
         'identity', CASE relreplident WHEN 'd' THEN 'DEFAULT' WHEN 'f' THEN 'FULL' WHEN 'n' THEN 'NOTHING' ELSE (
             SELECT format('USING INDEX %I', i.relname) FROM pg_index JOIN pg_class i ON i.oid = indexrelid WHERE indrelid = c.oid AND indisreplident) END)
-    FROM own JOIN pg_class c USING (oid) WHERE class = 'pg_class'::regclass AND relkind IN ('r', 'p') AND c.oid IN (SELECT oid FROM family)
+    FROM own JOIN pg_class c USING (oid) WHERE class = 'pg_class'::regclass AND relkind IN ('r', 'p') AND (TABLE root_of) ? c.oid::text
     UNION ALL
     SELECT class, c.oid, 'index', c.relnamespace, c.relname, c.relowner, indrelid, jsonb_build_object(
 'unique', indisunique, 'is_identity', indisreplident, 'not_valid', NOT indisvalid,
@@ -227,10 +231,10 @@
         'kind', kind,
         'name', jsonb_build_object('schema', n.nspname, 'name', d.name),
         'owner', (SELECT rolname FROM pg_roles WHERE oid = coalesce(d.owner, t.relowner) AND NOT rolsuper),
-        'asked', (class, d.oid) IN (SELECT class, oid FROM asked),
+        'asked', (SELECT jsonb_object_agg(class || ':' || oid, 0) FROM asked) ? (class || ':' || d.oid),
         'table', t.name,
         'table_oid', coalesce(t.oid::bigint, 0),
-        'under', coalesce((SELECT jsonb_object_agg(oid, under) FROM family)->d.parent::text, '0'),
+        'under', coalesce((TABLE root_of)->d.parent::text, '0'),
         'depth', CASE WHEN t.relispartition THEN (SELECT count(*) - 1 FROM pg_partition_ancestors(t.oid)) ELSE 0 END,
         'needs', CASE WHEN kind IN ('range', 'domain', 'composite', 'function', 'domain_check', 'table', 'other') THEN ARRAY(
             -- What it refers to, with its defaults, checks and attributes. An array or row type stands for its element or table.

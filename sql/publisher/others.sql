@@ -18,7 +18,7 @@
                                                                         FROM pg_options_to_table(ftoptions)), '')
                       FROM pg_foreign_table JOIN pg_foreign_server s ON s.oid = ftserver WHERE ftrelid = c.oid))) END]
     FROM own JOIN pg_class c USING (oid)
-    WHERE class = c.tableoid AND relkind IN ('r', 'p', 'v', 'm', 'f') AND oid NOT IN (SELECT oid FROM family)
+    WHERE class = c.tableoid AND relkind IN ('r', 'p', 'v', 'm', 'f') AND NOT (TABLE root_of) ? oid::text
     UNION ALL
     SELECT class, oid, typnamespace, typname, typowner, format('CREATE TYPE %s', oid::regtype)
         || ARRAY(SELECT pg_get_functiondef(f) FROM unnest(ARRAY[typinput, typoutput, typreceive, typsend, typmodin, typmodout, typanalyze, typsubscript]::oid[]) f WHERE f >= 16384)

@@ -1,26 +1,40 @@
 -- The tables of the publications in $1, as the stream will announce them. It opens a WITH list for other queries, and
 -- runs on every version from 14, which is why newer catalog columns are read in roundabout ways. It uses neither
 -- pg_publication_tables nor pg_partition_tree: they ignore the snapshot, and wait for locks on tables not asked about.
+-- The comments that begin with `scope` are where catalog::scoped narrows it to a few tables.
 WITH RECURSIVE chosen AS MATERIALIZED (
     SELECT *, to_jsonb(p)->>'pubgencols' = 's' AS sends_generated,
            jsonb_build_object('options', encode(sha256(textsend((to_jsonb(p) - 'oid')::text)), 'base64'), 'row', oid || ':' || xmin) AS version
     FROM pg_publication p WHERE pubname = ANY ($1::text[])
-), reached (publication, oid, listing, path, by_parent) AS (
+), excluded AS NOT MATERIALIZED (
+    -- The tables that the subscription's `exclude` names, and their partitions.
+    SELECT c.oid FROM pg_class c WHERE current_setting('receiver_exclude.tables', true) <> '' AND relkind IN ('r', 'p', 'm') AND EXISTS (
+        WITH RECURSIVE above (oid) AS (
+            SELECT c.oid UNION ALL SELECT (SELECT inhparent FROM pg_inherits WHERE inhrelid = above.oid) FROM above
+            WHERE (SELECT relispartition FROM pg_class WHERE oid = above.oid))
+        SELECT FROM above WHERE (SELECT (SELECT nspname FROM pg_namespace WHERE oid = relnamespace) || chr(1) || relname FROM pg_class WHERE oid = above.oid)
+            COLLATE "C" ~ convert_from(decode(current_setting('receiver_exclude.tables', true), 'hex'), 'UTF8') COLLATE "C")
+), reached AS MATERIALIZED (
+    SELECT * FROM way WHERE NOT EXISTS (SELECT FROM excluded WHERE oid = way.oid OFFSET 0)
+), reached_set AS MATERIALIZED (
+    -- To look a table up in: the planner may have IN read all of a WITH query for each row.
+    SELECT coalesce(jsonb_object_agg(oid, 0), '{}') FROM reached
+), way (publication, oid, listing, path, by_parent) AS (
     -- A row for each way in which a publication has a table. `path` changes if that way is cut and made again.
-    SELECT p.oid, c.oid, 0::oid, 0::bigint, false FROM chosen p JOIN pg_class c ON puballtables AND relkind IN ('r', 'p') AND c.oid >= 16384
+    SELECT p.oid, c.oid, 0::oid, 0::bigint, false FROM chosen p JOIN pg_class c ON puballtables AND relkind IN ('r', 'p') AND c.oid >= 16384 /*scope c.oid*/
     UNION ALL
     SELECT p.oid, c.oid, 0, entry.objid::bigint + member.xmin::text::bigint, false
     FROM chosen p
     JOIN pg_depend entry ON entry.refclassid = 'pg_publication'::regclass AND entry.refobjid = p.oid
     JOIN pg_depend schema ON (schema.classid, schema.objid, schema.refclassid) = (entry.classid, entry.objid, 'pg_namespace'::regclass)
-    JOIN pg_depend member ON (member.refclassid, member.refobjid, member.classid) = (schema.refclassid, schema.refobjid, 'pg_class'::regclass)
+    JOIN pg_depend member ON (member.refclassid, member.refobjid, member.classid) = (schema.refclassid, schema.refobjid, 'pg_class'::regclass) /*scope member.objid*/
     JOIN pg_class c ON c.oid = member.objid AND relkind IN ('r', 'p')
     UNION ALL
-    SELECT prpubid, prrelid, r.oid, r.oid::bigint, false FROM chosen p JOIN pg_publication_rel r ON prpubid = p.oid
+    SELECT prpubid, prrelid, r.oid, r.oid::bigint, false FROM chosen p JOIN pg_publication_rel r ON prpubid = p.oid /*scope prrelid*/
     UNION ALL
     SELECT publication, inhrelid, NULL, path + attached::text::bigint, true
-    FROM reached r, LATERAL (SELECT inhrelid, xmin FROM pg_inherits WHERE inhparent = r.oid AND NOT inhdetachpending OFFSET 0) i (inhrelid, attached)
-    WHERE (SELECT relkind FROM pg_class WHERE oid = r.oid) = 'p'
+    FROM way r, LATERAL (SELECT inhrelid, xmin FROM pg_inherits WHERE inhparent = r.oid AND NOT inhdetachpending /*scope inhrelid*/
+                         AND (SELECT relkind FROM pg_class WHERE oid = r.oid) = 'p' OFFSET 0) i (inhrelid, attached)
 ), listed AS MATERIALIZED (
     -- A row of pg_publication_rel, with its filter and column list, counts unless the table's whole schema is published.
     SELECT r.oid, pubname, pubinsert, pubupdate, pubdelete, pubtruncate, sends_generated, version,

@@ -10,9 +10,9 @@ SELECT c.oid IN (SELECT oid FROM compared), c.oid::regclass::text, relkind = 'r'
           LATERAL (SELECT current_setting('server_version_num')::integer >= 180000 AND EXISTS (
               SELECT FROM pg_attribute WHERE attrelid = leaf.oid AND attgenerated <> '' AND coalesce(attnum = ANY ((indkey::int2[])[0:indnkeyatts - 1]), true))) g (has_generated)
           WHERE leaf.oid = ANY (c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid))) AND leaf.relkind = 'r' AND leaf.relpersistence = 'p'
-            AND (has_generated OR leaf.relreplident <> 'f' AND indexrelid IS NULL)) END
+            AND NOT EXISTS (SELECT FROM excluded WHERE oid = leaf.oid OFFSET 0) AND (has_generated OR leaf.relreplident <> 'f' AND indexrelid IS NULL)) END
 FROM pg_class c, pg_has_role(relowner, 'USAGE') is_owned,
      LATERAL (SELECT EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e')) e (is_extensions)
 WHERE c.oid >= 16384 AND relkind IN ('r', 'p') AND relpersistence = 'p' AND relnamespace IS DISTINCT FROM to_regnamespace('receiver')
-  AND c.oid NOT IN (SELECT oid FROM reached)
+  AND NOT (TABLE reached_set) ? c.oid::text AND NOT EXISTS (SELECT FROM excluded WHERE oid = c.oid OFFSET 0)
 ORDER BY 2

@@ -14,5 +14,6 @@ FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace, LATERAL (
     FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = '') a
 WHERE columns IS NOT NULL AND (c.oid IN (SELECT oid FROM compared)
     OR $4::boolean AND (relkind = 'm' OR relkind = 'r' AND relpersistence = 'u') AND nspname !~ '^(receiver|receiver_ddl_.*_[0-9a-f]{8})$'
+       AND NOT EXISTS (SELECT FROM excluded WHERE oid = c.oid OFFSET 0)
        AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e'))
 ORDER BY c.oid

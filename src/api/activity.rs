@@ -97,7 +97,8 @@ fn lock_wait(entry: &Entry, pids: &[i32]) -> Result<Option<LockWait>> {
 fn other_wait(entry: &Entry) -> Option<String> {
     let is_well = entry.status.shown_state() == State::Streaming;
     let awaited_standby = if is_well { entry.status.awaited_standby.get() } else { None };
-    entry.status.awaited.get().or(awaited_standby)
+    let worker = "waiting for a background worker: clones take turns, since max_worker_processes is too low for all";
+    entry.status.awaited.get().or(awaited_standby).or(entry.queue.waits_since.map(|_| worker.into()))
 }
 
 pub fn waits() -> Result<Vec<Row>> {
@@ -117,7 +118,8 @@ pub fn waits() -> Result<Vec<Row>> {
             &lock.map(|wait| wait.holders),
         ]))
     };
-    entries("receiver.status")?.iter().filter(|entry| entry.worker.running).map(describe).collect()
+    let is_shown = |entry: &&Entry| entry.worker.running || entry.queue.waits_since.is_some();
+    entries("receiver.status")?.iter().filter(is_shown).map(describe).collect()
 }
 
 pub fn rates() -> Result<Vec<Row>> {
@@ -129,7 +131,8 @@ pub fn rates() -> Result<Vec<Row>> {
         let eta = eta.map(|eta| format!("{} seconds", eta.as_secs_f64().ceil().min(i32::MAX.into())));
         let reading = entry.worker.is_connected.then_some(if status.decoders > 0 { "ranges" } else { "walsender" });
         let rate = format!("{:.1}", status.rate.changes_per_second(now));
-        Row::of(&[&entry.key.map(|key| key.id), &rate, &eta, &reading, &(status.decoders as u64)])
+        let (seconds, before) = entry.copy.began.map(|(at, done)| ((xact::now() - at) as f64 / 1e6, done)).unzip();
+        Row::of(&[&entry.key.map(|key| key.id), &rate, &eta, &reading, &(status.decoders as u64), &seconds, &before])
     };
     Ok(entries("receiver.status")?.iter().filter(|entry| entry.worker.running).map(describe).collect())
 }

@@ -18,7 +18,8 @@ pub fn run(call: &Call) -> Result<Vec<Row>> {
 /// With no `publications`, it is about all that there are, or for all objects about a clone.
 pub(super) fn findings(call: &Call, publications: Option<&str>, objects: Objects) -> Result<Vec<Row>> {
     let publisher =
-        Publisher::new(&call.required::<String>("conninfo")?, "pg_receiver check", role::is_superuser(role::caller()))?;
+        Publisher::new(&call.required::<String>("conninfo")?, "pg_receiver check", role::is_superuser(role::caller()))?
+            .excluding(super::options::exclusion(call)?);
     let mut connection = match publisher.sql() {
         Err(error) if error.kind != Kind::Local => return Ok(vec![finding("connection", &error)]),
         connection => connection?,

@@ -7,8 +7,8 @@ use crate::catalog::{control, due, progress, registry};
 use crate::error::{Error, Kind, Result};
 use crate::handover::{self, Request};
 use crate::pg::call::Call;
-use crate::pg::{report, role, shared, spi};
-use crate::publisher::raw;
+use crate::pg::{hooks, report, role, shared, spi};
+use crate::publisher::{exclusion, raw};
 use crate::schema::changeover;
 use crate::sqlstate;
 use plan::handover::State;
@@ -84,7 +84,8 @@ pub fn alter(call: &Call) -> Result {
         given.insert("owner".into(), role::caller().to_u32().to_string().into());
     }
     let columns = "owner, conninfo, publications, slot_name, create_slot, create_tables, copy_data, start_lsn, format, plugin, plugin_options, follow_ddl,
-        on_conflict, on_error, origin, apply_workers, copy_workers, apply_delay, failover, objects, two_phase, audit, unreviewed, decoders";
+        on_conflict, on_error, origin, apply_workers, copy_workers, apply_delay, failover, objects, two_phase, audit, unreviewed, decoders,
+        exclude, copy_rate, max_snapshot_age";
     let sql = format!(
         "UPDATE receiver.subscription s SET ({columns}) = (SELECT {columns} FROM jsonb_populate_record(s, $2::jsonb)) WHERE id = $1::integer"
     );
@@ -106,7 +107,8 @@ pub fn alter(call: &Call) -> Result {
     if is_begun && new.publications != old.publications {
         changeover::prepare(&old)?;
     }
-    if new.capturing && (&new.publications, new.objects) != (&old.publications, old.objects) {
+    if new.capturing && (&new.publications, new.objects, &new.exclude) != (&old.publications, old.objects, &old.exclude)
+    {
         super::steer::set_capture(&new, true)?;
     }
     if new.brings_all() && !old.brings_all() {
@@ -120,6 +122,21 @@ pub fn alter(call: &Call) -> Result {
         }
         options::require_same_locale(&new)?;
         due::fall_due(new.id, due::Due::Everything)?;
+    }
+    if new.exclude != old.exclude {
+        exclusion::forget_compared(&new)?;
+        if new.brings_all() {
+            due::fall_due(new.id, due::Due::Schema)?;
+        }
+    }
+    let (key, rate) = (new.key(), new.copy_rate_bytes);
+    hooks::after_commit(move || key.with(|entry| entry.requests.copy_rate = Some(rate)));
+    // A new worker would begin the parts that are under way again.
+    let is_other =
+        |(name, value): (&String, &Option<String>)| value.is_some() && !["name", "copy_rate"].contains(&name.as_str());
+    if call.text("copy_rate").is_some() && !is_orphan && !call.0.iter().map(|(name, value)| (name, value)).any(is_other)
+    {
+        return Ok(());
     }
     let is_started = call.optional("start")?.unwrap_or(new.started);
     if is_started && !new.started { resume(&new) } else { new.set_started(is_started) }

@@ -6,7 +6,7 @@ use crate::database::{self, publication};
 use crate::error::{Error, Result};
 use crate::pg::call::Call;
 use crate::pg::{origin, spi};
-use crate::publisher::{Publisher, catalog, position, replication};
+use crate::publisher::{Publisher, catalog, exclusion, position, replication};
 use crate::row::{Param, record};
 use serde_json::{Map, Value};
 
@@ -37,6 +37,12 @@ pub fn publications(call: &Call) -> Option<String> {
     if given.starts_with(['{', '[']) { Some(given.into()) } else { vec![given].to_text() }
 }
 
+/// The patterns of `exclude`, once they are known to be sound.
+pub fn exclusion(call: &Call) -> Result<Vec<String>> {
+    let patterns = spi::column("SELECT coalesce(unnest, '') FROM unnest($1::text[])", &[&call.text("exclude")])?;
+    exclusion::expression(&patterns).map(|_| patterns)
+}
+
 /// The arguments that are not NULL, as `jsonb_populate_record` takes them.
 pub fn given(call: &Call) -> Result<Map<String, Value>> {
     require_choices(call)?;
@@ -55,11 +61,20 @@ pub fn given(call: &Call) -> Result<Map<String, Value>> {
         }
     }
     let sql = "SELECT $1::interval NOT BETWEEN '0' AND '10 years', array_ndims($2::text[]) > 1 OR EXISTS (SELECT FROM unnest($2::text[]) p WHERE coalesce(p, '') = ''),
-        jsonb_typeof($3::jsonb) <> 'object', $4::interval NOT BETWEEN '0' AND '10 years'";
-    record! { struct Faults { delay: bool, publications: bool, options: bool, audit: bool } }
+        jsonb_typeof($3::jsonb) <> 'object', $4::interval NOT BETWEEN '0' AND '10 years',
+        pg_size_bytes($5) < 0, $6::interval NOT BETWEEN '1 s' AND '10 years'";
+    exclusion(call)?;
+    record! { struct Faults { delay: bool, publications: bool, options: bool, audit: bool, rate: bool, age: bool } }
     let faults: Faults = spi::one(
         sql,
-        &[&call.text("apply_delay"), &publications(call), &call.text("plugin_options"), &call.text("audit")],
+        &[
+            &call.text("apply_delay"),
+            &publications(call),
+            &call.text("plugin_options"),
+            &call.text("audit"),
+            &call.text("copy_rate"),
+            &call.text("max_snapshot_age"),
+        ],
     )?
     .read()?;
     let complaints = [
@@ -68,6 +83,12 @@ pub fn given(call: &Call) -> Result<Map<String, Value>> {
             "audit must be from 0 to 10 years",
             "Give an interval such as '1 day', or '0' to compare only tables in doubt.",
         ),
+        (
+            faults.rate,
+            "copy_rate cannot be negative",
+            "Give the size to read in a second, such as '20MB', or '0' for no limit.",
+        ),
+        (faults.age, "max_snapshot_age must be from 1 second to 10 years", "Give an interval such as '10 min'."),
         (faults.delay, "apply_delay must be from 0 to 10 years", "Give an interval such as '1 hour'."),
         (
             faults.publications,
@@ -107,6 +128,9 @@ pub fn check_here(subscription: &Subscription) -> Result {
         return Err(subscription::slot_exists(slot).detail(format!("It belongs to subscription \"{}\".", twin.name)));
     }
     features::require_compatible(subscription, &[])?;
+    if !subscription.exclude.is_empty() {
+        subscription.require_catalog("exclude tables")?;
+    }
     if subscription.two_phase && spi::one("SELECT current_setting('max_prepared_transactions') = '0'", &[])?.flag() {
         return Err(Error::setup(
             "two_phase needs max_prepared_transactions on this server",

@@ -7,7 +7,7 @@ use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Phase};
 use crate::error::{Error, Result};
 use crate::pg::text::{self, Name};
-use crate::publisher::raw;
+use crate::publisher::{exclusion, raw};
 use crate::schema::{self, Ddl, follow, local};
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
@@ -33,7 +33,7 @@ pub enum Destination<'a> {
     Table(&'a Rc<Binding>),
     /// The table is being copied.
     Stash(&'a Rc<Binding>),
-    /// The table's copy holds it already, or it is to pg_receiver's own bookkeeping, a materialized view or a withheld table.
+    /// The table's copy holds it already, or it is to pg_receiver's own bookkeeping, a materialized view, or a table that is withheld or excluded.
     Nowhere,
 }
 
@@ -70,6 +70,8 @@ pub struct Relations {
     replaced: Vec<(usize, Announced)>,
     /// The tables that have been announced, and whose reviews have yet to be checked.
     unchecked: HashSet<u32>,
+    /// Partitions of excluded tables, since they were last announced.
+    excluded: HashSet<u32>,
     /// Those that have been checked since the checkpoint.
     checked: Vec<u32>,
     /// The reviews are of a later time than any commit before this.
@@ -94,6 +96,7 @@ impl Relations {
             return Err(Error::protocol(format_args!("table {} has a column twice", announced.name)));
         }
         let id = announced.id;
+        self.excluded.remove(&id);
         self.announce(announced);
         let known = &mut self.known[self.by_id[&id]];
         if known.binding.as_ref().is_none_or(|binding| binding.table.mapping.review.is_some()) {
@@ -184,6 +187,9 @@ impl Relations {
         batch: &mut Batch,
         following: Following,
     ) -> Result {
+        if !subscription.exclude.is_empty() && !self.pass_exclusion(at, subscription, following)? {
+            return Ok(());
+        }
         if subscription.has_mask && !self.pass_review(at, subscription, batch, following)? {
             return Ok(());
         }
@@ -237,6 +243,26 @@ impl Relations {
         self.known[self.last].binding = binding;
         self.known[self.last].followed = followed;
         Ok(())
+    }
+
+    /// False if the table is excluded, or that may not be asked now. One that is followed is left to the routine check.
+    fn pass_exclusion(&mut self, at: CommitAt, subscription: &Subscription, following: Following) -> Result<bool> {
+        let Known { announced: Announced { id, name, .. }, binding, followed } = &mut self.known[self.last];
+        if tables::by_oid(subscription.id, *id)?.is_some_and(|state| state.state != Phase::Unpublished) {
+            return Ok(true);
+        }
+        if !self.excluded.contains(id) && !exclusion::matches(subscription, name)? {
+            if following == Following::Refused {
+                return Ok(false);
+            }
+            super::require_commit(at)?;
+            if !exclusion::covers(subscription, *id)? {
+                return Ok(true);
+            }
+            self.excluded.insert(*id);
+        }
+        (*binding, *followed) = (None, true);
+        Ok(false)
     }
 
     /// False if the table is withheld, or its review may not be checked now.

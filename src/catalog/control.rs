@@ -61,6 +61,16 @@ pub fn disconnect(key: Key, worker: i32) -> bool {
     key.with(|entry| (entry.worker.pid == worker && entry.worker.is_connected).then(|| end_worker(entry)).is_some())
 }
 
+/// Ends the worker, so that another subscription can have one for a while.
+pub fn send_to_queue(key: Key) {
+    key.with(|entry| {
+        entry.queue.waits_since = Some(crate::pg::xact::now());
+        entry.queue.refused_at = 0;
+        entry.status.state = State::Connecting;
+        end_worker(entry)
+    })
+}
+
 /// Ends the worker, and keeps it away until the current transaction ends.
 pub fn suspend(key: Key) {
     key.with(|entry| {

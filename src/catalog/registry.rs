@@ -5,6 +5,7 @@ use crate::pg::xact;
 use std::time::Duration;
 use stream::Lsn;
 use stream::rate::{Rate, Reading};
+use stream::throttle::Debt;
 
 pub const MAX_SUBSCRIPTIONS: usize = 256;
 pub const MAX_WORKERS: usize = 16;
@@ -122,6 +123,17 @@ pub struct Copier {
     pub since: i64,
 }
 
+/// What the copiers share.
+#[derive(Clone, Copy, Default)]
+pub struct Copying {
+    pub debt: Debt,
+    /// When the copy under the present snapshot began, and whether a new one is to be taken.
+    pub snapshot_since: i64,
+    pub is_renewing: bool,
+    /// When the copy began, and how much `receiver.copy_progress` had as done then.
+    pub began: Option<(i64, f64)>,
+}
+
 /// Parallel apply: the runs of transactions that helpers commit, one after another.
 #[derive(Clone, Copy, Default)]
 pub struct Turns {
@@ -160,6 +172,20 @@ pub struct Hold {
     pub at: Lsn,
 }
 
+/// Its place among those that wait for a background worker.
+#[derive(Clone, Copy, Default)]
+pub struct Place {
+    /// Only clones give up their workers for others.
+    pub is_clone: bool,
+    pub started_at: i64,
+    /// Since when it has waited for its worker, or that for a helper.
+    pub waits_since: Option<i64>,
+    /// When its worker last found none free for a helper.
+    pub refused_at: i64,
+    /// When a call last waited for its stream.
+    pub needed_at: i64,
+}
+
 /// Written by backends.
 #[derive(Clone, Copy, Default)]
 pub struct Requests {
@@ -186,6 +212,8 @@ pub struct Requests {
     /// The worker should store its position at once, though no change has moved it. It takes this back.
     pub stores_position: bool,
     pub hold: Option<Hold>,
+    /// The latest that `alter` has set.
+    pub copy_rate: Option<u64>,
 }
 
 impl Requests {
@@ -277,7 +305,9 @@ pub struct Entry {
     pub status: Status,
     /// Each is written by its own process.
     pub copiers: [Copier; MAX_WORKERS],
+    pub copy: Copying,
     pub turns: Turns,
+    pub queue: Place,
     /// By [`CONFLICT_KINDS`]. Any process that commits one counts it.
     pub conflicts: [u64; CONFLICT_KINDS.len()],
 }

@@ -74,6 +74,10 @@ pub struct Subscription {
     pub apply_workers: usize,
     pub copy_workers: usize,
     pub decoders: usize,
+    pub exclude: Vec<String>,
+    /// A second; 0 for no limit.
+    pub copy_rate_bytes: u64,
+    snapshot_seconds: f64,
     pub delay_micros: i64,
     pub failover: bool,
     pub(super) declared: bool,
@@ -103,6 +107,8 @@ macro_rules! select {
                 'owner_oid', owner::oid::bigint,
                 'owner_is_superuser', EXISTS (SELECT FROM pg_roles WHERE oid = owner AND rolsuper),
                 'delay_micros', (extract(epoch FROM apply_delay) * 1e6)::bigint,
+                'copy_rate_bytes', pg_size_bytes(copy_rate),
+                'snapshot_seconds', extract(epoch FROM max_snapshot_age),
                 'audit_seconds', extract(epoch FROM audit),
                 'created_micros', (extract(epoch FROM created_at - '2000-01-01 00:00+00') * 1e6)::bigint,
                 'started', EXISTS (SELECT FROM receiver.started WHERE subscription = s.id AND database = $1::oid))
@@ -204,7 +210,7 @@ impl Subscription {
         self.format.traits()
     }
 
-    /// Whether the publisher may be sent SQL, rather than replication commands alone.
+    /// Whether the publisher may be sent SQL, rather than replication commands alone. Ranges are tried either way.
     pub fn speaks_sql(&self) -> bool {
         self.create_slot || self.copy_data || self.create_tables
     }
@@ -240,6 +246,10 @@ impl Subscription {
     /// A number that moves once an interval of the audit.
     pub fn audit_round(&self) -> i64 {
         crate::pg::xact::now().checked_div(self.audit_interval().as_micros() as i64).unwrap_or_default()
+    }
+
+    pub fn max_snapshot_age(&self) -> std::time::Duration {
+        std::time::Duration::try_from_secs_f64(self.snapshot_seconds).unwrap_or_default()
     }
 
     pub fn audit_interval(&self) -> std::time::Duration {
@@ -296,7 +306,11 @@ impl Subscription {
         let key = self.key();
         let name = self.name.clone();
         let slot = self.slot_name.clone();
-        crate::pg::hooks::after_commit(move || super::control::restart(key, &name, &slot));
+        let is_clone = self.brings_all();
+        crate::pg::hooks::after_commit(move || {
+            super::control::restart(key, &name, &slot);
+            key.with(|entry| entry.queue.is_clone = is_clone)
+        });
     }
 }
 

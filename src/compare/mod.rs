@@ -59,6 +59,20 @@ impl Tally {
     }
 }
 
+impl std::ops::Add for Tally {
+    type Output = Tally;
+
+    fn add(self, more: Tally) -> Tally {
+        let Tally { rows, missing, extra, different } = self;
+        Tally {
+            rows: rows + more.rows,
+            missing: missing + more.missing,
+            extra: extra + more.extra,
+            different: different + more.different,
+        }
+    }
+}
+
 impl std::fmt::Display for Tally {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{} rows missing, {} extra and {} different", self.missing, self.extra, self.different)

@@ -1,4 +1,5 @@
-//! Copies parts, one a transaction, and builds a table's indexes after its last.
+//! Copies parts, one a transaction.
+use super::renewal::Renewal;
 use super::request::{self, Fetched, Format};
 use crate::apply::batch::Batch;
 use crate::apply::binding::{Announced, Binding, remote_type};
@@ -7,7 +8,7 @@ use crate::apply::feed::Feed;
 use crate::apply::target::Target;
 use crate::catalog::registry::Copier;
 use crate::catalog::subscription::{OnConflict, OnError, Subscription};
-use crate::catalog::tables::{self, Phase, TableState};
+use crate::catalog::tables::{self, TableState};
 use crate::catalog::{proof, sources};
 use crate::error::{Error, Result};
 use crate::failpoint;
@@ -18,15 +19,12 @@ use crate::publisher::catalog::Published;
 use crate::publisher::replication::Snapshot;
 use crate::row::{Json, record, records};
 use crate::schema::object::Object;
-use crate::schema::pending::Awaits;
-use crate::schema::{Ddl, parts};
 use crate::settings;
 use crate::sqlstate;
 use plan::Storage;
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 use std::rc::Rc;
-use stream::life::Event;
 use stream::tuple::Change;
 use stream::{copy, frame};
 
@@ -43,6 +41,11 @@ pub struct Source {
     pub objects: Vec<Object>,
     /// Small tables with the same number are read from the publisher together.
     pub group: Option<usize>,
+    /// Once one of its parts has been read, the others have to be under the same snapshot.
+    #[serde(default)]
+    pub keeps_snapshot: bool,
+    /// For `receiver.tables`: why a large table may hold one for longer than `max_snapshot_age`.
+    pub snapshot_note: Option<String>,
 }
 
 record! {
@@ -55,15 +58,19 @@ pub struct Lane {
     pub number: usize,
     /// Among so many are the groups of small tables dealt out. Any lane may take any other part.
     pub of: usize,
+    /// It takes what the others have left. They have each copied a part first, so that every snapshot serves for some.
+    pub is_sweeping: bool,
 }
 
-const UNCOPIED: &str = "SELECT id, table_id, source, condition FROM receiver.copy_part
+const UNCOPIED: &str = "SELECT id, table_id, source, condition FROM receiver.copy_part p
     WHERE id > $2::bigint AND copied_at IS NULL AND (SELECT subscription = $1::integer AND state = 'copying' FROM receiver.table_state t WHERE t.id = table_id)";
 
-/// Takes parts until none is free.
+/// Takes parts until none is free, or the rest can wait for a new snapshot that is due.
 pub fn work(subscription: &Rc<Subscription>, reader: &mut Reader, snapshot: &Snapshot, lane: Lane) -> Result {
     let next = format!(
-        "{UNCOPIED} AND coalesce((source->>'group')::bigint % {} = {}, true) ORDER BY id LIMIT 1 FOR UPDATE SKIP LOCKED",
+        "{UNCOPIED} AND coalesce((source->>'group')::bigint % {} = {}, true)
+         AND (NOT $3::boolean OR source->'keeps_snapshot' = 'true' AND id > (SELECT min(id) FROM receiver.copy_part WHERE table_id = p.table_id))
+         ORDER BY id LIMIT 1 FOR UPDATE SKIP LOCKED",
         lane.of, lane.number
     );
     let show = |progress: Copier| {
@@ -73,11 +80,13 @@ pub fn work(subscription: &Rc<Subscription>, reader: &mut Reader, snapshot: &Sna
     let mut after = 0_i64;
     let mut fetched_group = None;
     let mut fetched = HashMap::<i64, Fetched>::new();
+    let mut renewal = Renewal::default();
     loop {
         process::reload_settings();
+        let is_renewing = (after > 0 || lane.is_sweeping) && renewal.is_due(subscription, &mut reader.connection)?;
         let table = xact::attempt(|| {
             xact::begin();
-            let part = records::<CopyPart>(spi::dynamic(&next, &[&subscription.id, &after])?)?.pop();
+            let part = records::<CopyPart>(spi::dynamic(&next, &[&subscription.id, &after, &is_renewing])?)?.pop();
             let state = part.as_ref().map_or(Ok(None), |part| tables::by_id(part.table))?;
             let (Some(part), Some(state)) = (part, state) else {
                 xact::commit();
@@ -119,13 +128,13 @@ pub fn work(subscription: &Rc<Subscription>, reader: &mut Reader, snapshot: &Sna
             if part.condition.is_some() {
                 xact::flush();
             }
-            Ok(Some(state))
+            Ok(Some((state, part.condition.is_some())))
         });
         show(Copier::default());
-        let Some(mut table) = table? else { return Ok(()) };
+        let Some((mut table, is_large)) = table? else { return Ok(()) };
         failpoint::reach("after_part_commit")?;
-        if xact::transaction(|| table.end_copy())? {
-            build_indexes(subscription, table.id)?;
+        if xact::transaction(|| table.end_copy())? && !is_large {
+            super::indexes::build(subscription, table.id)?;
         }
         process::report_statistics(false);
     }
@@ -247,24 +256,12 @@ fn with_hint(error: Error) -> Error {
     }
 }
 
-fn build_indexes(subscription: &Subscription, id: i32) -> Result {
-    xact::transaction(|| {
-        let Some(mut state) = tables::by_id(id)? else { return Ok(()) };
-        process::show_activity(&format!("indexing table {}", state.local), true);
-        let ddl = Ddl { subscription, lsn: state.mixed_until };
-        super::replace::finish(ddl, &mut state)?;
-        parts::pending(ddl, Awaits::Rows(state.remote_oid))?.iter().try_for_each(|part| parts::create(ddl, part))?;
-        state.forget_parts()?;
-        state.advance(Event::Indexed)
-    })
-}
-
-/// Finishes what a crash or a helper's failure left between steps.
-pub fn finish_all(subscription: &Subscription) -> Result {
-    for mut state in xact::transaction(|| tables::unready(subscription.id))? {
-        if state.state == Phase::Indexing || state.state == Phase::Copying && xact::transaction(|| state.end_copy())? {
-            build_indexes(subscription, state.id)?;
-        }
+/// Ends the copies that a crash or a helper's failure has left with all their parts done. True if no part is left.
+pub fn end_all(subscription: &Subscription) -> Result<bool> {
+    let sql = "SELECT id FROM receiver.table_state t WHERE subscription = $1::integer AND state = 'copying'
+        AND NOT EXISTS (SELECT FROM receiver.copy_part WHERE table_id = t.id AND copied_at IS NULL)";
+    for id in xact::transaction(|| spi::column(sql, &[&subscription.id]))? {
+        xact::transaction(|| tables::by_id(id)?.map_or(Ok(false), |mut state| state.end_copy()))?;
     }
-    Ok(())
+    xact::transaction(|| Ok(spi::dynamic(&format!("{UNCOPIED} LIMIT 1"), &[&subscription.id, &0])?.is_empty()))
 }

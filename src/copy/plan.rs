@@ -11,7 +11,7 @@ use crate::catalog::{column_history, owners, progress, proof, review, sources};
 use crate::database;
 use crate::error::{Error, Result};
 use crate::pg::text::Name;
-use crate::pg::{spi, xact};
+use crate::pg::{report, spi, xact};
 use crate::publisher::Reader;
 use crate::publisher::catalog::{self, Published};
 use crate::publisher::replication::Snapshot;
@@ -133,6 +133,8 @@ pub fn prepare(
                     objects: by_table.remove(&job.table.oid).unwrap_or_default(),
                     // Even a few tables are shared among the workers.
                     group: groups.assign(size, jobs.len().div_ceil(subscription.copy_workers)),
+                    keeps_snapshot: false,
+                    snapshot_note: None,
                 };
                 let state = TableState { replace_rows: job.state.replace_rows && job.exists, ..job.state.clone() };
                 parts += plan_table(ddl, reader, state, source, copies.then_some(size))?;
@@ -274,11 +276,11 @@ fn plan_table(
     ddl: Ddl<'_>,
     reader: &mut Reader,
     mut state: TableState,
-    source: Source,
+    mut source: Source,
     size: Option<Size>,
 ) -> Result<usize> {
     let subscription = ddl.subscription;
-    let table = &source.table;
+    let table = &source.table.clone();
     if state.membership.definition.oid == table.oid {
         expressions::require_still_hidden(&state, &table.membership.numbers)?;
     }
@@ -301,7 +303,10 @@ fn plan_table(
             state.require_nothing_to_keep(subscription, INTERRUPTED)?;
             sources::erase_own_rows(&state)?
         }
-        (true, true) if can_resume(ddl, &state, table)? => return Ok(earlier.parts_left),
+        (true, true) if !is_by_place(&state)? && obstacle_to_resuming(ddl, &state, table)?.is_none() => {
+            put_off_unique_indexes(ddl, table)?;
+            return Ok(earlier.parts_left);
+        }
         (true, true) if !has_replica_triggers(&state)? => {
             state.require_nothing_to_keep(subscription, INTERRUPTED)?;
             truncate(subscription, &[&state], false)?
@@ -355,16 +360,33 @@ fn plan_table(
             column_history::record(&state, ddl.lsn, &table.columns)?;
         }
     }
-    let conditions = match size {
-        None => Vec::new(),
+    let mut conditions = Vec::new();
+    if let Some(size) = size {
         // In one transaction, so that readers see the old rows until they see the new, and a crash mixes none up.
-        Some(_) if takes_sql || state.replace_rows || sources::has_own_rows(&state)? => vec![None],
-        Some(size) => split::conditions(reader, table, &state.mapping, size, subscription.copy_workers as u64)?,
-    };
+        let is_whole = takes_sql || state.replace_rows || sources::has_own_rows(&state)?;
+        let cut =
+            if is_whole { split::Cut::whole() } else { split::cut(reader, table, &state.mapping, size, subscription)? };
+        let obstacle = match () {
+            () if !size.is_large(subscription) => None,
+            () if is_whole => Some("its rows are written in one transaction"),
+            () if cut.is_by_place => Some("it has no key that it can be cut by"),
+            () => obstacle_to_resuming(ddl, &state, table)?,
+        };
+        source.keeps_snapshot = obstacle.is_some();
+        let few = cut.is_scattered.then_some("its key is not in the order of its pages, so its parts are few and long");
+        source.snapshot_note = obstacle.or(few).map(str::to_owned);
+        if let Some(note) = &source.snapshot_note {
+            let (name, table) = (&subscription.name, &state.remote);
+            report::log(format!(
+                "subscription \"{name}\" may hold one snapshot past max_snapshot_age for table {table}: {note}"
+            ));
+        }
+        conditions = cut.conditions;
+    }
     let sql = "INSERT INTO receiver.copy_part (table_id, source, condition) SELECT $1::integer, $2::jsonb, unnest($3::text[])";
     spi::execute(sql, &[&state.id, &serde_json::to_value(&source)?, &conditions])?;
-    let sql = "UPDATE receiver.table_state SET rows_copied = 0, rows_expected = $2::bigint WHERE id = $1::integer";
-    spi::execute(sql, &[&state.id, &size.map(|size| size.rows)])?;
+    let sql = "UPDATE receiver.table_state SET rows_copied = 0, rows_expected = $2::bigint, bytes_expected = $3::bigint WHERE id = $1::integer";
+    spi::execute(sql, &[&state.id, &size.map(|size| size.rows), &size.map(|size| size.bytes)])?;
     state.advance(if size.is_some() { Event::Planned } else { Event::CopySkipped })?;
     Ok(conditions.len())
 }
@@ -376,20 +398,30 @@ fn has_replica_triggers(state: &TableState) -> Result<bool> {
     Ok(spi::one(sql, &[&state.local.quoted()])?.flag())
 }
 
+fn is_by_place(state: &TableState) -> Result<bool> {
+    let sql = "SELECT bool_or(starts_with(condition, 'ctid ')) FROM receiver.copy_part WHERE table_id = $1::integer";
+    Ok(spi::one(sql, &[&state.id])?.flag())
+}
+
 /// Parts from different snapshots need a key to overlay changes by, and nothing that could object to the overlap.
-fn can_resume(ddl: Ddl<'_>, state: &TableState, published: &Published) -> Result<bool> {
-    let is_by_place =
-        "SELECT bool_or(starts_with(condition, 'ctid ')) FROM receiver.copy_part WHERE table_id = $1::integer";
-    if published.key().is_empty() || spi::one(is_by_place, &[&state.id])?.flag() {
-        return Ok(false);
+fn obstacle_to_resuming(ddl: Ddl<'_>, state: &TableState, published: &Published) -> Result<Option<&'static str>> {
+    if state.mapping.mode.end_column().is_some() {
+        return Ok(Some("it keeps old rows"));
     }
     let target = Target::for_published(ddl.subscription, state, published)?;
     let has_key = target.has_unique_key;
     let objects = target.observers.triggers || target.has_other_constraints();
     target.close();
-    let pending = ddl.pending().awaiting(Awaits::Rows(published.oid))?;
-    for index in pending.iter().filter(|part| part.is_unique() && !part.is_identity()) {
-        ddl.pending().create_later(&index.key, Awaits::AllTables)?;
+    let gets_key = ddl.pending().awaiting(Awaits::Rows(published.oid))?.iter().any(Object::is_identity);
+    if published.key().is_empty() || !(has_key || gets_key) {
+        return Ok(Some("it has no key on both servers"));
     }
-    Ok(!objects && (has_key || pending.iter().any(Object::is_identity)))
+    Ok(objects.then_some("it has replica triggers or further constraints here"))
+}
+
+/// Rows of different snapshots may share a value until the stream has passed the last.
+fn put_off_unique_indexes(ddl: Ddl<'_>, published: &Published) -> Result {
+    let pending = ddl.pending().awaiting(Awaits::Rows(published.oid))?;
+    let mut unique = pending.iter().filter(|part| part.is_unique() && !part.is_identity());
+    unique.try_for_each(|index| ddl.pending().create_later(&index.key, Awaits::AllTables))
 }

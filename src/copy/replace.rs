@@ -14,8 +14,8 @@ use crate::compare::rewrite::{self, Differing, Rules};
 use crate::compare::{self, SAME_TEXT, Snapshotted};
 use crate::error::{Error, Kind, Result};
 use crate::pg::{role, spi, xact};
+use crate::publisher::Reader;
 use crate::publisher::replication::Snapshot;
-use crate::publisher::{Publisher, Reader};
 use crate::schema::{Ddl, copying};
 use plan::{Replacement, Storage};
 use std::rc::Rc;
@@ -99,7 +99,7 @@ fn merge(subscription: &Rc<Subscription>, snapshot: &Snapshot, state: &TableStat
         removes_extra: Some(if state.is_resync { Triggers::Skip } else { Triggers::Fire }),
     };
     // Of its own, since a failure here can leave it in the middle of a query.
-    let mut reader = compare::in_one_time_zone(Reader::open(&Publisher::of(subscription)?)?.at(snapshot));
+    let mut reader = compare::in_one_time_zone(Reader::for_copy(subscription)?.at(snapshot));
     reader.pin(&[&source.table])?;
     let mut source = Snapshotted { reader: &mut reader, table: &source.table, lsn: snapshot.lsn };
     let run = || Ok::<_, Error>(rewrite::table(subscription, &mut source, state, rules)?.rows);

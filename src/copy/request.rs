@@ -5,6 +5,7 @@ use crate::pg::libpq::{Buffer, Connection, Outcome, Received};
 use crate::pg::text;
 use crate::publisher::Reader;
 use crate::publisher::catalog::{self, Published};
+use crate::publisher::throttle::Throttle;
 use crate::row::Row;
 use crate::settings;
 use stream::{copy, frame};
@@ -39,11 +40,14 @@ fn statements(reader: &Reader, table: &Published, condition: Option<&str>, forma
 }
 
 /// Hands each message of the COPY that has begun to `take`.
-fn read_copy(reader: &mut Connection, mut take: impl FnMut(&[u8]) -> Result) -> Result {
+fn read_copy(reader: &mut Connection, throttle: &mut Throttle, mut take: impl FnMut(&[u8]) -> Result) -> Result {
     let mut buffer = Buffer::default();
     loop {
         match reader.copy_data(&mut buffer)? {
-            Received::Data(message) => take(message)?,
+            Received::Data(message) => {
+                throttle.count(message.len());
+                take(message)?
+            }
             Received::Dry => reader.await_input()?,
             Received::Done => return Ok(()),
         }
@@ -68,11 +72,11 @@ pub fn part(
         return reader.rest();
     }
     let statements = statements(reader, table, condition, format);
-    let connection = &mut reader.connection;
+    let Reader { connection, throttle, .. } = reader;
     let pinned = connection
         .until_unlocked(|connection| connection.send(&statements, &[]).and_then(|()| connection.await_copy()));
     catalog::require_pinned(&[table], pinned)?;
-    read_copy(connection, take)?;
+    read_copy(connection, throttle, take)?;
     connection.rows().map(drop)
 }
 
@@ -89,7 +93,7 @@ pub fn small_tables(reader: &mut Reader, tables: &[&Published]) -> Result<Vec<Fe
     let formats: Vec<Format> = tables.iter().map(|table| format_of(table)).collect();
     let script: String =
         tables.iter().zip(&formats).map(|(table, &format)| statements(reader, table, None, format)).collect();
-    let reader = &mut reader.connection;
+    let Reader { connection: reader, throttle, .. } = reader;
     reader.send(&script, &[])?;
 
     // Compressed values may take far more here than the tables do there.
@@ -111,7 +115,7 @@ pub fn small_tables(reader: &mut Reader, tables: &[&Published]) -> Result<Vec<Fe
             room = None;
         }
         let mut messages = Vec::new();
-        read_copy(reader, |message| {
+        read_copy(reader, throttle, |message| {
             room = room.and_then(|room| room.checked_sub(message.len()));
             room.inspect(|_| frame::pack(&mut messages, message));
             Ok(())

@@ -1,5 +1,6 @@
 //! Cuts a large table into parts, and puts small ones together.
 use crate::catalog::mapping::Mapping;
+use crate::catalog::subscription::Subscription;
 use crate::error::Result;
 use crate::pg::text::{literal, quoted};
 use crate::publisher::Reader;
@@ -11,7 +12,9 @@ use std::collections::HashMap;
 const SIZED_TOGETHER: usize = 200;
 
 const PART_BYTES: u64 = 32 << 20;
-const MOST_PARTS: u64 = 256;
+const LEAST_PART_BYTES: u64 = 4 << 20;
+const MOST_PARTS: u64 = 4096;
+const MOST_SAMPLED_BYTES: u64 = 128 << 20;
 const SAMPLED_BYTES_A_PART: u64 = 256 << 10;
 
 /// About what a far link carries in the time of one round trip.
@@ -43,7 +46,32 @@ impl Groups {
 
 record! {
     #[derive(Clone, Copy, Default)]
-    pub struct Size { table: u32, bytes: u64, pub rows: u64, blocks: u64 }
+    pub struct Size { table: u32, pub bytes: u64, pub rows: u64, blocks: u64 }
+}
+
+impl Size {
+    pub fn is_large(self, subscription: &Subscription) -> bool {
+        self.bytes > part_bytes(subscription)
+    }
+}
+
+/// A snapshot is renewed only between parts, so under `copy_rate` a part takes at most half of its age.
+fn part_bytes(subscription: &Subscription) -> u64 {
+    let in_time = subscription.copy_rate_bytes as f64 * subscription.max_snapshot_age().as_secs_f64()
+        / (2 * subscription.copy_workers) as f64;
+    if subscription.copy_rate_bytes == 0 { PART_BYTES } else { (in_time as u64).clamp(LEAST_PART_BYTES, PART_BYTES) }
+}
+
+pub struct Cut {
+    pub conditions: Vec<Option<String>>,
+    pub is_by_place: bool,
+    pub is_scattered: bool,
+}
+
+impl Cut {
+    pub fn whole() -> Cut {
+        Cut { conditions: vec![None], is_by_place: false, is_scattered: false }
+    }
 }
 
 pub fn sizes(reader: &mut Reader, tables: Vec<u32>) -> Result<HashMap<u32, Size>> {
@@ -60,16 +88,17 @@ pub fn sizes(reader: &mut Reader, tables: Vec<u32>) -> Result<HashMap<u32, Size>
 }
 
 /// Rows move between blocks but not between keys, so only ranges of the key can be finished under another snapshot.
-pub fn conditions(
+pub fn cut(
     reader: &mut Reader,
     table: &Published,
     mapping: &Mapping,
     size: Size,
-    workers: u64,
-) -> Result<Vec<Option<String>>> {
-    let mut count = size.bytes.div_ceil(PART_BYTES).min(MOST_PARTS);
+    subscription: &Subscription,
+) -> Result<Cut> {
+    let workers = subscription.copy_workers as u64;
+    let mut count = size.bytes.div_ceil(part_bytes(subscription)).min(MOST_PARTS);
     if count < 2 {
-        return Ok(vec![None]);
+        return Ok(Cut::whole());
     }
     // The operators of an extension's type are in its schema, which the search path does not have.
     let leading = "SELECT attname, abs(correlation) < 0.8, c.opcnamespace::regnamespace
@@ -95,7 +124,7 @@ pub fn conditions(
                 "SELECT DISTINCT ON (tile) key FROM (SELECT {column} AS key, ntile({count}) OVER (ORDER BY {column}) AS tile
                  FROM {} TABLESAMPLE SYSTEM ({})) tiles WHERE tile > 1 ORDER BY tile, key",
                 table.relation(),
-                (100.0 * (SAMPLED_BYTES_A_PART * count) as f64 / size.bytes as f64).min(100.0),
+                (100.0 * (SAMPLED_BYTES_A_PART * count).min(MOST_SAMPLED_BYTES) as f64 / size.bytes as f64).min(100.0),
             );
             (column, &key.schema, reader.query(table, &sql)?.iter().map(|row| literal(row.text())).collect())
         }
@@ -111,5 +140,6 @@ pub fn conditions(
         let to = bounds.get(part).map(|bound| format!("{column} OPERATOR({schema}.<) {bound}"));
         from.into_iter().chain(to).reduce(|from, to| format!("{from} AND {to}"))
     };
-    Ok((0..=bounds.len()).map(range).collect())
+    let is_scattered = key.as_ref().is_some_and(|key| key.is_scattered);
+    Ok(Cut { conditions: (0..=bounds.len()).map(range).collect(), is_by_place: key.is_none(), is_scattered })
 }

@@ -107,7 +107,7 @@ fn list(subscription: &Subscription, publisher: &mut Connection, which: Which) -
 /// `None` if the publisher has no such table or materialized view.
 pub fn describe(publisher: &mut Connection, name: &Name) -> Result<Option<Remote>> {
     let sql = concat!(
-        "WITH compared AS (SELECT oid FROM pg_class WHERE oid = to_regclass($1) AND relkind IN ('r', 'm'))",
+        "WITH compared AS (SELECT oid FROM pg_class WHERE oid = to_regclass($1) AND relkind IN ('r', 'm')), excluded (oid) AS (VALUES (0::oid))",
         include_str!("../../sql/publisher/unstreamed.sql")
     );
     publisher.one(sql, &[&name.quoted(), &false, &false, &false])?.found()

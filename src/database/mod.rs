@@ -12,6 +12,7 @@ mod rehearsal;
 mod roles;
 mod steps;
 pub mod sync;
+mod vacuum;
 mod verdicts;
 pub mod verify;
 

@@ -114,13 +114,19 @@ pub fn guard(server: &mut Connection, publication: &str) -> Result {
 }
 
 pub fn unfit(candidates: &str) -> String {
-    include_str!("../../sql/publisher/unfit.sql").replace("@candidate@", candidates)
+    unfit_or(candidates, "false")
+}
+
+fn unfit_or(candidates: &str, unwanted: &str) -> String {
+    include_str!("../../sql/publisher/unfit.sql").replace("@candidate@", candidates).replace("@unwanted@", unwanted)
 }
 
 fn list_fit_tables(server: &mut Connection, publication: &str) -> Result {
     record! { struct Misplaced { name: String, is_listed: bool } }
-    let sql = unfit("c.oid >= 16384") + include_str!("../../sql/publisher/misplaced.sql");
-    let misplaced: Vec<Misplaced> = records(server.query(&sql, &[&publication])?)?;
+    let excluded: String = server.one(&format!("{PUBLISHED} SELECT ARRAY(TABLE excluded)"), &[&"{}"])?.value()?;
+    let sql = unfit_or("c.oid >= 16384", "c.oid IN (SELECT unnest($2::oid[]))")
+        + include_str!("../../sql/publisher/misplaced.sql");
+    let misplaced: Vec<Misplaced> = records(server.query(&sql, &[&publication, &excluded])?)?;
     for (action, is_listed) in [("DROP", true), ("ADD", false)] {
         let tables = misplaced.iter().filter(|table| table.is_listed == is_listed);
         alter(server, publication, action, &Vec::from_iter(tables.map(|table| table.name.clone())))?;

@@ -16,7 +16,7 @@ use crate::catalog::{control, owners, tables};
 use crate::compare::SAME_TEXT;
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
-use crate::pg::{process, role, spi, xact};
+use crate::pg::{process, role, xact};
 use crate::publisher::catalog::PUBLISHED;
 use crate::publisher::{Publisher, Reader, position};
 use crate::schema::create::Within;
@@ -170,7 +170,7 @@ fn bring_objects(
                 .filter(|old| old.kind == "large object"),
         );
     }
-    analyze(ddl).map(|()| Some(left))
+    super::vacuum::make_ready(ddl).map(|()| Some(left))
 }
 
 /// Waits until the worker has applied all before `lsn`, and followed the catalog. False if that has left a table to copy.
@@ -343,22 +343,5 @@ fn create_mapped_parts(ddl: Ddl<'_>, publisher: &mut Connection, table: u32) -> 
             parts::create(ddl, &part)?;
         }
     }
-    Ok(())
-}
-
-/// Gives the planner statistics where it has none.
-fn analyze(ddl: Ddl<'_>) -> Result {
-    let sql = "SELECT DISTINCT coalesce(pg_partition_root(c.oid), c.oid)::regclass FROM pg_class c JOIN receiver.owned_object ON (class, object) = (c.tableoid, c.oid)
-        WHERE subscription = $1::integer AND relkind IN ('r', 'm') AND relnatts > 0 AND pg_relation_size(c.oid) > 0
-          AND (NOT EXISTS (SELECT FROM pg_statistic WHERE starelid = c.oid)
-               OR EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indexprs IS NOT NULL AND NOT EXISTS (SELECT FROM pg_statistic WHERE starelid = indexrelid))
-               OR EXISTS (SELECT FROM pg_statistic_ext s WHERE stxrelid = c.oid AND NOT EXISTS (
-                   SELECT FROM pg_statistic_ext_data WHERE stxoid = s.oid AND num_nonnulls(stxdndistinct, stxddependencies, stxdmcv, stxdexpr) > 0)))";
-    for table in xact::transaction(|| spi::column::<String>(sql, &[&ddl.subscription.id]))? {
-        process::show_activity(&format!("analyzing table {table}"), true);
-        // The server runs a table's expressions as its owner.
-        xact::transaction(|| ddl.attempt(|| spi::dynamic(&format!("ANALYZE (SKIP_LOCKED) {table}"), &[]).map(drop)))?;
-    }
-    process::report_statistics(true);
     Ok(())
 }

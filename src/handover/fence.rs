@@ -141,7 +141,7 @@ impl Fence {
              WHERE c.oid >= 16384 AND relkind IN ('r', 'p') AND relpersistence <> 't' AND relnamespace IS DISTINCT FROM to_regnamespace('receiver')
                AND NOT EXISTS (SELECT FROM pg_trigger WHERE (tgrelid, tgname) = (c.oid, '{schema}') AND tgfoid = '{schema}.before_write'::regproc
                                AND (tgenabled = 'A' OR NOT pg_has_role(relowner, 'USAGE')))
-               AND (c.oid IN (TABLE family) OR ($2::boolean OR relpersistence = 'u' AND '{schema}' = '{FENCE}') AND has_table_privilege(c.oid, 'TRIGGER'))"
+               AND ((SELECT coalesce(jsonb_object_agg(oid, 0), '{{}}') FROM family) ? c.oid::text OR ($2::boolean OR relpersistence = 'u' AND '{schema}' = '{FENCE}') AND has_table_privilege(c.oid, 'TRIGGER'))"
         );
         let create = format!(
             "format('CREATE OR REPLACE TRIGGER {schema} BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON %1$s EXECUTE FUNCTION {schema}.before_write();'

@@ -14,6 +14,7 @@ mod fields;
 pub mod heap;
 pub mod heartbeat;
 pub mod hooks;
+pub mod horizon;
 pub mod libpq;
 pub mod mailbox;
 pub mod matview;

@@ -228,14 +228,23 @@ pub fn nap(time: Duration) {
 }
 
 /// Asks until there is an answer, or until `deadline`.
-pub fn poll<T>(deadline: Option<Instant>, mut ask: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
+pub fn poll<T>(deadline: Option<Instant>, ask: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
+    poll_resting(deadline, ask, |time| _ = wait(None, time))
+}
+
+/// As `poll`, with `rest` between the questions.
+pub fn poll_resting<T>(
+    deadline: Option<Instant>,
+    mut ask: impl FnMut() -> Result<Option<T>>,
+    rest: impl Fn(Duration),
+) -> Result<Option<T>> {
     let began = Instant::now();
     loop {
         let answer = ask()?;
         if answer.is_some() || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
             return Ok(answer);
         }
-        wait(None, crate::background::pause_after(began.elapsed()));
+        rest(crate::background::pause_after(began.elapsed()));
     }
 }
 

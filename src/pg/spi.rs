@@ -23,6 +23,7 @@ pub fn latest(sql: &'static str, params: Params<'_>) -> Result<Vec<Row>> {
 }
 
 fn prepared(sql: &'static str, params: Params<'_>, read_only: bool) -> Result<Vec<Row>> {
+    replan_now_and_then();
     run(params, read_rows, |types, values, nulls| {
         // SAFETY: SPI is connected, and the arrays have one element a parameter.
         unsafe {
@@ -35,6 +36,17 @@ fn prepared(sql: &'static str, params: Params<'_>, read_only: bool) -> Result<Ve
             sys::SPI_execute_plan(plan, values, nulls, read_only, 0)
         }
     })
+}
+
+/// A plan that was made while the tables were small may read all of one for each row, and a copy makes them grow. Plans are made
+/// anew whenever the count of queries has doubled.
+fn replan_now_and_then() {
+    thread_local!(static QUERIES: Cell<u64> = const { Cell::new(0) });
+    QUERIES.set(QUERIES.get() + 1);
+    if QUERIES.get() >= 4096 && QUERIES.get().is_power_of_two() {
+        // SAFETY: it only marks the plans, as any change to the catalog may.
+        unsafe { sys::ResetPlanCache() }
+    }
 }
 
 pub fn one(sql: &'static str, params: Params<'_>) -> Result<Row> {

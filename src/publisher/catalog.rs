@@ -26,6 +26,20 @@ pub fn as_if_cloned() -> String {
     PUBLISHED.replacen("WITH RECURSIVE", IMAGINED, 1)
 }
 
+/// Past this many tables, narrowing [`PUBLISHED`] to them gains little.
+pub const MOST_SCOPED: usize = 200;
+
+/// As [`PUBLISHED`], for only the tables that a query gives and those above them, which it adds as `scope`.
+pub fn scoped(tables: &str) -> String {
+    let narrow = |sql: String, column: &str| {
+        sql.replace(&format!("/*scope {column}*/"), &format!("AND {column} = ANY (ARRAY(TABLE scope))"))
+    };
+    let narrowed = ["c.oid", "member.objid", "prrelid", "inhrelid"].into_iter().fold(PUBLISHED.into(), narrow);
+    format!(
+        "{narrowed}, scope (oid) AS ({tables} UNION SELECT unnest(ARRAY(SELECT inhparent FROM pg_inherits WHERE inhrelid = scope.oid)) FROM scope)"
+    )
+}
+
 /// Follows [`PUBLISHED`], and adds `compared`.
 pub const COMPARED: &str = include_str!("../../sql/publisher/compared.sql");
 
@@ -123,9 +137,10 @@ pub fn published_among(
     tables: &[TableState],
 ) -> Result<Vec<Published>> {
     let sql = format!(
-        "{PUBLISHED} SELECT description FROM announced WHERE oid = ANY (ARRAY(
-            SELECT c.oid FROM unnest($2::name[], $3::name[]) given (schema, name)
-            JOIN pg_namespace n ON nspname = schema JOIN pg_class c ON (relnamespace, relname) = (n.oid, name)))"
+        "{}, given AS (SELECT (SELECT c.oid FROM pg_class c WHERE relname = name AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = schema))
+                       FROM unnest($2::name[], $3::name[]) given (schema, name))
+         SELECT description FROM announced WHERE oid = ANY (ARRAY(TABLE given))",
+        if tables.len() <= MOST_SCOPED { scoped("TABLE given") } else { PUBLISHED.into() }
     );
     let (schemas, names): (Vec<&String>, Vec<&String>) =
         tables.iter().map(|table| (&table.remote.schema, &table.remote.name)).unzip();

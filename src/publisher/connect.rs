@@ -21,6 +21,7 @@ pub struct Publisher {
     speaks_sql: bool,
     is_loopback: bool,
     deadline: Option<Instant>,
+    exclude: Vec<String>,
 }
 
 /// The synchronous standby that our commits there would wait for may be ourselves.
@@ -43,7 +44,11 @@ impl Publisher {
             return Err(secrets::lost("conninfo", format!("Give it again, with {call}.")));
         }
         let publisher = Publisher::new(&subscription.conninfo, &subscription.name, subscription.owner_is_superuser)?;
-        Ok(Publisher { speaks_sql: subscription.speaks_sql(), ..publisher })
+        Ok(Publisher { speaks_sql: subscription.speaks_sql(), ..publisher }.excluding(subscription.exclude.clone()))
+    }
+
+    pub fn excluding(self, exclude: Vec<String>) -> Publisher {
+        Publisher { exclude, ..self }
     }
 
     pub fn new(conninfo: &str, application: &str, for_superuser: bool) -> Result<Publisher> {
@@ -53,6 +58,7 @@ impl Publisher {
             speaks_sql: true,
             is_loopback: false,
             deadline: None,
+            exclude: Vec::new(),
         };
         if publisher.needs_password && publisher.get("password").is_none_or(str::is_empty) {
             return Err(password_required());
@@ -214,6 +220,9 @@ impl Publisher {
                     connection.patience = patience;
                     if self.speaks_sql && connection.server_major() >= 17 {
                         connection.ask("SET transaction_timeout = 0", &[]).await?;
+                    }
+                    if !self.exclude.is_empty() {
+                        connection.ask(&format!("SET {}", super::exclusion::setting(&self.exclude)?), &[]).await?;
                     }
                     return Ok(connection);
                 }

@@ -3,6 +3,7 @@ pub mod catalog;
 mod connect;
 pub mod decoder;
 pub mod definers;
+pub mod exclusion;
 pub mod position;
 pub mod questions;
 pub mod raw;
@@ -11,6 +12,7 @@ pub mod replication;
 pub mod retention;
 pub mod sequences;
 pub mod survey;
+pub mod throttle;
 
 pub use connect::{Publisher, act_unseen};
 pub use reader::Reader;

@@ -5,6 +5,8 @@ use super::Publisher;
 use super::catalog::{self, Published};
 use super::definers::{Definers, Fetch, Relation};
 use super::replication::Snapshot;
+use super::throttle::Throttle;
+use crate::catalog::subscription::Subscription;
 use crate::error::Result;
 use crate::pg::libpq::Connection;
 use crate::pg::text::{literal, quoted};
@@ -13,6 +15,7 @@ use crate::sqlstate;
 
 pub struct Reader {
     pub connection: Connection,
+    pub throttle: Throttle,
     definers: Definers,
     /// The statements that begin a transaction.
     begin: String,
@@ -24,7 +27,17 @@ impl Reader {
         let mut connection = publisher.sql()?;
         connection.expects_long_commands = true;
         let definers = Definers::load(&mut connection)?;
-        Ok(Reader { connection, definers, begin: "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY".into() })
+        Ok(Reader {
+            connection,
+            throttle: Throttle::default(),
+            definers,
+            begin: "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY".into(),
+        })
+    }
+
+    /// As `open`, and keeps to `copy_rate`.
+    pub fn for_copy(subscription: &Subscription) -> Result<Reader> {
+        Ok(Reader { throttle: Throttle::of(subscription), ..Reader::open(&Publisher::of(subscription)?)? })
     }
 
     pub fn at(mut self, snapshot: &Snapshot) -> Reader {
@@ -103,11 +116,15 @@ impl Reader {
     /// As `query`, and returns the first `count` rows. [`Reader::fetch`] has the rest.
     pub fn open_cursor(&mut self, table: &Published, query: &str, count: usize) -> Result<Vec<Row>> {
         let relation = Relation { oid: table.oid, name: &table.relation(), schema: &quoted(&table.name.schema) };
-        self.definers.open(&mut self.connection, relation, query, Fetch::Rows(count))
+        self.definers.open(&mut self.connection, relation, query, Fetch::Rows(count)).inspect(|rows| self.count(rows))
     }
 
     pub fn fetch(&mut self, count: usize) -> Result<Vec<Row>> {
-        self.connection.query(&Fetch::Rows(count).statement(), &[])
+        self.connection.query(&Fetch::Rows(count).statement(), &[]).inspect(|rows| self.count(rows))
+    }
+
+    fn count(&mut self, rows: &[Row]) {
+        self.throttle.count(rows.iter().flat_map(|row| row.0.iter().flatten()).map(String::len).sum())
     }
 
     /// Hands all the rows of a query to `take`, `count` at a time.

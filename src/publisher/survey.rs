@@ -31,6 +31,9 @@ pub struct Catalog {
     pub subscribes: bool,
     #[serde(with = "crate::catalog::lsn_text")]
     pub flushed: Lsn,
+    /// As [`glance`] gave it, just before.
+    #[serde(skip)]
+    pub writes: String,
 }
 
 record! {
@@ -71,13 +74,29 @@ const CATALOG: &str = "SELECT json_build_object(
     'subscribes', EXISTS (SELECT FROM pg_replication_origin),
     'flushed', CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END)";
 
+/// Moves soon after any catalog has been written to, and costs the same however large they are. A standby counts no writes.
+const WRITES: &str = "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()::text
+    WHEN NOT current_setting('track_counts')::boolean THEN pg_current_wal_lsn()::text
+    ELSE (SELECT sum(pg_stat_get_tuples_inserted(oid) + pg_stat_get_tuples_updated(oid) + pg_stat_get_tuples_deleted(oid))::text FROM pg_class
+          WHERE oid < 10000 AND relkind = 'r' AND relname !~ '^pg_(statistic(_ext_data)?|largeobject.*|shdepend)$') END";
+
+/// What a check does in place of reading a large catalog. Returns the count of its writes.
+pub async fn glance(subscription: &Subscription) -> Result<String> {
+    let mut connection = Publisher::of(subscription)?.in_background().await?;
+    super::retention::observe(&mut connection, subscription).await?;
+    connection.ask(WRITES, &[]).await?.value()
+}
+
 /// Until `finish`, the connection reads under the snapshot of the catalog.
 pub async fn begin(subscription: &Subscription) -> Result<(Connection, Catalog)> {
     let mut connection = Publisher::of(subscription)?.in_background().await?;
-    connection.ask("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", &[]).await?;
+    let writes = connection
+        .ask(&format!("BEGIN; {WRITES}; COMMIT; BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"), &[])
+        .await?
+        .value()?;
     let sql = format!("{PUBLISHED} {CATALOG}");
     let catalog = connection.ask(&sql, &[&subscription.publications, &subscription.slot_name]).await?.json()?;
-    Ok((connection, catalog))
+    Ok((connection, Catalog { writes, ..catalog }))
 }
 
 /// Those of these tables that are no partitions now. Only with `or_dropped` need they not exist.

@@ -5,7 +5,7 @@ use crate::error::Result;
 use crate::pg::libpq::Connection;
 use crate::pg::text::Name;
 use crate::pg::xact;
-use crate::publisher::catalog::{PUBLISHED, Published};
+use crate::publisher::catalog::{self, PUBLISHED, Published};
 use crate::publisher::questions;
 use serde::{Deserialize, Serialize};
 use stream::Lsn;
@@ -164,11 +164,25 @@ pub fn table_key(oid: u32) -> String {
     format!("pg_class:{oid}")
 }
 
+fn objects_query() -> String {
+    include_str!("../../sql/publisher/objects.sql").replace("@others@", include_str!("../../sql/publisher/others.sql"))
+}
+
 /// A query of `$1`, the publications, and `$2`, the keys of objects.
 pub fn describing_query() -> String {
-    let objects = include_str!("../../sql/publisher/objects.sql")
-        .replace("@others@", include_str!("../../sql/publisher/others.sql"));
-    format!("{PUBLISHED}{objects} SELECT list FROM objects")
+    format!("{PUBLISHED}{} SELECT list FROM objects", objects_query())
+}
+
+/// As [`describing_query`], but it reads no unrelated table's rows of the catalog. It has no row if the objects need one, or are many.
+pub fn narrow_describing_query() -> String {
+    format!(
+        "{}{} SELECT list FROM objects WHERE CASE WHEN (SELECT count(*) FROM asked) <= {} THEN NOT EXISTS (
+             SELECT FROM needed x WHERE class = 'pg_class'::regclass
+             AND (SELECT relkind FROM pg_class WHERE oid = x.oid) IN ('r', 'p') AND oid NOT IN (TABLE scope)) END",
+        catalog::scoped("SELECT oid FROM asked WHERE class = 'pg_class'::regclass"),
+        objects_query(),
+        catalog::MOST_SCOPED
+    )
 }
 
 /// These objects and all that they need.
@@ -176,7 +190,10 @@ pub fn describe(connection: &mut Connection, subscription: &Subscription, keys: 
     if keys.is_empty() {
         return Ok(Vec::new());
     }
-    let mut objects: Vec<Object> = connection.one(&describing_query(), &[&subscription.publications, keys])?.json()?;
+    let mut ask =
+        |sql: String| connection.one(&sql, &[&subscription.publications, keys])?.json::<Option<Vec<Object>>>();
+    let narrow = if keys.len() <= catalog::MOST_SCOPED { ask(narrow_describing_query())? } else { None };
+    let mut objects = if narrow.is_some() { narrow } else { ask(describing_query())? }.unwrap_or_default();
     let mut take_in = || receive(subscription, &mut objects);
     if xact::is_open() {
         take_in()?
@@ -188,7 +205,9 @@ pub fn describe(connection: &mut Connection, subscription: &Subscription, keys: 
 
 /// As `describe`, for the receive loop. Also returns a position by which the publisher had them so.
 pub fn ask_about(subscription: &Subscription, keys: &Vec<String>) -> Result<(Vec<Object>, Lsn)> {
-    let answer = questions::ask_dated(subscription, &describing_query(), &[&subscription.publications, keys])?;
+    let ask = |sql: String| questions::ask_dated(subscription, &sql, &[&subscription.publications, keys]);
+    let narrow = if keys.len() <= catalog::MOST_SCOPED { Some(ask(narrow_describing_query())?) } else { None };
+    let answer = narrow.filter(|answer| answer.row.get().is_some()).map_or_else(|| ask(describing_query()), Ok)?;
     let mut objects = answer.row.json()?;
     receive(subscription, &mut objects).map(|()| (objects, answer.lsn))
 }

@@ -55,8 +55,10 @@ impl Pending {
     }
 
     pub fn awaiting(&self, awaits: Awaits) -> Result<Vec<Object>> {
-        let sql = "SELECT coalesce(p.definition, o.definition) FROM receiver.pending_object p LEFT JOIN receiver.remote_object o USING (subscription, key)
-            WHERE subscription = $1::integer AND awaits = $2 AND remote_table = $3::bigint AND coalesce(p.definition, o.definition) IS NOT NULL";
+        let sql = "SELECT definition FROM (
+            SELECT coalesce(definition, (SELECT definition FROM receiver.remote_object o WHERE (subscription, key) = (p.subscription, p.key))) AS definition
+            FROM receiver.pending_object p WHERE subscription = $1::integer AND awaits = $2 AND remote_table = $3::bigint OFFSET 0) awaiting
+            WHERE definition IS NOT NULL";
         let (awaits, table) = awaits.columns();
         spi::documents(sql, &[&self.0, &awaits, &table])
     }

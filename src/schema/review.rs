@@ -7,7 +7,7 @@ use super::object::{Details, Object};
 use crate::catalog::registry::Entry;
 use crate::catalog::subscription::{Subscription, Unreviewed};
 use crate::catalog::tables::{self, Phase};
-use crate::catalog::{column_history, control, review, watch};
+use crate::catalog::{column_history, control, due, review, watch};
 use crate::error::Result;
 use crate::pg::spi;
 use crate::pg::text::{Name, ident, quoted};
@@ -124,6 +124,9 @@ impl Lineages {
         }
         if has_changed {
             watch::changed();
+        }
+        if has_changed && subscription.brings_all() {
+            due::fall_due(id, due::Due::Schema)?;
         }
         review::forget(id, &earlier.into_keys().collect()).map(|()| has_changed)
     }

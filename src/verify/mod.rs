@@ -3,6 +3,7 @@
 //! Both sides are read as of the same source commit, so writes that go on raise no false alarm.
 mod align;
 pub mod audit;
+mod counting;
 mod repair;
 
 use crate::catalog::moves::Move;
@@ -11,23 +12,17 @@ use crate::catalog::proof::{self, Covered};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Membership, Phase, TableState};
 use crate::catalog::{control, origins, review};
-use crate::compare::{Comparison, SAME_TEXT, Tally};
-use crate::copy::split;
+use crate::compare::{SAME_TEXT, Tally};
 use crate::error::{Error, Result};
 use crate::pg::text::Name;
 use crate::pg::{hooks, report, role, xact};
-use crate::publisher::catalog::{self, Published};
-use crate::publisher::{Publisher, Reader};
-use crate::retry;
+use crate::publisher::{Publisher, catalog};
 use crate::row::Row;
 use crate::schema::poll::archive::{self, Kept};
-use align::{Aligned, Purpose};
+use align::Purpose;
 use plan::Storage;
 use std::collections::HashSet;
 use std::rc::Rc;
-
-/// Each holds a lock on both servers while it waits its turn.
-const TABLES_A_SNAPSHOT: usize = 200;
 
 fn chosen(subscription: &Subscription, table: Option<Name>) -> Result<Vec<TableState>> {
     subscription.require_catalog("be compared with its publisher")?;
@@ -55,28 +50,6 @@ fn chosen(subscription: &Subscription, table: Option<Name>) -> Result<Vec<TableS
     }
 }
 
-/// Each large table alone, and runs of small ones together.
-fn groups<'a>(
-    reader: &mut Reader,
-    published: &'a [Published],
-    states: &'a [TableState],
-) -> Result<Vec<Vec<(&'a Published, &'a TableState)>>> {
-    let tables = states.iter().map(|state| align::find(published, state)).collect::<Result<Vec<&Published>>>()?;
-    let sizes = split::sizes(reader, tables.iter().map(|table| table.oid).collect())?;
-    let mut numbers = split::Groups::default();
-    let mut groups = Vec::<Vec<_>>::new();
-    let mut previous = None;
-    for (table, state) in tables.into_iter().zip(states) {
-        let number = numbers.assign(sizes.get(&table.oid).copied().unwrap_or_default(), usize::MAX);
-        match groups.last_mut() {
-            Some(group) if number.is_some() && number == previous => group.push((table, state)),
-            _ => groups.push(vec![(table, state)]),
-        }
-        previous = number;
-    }
-    Ok(groups)
-}
-
 /// Those that are written by SQL, and the others.
 fn partition_by_storage(states: Vec<TableState>) -> Result<(Vec<TableState>, Vec<TableState>)> {
     let mut by_sql = Vec::new();
@@ -92,37 +65,6 @@ fn partition_by_storage(states: Vec<TableState>) -> Result<(Vec<TableState>, Vec
     Ok((by_sql, others))
 }
 
-fn tallies(subscription: &Subscription, states: &[TableState]) -> Result<Vec<Tally>> {
-    let mut tallies = Vec::new();
-    while tallies.len() < states.len() {
-        let some = &states[tallies.len()..states.len().min(tallies.len() + TABLES_A_SNAPSHOT)];
-        let round = xact::without_keeping_locks(|| {
-            let reads_shards = !partition_by_storage(some.to_vec())?.0.is_empty() && align::is_streaming(subscription);
-            align::with_both_sides(
-                subscription,
-                some,
-                if reads_shards { Purpose::ReadShards } else { Purpose::Read },
-                None,
-                |Aligned { reader, published, .. }: &mut Aligned| {
-                    for group in groups(reader, published, some)? {
-                        for (at, (_, state)) in (tallies.len() + 1..).zip(&group) {
-                            report::notice(format!("verifying {} ({at} of {})", state.remote, states.len()));
-                        }
-                        reader.pin(&Vec::from_iter(group.iter().map(|&(table, _)| table)))?;
-                        for comparison in Comparison::begin(subscription, reader, &group)? {
-                            tallies.push(comparison.run(reader, &mut |_| Ok(()))?);
-                        }
-                    }
-                    Ok(())
-                },
-            )
-        });
-        // A table that was rewritten meanwhile gets a new snapshot.
-        round.or_else(|error| if retry::was_rewritten(&error) { Ok(()) } else { Err(error) })?;
-    }
-    Ok(tallies)
-}
-
 /// A transaction of a background process, with the settings under which values are compared.
 fn in_transaction<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     xact::transaction(|| role::with_settings(&SAME_TEXT, work))
@@ -133,7 +75,7 @@ fn counted(membership: &Membership, tally: Tally) -> u64 {
     repair::rules(membership).rewritten(tally)
 }
 
-/// As `tallies`, and stores what they show at the commit, so that the audit meanwhile waits for no row of this transaction's.
+/// As [`counting::tallies`], and stores what they show at the commit, so that the audit meanwhile waits for no row of this transaction's.
 fn tallies_for_the_record(
     subscription: &Subscription,
     states: &[TableState],
@@ -141,7 +83,7 @@ fn tallies_for_the_record(
 ) -> Result<Vec<Tally>> {
     let doubts =
         states.iter().map(|state| proof::doubts(state.id, Covered::AllButWrites)).collect::<Result<Vec<_>>>()?;
-    let tallies = tallies(subscription, states)?;
+    let tallies = counting::tallies(subscription, states)?;
     if xact::is_read_only() || !align::is_streaming(subscription) {
         return Ok(tallies);
     }

@@ -3,7 +3,7 @@ use crate::catalog::proof::{self, Wanted};
 use crate::catalog::registry::Failure;
 use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Result};
-use crate::orders::{self, Task};
+use crate::orders::Task;
 use crate::pg::process::Child;
 use crate::pg::xact;
 use crate::retry::Backoff;
@@ -89,8 +89,8 @@ impl Auditor {
         self.has_doubts = false;
         self.next_turn = None;
         self.looked_at = None;
-        match orders::spawn(key, &subscription.name, Task::Audit) {
-            Ok(child) => self.child = Some(child),
+        match super::queue::spawn_helper(subscription, Task::Audit) {
+            Ok(child) => self.child = child,
             Err(error) => give_up(subscription, error, request),
         }
     }

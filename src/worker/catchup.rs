@@ -8,8 +8,9 @@ use crate::pg::libpq::{self, Connection, Waiting};
 use crate::pg::process::{self, Ready};
 use crate::pg::tempfile::TempFile;
 use crate::pg::text::literal;
+use crate::publisher::Publisher;
 use crate::publisher::decoder::{self, Decoder, Outlook, Progress, refusal};
-use crate::publisher::{Publisher, replication};
+use crate::publisher::replication::{self, System};
 use crate::row::first;
 use crate::{failpoint, settings};
 use std::collections::{BTreeMap, VecDeque};
@@ -30,19 +31,22 @@ const SLOT_RELEASE: Duration = Duration::from_secs(5);
 
 /// The connections that ranges need, before any is asked for.
 pub struct Prepared {
+    keeper: Connection,
     outlook: Outlook,
     decoders: Vec<Decoder>,
 }
 
-impl Prepared {
-    pub fn confirmed(&self) -> Lsn {
-        self.outlook.confirmed
-    }
+/// It gives `None` if the backlog is too short.
+pub type Preparing = Background<Result<Option<Prepared>>>;
+
+/// As far as the replication protocol can tell, so that a short backlog costs the publisher no SQL.
+pub fn may_be_long(position: Lsn, end: Lsn) -> bool {
+    position != Lsn::NONE && Limits::default().are_met(position, position, end)
 }
 
 pub fn is_allowed(subscription: &Subscription) -> bool {
     subscription.decoders > 0
-        && subscription.reads_catalog()
+        && subscription.stream().has_publications
         && subscription.plugin == "pgoutput"
         && !subscription.two_phase
         && subscription.delay_micros == 0
@@ -55,24 +59,24 @@ fn open_decoder(subscription: &Rc<Subscription>, outlook: &Outlook) -> Backgroun
     Background::new(async move { Decoder::open(&subscription, &server).await })
 }
 
-/// `None` if the backlog is too short. `walsender` is the process that has the slot, which also shows that `keeper` has
-/// reached the server that streams.
-pub async fn prepare(
-    subscription: &Rc<Subscription>,
-    keeper: &mut Connection,
-    position: Lsn,
-    walsender: Option<i32>,
-) -> Result<Option<Prepared>> {
+/// Beside the walsender with this process ID, which goes on meanwhile.
+pub fn prepare(subscription: &Rc<Subscription>, position: Lsn, walsender: i32) -> Preparing {
+    Background::new(connect(Rc::clone(subscription), position, walsender))
+}
+
+async fn connect(subscription: Rc<Subscription>, position: Lsn, walsender: i32) -> Result<Option<Prepared>> {
+    let mut keeper = Publisher::of(&subscription)?.open_replication(Waiting::InBackground).await?;
+    if !may_be_long(position, keeper.ask("IDENTIFY_SYSTEM", &[]).await?.read::<System>()?.position) {
+        return Ok(None);
+    }
     let outlook = Outlook::of(keeper.ask(&Outlook::query(&subscription.slot_name), &[]).await?)?;
-    if outlook.active_pid != walsender
-        || outlook.confirmed > position && walsender.is_none()
-        || !Limits::default().are_met(position, outlook.restart, outlook.flushed)
-    {
+    // The first shows that the conninfo has led to the server that streams.
+    if outlook.active_pid != Some(walsender) || !Limits::default().are_met(position, outlook.restart, outlook.flushed) {
         return Ok(None);
     }
     outlook.require_fit()?;
     let count = subscription.decoders.min(outlook.room());
-    let mut opening: Vec<_> = (0..count).map(|_| open_decoder(subscription, &outlook)).collect();
+    let mut opening: Vec<_> = (0..count).map(|_| open_decoder(&subscription, &outlook)).collect();
     let mut decoders = Vec::new();
     let mut failure = refusal("the publisher has no slot or connection to spare");
     while !opening.is_empty() {
@@ -83,23 +87,7 @@ pub async fn prepare(
                 .is_none()
         });
     }
-    if decoders.is_empty() { Err(failure) } else { Ok(Some(Prepared { outlook, decoders })) }
-}
-
-/// Gives the keeper too.
-pub type Preparing = Background<Result<Option<(Connection, Prepared)>>>;
-
-/// As [`prepare`], beside a walsender that streams.
-pub fn prepare_beside(
-    subscription: &Rc<Subscription>,
-    position: Lsn,
-    walsender: i32,
-) -> Preparing {
-    let subscription = Rc::clone(subscription);
-    Background::new(async move {
-        let mut keeper = Publisher::of(&subscription)?.open_replication(Waiting::InBackground).await?;
-        Ok(prepare(&subscription, &mut keeper, position, Some(walsender)).await?.map(|prepared| (keeper, prepared)))
-    })
+    if decoders.is_empty() { Err(failure) } else { Ok(Some(Prepared { keeper, outlook, decoders })) }
 }
 
 pub struct CatchUp {
@@ -127,19 +115,13 @@ pub struct CatchUp {
 
 impl CatchUp {
     /// The slot has not been acknowledged past `from`.
-    pub fn start(
-        subscription: &Rc<Subscription>,
-        keeper: Connection,
-        prepared: Prepared,
-        from: Lsn,
-        binary: bool,
-    ) -> CatchUp {
-        let Prepared { outlook, decoders } = prepared;
+    pub fn start(subscription: &Rc<Subscription>, prepared: Prepared, from: Lsn, binary: bool) -> CatchUp {
+        let Prepared { keeper, outlook, decoders } = prepared;
         let mut options = replication::plugin_options(subscription, keeper.server_major(), binary);
         // A transaction in progress would be streamed anew in each range.
         options.remove("streaming");
         let now = Instant::now();
-        CatchUp {
+        let mut catch_up = CatchUp {
             subscription: Rc::clone(subscription),
             keeper,
             ranges: Ranges::new(Limits::default(), from, outlook.restart, outlook.flushed),
@@ -155,7 +137,9 @@ impl CatchUp {
             owes_slot: false,
             is_sending: false,
             failure: None,
-        }
+        };
+        catch_up.assign();
+        catch_up
     }
 
     pub fn decoders(&self) -> usize {
@@ -171,7 +155,7 @@ impl CatchUp {
     }
 
     /// Gives each free decoder a range.
-    pub fn assign(&mut self) {
+    fn assign(&mut self) {
         while let Some(mut decoder) = self.idle.pop() {
             let Some(range) = self.ranges.assign() else {
                 self.idle.push(decoder);

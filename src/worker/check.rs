@@ -7,8 +7,8 @@ use crate::catalog::due::{self, Due};
 use crate::catalog::moves::Move;
 use crate::catalog::proof::{self, Cause};
 use crate::catalog::registry::{Failure, State};
-use crate::catalog::subscription::{OnConflict, Subscription};
-use crate::catalog::{origins, owners, stamps, tables};
+use crate::catalog::subscription::Subscription;
+use crate::catalog::{origins, owners, tables};
 use crate::error::{Error, Kind, Result};
 use crate::orders::{self, Task};
 use crate::pg::{hooks, process, report, xact};
@@ -24,11 +24,18 @@ use std::time::{Duration, Instant};
 use stream::Lsn;
 
 const EVERY: Duration = Duration::from_secs(10);
+/// Up to this many tables and sequences, each check reads the whole catalog.
+const FEW_OBJECTS: u32 = 500;
+/// Past that, for each of them: the time between two such readings, and the least if the catalog has been written to.
+const REST_FOR_OBJECT: Duration = Duration::from_millis(40);
+const LEAST_REST_FOR_OBJECT: Duration = Duration::from_millis(2);
 const AGAIN_AFTER: Duration = Duration::from_secs(1);
 
 enum Answer {
     Survey(Box<Survey>, Findings),
     Raw(Option<Keyless>),
+    /// Whether the catalog has been written to.
+    Glance(bool),
 }
 
 enum Stage {
@@ -65,6 +72,10 @@ pub struct Check {
     compared_rows: Option<String>,
     /// The count of changes to this database's catalog, when its tables' files were last looked at.
     catalog_changes: Option<u64>,
+    /// The last check has not looked at the other objects, since their comparison was resting.
+    is_put_off: bool,
+    /// When the whole catalog was last read, its count of writes then, and how many tables and sequences it had.
+    surveyed: Option<(Instant, String, u32)>,
     /// Objects or rows have fallen due. The caller takes this back.
     pub has_found_work: bool,
 }
@@ -113,6 +124,8 @@ impl Check {
             tender: None,
             compared_rows: None,
             catalog_changes: None,
+            is_put_off: false,
+            surveyed: None,
             has_found_work: false,
         }
     }
@@ -171,9 +184,7 @@ impl Check {
         }
         let Stage::Reading(reading) = &mut self.stage else { return Ok(()) };
         let Some(answer) = reading.step() else { return Ok(()) };
-        // With thousands of tables a check takes a while, and it stays under a hundredth of the time.
-        let pause = EVERY.max(self.began.elapsed().min(Duration::from_secs(3)) * 100);
-        self.stage = Stage::Idle { until: Instant::now() + pause };
+        self.stage = Stage::Idle { until: Instant::now() + EVERY };
         match answer.and_then(|answer| self.take(answer)) {
             Err(error) if retry::spares_stream(&error) => self.turned_away(error),
             outcome => outcome?,
@@ -183,6 +194,18 @@ impl Check {
 
     fn begin(&mut self, table_changes: u64, request: u64) -> Result {
         self.began = Instant::now();
+        let is_routine = request == self.request && self.table_changes == table_changes && !self.is_incomplete;
+        if let (Some((at, writes, objects)), true) = (self.surveyed.clone(), is_routine)
+            && objects > FEW_OBJECTS
+            && at.elapsed() < REST_FOR_OBJECT * objects
+        {
+            let subscription = Rc::clone(&self.subscription);
+            let may_read = at.elapsed() >= LEAST_REST_FOR_OBJECT * objects;
+            let glance = async move { Ok(Answer::Glance(survey::glance(&subscription).await? != writes && may_read)) };
+            self.stage = Stage::Reading(Background::new(glance));
+            return Ok(());
+        }
+        self.surveyed = None;
         if std::mem::take(&mut self.is_incomplete) {
             self.known = None;
         }
@@ -215,15 +238,20 @@ impl Check {
                 })?;
                 self.warn(keyless.warning)
             }
-            Answer::Raw(_) => {}
+            Answer::Glance(true) => (self.surveyed, self.stage) = (None, Stage::Idle { until: Instant::now() }),
+            Answer::Raw(_) | Answer::Glance(false) => {}
         }
         Ok(())
     }
 
     /// Does what is harmless ahead of the stream.
     fn take_survey(&mut self, survey: Survey, findings: Findings) -> Result {
-        let Survey { mut connection, catalog, whole, sequences, changed_by } = survey;
+        let Survey { mut connection, mut catalog, whole, sequences, changed_by } = survey;
+        let writes = std::mem::take(&mut catalog.writes);
         let subscription = Rc::clone(&self.subscription);
+        let objects = catalog.tables.iter().map(|table| 1 + table.membership.partitions.len()).sum::<usize>()
+            + sequences.as_ref().map_or(0, Vec::len);
+        let surveyed = (Instant::now(), writes, objects as u32);
         xact::transaction(|| {
             if !catalog.has_all_publications {
                 catalog::require_publications(&mut connection, &subscription.publications)?;
@@ -236,9 +264,6 @@ impl Check {
             xact::transaction(|| proof::follow_local_storage(subscription.id))?;
         }
         xact::transaction(|| note_unsent_changes(&subscription, &catalog.tables))?;
-        if subscription.on_conflict == OnConflict::LatestWins {
-            xact::transaction(stamps::sweep)?;
-        }
         let has_way_back = xact::transaction(|| Move::of(&subscription))?.has_way_back;
         if catalog.has_fence || has_way_back {
             // One at a time, since each may wait for a while.
@@ -261,6 +286,7 @@ impl Check {
             self.warn(error.during("keeping sequences up, while the stream goes on"));
         }
         subscription.key().with(|entry| entry.status.check_failed = false);
+        self.surveyed = Some(surveyed).filter(|_| !self.is_put_off);
         match changed_by {
             Some(lsn) => self.stage = Stage::Waiting { tables: catalog.tables, others: catalog.others, findings, lsn },
             None => self.answer_request(),
@@ -276,6 +302,7 @@ impl Check {
             entry.status.has_compared_tables = compared_rows.is_some();
             xact::now() < entry.status.objects_rest_until && !entry.requests.is_awaited()
         });
+        self.is_put_off = is_resting;
         if is_resting {
             return Ok(());
         }

@@ -40,7 +40,7 @@ fn mark_copy(key: Key, lane: usize) -> Result {
 }
 
 /// Runs `work` under a new snapshot of the publisher.
-pub fn with_snapshot(subscription: &Subscription, work: impl FnOnce(&Snapshot) -> Result) -> Result {
+pub fn with_snapshot<T>(subscription: &Subscription, work: impl FnOnce(&Snapshot) -> Result<T>) -> Result<T> {
     process::show_activity("taking a snapshot, once the publisher's open transactions have ended", true);
     let mut walsender = Publisher::of(subscription)?.replication()?;
     walsender.expects_long_commands = true;
@@ -56,9 +56,15 @@ pub fn copy_late(key: Key, leader: i32) -> Result {
     let request = key.with(|entry| entry.requests.checks);
     let outcome = xact::attempt(|| {
         mark_copy(key, 0)?;
-        let mut waiting = xact::transaction(|| tables::unready(key.id))?;
-        waiting.retain(|table| table.state != Phase::Copied);
-        with_snapshot(&subscription, |snapshot| copy::run(&subscription, Some(snapshot), copy::Scope::Late(waiting)))
+        loop {
+            let mut waiting = xact::transaction(|| tables::unready(key.id))?;
+            waiting.retain(|table| table.state != Phase::Copied);
+            if with_snapshot(&subscription, |snapshot| {
+                copy::run(&subscription, Some(snapshot), copy::Scope::Late(waiting))
+            })? {
+                return copy::finish(&subscription);
+            }
+        }
     });
     match outcome {
         Ok(()) => key.with(|entry| entry.status.copy_failed = false),
@@ -118,8 +124,11 @@ pub fn copy_parts(key: Key, leader: i32, lane: copy::Lane, name: String, lsn: u6
     // The process that started this one takes up whatever it leaves, and reports the error if it meets it too.
     let _ = xact::attempt(|| {
         mark_copy(key, lane.number)?;
+        if name.is_empty() {
+            return copy::indexes::build_all(&subscription);
+        }
         let snapshot = Snapshot { name, lsn: stream::Lsn(lsn) };
-        let mut reader = Reader::open(&Publisher::of(&subscription)?)?.at(&snapshot);
+        let mut reader = Reader::for_copy(&subscription)?.at(&snapshot);
         copy::work(&subscription, &mut reader, &snapshot, lane)
     });
     Ok(())

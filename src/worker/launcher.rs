@@ -1,5 +1,5 @@
 //! Sees that every entry that wants a process has one. It is connected to no database, so it blocks no DROP DATABASE.
-use super::monitor;
+use super::{monitor, queue};
 use crate::catalog::control;
 use crate::catalog::registry::{self, Entry, Failure, Key, State};
 use crate::error::{Error, Result};
@@ -10,8 +10,11 @@ use crate::retry::Backoff;
 use crate::settings;
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
+use stream::turns;
 
 const DISCOVERIES_AT_ONCE: usize = 2;
+/// A worker that has been ended takes a moment to leave its slot.
+const MAKE_ROOM_EVERY: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 struct Started {
@@ -34,6 +37,7 @@ pub fn run() -> Result {
     let mut unvisited: Vec<u32> = databases()?.into_iter().map(|(oid, _)| oid).collect();
     let mut started = HashMap::<Key, Started>::new();
     let mut declared = settings::declared();
+    let mut made_room_at = Instant::now();
     warn_of_missing_database(&databases()?);
     loop {
         process::reload_settings();
@@ -49,7 +53,10 @@ pub fn run() -> Result {
         {
             unvisited.pop();
         }
-        let entries = registry::entries(|_| true);
+        let mut entries = registry::entries(|_| true);
+        entries.sort_by_cached_key(|entry| (entry.queue.is_clone, queue::contender(entry).rank()));
+        let is_open = turns::is_open(&Vec::from_iter(entries.iter().map(queue::contender)));
+        let mut lacks_room = !is_open;
         started.retain(|key, _| entries.iter().any(|entry| entry.key == Some(*key)));
         let mut nap = Duration::from_secs(if unvisited.is_empty() && entries.is_empty() { 60 } else { 1 });
         for entry in entries
@@ -60,6 +67,10 @@ pub fn run() -> Result {
             let last = started.entry(key).or_default();
             nap = nap.min(Duration::from_millis(100));
             let is_same = (last.generation, last.request) == (entry.requests.generation, entry.requests.checks);
+            if entry.queue.is_clone && !is_open {
+                key.with(|entry| *entry.queue.waits_since.get_or_insert_with(xact::now));
+                continue;
+            }
             if last.child.as_ref().is_some_and(|child| !child.has_ended())
                 || is_same && last.at.is_some_and(|at| at.elapsed() < last.pause)
             {
@@ -76,7 +87,13 @@ pub fn run() -> Result {
             last.request = entry.requests.checks;
             last.at = Some(Instant::now());
             last.pause = last.backoff.next_pause();
-            start(key, &entry.name.get().unwrap_or_default(), last);
+            lacks_room |= !start(key, &entry.name.get().unwrap_or_default(), last);
+        }
+        if lacks_room {
+            nap = nap.min(queue::AGAIN_AFTER);
+            if made_room_at.elapsed() >= MAKE_ROOM_EVERY && queue::make_room(&registry::entries(|_| true)) {
+                made_room_at = Instant::now();
+            }
         }
         for entry in &entries {
             start_monitor_if_due(entry, &mut started);
@@ -109,9 +126,19 @@ fn warn_of_missing_database(databases: &[(u32, String)]) {
     }
 }
 
-fn start(key: Key, name: &str, last: &mut Started) {
+/// False if it has to wait its turn.
+fn start(key: Key, name: &str, last: &mut Started) -> bool {
     match orders::spawn(key, name, if key.id == 0 { Task::Discover } else { Task::Receive }) {
-        Ok(child) => last.child = Some(child),
+        Ok(child) => {
+            last.child = Some(child);
+            key.with(|entry| entry.queue.waits_since = None);
+        }
+        Err(error) if queue::join(key, &error) => {
+            last.pause = Duration::ZERO;
+            last.backoff.reset();
+            key.with(|entry| entry.status.state = State::Connecting);
+            return false;
+        }
         Err(error) => {
             let failure = Failure::new(&error);
             key.with(|entry| entry.status.fail(State::Failed, failure, entry.requests.checks));
@@ -120,4 +147,5 @@ fn start(key: Key, name: &str, last: &mut Started) {
             }
         }
     }
+    true
 }

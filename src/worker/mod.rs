@@ -7,6 +7,7 @@ mod helpers;
 mod history;
 mod launcher;
 mod monitor;
+mod queue;
 mod receiver;
 mod resting;
 mod session;
@@ -45,7 +46,9 @@ pub fn main(orders: &str) -> Result {
         Task::Tend => helpers::tend_move(key),
         Task::Monitor => monitor::run(key, leader),
         Task::RollBack => prepared::give_up_all(key, "the subscription was being removed"),
-        Task::Parts(number, of, name, lsn) => helpers::copy_parts(key, leader, Lane { number, of }, name, lsn),
+        Task::Parts(number, of, name, lsn) => {
+            helpers::copy_parts(key, leader, Lane { number, of, is_sweeping: false }, name, lsn)
+        }
         Task::Apply(lane, mailbox) => helpers::apply(key, leader, lane, mailbox),
     }
 }
@@ -84,6 +87,8 @@ fn serve(key: Key, work: fn(Key) -> Result<Outcome>) -> Result {
         (entry.requests.wanted && entry.worker.pid == 0 && entry.requests.suspended_by == 0).then(|| {
             entry.worker.pid = process::pid();
             entry.worker.is_exiting = false;
+            entry.queue.started_at = xact::now();
+            entry.queue.waits_since = None;
             entry.requests.generation
         })
     });

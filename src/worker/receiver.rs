@@ -31,6 +31,7 @@ pub fn run(key: Key) -> Result<Outcome> {
         prepared::give_up_all(key, "the subscription has been removed")?;
         return xact::transaction(|| sweep::subscription(key)).map(|()| Outcome::Gone);
     };
+    key.with(|entry| entry.queue.is_clone = subscription.brings_all());
     xact::transaction(|| settle_predecessor(&subscription))?;
     let subscription = Rc::new(subscription);
     if !subscription.started || !xact::transaction(|| Move::of(&subscription))?.is_following() {
@@ -68,7 +69,9 @@ pub fn run(key: Key) -> Result<Outcome> {
         if retry::needs_text(&error) && !std::mem::replace(&mut memory.needs_text, true) {
             continue;
         }
-        if xact::transaction(|| subscription.require_same_trust()).is_err() {
+        if error.kind == Kind::Reconnect && process::is_retiring()
+            || xact::transaction(|| subscription.require_same_trust()).is_err()
+        {
             break;
         }
         pause_after(&error, key, &subscription.name, request, &mut backoff);

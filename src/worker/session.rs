@@ -1,7 +1,7 @@
 //! A session's receive loop: read, apply, acknowledge, wait. It reads from a walsender, or a long backlog by ranges.
 use super::catchup::{self, CatchUp, Preparing};
 use super::standbys::Standbys;
-use super::start::{self, Opened};
+use super::start;
 use super::upkeep::{Copier, Upkeep};
 use super::walsender::Walsender;
 use crate::apply::Applier;
@@ -70,15 +70,14 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
     let failed_in_stream = std::mem::take(&mut memory.was_streaming);
     let binary = !memory.needs_text;
     let lookout = memory.lookout.get_or_insert_with(|| Lookout::new(Instant::now()));
-    // A stream that stops at its first transaction should not have ranges decoded at each attempt.
-    let started = start::start(subscription, binary, lookout.may_ask(Instant::now()) && memory.failure.is_none())?;
+    let started = start::start(subscription, binary)?;
     let position = progress::to_start_from(started.position).unwrap_or_default();
     let stored_by = xact::last_commit();
     xact::transaction(|| history::set_session_start(key.id, position))?;
     let mut applier = Applier::new(Rc::clone(subscription), started.publisher)?;
     applier.trust_reviews_until(started.reviewed_until);
     if subscription.stream().announces_tables && binary {
-        applier.expect_binary(started.major);
+        applier.expect_binary(started.walsender.server_major());
     }
     let now = Instant::now();
     let mut pipeline = Pipeline::new(applier, position);
@@ -102,12 +101,14 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
         lookout,
         refusal: &mut memory.refusal,
     };
-    match started.opened {
-        Opened::Walsender(connection, refusal) => {
-            refusal.iter().for_each(|error| session.refused(error));
-            session.stream_from(connection)?
-        }
-        Opened::Ranges(catch_up) => session.source = Some(Source::Ranges(catch_up)),
+    session.stream_from(started.walsender)?;
+    // A stream that stops at its first transaction should not have ranges decoded at each attempt.
+    if catchup::may_be_long(position, started.end) && session.lookout.may_ask(now) && memory.failure.is_none() {
+        session.begin_preparing();
+        process::poll(None, || {
+            session.go_on_preparing();
+            Ok(session.preparing.is_none().then_some(()))
+        })?;
     }
     let mut upkeep =
         Upkeep::start(&mut memory.copier, &mut session.pipeline.applier, position, memory.failure.as_ref())?;
@@ -212,28 +213,36 @@ impl Session<'_> {
                 self.preparing = None
             }
             Some(Source::Walsender(walsender)) => {
-                if self.preparing.is_none()
-                    && self.lookout.is_due(walsender.lateness, now)
-                    && catchup::is_allowed(&self.subscription)
-                {
-                    let position = sequencer.received_until();
-                    self.preparing = Some(catchup::prepare_beside(&self.subscription, position, walsender.pid()));
+                if self.preparing.is_none() && self.lookout.is_due(walsender.lateness, now) {
+                    self.begin_preparing();
                 }
-                let Some(prepared) = self.preparing.as_mut().and_then(Preparing::step) else { return Ok(()) };
-                self.preparing = None;
-                match prepared {
-                    Ok(Some((keeper, prepared))) => {
-                        let from = sequencer.hand_over();
-                        let catch_up = CatchUp::start(&self.subscription, keeper, prepared, from, self.binary);
-                        self.source = Some(Source::Ranges(Box::new(catch_up)));
-                    }
-                    Ok(None) => self.lookout.rest(now),
-                    Err(error) => self.refused(&error),
-                }
+                self.go_on_preparing();
             }
             None => {}
         }
         Ok(())
+    }
+
+    fn begin_preparing(&mut self) {
+        if let (Some(Source::Walsender(walsender)), true) = (&self.source, catchup::is_allowed(&self.subscription)) {
+            self.preparing =
+                Some(catchup::prepare(&self.subscription, self.pipeline.sequencer.received_until(), walsender.pid()));
+        }
+    }
+
+    /// The walsender hands over once the decoders are ready.
+    fn go_on_preparing(&mut self) {
+        let Some(prepared) = self.preparing.as_mut().and_then(Preparing::step) else { return };
+        self.preparing = None;
+        match prepared {
+            Ok(Some(prepared)) => {
+                let from = self.pipeline.sequencer.hand_over();
+                self.source =
+                    Some(Source::Ranges(Box::new(CatchUp::start(&self.subscription, prepared, from, self.binary))));
+            }
+            Ok(None) => self.lookout.rest(Instant::now()),
+            Err(error) => self.refused(&error),
+        }
     }
 
     fn refused(&mut self, error: &Error) {

@@ -1,8 +1,7 @@
 //! Everything before the stream: the slot, the first copy, and the proof that no change has been missed.
-use super::catchup::{self, CatchUp};
 use super::history::{self, gap};
 use crate::apply::{commit_at, sets};
-use crate::background::{self, to_end};
+use crate::background::to_end;
 use crate::catalog::progress::{self, Stage};
 use crate::catalog::proof::{self, Cause};
 use crate::catalog::registry::{Entry, State};
@@ -23,16 +22,14 @@ use std::rc::Rc;
 use stream::Lsn;
 use stream::route::{Hop, Route};
 
-pub enum Opened {
-    /// In COPY BOTH, with the reason if a backlog could not be read by ranges.
-    Walsender(Connection, Option<Error>),
-    Ranges(Box<CatchUp>),
-}
+/// A process that has copied more keeps much memory in the server's caches, so another takes its place.
+const MANY_TABLES: usize = 1000;
 
 pub struct Started {
-    pub opened: Opened,
-    /// The publisher's version.
-    pub major: i32,
+    /// In COPY BOTH.
+    pub walsender: Connection,
+    /// How far the publisher's log is on disk.
+    pub end: Lsn,
     pub publisher: Hop,
     pub position: Lsn,
     /// How far the slot has been acknowledged, if the publisher says.
@@ -41,7 +38,7 @@ pub struct Started {
     pub reviewed_until: Lsn,
 }
 
-pub fn start(subscription: &Rc<Subscription>, binary: bool, may_catch_up: bool) -> Result<Started> {
+pub fn start(subscription: &Rc<Subscription>, binary: bool) -> Result<Started> {
     let key = subscription.key();
     require_usable(subscription)?;
     let publisher = Publisher::of(subscription)?;
@@ -98,38 +95,23 @@ pub fn start(subscription: &Rc<Subscription>, binary: bool, may_catch_up: bool) 
     }
     if stage == Stage::Copying {
         if subscription.reads_catalog() {
-            first_copy(subscription, snapshot)?;
+            first_copy(subscription, &mut walsender, snapshot)?;
         }
         store(Stage::Streaming, position)?;
+        let count = "SELECT count(*) FROM receiver.table_state WHERE subscription = $1::integer";
+        if xact::transaction(|| spi::one(count, &[&key.id])?.value::<usize>())? > MANY_TABLES {
+            process::retire_soon();
+            return Err(Error::new(Kind::Reconnect, "the copy is done, and a new worker streams"));
+        }
     }
     xact::transaction(|| sets::look_for_losses(subscription, position))?;
-    let major = walsender.server_major();
-    let prepared =
-        match may_catch_up && catchup::is_allowed(subscription) && progress::to_start_from(position).is_some() {
-            true => {
-                let mut preparing = std::pin::pin!(catchup::prepare(subscription, &mut walsender, position, None));
-                process::poll(None, || background::step(preparing.as_mut()).transpose()).map(Option::flatten)
-            }
-            false => Ok(None),
-        };
-    let (opened, confirmed) = match prepared {
-        Ok(Some(prepared)) => {
-            let confirmed = prepared.confirmed();
-            let mut catch_up = Box::new(CatchUp::start(subscription, walsender, prepared, position, binary));
-            // The decoders work while the catalog is checked.
-            catch_up.assign();
-            (Opened::Ranges(catch_up), confirmed)
-        }
-        other => {
-            let confirmed = open_stream(subscription, &mut walsender, position, position, binary)?;
-            (Opened::Walsender(walsender, other.err()), confirmed)
-        }
-    };
+    let end = if stage == Stage::Copying { replication::identify(&mut walsender)?.position } else { system.position };
+    let confirmed = open_stream(subscription, &mut walsender, position, position, binary)?;
     let start = position.max(confirmed);
     if start != position {
         store(Stage::Streaming, start)?;
     }
-    Ok(Started { opened, major, publisher: hop, position: start, confirmed, reviewed_until: system.position })
+    Ok(Started { walsender, end, publisher: hop, position: start, confirmed, reviewed_until: system.position })
 }
 
 fn require_usable(subscription: &Subscription) -> Result {
@@ -149,15 +131,20 @@ fn require_usable(subscription: &Subscription) -> Result {
     Ok(())
 }
 
-fn first_copy(subscription: &Rc<Subscription>, snapshot: Option<Snapshot>) -> Result {
+/// `walsender` holds the snapshot.
+fn first_copy(subscription: &Rc<Subscription>, walsender: &mut Connection, snapshot: Option<Snapshot>) -> Result {
     subscription.key().with(|entry| {
         entry.status.state = if entry.status.state == State::Connecting { State::Copying } else { entry.status.state }
     });
     let replaces = xact::transaction(|| Ok(tables::unready(subscription.id)?.iter().any(|table| table.replace_rows)))?;
-    if snapshot.is_some() || !(subscription.copy_data || replaces) {
-        return copy::run(subscription, snapshot.as_ref(), copy::Scope::First);
+    let run = |snapshot: Option<&Snapshot>| copy::run(subscription, snapshot, copy::Scope::First);
+    let mut is_done = (snapshot.is_some() || !(subscription.copy_data || replaces)) && run(snapshot.as_ref())?;
+    // Any command ends its snapshot.
+    replication::identify(walsender)?;
+    while !is_done {
+        is_done = super::helpers::with_snapshot(subscription, |snapshot| run(Some(snapshot)))?;
     }
-    super::helpers::with_snapshot(subscription, |snapshot| copy::run(subscription, Some(snapshot), copy::Scope::First))
+    copy::finish(subscription)
 }
 
 /// Where the subscription stands, once the publisher is known to be the one that it stood on.

@@ -1,14 +1,14 @@
 //! What a worker does between transactions: runs the [`Check`], has late tables copied, and brings them into the stream.
 use super::auditor::Auditor;
 use super::check::Check;
-use super::helpers;
+use super::{helpers, queue};
 use crate::apply::{Applier, stash};
-use crate::catalog::subscription::Subscription;
+use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::catalog::tables::{self, Phase, TableState};
 use crate::catalog::{life, stamps};
 use crate::database::sync;
 use crate::error::{Error, Result};
-use crate::orders::{self, Task};
+use crate::orders::Task;
 use crate::pg::process::Child;
 use crate::pg::{hooks, xact};
 use crate::retry::Backoff;
@@ -122,6 +122,9 @@ impl<'a> Upkeep<'a> {
             let has_news = self.copier.wanted.is_none() && xact::transaction(|| sync::is_due(&self.subscription))?;
             self.reviewed.take_if(|reviewed| has_news || reviewed.catalog_changes != hooks::catalog_changes());
             self.copier.auditor.look(&self.subscription)?;
+            if self.subscription.on_conflict == OnConflict::LatestWins {
+                xact::transaction(stamps::sweep)?;
+            }
         }
         if self.copier.child.take_if(|child| child.has_ended()).is_some() {
             self.reviewed = None;
@@ -174,8 +177,12 @@ impl Copier {
         self.request = request;
         self.not_before = Some(Instant::now() + self.backoff.next_pause());
         let task = if self.wanted == Some(Job::Objects) { Task::Objects } else { Task::Copy };
-        match orders::spawn(subscription.key(), &subscription.name, task) {
-            Ok(child) => self.child = Some(child),
+        match queue::spawn_helper(subscription, task) {
+            Ok(None) => {
+                self.backoff.reset();
+                self.not_before = Some(Instant::now() + queue::AGAIN_AFTER);
+            }
+            Ok(child) => self.child = child,
             Err(error) => helpers::show_copy_failure(subscription, error, request),
         }
     }

@@ -14,11 +14,15 @@ enum Operation {
     Verify,
     RefuseRows,
     RollBackPreparedByHand,
+    LongBacklog,
     Silent(Damage),
 }
 use Operation::*;
 
-const ALL: [Operation; 16] = [
+const ALL: [Operation; 19] = [
+    LongBacklog,
+    LongBacklog,
+    LongBacklog,
     AlterTable,
     AlterTable,
     AlterTable,
@@ -94,6 +98,16 @@ impl Round {
                     &format!("ALTER TABLE {local} ADD CONSTRAINT refuses CHECK (n <> 7) NOT VALID"),
                 );
                 self.refusing = Some(local);
+            }
+            // The writers' transactions lie between megabytes of log that is for nobody. The next fault strikes among the ranges.
+            LongBacklog => {
+                self.persist(&self.t.copy, "SELECT receiver.stop('s')");
+                for _ in 0..self.random.usize(40..120) {
+                    self.t
+                        .source
+                        .run("SELECT pg_logical_emit_message(false, 'filler', repeat('x', 150000)), pg_sleep(0.005)");
+                }
+                self.persist(&self.t.copy, "SELECT receiver.start('s')");
             }
             Silent(damage) => self.damage(damage),
             RollBackPreparedByHand => {

@@ -105,12 +105,12 @@ impl Round {
         let captures = random.bool();
         let options = format!(
             "plugin => '{}', apply_workers => {}, copy_workers => {}, on_error => '{}', on_conflict => '{}', two_phase => {}, audit => '3 s', unreviewed => 'pass'",
-            random.choice(["pgoutput", "pg_receiver"]).unwrap(),
+            random.choice(["pgoutput", "pgoutput", "pg_receiver"]).unwrap(),
             random.choice([1, 3]).unwrap(),
             random.choice([1, 2]).unwrap(),
             if parks { "park" } else { "stop" },
             random.choice(["stop", "stop", "remote_wins"]).unwrap(),
-            random.u8(..3) > 0 && major(&t.source) >= 15,
+            random.bool() && major(&t.source) >= 15,
         );
         trail.note(format!("{publisher}, {options}, capture {captures}, standby {}\n{tables:?}", standby.is_some()));
         let relay = Relay::to(t.publisher.port);

@@ -7,6 +7,7 @@
 pub mod identify;
 pub mod keywords;
 pub mod order;
+pub mod patterns;
 pub mod rewrite;
 pub mod widen;
 

@@ -43,7 +43,7 @@ fn server_user() -> Option<(u32, u32)> {
 }
 
 /// Below the ports that the kernel hands to clients, so that none takes it while a server restarts.
-fn free_port() -> u16 {
+pub fn free_port() -> u16 {
     static NEXT: AtomicU16 = AtomicU16::new(0);
     let candidate = || 10_000 + (std::process::id() as u16 % 40 * 500 + NEXT.fetch_add(1, Ordering::Relaxed)) % 20_000;
     std::iter::repeat_with(candidate)

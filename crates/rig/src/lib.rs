@@ -5,7 +5,7 @@ mod disk;
 mod link;
 mod relay;
 
-pub use cluster::{Cluster, Install};
+pub use cluster::{Cluster, Install, free_port};
 pub use db::Db;
 pub use disk::Disk;
 pub use link::{Link, Traffic};

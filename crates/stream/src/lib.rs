@@ -21,7 +21,9 @@ pub mod schedule;
 pub mod sequence;
 pub mod sharing;
 pub mod spool;
+pub mod throttle;
 pub mod tuple;
+pub mod turns;
 pub mod window;
 
 pub use lsn::{CommitAt, Lsn};

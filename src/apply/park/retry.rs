@@ -28,9 +28,21 @@ use stream::tuple::{Change, Tuple, Value};
 pub fn retry(subscription: &Rc<Subscription>, ids: &[i64]) -> Result<Vec<(i64, Error)>> {
     let sql = "SELECT xid::xid FROM receiver.parked_retry WHERE subscription = $1::integer";
     let retries = Rc::new(HashSet::from_iter(spi::column::<u32>(sql, &[&subscription.id])?));
-    let mut failed = Vec::new();
+    let mut failed = Vec::<(i64, Error)>::new();
+    let mut leases = Leases::new();
+    let others = "SELECT min(id) FROM (SELECT id FROM receiver.parked_transaction WHERE subscription = $1::integer EXCEPT SELECT unnest($2::bigint[])) p";
+    let first_other: Option<i64> = spi::one(others, &[&subscription.id, &ids.to_vec()])?.value()?;
     for &id in ids {
-        match xact::subtransaction(|| apply(subscription, id, &retries).and_then(|()| discard(id))) {
+        // What this call has removed stays in the indexes until it commits, so the search starts after that.
+        let earliest = first_other.into_iter().chain(failed.first().map(|(id, _)| *id)).min().unwrap_or(id);
+        let retry = |tables| {
+            xact::subtransaction(|| {
+                turn::require_first(id, earliest)
+                    .and_then(|()| apply(subscription, id, tables, &retries))
+                    .and_then(|()| discard(id))
+            })
+        };
+        match lease_tables(id, &mut leases).and_then(retry) {
             Ok(()) => {}
             Err(error) if error.code == sqlstate::QUERY_CANCELED => return Err(error),
             Err(error) => {
@@ -51,13 +63,18 @@ pub fn note_retry(subscription: &Subscription) -> Result {
     spi::execute(sql, &[&subscription.id, &xact::current_id()])
 }
 
-fn apply(subscription: &Rc<Subscription>, id: i64, retries: &Rc<HashSet<u32>>) -> Result {
-    turn::require_first(id)?;
+fn apply(
+    subscription: &Rc<Subscription>,
+    id: i64,
+    mut tables: HashMap<i32, TableState>,
+    retries: &Rc<HashSet<u32>>,
+) -> Result {
     note_retry(subscription)?;
     record! { struct Transaction { lsn: Lsn, time: i64, route: String } }
     let sql = "SELECT lsn, source_time, route FROM receiver.parked_transaction WHERE id = $1::bigint";
     let Transaction { lsn, time, route } = spi::one(sql, &[&id])?.read()?;
-    let tables = lease_tables(id, lsn)?;
+    // Those that have been copied or repaired since have it already.
+    tables.retain(|_, state| lsn >= state.from_lsn);
     let batch = Batch::new(subscription, true);
     let mut retry = Retry { subscription, id, lsn, tables, batch, binding: None };
     retry.batch.conflicts.remote = Stamp { time, node: Route::parse(&route).first_writer().unwrap_or(0) };
@@ -72,16 +89,20 @@ fn apply(subscription: &Rc<Subscription>, id: i64, retries: &Rc<HashSet<u32>>) -
     retry.batch.close()
 }
 
-/// The tables of a parked transaction that still lack it: not those that have gone, or been copied or repaired since.
-fn lease_tables(parked: i64, lsn: Lsn) -> Result<HashMap<i32, TableState>> {
+/// By table, its state if it still takes changes. Each is leased once: a row that is locked again and again grows slow to lock.
+type Leases = HashMap<i32, Result<Option<TableState>>>;
+
+fn lease_tables(parked: i64, leases: &mut Leases) -> Result<HashMap<i32, TableState>> {
     let sql = "SELECT DISTINCT unnest(tables) FROM receiver.parked_change WHERE parked = $1::bigint ORDER BY 1";
-    let mut leased = HashMap::new();
-    for row in spi::query(sql, &[&parked])? {
-        let Some(mut state) = tables::by_id(row.value()?)? else { continue };
+    let lease = |id: i32| {
+        let Some(mut state) = tables::by_id(id)? else { return Ok(None) };
         state.take_lease()?;
-        if lsn >= state.from_lsn && (state.is_live() || stands_alone(&state)?) {
-            leased.insert(state.id, state);
-        }
+        Ok((state.is_live() || stands_alone(&state)?).then_some(state))
+    };
+    let mut leased = HashMap::new();
+    for id in spi::column(sql, &[&parked])? {
+        let state = leases.entry(id).or_insert_with(|| xact::subtransaction(|| lease(id))).clone()?;
+        leased.extend(state.map(|state| (id, state)));
     }
     Ok(leased)
 }

@@ -149,15 +149,20 @@ pub fn require_turn(binding: &Binding, at: CommitAt, change: Option<Change<'_>>)
     Ok(())
 }
 
-/// Refuses the retry of a parked transaction that has to come after another.
-pub fn require_first(parked: i64) -> Result {
-    let sql = "SELECT other FROM (
-            SELECT (SELECT min(parked) FROM receiver.parked_key o WHERE (o.table_id, o.scheme, o.key) = (k.table_id, k.scheme, k.key))
-            FROM receiver.parked_key k WHERE k.parked = $1::bigint AND k.key <> ''
-            UNION ALL SELECT (SELECT min(parked) FROM receiver.parked_key o WHERE o.table_id = k.table_id AND (o.scheme < k.scheme OR o.scheme > k.scheme))
-            FROM (SELECT DISTINCT table_id, scheme FROM receiver.parked_key WHERE parked = $1::bigint) k
-        ) others (other) WHERE other < $1::bigint LIMIT 1";
-    refuse_behind(spi::one(sql, &[&parked])?.get())
+/// Refuses the retry of a parked transaction that has to come after another. None before `earliest` is left.
+pub fn require_first(parked: i64, earliest: i64) -> Result {
+    if earliest >= parked {
+        return Ok(());
+    }
+    let sql = "SELECT other.parked FROM receiver.parked_key k, LATERAL (
+            (SELECT parked FROM receiver.parked_key o WHERE (o.table_id, o.scheme, o.key) = (k.table_id, k.scheme, k.key) AND k.key <> ''
+               AND parked >= $2::bigint AND parked < $1::bigint ORDER BY table_id, scheme, key, parked LIMIT 1)
+            UNION ALL (SELECT parked FROM (SELECT parked FROM receiver.parked_key o WHERE o.table_id = k.table_id AND o.scheme < k.scheme
+                                           UNION ALL SELECT parked FROM receiver.parked_key o WHERE o.table_id = k.table_id AND o.scheme > k.scheme OFFSET 0) unlike
+                       WHERE parked < $1::bigint LIMIT 1)) other
+        WHERE k.parked = $1::bigint LIMIT 1";
+    // The planner expects a third of all keys to have another scheme.
+    refuse_behind(role::with_settings(&[("enable_seqscan", "off")], || spi::one(sql, &[&parked, &earliest]))?.get())
 }
 
 fn refuse_behind(earlier: Option<&str>) -> Result {

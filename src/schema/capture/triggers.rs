@@ -3,7 +3,8 @@ use crate::catalog::subscription::{self, Subscription};
 use crate::error::{Error, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::text;
-use crate::publisher::catalog::PUBLISHED;
+use crate::publisher::catalog::{MOST_SCOPED, PUBLISHED};
+use crate::publisher::exclusion;
 use crate::row::{Param, bytea};
 use crate::schema::object;
 use crate::sqlstate;
@@ -14,12 +15,15 @@ fn schema(subscription: &Subscription) -> String {
 }
 
 /// With the words that are the same for every publication filled in.
-fn script(subscription: &Subscription) -> String {
-    include_str!("../../../sql/publisher/capture.sql")
+fn script(subscription: &Subscription) -> Result<String> {
+    Ok(include_str!("../../../sql/publisher/capture.sql")
+        .replace("@exclusion@", &exclusion::setting(&subscription.exclude)?)
+        .replace("@most_scoped@", &MOST_SCOPED.to_string())
+        .replace("@describe_narrowly@", &object::narrow_describing_query())
         .replace("@brings_all@", &subscription.brings_all().to_string())
         .replace("@describe@", &object::describing_query())
         .replace("@schema@", &schema(subscription))
-        .replace("@version@", env!("CARGO_PKG_VERSION"))
+        .replace("@version@", env!("CARGO_PKG_VERSION")))
 }
 
 pub fn install(publisher: &mut Connection, subscription: &Subscription, secret: &str) -> Result {
@@ -41,7 +45,7 @@ pub fn install(publisher: &mut Connection, subscription: &Subscription, secret: 
             &[],
         )?;
         publisher.query("SELECT set_config('receiver_ddl.secret', $1, true) IS NULL", &[&secret])?;
-        publisher.query(&script(subscription).replace("@publications@", &constant), &[])?;
+        publisher.query(&script(subscription)?.replace("@publications@", &constant), &[])?;
         publisher.query(&baseline, &[&publications])?;
         publisher.query("COMMIT", &[]).map(|_| ())
     };

@@ -3,7 +3,7 @@
 //! A table is compared a slice at a time, each under snapshots of its own. Where it has got to is stored after each, so the
 //! process can be ended at any moment, and keeps to its share of the time by exiting.
 mod examine;
-mod slice;
+pub(super) mod slice;
 mod terms;
 
 use super::in_transaction;

@@ -50,12 +50,13 @@ pub struct Slice {
     pub condition: Option<String>,
     /// The two servers may sort its key in different ways, and so take different rows for it.
     pub is_collated: bool,
+    pub is_first: bool,
     /// `None` after the last.
     pub next: Option<Bound>,
 }
 
 impl Slice {
-    pub const WHOLE: Slice = Slice { condition: None, is_collated: false, next: None };
+    pub const WHOLE: Slice = Slice { condition: None, is_collated: false, is_first: true, next: None };
 
     /// The next `rows` rows of this side. It needs the settings under which values are compared.
     pub fn starting_at(from: &Bound, table: &Published, state: &TableState, rows: u64) -> Result<Slice> {
@@ -85,7 +86,12 @@ impl Slice {
         }
         let below = next.as_ref().map_or("true".into(), |next| next.condition("<"));
         let is_collated = key.iter().any(|column| column.is_collated);
-        Ok(Slice { condition: Some(format!("{} AND {below}", from.condition(">="))), is_collated, next })
+        Ok(Slice {
+            condition: Some(format!("{} AND {below}", from.condition(">="))),
+            is_collated,
+            is_first: from.values.is_empty(),
+            next,
+        })
     }
 
     pub fn of_publisher(&self, table: &Published) -> Published {

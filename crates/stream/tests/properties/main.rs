@@ -11,6 +11,8 @@ mod routes;
 mod schedule;
 mod sequencing;
 mod sharing;
+mod throttle;
+mod turns;
 mod window;
 
 use proptest::test_runner::{Config, RngSeed};

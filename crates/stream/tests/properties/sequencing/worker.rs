@@ -123,9 +123,14 @@ impl World<'_> {
 
     /// Whether the transaction that commits at `lsn` may be taken now, and in this mode.
     fn check_admission(&self, lsn: Lsn, mode: Mode) {
-        let is_applied = lsn < self.database.stored();
-        assert_eq!(mode == Mode::PassOver, is_applied, "just what is applied already is passed over");
-        if is_applied {
+        let is_applied = lsn < self.database.stored() || self.session.batch.ended.contains(&lsn);
+        // One with no rows leaves no position behind.
+        let is_spent = is_applied || lsn < self.session.sequencer.position();
+        assert!(
+            if mode == Mode::PassOver { is_spent } else { !is_applied },
+            "just what is applied already is passed over"
+        );
+        if mode == Mode::PassOver {
             return;
         }
         let due = self.history.committed_at(lsn).commit.commit_time + self.policy.delay;
