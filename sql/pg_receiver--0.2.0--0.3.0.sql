@@ -11,10 +11,8 @@ SET conninfo = CASE WHEN conninfo !~ '^(sealed:|$)' THEN receiver.seal(conninfo)
 WHERE conninfo !~ '^(sealed:|$)' OR capture_secret !~ '^sealed:';
 DROP FUNCTION receiver.seal;
 
--- A copy goes on only if the table that it was planned for is described just as the publisher's is now.
+-- An object that needs nothing has no such field.
 UPDATE receiver.copy_part SET source = source || jsonb_build_object(
-    'table', jsonb_set(source->'table', '{membership}',
-        '{"skips_inserts": false, "skips_updates": false, "is_provisional": false, "partial_key": null, "partition_identity": null}' || (source #> '{table,membership}')),
     'objects', ARRAY(SELECT CASE WHEN object->'needs' = 'null' THEN object - 'needs' ELSE object END FROM jsonb_array_elements(source->'objects') object));
 UPDATE receiver.remote_object SET definition = definition - 'needs' WHERE definition->'needs' = 'null';
 

@@ -160,3 +160,27 @@ fn with_no_decoders_or_two_phase_the_walsender_reads_all() {
         t.copy.refuses("SELECT receiver.alter('s', decoders => 17)", "from 0 to 16");
     }
 }
+
+#[test]
+fn a_publication_that_was_away_is_noticed_whatever_the_publisher_tells_clients() {
+    let t = stopped(&[], Install::named("NEWEST_PG_BIN"), "copy_data => false");
+    t.source.run("ALTER ROLE postgres SET client_min_messages = error");
+    t.source.run(&traffic(0, 4000));
+    t.source.run("ALTER PUBLICATION p RENAME TO away");
+    t.source.run(&traffic(10_000, 10));
+    t.source.run("ALTER PUBLICATION away RENAME TO p");
+    t.source.run(&traffic(20_000, 4000));
+    t.call("start", "");
+    t.copy.awaits("SELECT last_error LIKE '%publication%does not exist%' FROM receiver.status", "t");
+    assert_eq!(t.copy.one("SELECT count(*) FROM x WHERE id > 20000"), "0");
+}
+
+#[test]
+fn a_limit_on_the_connections_of_a_database_is_left_to_the_application() {
+    let t = stopped(&[], Install::ours(), "");
+    t.source.run(&traffic(0, 4000));
+    t.source.run("DO $$ BEGIN EXECUTE format('ALTER DATABASE %I CONNECTION LIMIT 4', current_database()); END $$");
+    t.call("start", "");
+    assert_one_session(&t);
+    assert_eq!(ranges_read(&t), 0);
+}

@@ -68,7 +68,8 @@ fn it_moves_more_databases_than_there_are_workers() {
         status.as_array().unwrap().iter().filter(|row| row["move"] == "switched" && row["percent"] == 100).count(),
         4
     );
-    assert!(servers.succeeds(&["finish"]).contains("ALTER TABLE keyless REPLICA IDENTITY DEFAULT"));
+    let said = servers.succeeds(&["finish"]);
+    assert!(said.contains("ALTER TABLE keyless REPLICA IDENTITY DEFAULT") && !said.contains("warning"), "{said}");
     servers.succeeds(&["finish"]);
     assert_eq!(servers.old.db("postgres").one("SELECT count(*) FROM pg_replication_slots"), "0");
     assert_eq!(servers.new.db("Old-Shop").one("SHOW server_encoding"), "LATIN1");
@@ -132,7 +133,7 @@ fn a_service_and_a_password_file_work_no_password_shows_and_pgbouncer_follows() 
         write(
             "bouncer.ini",
             format!(
-                "[databases]\nstore = host=127.0.0.1 port={} dbname=shop user=app\n[pgbouncer]\nlisten_port = {port}\n{settings}\n",
+                "[databases]\nstore = host=localhost port={} dbname=shop user=app\n[pgbouncer]\nlisten_port = {port}\n{settings}\n",
                 server.port
             ),
         )
@@ -141,11 +142,38 @@ fn a_service_and_a_password_file_work_no_password_shows_and_pgbouncer_follows() 
     let _bouncer = rig::Traffic::of(new.command("/usr/sbin/pgbouncer").arg(new.path("bouncer.ini")));
     let client = Db::new(format!("host=127.0.0.1 port={port} dbname=store user=app"));
     client.awaits("SELECT inet_server_port()", &old.port.to_string());
-    let switchover = || run(&["switchover", "--pgbouncer", &format!("host=127.0.0.1 port={port} user=postgres")]);
+    let console = format!("host=127.0.0.1 port={port} user=postgres");
+    let switchover = || run(&["switchover", "--pgbouncer", &console]);
+    client.run("BEGIN; SELECT 1");
+    let (is_well, said) = run(&["switchover", "--timeout", "1 s", "--pgbouncer", &console]);
+    assert!(!is_well && said.contains("has not ended its transaction"), "{said}");
+    client.run("COMMIT");
+    client.run("INSERT INTO x VALUES (7)");
     let (is_well, said) = switchover();
     assert!(!is_well && said.contains("still names the old server"), "{said}");
     lead_to(&new);
     assert!(matches!(switchover(), (true, _)));
     assert_eq!(client.one("INSERT INTO x VALUES (6) RETURNING inet_server_port()"), new.port.to_string());
     assert!(!(new.log() + &old.log()).contains("tange rine"));
+}
+
+#[test]
+fn finish_refuses_a_mistyped_database_and_does_without_an_old_server_that_is_gone() {
+    let Servers { old, new } = Servers::with(&[("shop", "")], &[]);
+    let run = |words: &[&str], from: &str, to: &str| {
+        outcome(new.command("pg_receiver").args(words).args(["--from", &old.conninfo(from), "--to", &new.conninfo(to)]))
+    };
+    for step in [&["clone"][..], &["switchover", "--way-back"]] {
+        assert!(matches!(run(step, "shop", "shop"), (true, _)));
+    }
+    assert!(
+        !run(&["finish"], "shpo", "shop").0
+            && !run(&["finish"], "shop", "shpo").0
+            && !run(&["status"], "shpo", "shpo").0
+    );
+    assert!(!run(&["status"], " password=tangerine", "shop").1.contains("tangerine"));
+    old.stop(libc::SIGINT);
+    assert!(run(&["finish"], "shop", "shop").1.contains("--old-is-gone"));
+    assert!(matches!(run(&["finish", "--old-is-gone"], "shop", "shop"), (true, _)));
+    assert_eq!(new.db("shop").one("SELECT count(*) FROM pg_replication_slots"), "0");
 }

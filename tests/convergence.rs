@@ -97,3 +97,25 @@ fn sequences_that_were_set_apart_stay_apart() {
     t.subscribe("");
     assert_eq!(t.copy.one("SELECT nextval('x_id_seq')"), "11");
 }
+
+#[test]
+fn equal_keys_an_identity_index_a_replica_session_and_a_wider_type_converge() {
+    let tables = "CREATE EXTENSION citext; CREATE TABLE priced(id numeric, name citext, v int, PRIMARY KEY (id, name));
+        CREATE TABLE coded(id int PRIMARY KEY, code int NOT NULL UNIQUE, v int); ALTER TABLE coded REPLICA IDENTITY USING INDEX coded_code_key;
+        CREATE TABLE x(id int PRIMARY KEY, v int); INSERT INTO x VALUES (1, 0); INSERT INTO coded VALUES (1, 1, 0)";
+    let (dbs, _nodes) = network(2, tables, &[(0, 1), (1, 0)], &format!("{LATEST}, origin => 'none'"));
+    dbs.iter().for_each(|db| db.run("SELECT receiver.stop()"));
+    dbs[0].run("INSERT INTO priced VALUES (1.0, 'Bob', 1); UPDATE coded SET v = 1; UPDATE x SET v = 1");
+    dbs[1].run("INSERT INTO priced VALUES (1.00, 'bob', 2); DELETE FROM coded");
+    dbs[1].another().run("SET session_replication_role = replica; UPDATE x SET v = 2");
+    dbs.iter().for_each(|db| db.run("SELECT receiver.start()"));
+    settle(&dbs);
+    dbs.iter().for_each(|db| db.run("ALTER TABLE x ALTER v TYPE bigint"));
+    dbs[0].run("INSERT INTO x VALUES (2, 5000000000)");
+    dbs[1].run("INSERT INTO x VALUES (3, 3)");
+    settle(&dbs);
+    for db in &dbs {
+        assert_eq!(db.rows("SELECT *, (SELECT count(*) FROM coded) FROM priced"), ["1.00|bob|2|0"]);
+        assert_eq!(db.rows("TABLE x ORDER BY id"), ["1|2", "2|5000000000", "3|3"]);
+    }
+}

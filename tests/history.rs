@@ -73,3 +73,20 @@ fn it_can_be_published_and_a_row_that_fails_an_unvalidated_check_can_be_ended() 
     t.backlog(&["UPDATE x SET n = 0"]);
     assert_eq!(t.copy.rows("SELECT n, _valid_to IS NULL FROM x ORDER BY 1"), ["-1|f", "0|t"]);
 }
+
+#[test]
+fn a_table_that_takes_its_name_goes_on_with_its_history() {
+    for is_copied_first in [false, true] {
+        let t = link();
+        kept(&t, "CREATE TABLE x(id int PRIMARY KEY, v text); INSERT INTO x VALUES (1, 'a')");
+        t.queue(&["UPDATE x SET v = 'b'", "CREATE TABLE y(LIKE x INCLUDING ALL); INSERT INTO y TABLE x"]);
+        if is_copied_first {
+            t.call("start", "");
+            t.sync();
+        }
+        t.backlog(&["DROP TABLE x; ALTER TABLE y RENAME TO x", "UPDATE x SET v = 'c'"]);
+        t.backlog(&["UPDATE x SET v = 'd'"]);
+        assert_eq!(t.copy.rows("SELECT v FROM x ORDER BY _valid_from"), ["a", "b", "c", "d"]);
+        has_no_overlap(&t);
+    }
+}

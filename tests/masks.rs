@@ -188,3 +188,33 @@ fn names_are_read_as_in_sql_and_a_second_call_takes_nothing_away() {
     assert_eq!(t.copy.one("SELECT name FROM person WHERE _valid_to IS NULL"), "Ada");
     t.copy.refuses(r#"SELECT receiver.map_table('s', '"Staff"', '"Staff"', '{"Pay": "0"}')"#, "old rows");
 }
+
+#[test]
+fn a_mask_that_could_not_hide_or_place_the_values_is_refused() {
+    let t = link();
+    t.source.run(&format!(
+        "{PEOPLE}; CREATE TABLE sale(id int PRIMARY KEY, buyer text REFERENCES person (email));
+         CREATE TABLE visit(city text PRIMARY KEY) PARTITION BY LIST (city); CREATE TABLE oslo PARTITION OF visit FOR VALUES IN ('Oslo')"
+    ));
+    mapped(&t, "", "map_table", "'sale', 'sale', mode => 'history'");
+    t.copy.refuses(&format!("SELECT receiver.map_table('s', {HASHED})"), "would keep the values of column buyer");
+    t.copy
+        .refuses(r#"SELECT receiver.map_table('s', 'oslo', 'oslo', '{"city": "md5(city)"}')"#, "is partitioned by it");
+}
+
+#[test]
+fn a_clone_keeps_computed_columns_and_does_without_what_would_show_hidden_values() {
+    let t = link();
+    t.source.run(&format!(
+        "{PEOPLE}; CREATE INDEX ON person (id) WHERE email = 'secret-1'; CREATE VIEW everyone AS TABLE person;
+         CREATE VIEW counted AS SELECT count(*) FROM everyone; GRANT SELECT ON counted TO PUBLIC"
+    ));
+    whole::start_clone(&t, "", ", start => false");
+    t.call("map_table", r#"'person', 'person', '{"email": "md5(email)", "name": null, "length": "length(email)"}'"#);
+    t.call("map_table", "'person', 'person'");
+    t.call("start", "");
+    t.sync();
+    assert_eq!(t.copy.one("SELECT length FROM person"), "8");
+    assert_eq!(t.call("verify_schema", ""), [""; 0]);
+    privacy::require_hidden(&t);
+}

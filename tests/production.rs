@@ -36,6 +36,9 @@ fn a_clone_creates_excluded_tables_and_neither_publishes_them_nor_takes_them_bac
     start_clone(&t, "", &format!(", {EXCLUDE}"));
     t.sync();
     t.source.run("UPDATE log_2025 SET line = 'new'; CREATE TABLE log_2026(id int PRIMARY KEY); INSERT INTO log_2026 VALUES (1); INSERT INTO sale VALUES (3)");
+    t.source.run("CREATE TABLE log_all(day int PRIMARY KEY) PARTITION BY LIST (day); CREATE TABLE log_day PARTITION OF log_all FOR VALUES IN (1)");
+    t.sync();
+    t.source.run("ALTER TABLE log_all DETACH PARTITION log_day");
     t.sync();
     assert_eq!(t.source.rows("SELECT tablename FROM pg_publication_tables ORDER BY 1"), ["sale_new", "x"]);
     assert_eq!(t.call("verify", ""), ["public.sale_new|0|0|0", "public.x|0|0|0"]);

@@ -188,3 +188,23 @@ fn what_one_refuses_at_its_commit_is_not_doubled_on_the_other() {
     assert_eq!(t.call("retry_parked", ""), ["2"]);
     t.same(&["x"]);
 }
+
+#[test]
+fn a_column_or_a_table_that_takes_another_s_name_does_not_get_its_values() {
+    let t = link();
+    let _shards = two_shards(&t, "id int, v int", "");
+    t.subscribe("");
+    for migration in [
+        "ALTER TABLE x ADD next int; UPDATE x SET next = v * 100",
+        "ALTER TABLE x DROP v; ALTER TABLE x RENAME next TO v; INSERT INTO x VALUES (7, 700)",
+        "ALTER TABLE x ADD next int; UPDATE x SET next = -v",
+        "ALTER TABLE x RENAME v TO earlier; ALTER TABLE x RENAME next TO v; INSERT INTO x VALUES (8, 800, -800)",
+        "CREATE TABLE y(LIKE x); ALTER TABLE y REPLICA IDENTITY FULL; INSERT INTO y SELECT id, earlier, v * 2 FROM x",
+        "DROP TABLE x; ALTER TABLE y RENAME TO x; INSERT INTO x VALUES (9, 9, 9)",
+    ] {
+        t.backlog(&[migration]);
+        t.same(&["(SELECT id, v FROM x)"]);
+    }
+    t.source.run("ALTER TABLE x ALTER id TYPE bigint; INSERT INTO x VALUES (10)");
+    t.fails("failed", "chooses the shard here");
+}

@@ -22,7 +22,7 @@ $body$;
 CREATE FUNCTION @schema@.describe(text, text) RETURNS jsonb LANGUAGE plpgsql
 SET search_path = '' SET DateStyle = ISO SET IntervalStyle = postgres SET extra_float_digits = 3 SET bytea_output = hex
 SET lc_monetary = 'C' SET standard_conforming_strings = on SET quote_all_identifiers = off SET jit = off SET @exclusion@
-SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off AS $body$
+SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET enable_material = off AS $body$
 DECLARE
     described jsonb;
 BEGIN
@@ -30,7 +30,7 @@ BEGIN
         EXECUTE $query$@describe_narrowly@$query$ INTO described USING $1, $2;
     END IF;
     IF described IS NULL THEN
-        PERFORM set_config(name, 'on', true) FROM unnest('{enable_seqscan,enable_hashjoin,enable_mergejoin}'::text[]) name;
+        PERFORM set_config(name, 'on', true) FROM unnest('{enable_seqscan,enable_hashjoin,enable_mergejoin,enable_material}'::text[]) name;
         EXECUTE $query$@describe@$query$ INTO described USING $1, $2;
     END IF;
     RETURN described;

@@ -8,6 +8,8 @@ jsonb_build_object(
             'name', attname, 'number', attnum, 'is_generated', attgenerated <> '',
             'is_opaque', atttypid IN ('int2'::regtype, 'int4'::regtype, 'int8'::regtype, 'uuid'::regtype),
             'is_key', EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND attnum = ANY (indkey) AND (indisprimary OR indisreplident)),
+            'is_list_or_hash_key', relkind = 'p' AND EXISTS (SELECT FROM pg_partitioned_table WHERE partrelid = c.oid AND partstrat <> 'r'
+                AND (attnum = ANY (partattrs) OR strpos(partexprs, ':varattno ' || attnum || ' ') > 0)),
             'inputs', ARRAY(SELECT i.attname FROM pg_attrdef d JOIN pg_attribute i ON i.attrelid = adrelid AND strpos(adbin, ':varattno ' || i.attnum || ' ') > 0
                             WHERE a.attgenerated <> '' AND (adrelid, adnum) = (c.oid, a.attnum) ORDER BY i.attnum))
         FROM pg_attribute a WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum),

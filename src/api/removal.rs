@@ -145,7 +145,11 @@ fn clean_up_at_commit() -> Result<Vec<Key>> {
     if extension::mismatch()?.is_some() {
         return Ok(cleaned);
     }
-    for subscription in Subscription::all()?.into_iter().filter(Subscription::is_made_by_call) {
+    let all = Subscription::all()?;
+    // The entry of one that has just been removed is there until its worker has cleaned up.
+    let is_removed = |key: Key| key.database == shared::database() && all.iter().all(|one| one.id != key.id);
+    cleaned.extend(registry::entries(is_removed).iter().filter_map(|entry| entry.key));
+    for subscription in all.into_iter().filter(Subscription::is_made_by_call) {
         let key = subscription.key();
         if progress::load(key.id)?.is_none() {
             cleaned.extend(subscription.create_slot.then_some(key));

@@ -1,4 +1,4 @@
-//! `latest_wins` for a table with a primary key: each key ends as the latest write or delete of it has left it.
+//! `latest_wins` for a table with a primary key or an identity index: each key ends as the latest write or delete of it has left it.
 //!
 //! A change of key is a delete of one key and a write of another, and a TRUNCATE a delete of all, each judged by itself.
 //! What wins here is always written, so that it goes on to the next node of a ring.
@@ -13,8 +13,9 @@ use crate::catalog::stamps::{self, Past};
 use crate::catalog::subscription::{OnConflict, Origin};
 use crate::catalog::tables::TableState;
 use crate::error::{Error, Kind, Result};
-use crate::pg::trigger::Key;
-use crate::pg::{Oid, role, spi, table, text};
+use crate::pg::trigger::{Key, key_text};
+use crate::pg::values::Values;
+use crate::pg::{Oid, role, spi, table};
 use crate::sqlstate;
 use serde_json::{Map, Value as Json};
 use std::rc::Rc;
@@ -51,41 +52,53 @@ impl Conflicts {
 }
 
 impl Target {
-    /// `primary_key` has the attributes of the table's.
-    pub(super) fn write_latest(&mut self, primary_key: &[usize], at: At<'_>, conflicts: &mut Conflicts) -> Result {
+    pub(super) fn write_latest(&mut self, stamped_key: &[usize], at: At<'_>, conflicts: &mut Conflicts) -> Result {
         super::require_commit(at.commit)?;
-        let first = self.judge(primary_key, at.change.identity(), conflicts)?;
+        let first = self.judge(stamped_key, at.change.identity(), conflicts)?;
         let Some(new) = at.change.new_row() else { return self.delete_latest(&first, at, conflicts) };
         let has_new_key = match at.change.old_row() {
             Some(old) if !self.columns.same_key(old, new) && !new.has_unchanged() => {
-                self.key_texts(primary_key, new)? != first.key
+                self.key_texts(stamped_key, new)? != first.key
             }
             _ => false,
         };
         if !has_new_key {
             return self.put_latest(&first, at, conflicts);
         }
-        let second = self.judge(primary_key, new, conflicts)?;
+        let second = self.judge(stamped_key, new, conflicts)?;
         if first.wins && second.wins && first.heap.is_some() && second.heap.is_none() {
             self.put_latest(&first, at, conflicts)?;
             return self.stamp(&second, conflicts);
         }
         self.delete_latest(&first, At { change: Change::Delete { old: at.change.identity() }, ..at }, conflicts)?;
-        let second = self.judge(primary_key, new, conflicts)?;
+        let second = self.judge(stamped_key, new, conflicts)?;
         self.put_latest(&second, At { change: Change::Insert { new }, ..at }, conflicts)
     }
 
-    fn key_texts(&mut self, primary_key: &[usize], identity: Tuple<'_>) -> Result<Key> {
+    fn key_texts(&mut self, stamped_key: &[usize], identity: Tuple<'_>) -> Result<Key> {
         self.read_key(identity)?;
-        let value = |&attribute: &usize| self.key.text(attribute).as_deref().map(text::decode);
-        Ok(role::with_settings(&ONE_TIME_ZONE, || primary_key.iter().map(value).collect()))
+        Ok(self.texts_of(stamped_key, &self.key))
+    }
+
+    fn texts_of(&self, stamped_key: &[usize], row: &Values) -> Key {
+        let value = |&at: &usize| row.text(at).map(|printed| key_text(self.table().attributes[at].type_oid, &printed));
+        role::with_settings(&ONE_TIME_ZONE, || stamped_key.iter().map(value).collect())
     }
 
     /// Locks the row first, so that the entry of whoever has written it is there.
-    fn judge(&mut self, primary_key: &[usize], identity: Tuple<'_>, conflicts: &mut Conflicts) -> Result<Judgement> {
-        let key = self.key_texts(primary_key, identity)?;
+    fn judge(&mut self, stamped_key: &[usize], identity: Tuple<'_>, conflicts: &mut Conflicts) -> Result<Judgement> {
+        let key = self.key_texts(stamped_key, identity)?;
         let heap = self.find(identity, true)?;
         let mut past = conflicts.past(self.table().oid, Some(&key))?;
+        // A collation or an operator class may take keys for equal that are printed differently.
+        if let Some(heap) = heap {
+            let mut found = Values::nulls(self.storage.root());
+            self.storage.with(heap, |heap| heap.read_found(&mut found));
+            let twin = self.texts_of(stamped_key, &found);
+            if twin != key {
+                past.stamps.extend(conflicts.past(self.table().oid, Some(&twin))?.stamps);
+            }
+        }
         // Any later transaction that has left no entry has only rewritten the table.
         if let Some(heap) = heap.filter(|_| !past.is_written) {
             let written =
@@ -183,12 +196,10 @@ impl Batch {
     /// `None` if the table does not go by stamps. The batch is closed, before and after.
     pub(super) fn survivors<'a>(&mut self, table: &'a TableState) -> Result<Option<Survivors<'a>>> {
         let sql = "SELECT attname FROM pg_index, unnest(indkey[0:indnkeyatts - 1]) WITH ORDINALITY k (number, place), pg_attribute
-            WHERE indrelid = $1::oid AND indisprimary AND (attrelid, attnum) = (indrelid, number) ORDER BY place";
+            WHERE indexrelid = $1::oid AND (attrelid, attnum) = (indrelid, number) ORDER BY place";
         let Some(oid) = table::find(&table.local).filter(|_| self.conflicts.goes_by_stamps()) else { return Ok(None) };
-        let names: Vec<String> = spi::column(sql, &[&oid])?;
-        if names.is_empty() {
-            return Ok(None);
-        }
+        let Some(index) = stamps::key_index(oid)? else { return Ok(None) };
+        let names: Vec<String> = spi::column(sql, &[&index])?;
         super::locate::locate(&self.subscription, &table.local)?;
         spi::dynamic(&format!("LOCK {}", table.local.quoted()), &[])?;
         self.conflicts.past(oid, None)?;

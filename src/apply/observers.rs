@@ -39,7 +39,7 @@ const QUERY: &str = "WITH RECURSIVE tree (oid) AS (SELECT $1::oid UNION SELECT r
                        UNION SELECT attnum - 1 FROM pg_attribute JOIN pg_type t ON t.oid = atttypid AND typdefaultbin IS NOT NULL
                        JOIN calls ON classid = t.tableoid AND objid = t.oid WHERE attrelid = $1::oid AND NOT atthasdef)),
         EXISTS (SELECT FROM tree JOIN pg_index ON indrelid = tree.oid WHERE NOT indimmediate)
-    FROM tree JOIN pg_trigger ON tgrelid = tree.oid WHERE tgenabled IN ('A', 'R') AND tgtype & 1 = 1";
+    FROM tree JOIN pg_trigger ON tgrelid = tree.oid WHERE tgenabled IN ('A', 'R') AND tgtype & 1 = 1 AND tgname !~ '^_pg_receiver_stamp'";
 
 /// `defaulted` lists the attributes that take their defaults.
 pub fn of(table: &Table, defaulted: &[usize]) -> Result<Observers> {

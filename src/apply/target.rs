@@ -8,6 +8,7 @@ use super::transform::Transform;
 use super::versions::Versions;
 use crate::catalog::format::Traits;
 use crate::catalog::sources::Tracker;
+use crate::catalog::stamps;
 use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::catalog::tables::TableState;
 use crate::error::{Error, Kind, Result};
@@ -61,7 +62,7 @@ pub struct Target {
     /// For what the server allocates during one change.
     pub(super) memory: Option<Arena>,
     pub(super) tracker: Option<Tracker>,
-    /// Under `latest_wins`, the attributes of its primary key, if every change names that.
+    /// Under `latest_wins`, the attributes of the key that it is stamped by, if every change names that.
     pub(super) stamped_key: Option<Rc<[usize]>>,
     /// If it keeps old rows.
     pub(super) versions: Option<Box<Versions>>,
@@ -98,11 +99,10 @@ impl Target {
         let deciding_index =
             key_index.filter(|index| versions.is_none() && is_key_intact && index.plain && index.width == key.len());
         let key_fault = if key_index.is_some() { None } else { key_fault(subscription, &binding, &table, &key) };
-        let primary_key =
-            table.indexes.iter().find(|index| index.primary && key_index.is_some_and(|used| used.oid == index.oid));
-        let stamped_key = primary_key
-            .filter(|_| subscription.on_conflict == OnConflict::LatestWins && !binding.is_rewrite)
-            .map(|index| index.columns.as_slice().into());
+        let is_stamped = subscription.on_conflict == OnConflict::LatestWins && !binding.is_rewrite;
+        let stamped_index = if is_stamped { stamps::key_index(table.oid)? } else { None };
+        let stamped_key =
+            key_index.filter(|index| Some(index.oid) == stamped_index).map(|index| index.columns.as_slice().into());
         // The current one of a key's rows is that which has NULL for its end.
         let end = versions.as_ref().filter(|versions| versions.repeats_keys()).map(|versions| versions.end);
         key.extend(end);

@@ -12,7 +12,7 @@ use crate::row::{record, records};
 /// and it has a foreign key.
 const FAMILY: &str = "WITH given (oid) AS (
         SELECT t FROM unnest($1::oid[]) t UNION SELECT relid FROM unnest($1::oid[]) t, pg_partition_tree(t))
-    SELECT oid, relowner, EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgenabled IN ('A', 'R') AND tgtype & 32 <> 0)
+    SELECT oid, relowner, EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgenabled IN ('A', 'R') AND tgtype & 32 <> 0 AND tgname !~ '^_pg_receiver_stamp')
     FROM pg_class c WHERE oid = ANY (ARRAY(
         TABLE given
         UNION SELECT a.relid FROM (SELECT DISTINCT relid FROM given, pg_partition_ancestors(oid)) a

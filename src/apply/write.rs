@@ -34,8 +34,11 @@ impl Target {
                 return target.overlay(change, conflicts);
             }
             let at = At { commit, change };
-            if let Some(primary_key) = target.stamped_key.clone().filter(|_| conflicts.goes_by_stamps()) {
-                return target.write_latest(&primary_key, at, conflicts);
+            // A trigger may give the row another key than the one that would be judged.
+            let is_reshaped = target.observers.alters_inserts && matches!(change, Change::Insert { .. });
+            if let Some(stamped_key) = target.stamped_key.clone().filter(|_| conflicts.goes_by_stamps() && !is_reshaped)
+            {
+                return target.write_latest(&stamped_key, at, conflicts);
             }
             match change {
                 Change::Insert { new } => target.insert(new, at, conflicts),

@@ -59,6 +59,13 @@ macro_rules! entries {
     };
 }
 
+/// The index by whose keys a table is stamped: its replica identity, or else its primary key. The trigger chooses alike.
+pub fn key_index(table: Oid) -> Result<Option<Oid>> {
+    let sql = "SELECT indexrelid FROM pg_index JOIN pg_class c ON c.oid = indrelid WHERE indrelid = $1::oid
+        AND (indisprimary OR indisreplident AND relkind = 'r' AND NOT relispartition) ORDER BY indisprimary LIMIT 1";
+    spi::one(sql, &[&table])?.value()
+}
+
 /// With no key, that of the table as a whole.
 pub fn past(table: Oid, key: Option<&Key>) -> Result<Past> {
     let sql = entries!(
@@ -106,6 +113,9 @@ pub fn note(table: Oid, key: Option<&Key>, stamp: Option<Stamp>) -> Result {
 
 /// The trigger's argument is the OID of the table that it was made on, which may be above the partition that is written.
 pub fn note_local_write(table: &str, written: Written<'_>) -> Result {
+    if writes::is_replicating() {
+        return Ok(());
+    }
     let table = Oid::from(table.parse::<u32>().unwrap_or(u32::MAX));
     let Written::Row(keys) = written else { return writes::as_ours(|| note(table, None, None)) };
     let mut keys = settings::with_value_formats(|| role::with_settings(&ONE_TIME_ZONE, keys));

@@ -292,13 +292,19 @@ fn plan_table(
         state.has_places = !crate::catalog::columns::places(state.id)?.0.is_empty();
     }
     let done = "SELECT count(copied_at) > 0, count(*) - count(copied_at),
-        bool_and(source->'table' #- '{membership,versions}' #- '{membership,definition}' = $2::jsonb #- '{membership,versions}' #- '{membership,definition}') FROM receiver.copy_part WHERE table_id = $1::integer";
-    record! { struct Earlier { has_begun: bool, parts_left: usize, is_same: Option<bool> } }
-    let earlier: Earlier = spi::one(done, &[&state.id, &serde_json::to_value(table)?])?.read()?;
-    match (earlier.has_begun, earlier.is_same == Some(true)) {
+        coalesce((SELECT source->'table' FROM receiver.copy_part WHERE table_id = $1::integer LIMIT 1), 'null') FROM receiver.copy_part WHERE table_id = $1::integer";
+    record! { struct Earlier { has_begun: bool, parts_left: usize, table: crate::row::Json<Option<Published>> } }
+    let earlier: Earlier = spi::one(done, &[&state.id])?.read()?;
+    // An earlier release has stored fewer of its fields.
+    let is_same = earlier.table.0.map(|mut then| {
+        then.membership.versions.clone_from(&table.membership.versions);
+        then.membership.definition.clone_from(&table.membership.definition);
+        then == *table
+    });
+    match (earlier.has_begun, is_same == Some(true)) {
         (true, _) if earlier.parts_left == 0 => return Ok(0),
         // A shard may have committed the part that this side has not.
-        _ if takes_sql => state.replace_rows |= earlier.is_same.is_some(),
+        _ if takes_sql => state.replace_rows |= is_same.is_some(),
         (true, _) if state.mapping.mode.end_column().is_some() => {
             state.require_nothing_to_keep(subscription, INTERRUPTED)?;
             sources::erase_own_rows(&state)?
@@ -313,7 +319,7 @@ fn plan_table(
         }
         (true, _) => state.replace_rows = true,
         // Its columns may have changed since it was created, and the way of `replace_rows` deals with that.
-        (false, _) => state.replace_rows |= earlier.is_same == Some(false) && !sources::has_own_rows(&state)?,
+        (false, _) => state.replace_rows |= is_same == Some(false) && !sources::has_own_rows(&state)?,
     }
     state.forget_parts()?;
     let is_preset = size.is_some() && sources::belongs_to_extension(&state)?;
@@ -393,7 +399,7 @@ fn plan_table(
 
 /// Those would take a TRUNCATE of ours for the publisher's, and hear of the finished parts' rows twice.
 fn has_replica_triggers(state: &TableState) -> Result<bool> {
-    let sql = "SELECT EXISTS (SELECT FROM pg_trigger WHERE tgenabled IN ('A', 'R')
+    let sql = "SELECT EXISTS (SELECT FROM pg_trigger WHERE tgenabled IN ('A', 'R') AND tgname !~ '^_pg_receiver_stamp'
         AND tgrelid IN (SELECT $1::regclass UNION SELECT relid FROM pg_partition_tree($1::regclass)))";
     Ok(spi::one(sql, &[&state.local.quoted()])?.flag())
 }

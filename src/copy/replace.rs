@@ -50,7 +50,7 @@ pub fn old_rows(
 
 /// `resync` resets the columns that only this side has.
 fn has_more_than_rows(state: &TableState, source: &Source) -> Result<bool> {
-    let sql = "SELECT EXISTS (SELECT FROM pg_trigger WHERE tgenabled IN ('A', 'R') AND tgtype & 1 = 1
+    let sql = "SELECT EXISTS (SELECT FROM pg_trigger WHERE tgenabled IN ('A', 'R') AND tgtype & 1 = 1 AND tgname !~ '^_pg_receiver_stamp'
                            AND tgrelid IN (SELECT $1::regclass UNION SELECT relid FROM pg_partition_tree($1::regclass)))";
     let published: Vec<String> = source.table.columns.iter().map(|column| column.name.clone()).collect();
     let keeps_local = !state.is_resync && !rewrite::local_columns(state, &published)?.is_empty();

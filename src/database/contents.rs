@@ -117,33 +117,52 @@ pub fn names(subscription: &Subscription, publisher: &mut Connection, which: Whi
     Ok(list(subscription, publisher, which)?.iter().map(|remote| remote.table.0.name.to_string()).collect())
 }
 
-/// Whether the relation may have rows that were written here. One that the stream has carried so far is taken over.
+/// Takes on the tables that the stream has carried so far, so that their columns may be changed as the publisher's are.
+pub fn take_over_all(ddl: Ddl<'_>, publisher: &mut Connection) -> Result {
+    let mut left = tables::all(ddl.subscription.id)?;
+    left.retain(|state| state.state == Phase::Unpublished && state.local == state.remote);
+    if left.is_empty() {
+        return Ok(());
+    }
+    let compared = list(ddl.subscription, publisher, Which::All)?;
+    for state in left.iter().filter(|state| compared.iter().any(|remote| remote.table.0.name == state.remote)) {
+        // `bring` reports one that cannot be.
+        table::find(&state.local).map(|oid| ddl.attempt(|| take_over(ddl, state, oid.to_u32()))).transpose()?;
+    }
+    Ok(())
+}
+
+fn take_over(ddl: Ddl<'_>, state: &TableState, oid: u32) -> Result {
+    let id = ddl.subscription.id;
+    let Some(streamed) = tables::by_name(id, &state.remote)? else { return Ok(()) };
+    if streamed.state != Phase::Unpublished {
+        return Err(Error::coded(
+            Kind::Publisher,
+            sqlstate::SERIALIZATION_FAILURE,
+            "a table has just left the publications",
+        ));
+    }
+    if !streamed.may_replace_rows(ddl.subscription)
+        || streamed.has_parked
+        || streamed.policy()?.holds_other_rows()
+        || streamed.local != state.local
+    {
+        return Err(Error::setup(
+            "it has left the publications, and its rows here are not a mere copy",
+            "On the publisher, give it a replica identity.",
+        ));
+    }
+    let version = if proof::is_written(streamed.id)? { owners::WRITTEN_HERE } else { "streamed" };
+    owners::claim(id, CatalogId { class: dump::RELATION, oid }, "", Claim::Created)?;
+    owners::set_version(id, oid, Some(version))?;
+    streamed.remove()
+}
+
+/// Whether the relation may have rows that were written here.
 fn has_rows_of_its_own(ddl: Ddl<'_>, state: &TableState, local: &Local) -> Result<bool> {
     let id = ddl.subscription.id;
     let oid = local.oid.to_u32();
-    if let Some(streamed) = tables::by_name(id, &state.remote)? {
-        if streamed.state != Phase::Unpublished {
-            return Err(Error::coded(
-                Kind::Publisher,
-                sqlstate::SERIALIZATION_FAILURE,
-                "a table has just left the publications",
-            ));
-        }
-        if !streamed.may_replace_rows(ddl.subscription)
-            || streamed.has_parked
-            || streamed.policy()?.holds_other_rows()
-            || streamed.local != state.local
-        {
-            return Err(Error::setup(
-                "it has left the publications, and its rows here are not a mere copy",
-                "On the publisher, give it a replica identity.",
-            ));
-        }
-        let version = if proof::is_written(streamed.id)? { owners::WRITTEN_HERE } else { "streamed" };
-        owners::claim(id, CatalogId { class: dump::RELATION, oid }, "", Claim::Created)?;
-        owners::set_version(id, oid, Some(version))?;
-        streamed.remove()?;
-    }
+    take_over(ddl, state, oid)?;
     let stored = owners::version(id, oid)?;
     if stored.is_none() && !spi::query(IS_EXTENSIONS, &[&oid])?.is_empty() {
         owners::claim(id, CatalogId { class: dump::RELATION, oid }, "", Claim::Created)?;

@@ -4,7 +4,9 @@ use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Kind, Result};
 use crate::pg::text::{self, Name};
 use crate::pg::{Oid, role, spi, version};
+use crate::publisher::exclusion;
 use crate::row::record;
+use crate::schema::local;
 use crate::schema::object::{Details, IndexOrConstraint, Object};
 use crate::schema::{Ddl, guard, parts, rights, statements};
 use crate::sqlstate;
@@ -216,7 +218,8 @@ impl<'a> Steps<'a> {
     }
 
     fn remove(&self, entry: &Entry) -> Result {
-        let statements = undo::entry(entry).ok_or_else(|| refusal("it cannot be removed by itself"))?;
+        let statements =
+            undo::entry(entry).or(self.detaching(entry)?).ok_or_else(|| refusal("it cannot be removed by itself"))?;
         let statement = entry.drop.as_deref().unwrap_or_default();
         if entry.kind == "COLUMN" {
             let (table, column) = super::verdicts::column_of(entry)?;
@@ -228,6 +231,17 @@ impl<'a> Steps<'a> {
             true => self.run(entry, &statements),
             false => statements.iter().try_for_each(|sql| self.ddl.run(self.ddl.subscription.owner(), sql)),
         }
+    }
+
+    /// The stream follows the partitions of all tables but those that are excluded.
+    fn detaching(&self, entry: &Entry) -> Result<Option<Vec<String>>> {
+        let Some(statements) = undo::attachment(entry) else { return Ok(None) };
+        let partition = Name::new(&entry.schema, &entry.name);
+        let Some(found) = local::relation(&partition)? else { return Ok(None) };
+        if !exclusion::matches(self.ddl.subscription, &local::root_of(&partition)?)? {
+            return Ok(None);
+        }
+        guard::require_ours(self.ddl, found.id(), Loss::Restriction).map(|()| Some(statements))
     }
 
     fn owner(&self, entry: &Entry) -> Result<Oid> {

@@ -144,6 +144,7 @@ fn bring_objects(
     let mut left = xact::transaction(|| publication::unpublished(subscription, publisher))?;
     xact::transaction(|| trust::require_no_foreign_relations(subscription, publisher))?;
     left.extend(xact::transaction(|| cluster::bring(ddl, publisher))?);
+    xact::transaction(|| contents::take_over_all(ddl, publisher))?;
     let mut unaligned = align(ddl, &source, publisher, is_asked)?;
 
     show_step(subscription, Step::Contents, "copying what the stream does not carry");

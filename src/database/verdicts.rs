@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::pg::spi;
 use crate::pg::text::Name;
 use crate::schema::local;
-use crate::schema::review::names_any;
+use crate::schema::review::{may_quote_masked, names_any};
 use description::rewrite::mentions;
 use dump::compare::{Comparison, Difference};
 use dump::{CatalogId, Entry};
@@ -44,7 +44,7 @@ pub struct Verdicts {
     is_clone: bool,
     /// By the publisher's OID.
     reviews: HashMap<u32, Review>,
-    /// Each as a dump may write it.
+    /// With the views that cannot be made for what is withheld or left out. Each as a dump may write it.
     withheld_tables: Vec<String>,
 }
 
@@ -66,6 +66,7 @@ impl Verdicts {
             former_partitions: owners::former_partitions(id)?.into_iter().collect(),
             is_clone: subscription.brings_all(),
         };
+        verdicts.withhold_views(comparison);
         let has_mappings = mapping::has_any(id)?;
         for (source, copy) in comparison.pairs.iter().filter(|(source, _)| has_mappings && source.kind == "TABLE") {
             let name = Name::new(&copy.schema, &copy.name);
@@ -89,6 +90,30 @@ impl Verdicts {
             }
         }
         Ok(verdicts)
+    }
+
+    /// The differences are in the dump's order, so a view comes after those that it reads.
+    fn withhold_views(&mut self, comparison: &Comparison<'_>) {
+        for difference in &comparison.differences {
+            let Difference::Missing(view) = difference else { continue };
+            let needs_column = |sql: &String, review: &Review| {
+                let left_out = review.masks.iter().filter(|(_, mask)| mask.is_none()).map(|(name, _)| name);
+                let is_read = |(schema, name): &(String, String)| {
+                    mentions(sql, &Name::new(schema, name).to_string())
+                        || mentions(sql, &Name::new(schema, name).quoted())
+                };
+                // Before version 16 a view's columns are printed with their table's name.
+                names_any(&sql.replace('.', " "), left_out) && review.names.last().is_some_and(is_read)
+            };
+            let lacks_input = |sql: &String| {
+                self.withheld_tables.iter().any(|name| mentions(sql, name))
+                    || self.reviews.values().any(|review| needs_column(sql, review))
+            };
+            if ["VIEW", "MATERIALIZED VIEW"].contains(&view.kind.as_str()) && view.statements.iter().any(lacks_input) {
+                let name = Name::new(&view.schema, &view.name);
+                self.withheld_tables.extend([name.to_string(), name.quoted()]);
+            }
+        }
     }
 
     pub fn claim(&self, id: CatalogId) -> Claim {
@@ -146,6 +171,7 @@ impl Verdicts {
             "NOT NULL" | "CHECK CONSTRAINT" => names(review.withheld.keys().chain(review.masks.keys()).collect()),
             "DEFAULT" | "IDENTITY" => names(review.withheld.keys().collect()),
             "COLUMN" | "TABLE" => false,
+            "INDEX" if entry.statements.iter().any(|sql| may_quote_masked(sql, review)) => true,
             _ => self.mapped.contains_key(&table) && names(left_out.collect()),
         }
     }

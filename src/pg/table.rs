@@ -169,8 +169,11 @@ impl Table {
                 (*state).es_output_cid = sys::GetCurrentCommandId(true);
                 sys::MakePerTupleExprContext(state);
                 let has_triggers = (*result).ri_TrigDesc.as_ref().is_some_and(|all| {
-                    let fires =
-                        |trigger: &sys::Trigger| b"AR".contains(&(trigger.tgenabled as u8)) && trigger.tgtype & 1 != 0;
+                    let fires = |trigger: &sys::Trigger| {
+                        b"AR".contains(&(trigger.tgenabled as u8))
+                            && trigger.tgtype & 1 != 0
+                            && !std::ffi::CStr::from_ptr(trigger.tgname).to_bytes().starts_with(b"_pg_receiver_stamp")
+                    };
                     std::slice::from_raw_parts(all.triggers, all.numtriggers as usize).iter().any(fires)
                 });
                 if !has_triggers {

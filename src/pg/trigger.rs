@@ -3,7 +3,7 @@ use super::{codec, report, text, version};
 use crate::error::{Error, Result};
 use pgrx::pg_sys as sys;
 
-/// The texts of the columns of a primary key, in its order.
+/// The texts of the columns of the index that `stamps::key_index` names, in its order.
 pub type Key = Vec<Option<String>>;
 
 pub enum Written<'a> {
@@ -43,7 +43,7 @@ pub unsafe fn answer(info: sys::FunctionCallInfo, note: fn(&str, Written<'_>) ->
             let argument = text::from_c(*(*trigger.tg_trigger).tgargs).unwrap_or_default();
             let keys = || {
                 let rows = [trigger.tg_trigtuple, trigger.tg_newtuple].into_iter().filter(|row| !row.is_null());
-                rows.filter_map(|row| primary_key(trigger.tg_relation, row)).collect()
+                rows.filter_map(|row| key_of(trigger.tg_relation, row)).collect()
             };
             note(
                 &argument,
@@ -56,14 +56,16 @@ pub unsafe fn answer(info: sys::FunctionCallInfo, note: fn(&str, Written<'_>) ->
 
 /// # Safety
 /// `row` is of `table`, which is open.
-unsafe fn primary_key(table: sys::Relation, row: sys::HeapTuple) -> Option<Key> {
+unsafe fn key_of(table: sys::Relation, row: sys::HeapTuple) -> Option<Key> {
     // SAFETY: the key's numbers are read before its index is closed.
     unsafe {
         sys::list_free(sys::RelationGetIndexList(table));
-        if (*table).rd_pkindex == sys::Oid::INVALID {
+        let is_identity = !(*(*table).rd_rel).relispartition && (*table).rd_replidindex != sys::Oid::INVALID;
+        let oid = if is_identity { (*table).rd_replidindex } else { (*table).rd_pkindex };
+        if oid == sys::Oid::INVALID {
             return None;
         }
-        let index = sys::index_open((*table).rd_pkindex, sys::AccessShareLock as i32);
+        let index = sys::index_open(oid, sys::AccessShareLock as i32);
         let form = &*(*index).rd_index;
         let numbers = form.indkey.values.as_slice(form.indnkeyatts as usize).to_vec();
         sys::index_close(index, sys::AccessShareLock as i32);
@@ -71,8 +73,25 @@ unsafe fn primary_key(table: sys::Relation, row: sys::HeapTuple) -> Option<Key> 
             let mut is_null = true;
             let datum = sys::SPI_getbinval(row, (*table).rd_att, number.into(), &mut is_null);
             let type_oid = version::attribute((*table).rd_att, number as usize - 1).atttypid;
-            (!is_null).then(|| text::decode(&codec::to_text(type_oid, datum)))
+            (!is_null).then(|| key_text(type_oid, &codec::to_text(type_oid, datum)))
         };
         Some(numbers.into_iter().map(value).collect())
+    }
+}
+
+/// One text for the values that a type takes for equal, such as 1.0 and 1.00.
+pub fn key_text(type_oid: sys::Oid, printed: &[u8]) -> String {
+    let printed = text::decode(printed);
+    // SAFETY: it is the type of a column of an open table.
+    match unsafe { sys::getBaseType(type_oid) } {
+        sys::NUMERICOID if printed.contains('.') => printed.trim_end_matches('0').trim_end_matches('.').into(),
+        sys::BPCHAROID => printed.trim_end_matches(' ').into(),
+        sys::FLOAT4OID | sys::FLOAT8OID if printed == "-0" => "0".into(),
+        base if base.to_u32() >= sys::FirstNormalObjectId
+            && codec::type_name(base, -1).rsplit('.').next() == Some("citext") =>
+        {
+            printed.to_lowercase()
+        }
+        _ => printed,
     }
 }

@@ -109,6 +109,12 @@ pub fn is_within_ours() -> bool {
     OURS_FROM.get().is_some()
 }
 
+/// Whether it is we who write as a replica, and not a session that has set that role.
+pub fn is_replicating() -> bool {
+    // SAFETY: it reads a process variable.
+    is_within_ours() && unsafe { sys::SessionReplicationRole } == sys::SESSION_REPLICATION_ROLE_REPLICA as i32
+}
+
 fn is_ours() -> bool {
     OURS_FROM.get().is_some_and(|depth| trigger_depth() <= depth)
 }

@@ -178,6 +178,12 @@ pub fn assign_id() -> u32 {
     unsafe { sys::GetTopTransactionId() }.into()
 }
 
+/// The ID of the innermost subtransaction. [`is_current`] holds for it until it is rolled back, or the transaction ends.
+pub fn innermost_id() -> u32 {
+    // SAFETY: inside a transaction.
+    unsafe { sys::GetCurrentTransactionId() }.into()
+}
+
 pub fn has_written() -> bool {
     // SAFETY: reads this process's own state.
     u32::from(unsafe { sys::GetTopTransactionIdIfAny() }) != 0

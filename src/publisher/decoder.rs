@@ -83,14 +83,14 @@ pub struct Decoder {
     copied_at: Lsn,
     ranges: u32,
     is_sending: bool,
-    has_sent: bool,
+    sent: u64,
     heard_at: Option<Instant>,
 }
 
 pub enum Progress {
     Decoding,
     Sending,
-    Done { was_empty: bool, restart: Lsn },
+    Done { bytes: u64, restart: Lsn },
 }
 
 impl Decoder {
@@ -98,8 +98,11 @@ impl Decoder {
         let mut connection = Publisher::of(subscription)?.in_background().await?;
         let slot = format!("{}{}", slot_prefix(subscription), connection.server_pid());
         let free = "current_setting('max_replication_slots')::integer - (SELECT count(*) FROM pg_replication_slots)";
+        // Version 18 only warns that it has skipped a publication.
         let sql = format!(
-            "SET client_connection_check_interval = '1s'; SET work_mem = '16MB';
+            "SET client_connection_check_interval = '1s'; SET work_mem = '16MB'; SET client_min_messages = warning;
+             SELECT set_config(name, '2GB', false) FROM pg_settings
+             WHERE name = 'temp_file_limit' AND setting = '-1' AND current_setting('is_superuser')::boolean;
              SELECT pg_copy_logical_replication_slot({}, '{slot}', true) WHERE extract(epoch FROM pg_postmaster_start_time()) = {} AND {free} > 1;
              SELECT confirmed_flush_lsn FROM pg_replication_slots WHERE slot_name = '{slot}' AND {free} > 0",
             literal(&subscription.slot_name),
@@ -109,7 +112,7 @@ impl Decoder {
             return Err(refusal("the publisher has no slot to spare, or the conninfo has led to another server"));
         };
         Socket(connection.socket()).reserve();
-        Ok(Decoder { connection, slot, copied_at, ranges: 0, is_sending: false, has_sent: false, heard_at: None })
+        Ok(Decoder { connection, slot, copied_at, ranges: 0, is_sending: false, sent: 0, heard_at: None })
     }
 
     /// `options` are the plugin's. The slot ends up after the last record that was read, which may be past the range's end.
@@ -126,7 +129,7 @@ impl Decoder {
             list(options, |(name, value)| format!("{}, {}", literal(name), literal(value)))
         );
         self.ranges += 1;
-        (self.is_sending, self.has_sent, self.heard_at) = (false, false, None);
+        (self.is_sending, self.sent, self.heard_at) = (false, 0, None);
         self.connection.send(&sql, &[])
     }
 
@@ -144,7 +147,7 @@ impl Decoder {
             match self.connection.copy_data(&mut buffer)? {
                 Received::Data(row) => {
                     let Some(message) = stream::copy::binary_value(row)? else { continue };
-                    self.has_sent = true;
+                    self.sent += message.len() as u64;
                     if !take(message)? {
                         return Ok(Progress::Sending);
                     }
@@ -153,7 +156,7 @@ impl Decoder {
                 Received::Dry => return self.await_more(),
                 Received::Done => {
                     let restart = first(self.connection.rows()?).value()?;
-                    return Ok(Progress::Done { was_empty: !self.has_sent, restart });
+                    return Ok(Progress::Done { bytes: self.sent, restart });
                 }
             }
         }
@@ -164,7 +167,7 @@ impl Decoder {
             self.heard_at = None;
             self.connection.require_running()?;
         }
-        Ok(if self.has_sent { Progress::Sending } else { Progress::Decoding })
+        Ok(if self.sent > 0 { Progress::Sending } else { Progress::Decoding })
     }
 
     pub fn socket(&self) -> i32 {

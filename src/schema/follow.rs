@@ -31,13 +31,14 @@ pub fn follow(
     before_change: &mut dyn FnMut() -> Result,
 ) -> Result<TableState> {
     let ddl = Ddl { subscription, lsn: seen.lsn };
-    let by_oid = if subscription.follows_schema() { tables::by_oid(subscription.id, seen.oid)? } else { None };
+    let mut by_oid = if subscription.follows_schema() { tables::by_oid(subscription.id, seen.oid)? } else { None };
     let is_settled = |state: &TableState| state.remote == *seen.name || !state.is_live() || seen.lsn < state.from_lsn;
     if subscription.polls_schema() && !by_oid.as_ref().is_some_and(is_settled) {
         let holder = tables::by_name(subscription.id, seen.name)?;
         if holder.is_none_or(|holder| holder.remote_oid != 0 && holder.from_lsn <= seen.lsn) {
             before_change()?;
             names::free_table(ddl, seen.name, seen.oid)?;
+            by_oid = tables::by_oid(subscription.id, seen.oid)?;
         }
     }
     let mut state = match by_oid.map_or_else(|| tables::by_name(subscription.id, seen.name), |state| Ok(Some(state)))? {

@@ -117,7 +117,11 @@ fn claim(ddl: Ddl<'_>, table: &Name, part: &Object) -> Result {
     if !part.is_described() {
         return Ok(());
     }
-    let id = find(ddl, table, part)?.map(|local| dump::CatalogId { class: local.class, oid: local.oid });
+    let mut id = find(ddl, table, part)?.map(|local| dump::CatalogId { class: local.class, oid: local.oid });
+    if let (None, Details::Key(details)) = (id, &part.details) {
+        id = local::find(ddl, &Object { details: Details::Index(details.clone()), ..part.clone() })?
+            .map(|index| index.id());
+    }
     owners::claim(ddl.subscription.id, id.unwrap_or_default(), &part.key, Claim::Created)
 }
 

@@ -175,7 +175,7 @@ pub fn is_current(subscription: &Subscription, table: u32) -> Result<bool> {
 
 /// Takes out of descriptions the columns that are left out, and all that could tell of a withheld one's values.
 pub fn scrub(subscription: &Subscription, objects: &mut Vec<Object>) -> Result {
-    let mut hidden = HashMap::<u32, Vec<String>>::new();
+    let mut hidden = HashMap::<u32, (Vec<String>, Review)>::new();
     for object in objects.iter_mut().filter(|_| subscription.has_mask) {
         let Details::Table(table) = &mut object.details else { continue };
         let own = review::of(subscription.id, object.oid)?.filter(|review| review.is_approved);
@@ -201,15 +201,25 @@ pub fn scrub(subscription: &Subscription, objects: &mut Vec<Object>) -> Result {
                 ..Default::default()
             };
         }
-        hidden.insert(object.oid, gone);
+        hidden.insert(object.oid, (gone, review));
     }
     objects.retain(|object| {
         let part = object.as_part().filter(|part| !part.is_identity).zip(hidden.get(&object.table_oid));
-        part.is_none_or(|(part, hidden)| {
-            !names_any(part.definition.split(" REFERENCES ").next().unwrap_or_default(), hidden)
+        part.is_none_or(|(part, (gone, review))| {
+            !names_any(part.definition.split(" REFERENCES ").next().unwrap_or_default(), gone)
+                && !may_quote_masked(&part.definition, review)
         })
     });
     Ok(())
+}
+
+/// Whether it is a check or a partial index whose condition has a masked column and a constant.
+pub fn may_quote_masked(definition: &str, review: &Review) -> bool {
+    let condition =
+        definition.strip_prefix("CHECK ").or(definition.split_once(" WHERE ").map(|(_, condition)| condition));
+    let has_constant =
+        |sql: &str| sql.contains('\'') || sql.split([' ', '(', '[']).any(|word| word.starts_with(char::is_numeric));
+    condition.is_some_and(|sql| has_constant(sql) && names_any(sql, review.masks.keys()))
 }
 
 /// Whether a definition that the publisher has printed has one of these columns.

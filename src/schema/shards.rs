@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::role::Ownership;
 use crate::pg::text::{Name, ident, literal};
-use crate::pg::{Oid, codec, hooks, role, spi, table};
+use crate::pg::{Oid, codec, hooks, role, spi, table, xact};
 use crate::publisher::Publisher;
 use crate::row::{Json, record, records};
 use plan::ColumnChange;
@@ -51,7 +51,7 @@ record! {
 }
 
 /// A leaf's table on its server.
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 pub struct Remote {
     /// It has partitions or children, so a `ctid` names several rows.
     pub has_parts: bool,
@@ -61,7 +61,7 @@ pub struct Remote {
     columns: HashMap<String, RemoteColumn>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 pub struct RemoteColumn {
     type_name: String,
     pub type_oid: u32,
@@ -76,7 +76,11 @@ pub fn leaves(table: Oid) -> Result<Vec<Leaf>> {
 /// By leaf, with when it was read and the count of changes to this catalog then.
 type Known = HashMap<String, (Instant, u64, Rc<Remote>)>;
 
-thread_local!(static KNOWN: RefCell<Known> = RefCell::default());
+thread_local! {
+    static KNOWN: RefCell<Known> = RefCell::default();
+    /// A leaf's table as a transaction has left it, which the shard's catalog shows only after the commit.
+    static ALTERED: RefCell<Vec<(u32, String, Remote)>> = RefCell::default();
+}
 
 impl Leaf {
     fn there(&self) -> Name {
@@ -116,32 +120,41 @@ impl Leaf {
         Ok(Some(remote))
     }
 
-    /// What the table there still needs for this change of a column here. Each can be run twice.
-    fn statement(&self, remote: &Remote, name: &str, change: &ColumnChange) -> Result<Option<String>> {
+    /// What the table there still needs for this change of a column here, which `remote` is then made to show. Each can be
+    /// run twice. A dropped column stays there as `aside`, so that none which takes its name gets its values.
+    fn statement(&self, remote: &mut Remote, name: &str, change: &ColumnChange, aside: &str) -> Result<Option<String>> {
         let alter = format!("ALTER TABLE {}", self.there());
-        let column = ident(self.name_there(name));
-        Ok(match (change, self.column(remote, name)) {
+        let name_there = self.name_there(name);
+        let column = ident(name_there);
+        let relax = format!("{alter} ALTER COLUMN {column} DROP NOT NULL");
+        let rename = |to: &str| format!("{alter} RENAME COLUMN {column} TO {}", ident(to));
+        let mut there = remote.columns.get(name_there).cloned();
+        let (statement, new_name) = match (change, &mut there) {
             (ColumnChange::Add(added), None) => {
-                Some(format!("{alter} ADD COLUMN IF NOT EXISTS {column} {}", added.plain_type()))
+                there = Some(RemoteColumn { type_name: added.plain_type().into(), ..RemoteColumn::default() });
+                (format!("{alter} ADD COLUMN IF NOT EXISTS {column} {}", added.plain_type()), name_there)
             }
             (ColumnChange::Rename(to), Some(_))
                 if !self.renamed.0.contains_key(name) && !remote.columns.contains_key(to) =>
             {
-                Some(format!("{alter} RENAME COLUMN {column} TO {}", ident(to)))
+                (rename(to), to.as_str())
             }
             (ColumnChange::Retype(type_name, _), Some(there))
                 if !there.holds(description::plain_type(type_name))? =>
             {
-                Some(format!(
-                    "{alter} ALTER COLUMN {column} TYPE {0} USING {column}::{0}",
-                    description::plain_type(type_name)
-                ))
+                let plain = description::plain_type(type_name);
+                *there = RemoteColumn { type_name: plain.into(), not_null: there.not_null, ..RemoteColumn::default() };
+                (format!("{alter} ALTER COLUMN {column} TYPE {plain} USING {column}::{plain}"), name_there)
             }
-            (ColumnChange::DropNotNull | ColumnChange::Drop, Some(there)) if there.not_null => {
-                Some(format!("{alter} ALTER COLUMN {column} DROP NOT NULL"))
+            (ColumnChange::DropNotNull, Some(there)) if there.not_null => (relax, name_there),
+            (ColumnChange::Drop, Some(there)) if !remote.columns.contains_key(aside) => {
+                (if there.not_null { format!("{relax}; {}", rename(aside)) } else { rename(aside) }, aside)
             }
-            _ => None,
-        })
+            _ => return Ok(None),
+        };
+        remote.columns.remove(name_there);
+        remote.columns.extend(there.map(|there| (new_name.to_owned(), there)));
+        Ok(Some(statement))
     }
 }
 
@@ -158,6 +171,26 @@ impl RemoteColumn {
     }
 }
 
+/// The server does not retype a column that a table is partitioned by.
+pub(super) fn require_alterable(table: &Name, column: &str, change: &ColumnChange) -> Result {
+    let ColumnChange::Retype(type_name, _) = change else { return Ok(()) };
+    let sql = "SELECT FROM pg_partitioned_table JOIN pg_attribute ON attrelid = partrelid AND attnum = ANY (partattrs)
+        WHERE partrelid = to_regclass($1) AND attname = $2::name";
+    if spi::query(sql, &[&table.quoted(), &column])?.is_empty() {
+        return Ok(());
+    }
+    let retype = format!("ALTER COLUMN {} TYPE {type_name}", ident(column));
+    Err(Error::setup(
+        format!(
+            "column {} of {table} has become {type_name} on the publisher, and chooses the shard here",
+            ident(column)
+        ),
+        format!(
+            "On each shard, run ALTER TABLE with {retype}. Here, drop {table} and make it and its partitions again with that type. The rows stay on the shards."
+        ),
+    ))
+}
+
 /// Before a column of `table` is changed here.
 pub(super) fn follow(ddl: Ddl<'_>, table: &Name, column: &str, change: &ColumnChange) -> Result {
     let Some(oid) = table::find(table) else { return Ok(()) };
@@ -166,9 +199,14 @@ pub(super) fn follow(ddl: Ddl<'_>, table: &Name, column: &str, change: &ColumnCh
     }
     let owner = Ownership { role: table::kind_and_owner(oid).1, schema: table::schema(&table.schema) };
     KNOWN.take();
+    ALTERED.with_borrow_mut(|altered| altered.retain(|(xid, ..)| xact::is_current(*xid)));
+    let sql = "SELECT left($2, 12) || '_dropped_' || (SELECT attnum FROM pg_attribute WHERE attrelid = $1::oid AND attname = $2::name)";
+    let aside = spi::one(sql, &[&oid, &column])?;
     for leaf in leaves(oid)? {
         let (Some(server), Some(remote)) = (leaf.server, leaf.remote(owner.role)?) else { continue };
-        let Some(statement) = leaf.statement(&remote, column, change)? else { continue };
+        let altered = ALTERED.with_borrow(|altered| altered.iter().rfind(|(_, name, _)| *name == leaf.name).cloned());
+        let mut remote = altered.map_or_else(|| Remote::clone(&remote), |(.., remote)| remote);
+        let Some(statement) = leaf.statement(&mut remote, column, change, aside.text())? else { continue };
         let (name, connection) = connect(server, owner.role)?;
         let run = || {
             let script =
@@ -187,6 +225,7 @@ pub(super) fn follow(ddl: Ddl<'_>, table: &Name, column: &str, change: &ColumnCh
             return Err(Error::setup(message, format!("There, run {statement}.")));
         }
         ddl.note(&format!("/* on server {name} */ {statement}"), "applied")?;
+        ALTERED.with_borrow_mut(|altered| altered.push((xact::innermost_id(), leaf.name, remote)));
     }
     KNOWN.take();
     Ok(())

@@ -103,7 +103,8 @@ pub struct CatchUp {
     ranges: Ranges,
     /// In the order of their ranges.
     busy: VecDeque<Decoder>,
-    idle: Vec<Decoder>,
+    /// They take turns, since the slot of one that has no range holds the log back.
+    idle: VecDeque<Decoder>,
     opening: Option<Background<Result<Decoder>>>,
     open_at: Instant,
     /// The publisher has no free slot, so the next decoder that is done goes.
@@ -131,7 +132,7 @@ impl CatchUp {
             advance_at: now + 2 * LOOK_EVERY,
             options,
             busy: VecDeque::new(),
-            idle: decoders,
+            idle: decoders.into(),
             opening: None,
             open_at: now + REOPEN_AFTER,
             owes_slot: false,
@@ -156,9 +157,9 @@ impl CatchUp {
 
     /// Gives each free decoder a range.
     fn assign(&mut self) {
-        while let Some(mut decoder) = self.idle.pop() {
+        while let Some(mut decoder) = self.idle.pop_front() {
             let Some(range) = self.ranges.assign() else {
-                self.idle.push(decoder);
+                self.idle.push_front(decoder);
                 break;
             };
             // A range that nobody decodes must not be passed over.
@@ -183,11 +184,11 @@ impl CatchUp {
             })?;
             self.is_sending = matches!(progress, Progress::Sending);
             match progress {
-                Progress::Done { was_empty, restart } => {
+                Progress::Done { bytes, restart } => {
                     if !sequencer.is_between_transactions() {
                         return Err(refusal("a range has ended within a transaction"));
                     }
-                    self.ranges.finish(was_empty, restart).into_iter().for_each(|lsn| sequencer.keepalive(lsn));
+                    self.ranges.finish(bytes, restart).into_iter().for_each(|lsn| sequencer.keepalive(lsn));
                     self.release();
                     failpoint::reach("after_range")?;
                 }
@@ -212,7 +213,7 @@ impl CatchUp {
             drop(decoder);
             self.opening = Some(open_decoder(&self.subscription, &self.outlook));
         } else {
-            self.idle.push(decoder);
+            self.idle.push_back(decoder);
         }
         self.assign()
     }
@@ -234,7 +235,7 @@ impl CatchUp {
             } else if now - asked_at >= self.keeper.patience {
                 return Err(libpq::silence());
             }
-        } else if now >= self.look_at || self.ranges.needs_end() {
+        } else if now + self.haste() >= self.look_at {
             let slot = &self.subscription.slot_name;
             let advances = now >= self.advance_at && flushed > self.outlook.confirmed;
             let advance = if advances { decoder::advance(slot, flushed) } else { String::new() };
@@ -249,13 +250,22 @@ impl CatchUp {
         Ok(())
     }
 
+    /// How much sooner than usual to look.
+    fn haste(&self) -> Duration {
+        match (self.ranges.needs_end(), self.ranges.are_under_way()) {
+            (false, _) => Duration::ZERO,
+            (true, true) => LOOK_EVERY - LOOK_EVERY / 10,
+            (true, false) => LOOK_EVERY,
+        }
+    }
+
     fn take(&mut self, outlook: Outlook, position: Lsn) -> Result {
         outlook.require_fit()?;
         if outlook.confirmed > position {
             return Err(refusal("another has moved the slot"));
         }
         self.ranges.extend(outlook.flushed);
-        self.owes_slot = outlook.free_slots < 1 && self.idle.pop().is_none();
+        self.owes_slot = outlook.free_slots < 1 && self.idle.pop_front().is_none();
         let is_short = self.decoders() < self.subscription.decoders && self.opening.is_none();
         if is_short && outlook.room() > 0 && Instant::now() >= self.open_at {
             self.open_at = Instant::now() + REOPEN_AFTER;

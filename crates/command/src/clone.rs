@@ -94,9 +94,16 @@ impl<'a> Bars<'a> {
         let (sender, outcome) = channel();
         std::thread::spawn(move || sender.send(if begun.is_switched() { Ok(()) } else { begun.wait() }));
         let mut later = (at + 1..self.each.len()).cycle();
+        let mut told = String::new();
         loop {
-            match outcome.recv_timeout(REFRESH) {
-                Err(RecvTimeoutError::Timeout) if self.all.is_hidden() => {}
+            match outcome.recv_timeout(if self.all.is_hidden() { 10 * REFRESH } else { REFRESH }) {
+                Err(RecvTimeoutError::Timeout) if self.all.is_hidden() => {
+                    let hindrance = self.refresh(at).unwrap_or_else(|error| error);
+                    if !hindrance.is_empty() && hindrance != told {
+                        eprintln!("{}: {hindrance}", self.each[at].0.name);
+                    }
+                    told = hindrance;
+                }
                 Err(RecvTimeoutError::Timeout) => {
                     [at].into_iter().chain(later.next()).for_each(|at| drop(self.refresh(at)))
                 }
@@ -114,14 +121,16 @@ impl<'a> Bars<'a> {
         }
     }
 
-    fn refresh(&self, at: usize) -> Result<()> {
+    /// Returns what holds it up, if anything.
+    fn refresh(&self, at: usize) -> Result<String> {
         let (database, bar) = &self.each[at];
-        let sql = "SELECT (10 * percent)::integer AS done, coalesce(waits_for, state || coalesce(', ' || nullif(eta, '0') || ' left', '')) AS doing
-            FROM receiver.status JOIN receiver.subscription USING (name) WHERE objects = 'all'";
+        let sql = "SELECT (10 * percent)::integer AS done, hindrance, coalesce(hindrance, state || coalesce(', ' || nullif(eta, '0') || ' left', '')) AS doing
+            FROM receiver.status JOIN receiver.subscription USING (name), coalesce(CASE state WHEN 'retrying' THEN last_error END, waits_for) hindrance
+            WHERE objects = 'all'";
         let row = database.new.connect()?.one(sql, &[])?;
         bar.set_position(text(&row, "done").parse().unwrap_or_default());
         bar.set_message(text(&row, "doing"));
-        Ok(())
+        Ok(text(&row, "hindrance"))
     }
 }
 

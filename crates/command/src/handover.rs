@@ -5,6 +5,7 @@ use crate::check::{self, FINDINGS, these};
 use crate::libpq::{Connection, Result, Row, array, text};
 use crate::report::Report;
 use crate::servers::{Database, Move, Servers};
+use std::time::Duration;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Direction {
@@ -94,7 +95,13 @@ fn turn(
         chosen.flat_map(|(database, _)| [database.name.as_str(), database.new_name.as_str()]).collect::<Vec<&str>>()
     };
     if let Some(bouncer) = &mut bouncer {
-        bouncer.pause(&names(&arrived, false)).inspect_err(|_| drop(bouncer.resume(&names(&arrived, false))))?;
+        let milliseconds = new_server
+            .one("SELECT (1000 * extract(epoch FROM $1::interval))::bigint AS ms", &[Some(&pause.timeout)])?;
+        let timeout = Duration::from_millis(text(&milliseconds, "ms").parse().unwrap_or_default());
+        eprintln!("PgBouncer holds its clients. If this is interrupted, it goes on holding them until a second run.");
+        bouncer
+            .pause(&names(&arrived, false), timeout)
+            .inspect_err(|_| drop(bouncer.resume(&names(&arrived, false))))?;
     }
 
     let mut report = Report::new(&["takes_writes", "error"]);
@@ -168,13 +175,20 @@ const SETTINGS_LEFT: &str = "SELECT 'note' AS severity, 'wal_level' AS object, '
     UNION ALL SELECT 'note', 'shared_preload_libraries', 'it has pg_receiver on the ' || $1, '-- take it out, unless another subscription needs it'
     FROM pg_settings WHERE name = 'shared_preload_libraries' AND setting ~ 'pg_receiver'";
 
-pub fn finish(servers: &Servers, abandons: bool) -> Result<Report> {
+pub fn finish(servers: &Servers, abandons: bool, is_old_gone: bool) -> Result<Report> {
     let mut new_server = servers.new_server()?;
-    let databases = servers.databases_on_either()?;
+    let databases = if is_old_gone {
+        servers.databases_on_either()?
+    } else {
+        servers.databases().map_err(|error| format!("{error}\nIf that server is gone for good, add --old-is-gone"))?
+    };
     let mut report = Report::new(FINDINGS);
     let mut states = Vec::new();
     for database in &databases {
         let state = database.find_move(&mut new_server)?.map(|begun| begun.state).unwrap_or_default();
+        if !servers.is_for_all && !database.exists(&mut new_server)? {
+            return Err(format!("--to: database \"{}\" does not exist", database.new_name));
+        }
         if !abandons && (state == "following" || state == "prepared") {
             let fix = "-- switch it over first; or, to give the move up, add --abandon";
             report.fail(
@@ -191,10 +205,10 @@ pub fn finish(servers: &Servers, abandons: bool) -> Result<Report> {
     for database in &databases {
         let ended = database
             .find_move(&mut new_server)
-            .and_then(|begun| begun.map_or(Ok(Vec::new()), |begun| end(database, begun)));
+            .and_then(|begun| begun.map_or(Ok(Vec::new()), |begun| end(database, begun, is_old_gone)));
         check::add_findings(&mut report, Some(&database.name), ended);
     }
-    let stays = states.iter().any(|state| state == "switched");
+    let stays = is_old_gone || states.iter().any(|state| state == "switched");
     let (server, name) = if stays { (Ok(new_server), "new server") } else { (servers.old_server(), "old server") };
     if states.iter().any(|state| !state.is_empty()) {
         check::add_findings(
@@ -210,7 +224,11 @@ pub fn finish(servers: &Servers, abandons: bool) -> Result<Report> {
     Ok(report)
 }
 
-fn end(database: &Database, mut begun: Move) -> Result<Vec<Row>> {
+fn end(database: &Database, mut begun: Move, is_old_gone: bool) -> Result<Vec<Row>> {
+    if is_old_gone {
+        begun.call("SELECT receiver.finish($1, drop_slot => false)", &[])?;
+        return begun.connection.query(LEFT_OVER, &[]);
+    }
     begun.call("SELECT receiver.finish($1)", &[])?;
     let mut old = database.old.connect()?;
     let has_extension = "SELECT FROM pg_extension WHERE extname = 'pg_receiver'";

@@ -49,7 +49,8 @@ unsafe fn take_options(all: *mut pq::PQconninfoOption) -> Conninfo {
 impl Conninfo {
     /// As in psql, a plain word is the name of a database. libpq's own complaint may quote a password.
     pub fn parse(text: &str, option: &str) -> Result<Conninfo> {
-        if !text.contains('=') && !text.contains("://") && !text.trim().is_empty() {
+        let lacks_scheme = text.contains(':') && text.contains('@');
+        if !text.contains('=') && !text.contains("://") && !text.trim().is_empty() && !lacks_scheme {
             return Ok(Conninfo(vec![("dbname".into(), text.into())]));
         }
         // SAFETY: the result is null or libpq's array.
@@ -57,6 +58,8 @@ impl Conninfo {
             let parsed = pq::PQconninfoParse(to_c(text).as_ptr(), null_mut());
             (!parsed.is_null()).then(|| take_options(parsed))
         }
+        // An option with no value takes the next word for it.
+        .filter(|parsed| parsed.0.iter().all(|(name, value)| name == "password" || !value.starts_with("password=")))
         .ok_or_else(|| {
             format!("{option} is no connection string. Write it as 'host=db1 dbname=shop', or as a postgresql:// URI")
         })
@@ -164,6 +167,12 @@ impl Connection {
     /// Empty if there is none.
     pub fn one(&mut self, sql: &str, params: &[Option<&str>]) -> Result<Row> {
         Ok(self.query(sql, params)?.pop().unwrap_or_default())
+    }
+
+    /// As it was given. The server would convert it from that database's encoding.
+    pub fn database(&self) -> String {
+        // SAFETY: the connection is alive.
+        unsafe { from_c(pq::PQdb(self.0)) }.unwrap_or_default()
     }
 
     pub fn major(&self) -> i32 {

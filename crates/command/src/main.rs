@@ -78,6 +78,9 @@ enum Step {
         /// Also end clones that have not been switched over
         #[arg(long)]
         abandon: bool,
+        /// Clean up only the new server. If the old one comes back, its slots keep its log until you drop them
+        #[arg(long)]
+        old_is_gone: bool,
     },
     /// Print the completions for a shell
     Completions { shell: clap_complete::Shell },
@@ -133,7 +136,9 @@ fn take(step: Step) -> Result<bool> {
             run(&between, |servers| handover::switchover(servers, &pause, way_back, dry_run))
         }
         Step::SwitchBack { between, pause } => run(&between, |servers| handover::switch_back(servers, &pause)),
-        Step::Finish { between, abandon } => run(&between, |servers| handover::finish(servers, abandon)),
+        Step::Finish { between, abandon, old_is_gone } => {
+            run(&between, |servers| handover::finish(servers, abandon, old_is_gone))
+        }
         Step::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "pg_receiver", &mut script);

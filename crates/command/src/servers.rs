@@ -9,7 +9,7 @@ const DATABASES: &str = "SELECT datname FROM pg_database WHERE datallowconn AND 
 pub struct Servers {
     from: Conninfo,
     to: Conninfo,
-    is_for_all: bool,
+    pub is_for_all: bool,
 }
 
 pub struct Database {
@@ -39,27 +39,35 @@ impl Servers {
     }
 
     pub fn new_server(&self) -> Result<Connection> {
-        any_database(&self.to).map_err(|error| format!("--to: {error}"))
+        let mut connection = any_database(&self.to).map_err(|error| format!("--to: {error}"))?;
+        connection.query("SET idle_session_timeout = 0", &[]).map(|_| connection)
     }
 
     pub fn databases(&self) -> Result<Vec<Database>> {
-        let sql = if self.is_for_all { DATABASES } else { "SELECT current_database() AS datname" };
-        Ok(self.old_server()?.query(sql, &[])?.iter().map(|row| self.database(text(row, "datname"))).collect())
+        let mut old_server = self.old_server()?;
+        if !self.is_for_all {
+            return Ok(vec![self.database(old_server.database())]);
+        }
+        Ok(old_server.query(DATABASES, &[])?.iter().map(|row| self.database(text(row, "datname"))).collect())
     }
 
     /// As `databases`, for the steps that are of use when the old server has gone.
     pub fn databases_on_either(&self) -> Result<Vec<Database>> {
         self.databases().or_else(|error| {
-            eprintln!("warning: {error}");
-            match self.from.get("dbname").or(self.to.get("dbname")) {
-                _ if self.is_for_all => Ok(self
-                    .new_server()?
-                    .query(DATABASES, &[])?
-                    .iter()
-                    .map(|row| self.database(text(row, "datname")))
-                    .collect()),
-                name => Ok(vec![self.database(name.ok_or(error)?.to_owned())]),
+            let mut new_server = self.new_server()?;
+            let names = match self.from.get("dbname").or(self.to.get("dbname")) {
+                _ if self.is_for_all => {
+                    new_server.query(DATABASES, &[])?.iter().map(|row| text(row, "datname")).collect()
+                }
+                name => Vec::from_iter(name.map(str::to_owned)),
+            };
+            let mut databases: Vec<Database> = names.into_iter().map(|name| self.database(name)).collect();
+            databases.retain(|database| !matches!(database.find_move(&mut new_server), Ok(None)));
+            if databases.is_empty() {
+                return Err(error);
             }
+            eprintln!("warning: {error}");
+            Ok(databases)
         })
     }
 

@@ -24,6 +24,8 @@ pub struct Limits {
     /// After a range with nothing in it, as within one large transaction.
     pub sparse: u64,
     pub largest: u64,
+    /// What a range should come to once it is decoded, which for compressed values is many times its log.
+    pub result: u64,
     /// From `restart_lsn`. It bounds the size of a transaction that a decoder builds in a file.
     pub farthest: u64,
 }
@@ -36,6 +38,7 @@ impl Default for Limits {
             usual: 32 * MB,
             sparse: 256 * MB,
             largest: 512 * MB,
+            result: 128 * MB,
             farthest: 2048 * MB,
         }
     }
@@ -62,6 +65,8 @@ pub struct Ranges {
     planned_until: Lsn,
     end: Lsn,
     size: u64,
+    /// The size that would come to [`Limits::result`], going by the last range that had anything.
+    most: u64,
     /// How far before its start the last range had to be read from.
     distance: u64,
     /// What the publisher has written meanwhile is not worth another range.
@@ -77,6 +82,7 @@ impl Ranges {
             planned_until: from,
             end: whole_records(flushed),
             size: limits.first,
+            most: limits.largest,
             distance: from.since(restart),
             is_ending: false,
         }
@@ -89,7 +95,7 @@ impl Ranges {
         if left == 0 || self.distance > self.limits.farthest {
             return None;
         }
-        let size = self.size.max(self.distance);
+        let size = self.size.min(self.most).max(self.distance);
         // A short last range would cost as much reading again as a long one.
         let size = if left < size + size / 2 { left } else { size }.min(self.limits.largest);
         self.size = self.size.max((self.size * GROWTH).min(self.limits.usual));
@@ -98,11 +104,14 @@ impl Ranges {
         self.under_way.back().copied()
     }
 
-    /// The first range has been read whole, and its slot now restarts at `restart`. Returns the position reached.
-    pub fn finish(&mut self, was_empty: bool, restart: Lsn) -> Option<Lsn> {
+    /// The first range has been read whole, as `bytes`, and its slot now restarts at `restart`. Returns the position reached.
+    pub fn finish(&mut self, bytes: u64, restart: Lsn) -> Option<Lsn> {
         let range = self.under_way.pop_front()?;
         self.distance = range.from.since(restart);
-        self.size = if was_empty { self.limits.sparse } else { self.size.min(self.limits.usual) };
+        if let Some(most) = range.upto.since(range.from).saturating_mul(self.limits.result).checked_div(bytes) {
+            self.most = most.max(self.limits.first);
+        }
+        self.size = if bytes == 0 { self.limits.sparse } else { self.size.min(self.limits.usual) };
         Some(range.upto)
     }
 

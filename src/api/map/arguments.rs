@@ -184,12 +184,16 @@ impl Arguments {
         Ok(())
     }
 
-    /// Takes over those of the `earlier` expressions that are masks, unless this call has others for their columns.
-    pub fn keep_masks(&mut self, subscription: &Subscription, relations: &[&Relation], earlier: Masks) -> Result {
+    /// Takes over those of the `earlier` expressions that still apply, unless this call has others for their columns.
+    pub fn keep_earlier(&mut self, subscription: &Subscription, relations: &[&Relation], earlier: Masks) -> Result {
         let published = column_names(relations);
         let reviews = if earlier.is_empty() { Default::default() } else { review::all(subscription.id)? };
         for (name, sql) in earlier {
-            if published.contains(name.as_str()) || reviews.values().any(|review| review.masks.contains_key(&name)) {
+            let is_computed = sql.as_ref().is_some_and(|sql| published.iter().any(|column| may_read(sql, column)));
+            if is_computed
+                || published.contains(name.as_str())
+                || reviews.values().any(|review| review.masks.contains_key(&name))
+            {
                 self.columns.entry(name).or_insert(sql);
             }
         }

@@ -15,8 +15,8 @@ use crate::schema::expressions;
 use crate::schema::review::Lineages;
 use crate::sqlstate;
 use plan::Retention;
-use plan::review::{Relation, Subject};
-use std::collections::BTreeMap;
+use plan::review::{Relation, Review, Subject, partition_roots};
+use std::collections::{BTreeMap, HashMap};
 
 pub struct Change<'a> {
     pub subscription: &'a Subscription,
@@ -58,6 +58,7 @@ impl Change<'_> {
             lineages.revise(subscription, &approves, true)?;
         }
         let reviews = review::all(id)?;
+        lineages.filter(|_| has_mask).map_or(Ok(()), |lineages| require_no_partition_key(id, lineages, &reviews))?;
         for table in self.published {
             let review = reviews.get(&table.oid);
             let is_reached = is_meant(&table.name) || review.is_some_and(|review| !review.linked.is_empty());
@@ -74,8 +75,10 @@ impl Change<'_> {
                     "table {} keeps its rows and is no longer followed; {} is copied into {local}",
                     old.local, old.remote
                 ));
-            } else if (&new.given, &new.constants, new.mode)
-                != (&old.mapping.given, &old.mapping.constants, old.mapping.mode)
+                continue;
+            }
+            require_no_old_values(old, &new)?;
+            if (&new.given, &new.constants, new.mode) != (&old.mapping.given, &old.mapping.constants, old.mapping.mode)
             {
                 change_in_place(subscription, old, &new)?;
             }
@@ -146,15 +149,6 @@ fn change_in_place(subscription: &Subscription, old: &TableState, new: &Mapping)
             "Name a new table, which leaves this one as it is.",
         ));
     }
-    let is_newly_hidden =
-        |name: &&String| !old.mapping.columns.contains_key(*name) && !old.mapping.left_out.contains(*name);
-    let mut hidden = new.review.iter().flat_map(|review| review.masks.keys()).filter(is_newly_hidden);
-    if let Some(column) = hidden.next().filter(|_| old.mapping.mode != Retention::Mirror) {
-        return Err(Error::setup(
-            format!("the old rows in table {table} would keep the values of column {}", ident(column)),
-            "Name a new table, and drop this one.",
-        ));
-    }
     let stays = match new.mode {
         Retention::Mirror => {
             "Earlier values stay in its dead rows until VACUUM FULL, and in the WAL and backups of this server"
@@ -166,4 +160,41 @@ fn change_in_place(subscription: &Subscription, old: &TableState, new: &Mapping)
     ));
     let sql = "INSERT INTO receiver.resync_request VALUES ($1::integer, $2::integer) ON CONFLICT DO NOTHING";
     spi::execute(sql, &[&subscription.id, &old.id])
+}
+
+/// A mask may also have come by a foreign key, from another table's mapping.
+fn require_no_old_values(old: &TableState, new: &Mapping) -> Result {
+    let is_newly_hidden =
+        |name: &&String| !old.mapping.columns.contains_key(*name) && !old.mapping.left_out.contains(*name);
+    let mut hidden = new.review.iter().flat_map(|review| review.masks.keys()).filter(is_newly_hidden);
+    match hidden.next().filter(|_| old.mapping.mode != Retention::Mirror) {
+        Some(column) => Err(Error::setup(
+            format!("the old rows in table {} would keep the values of column {}", old.local, ident(column)),
+            "Name a new table, and drop this one.",
+        )),
+        None => Ok(()),
+    }
+}
+
+/// Masked values would belong in other partitions, and the bounds of a list would show the hidden ones.
+fn require_no_partition_key(id: i32, lineages: &Lineages, reviews: &HashMap<u32, Review>) -> Result {
+    let roots = partition_roots(&lineages.relations);
+    for parent in &lineages.relations {
+        for key in parent.columns.iter().filter(|column| column.is_list_or_hash_key) {
+            let is_masked = |(oid, root): (&u32, &u32)| {
+                *root == roots[&parent.oid]
+                    && reviews.get(oid).is_some_and(|review| review.masks.contains_key(&key.name))
+            };
+            let name = Name::new(&parent.schema, &parent.name);
+            let is_made_by_hand =
+                table::find(&tables::local_name(id, &name)?).is_some_and(|oid| table::kind_and_owner(oid).0 != b'p');
+            if !is_made_by_hand && roots.iter().any(is_masked) {
+                return Err(Error::setup(
+                    format!("column {} cannot be masked, since table {name} is partitioned by it", ident(&key.name)),
+                    "Publish the table through its root, and create it here with no partitions first. In a clone, exclude it.",
+                ));
+            }
+        }
+    }
+    Ok(())
 }

@@ -45,7 +45,7 @@ pub fn table(subscription: &Subscription, call: &Call, remote: &Name, local: &Na
     let stored = "SELECT columns FROM receiver.table_map WHERE (subscription, remote_schema, remote_name) = ($1::integer, $2, $3)";
     let earlier = spi::one(stored, &[&subscription.id, &remote.schema, &remote.name])?.json::<Option<_>>()?;
     arguments.settle(relation.as_slice(), owner, Some(local))?;
-    arguments.keep_masks(subscription, relation.as_slice(), earlier.unwrap_or_default())?;
+    arguments.keep_earlier(subscription, relation.as_slice(), earlier.unwrap_or_default())?;
     let mapping = arguments.mapping(false);
     if let Some((lineages, relation)) = lineages.as_ref().zip(relation) {
         require_no_children(lineages, relation, &mapping)?;
@@ -129,7 +129,7 @@ pub fn schema(subscription: &Subscription, call: &Call) -> Result {
         return Err(arguments::unknown(message, plan::spelling::closest(&remote, schemas).map(ident)));
     }
     arguments.require_applicable(&relations)?;
-    arguments.keep_masks(subscription, &relations, earlier.unwrap_or_default())?;
+    arguments.keep_earlier(subscription, &relations, earlier.unwrap_or_default())?;
     let mapping = arguments.mapping(true);
     let all = published(subscription, &mapping)?;
     if all.as_ref().is_some_and(|all| all.iter().all(|table| table.name.schema != remote)) {

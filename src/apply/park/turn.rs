@@ -155,8 +155,9 @@ pub fn require_first(parked: i64, earliest: i64) -> Result {
         return Ok(());
     }
     let sql = "SELECT other.parked FROM receiver.parked_key k, LATERAL (
-            (SELECT parked FROM receiver.parked_key o WHERE (o.table_id, o.scheme, o.key) = (k.table_id, k.scheme, k.key) AND k.key <> ''
-               AND parked >= $2::bigint AND parked < $1::bigint ORDER BY table_id, scheme, key, parked LIMIT 1)
+            (SELECT parked FROM (SELECT * FROM receiver.parked_key WHERE (table_id, scheme, key, parked) >= (k.table_id, k.scheme, k.key, $2::bigint)
+                                 ORDER BY table_id, scheme, key, parked LIMIT 1) o
+             WHERE (o.table_id, o.scheme, o.key) = (k.table_id, k.scheme, k.key) AND k.key <> '' AND parked < $1::bigint)
             UNION ALL (SELECT parked FROM (SELECT parked FROM receiver.parked_key o WHERE o.table_id = k.table_id AND o.scheme < k.scheme
                                            UNION ALL SELECT parked FROM receiver.parked_key o WHERE o.table_id = k.table_id AND o.scheme > k.scheme OFFSET 0) unlike
                        WHERE parked < $1::bigint LIMIT 1)) other

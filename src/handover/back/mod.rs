@@ -127,7 +127,7 @@ fn firing_for_replicas() -> Result<Vec<Firing>> {
         FROM (SELECT tgrelid, 'TRIGGER', tgname, tgenabled FROM pg_trigger WHERE NOT tgisinternal OR tgparentid <> 0
               UNION ALL SELECT ev_class, 'RULE', rulename, ev_enabled FROM pg_rewrite) f (relation, kind, name, enabled)
         JOIN pg_class c ON c.oid = relation JOIN pg_namespace n ON n.oid = relnamespace
-        WHERE enabled IN ('A', 'R') AND NOT starts_with(name, '_pg_receiver_fence')";
+        WHERE enabled IN ('A', 'R') AND NOT starts_with(name, '_pg_receiver_')";
     records(spi::latest(sql, &[])?)
 }
 

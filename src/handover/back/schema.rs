@@ -70,7 +70,7 @@ pub fn follow(
             }
         }
         if !has_changed {
-            unresolved.into_iter().try_for_each(|(remedy, error)| left.add(&remedy, error))?;
+            unresolved.into_iter().try_for_each(|(remedy, error)| left.add(&remedy, error, apart))?;
             break;
         }
     }
@@ -78,7 +78,7 @@ pub fn follow(
 }
 
 impl Left {
-    fn add(&mut self, remedy: &Remedy<'_>, error: Option<Error>) -> Result {
+    fn add(&mut self, remedy: &Remedy<'_>, error: Option<Error>, apart: &Apart) -> Result {
         let entry = remedy.entry;
         self.awaits_rows |= error.as_ref().is_some_and(|error| error.is_any(&[sqlstate::class::CONSTRAINT]));
         if entry.kind == "TABLE" {
@@ -90,11 +90,16 @@ impl Left {
         let statements = if entry.is_secret() { "the statement that has made it here".into() } else { remedy.shown() };
         let failure =
             error.map(|error| format!(" That has failed: {}", error.without_rows().message)).unwrap_or_default();
-        self.findings.push(Finding::new(
-            &entry.kind,
-            entry.label(),
-            format!("{} there: run {statements};{failure}", remedy.difference),
-        ));
+        let is_only_there = entry.kind == "TABLE" && apart.has_table(&Name::new(&entry.schema, &entry.name));
+        let advice = match remedy.difference {
+            "extra" if is_only_there => {
+                "extra there, with rows that were never moved: if it has been renamed here, drop the \
+                new table of that name there, and rename this one. Otherwise accept it"
+                    .into()
+            }
+            difference => format!("{difference} there: run {statements};{failure}"),
+        };
+        self.findings.push(Finding::new(&entry.kind, entry.label(), advice));
         Ok(())
     }
 }

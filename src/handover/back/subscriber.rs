@@ -7,9 +7,11 @@ use crate::catalog::subscription::{self, Subscription};
 use crate::error::{Error, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::text::{self, Name, literal};
+use crate::pg::{process, spi};
 use crate::row::{Json, record, records};
 use crate::sqlstate;
 use std::collections::HashMap;
+use std::time::Instant;
 
 /// The tables whose owner is under their own row security. From version 16 the built-in worker acts as that.
 pub const FORCED: &str = "SELECT c.oid FROM pg_class c JOIN pg_roles r ON r.oid = relowner
@@ -210,13 +212,25 @@ pub fn grant(subscription: &Subscription, old: &mut Connection) -> Result {
     Ok(())
 }
 
+/// A table's copy that is making its slot here waits for this transaction, and DROP SUBSCRIPTION would wait for that slot.
+fn end_copies(name: &str, old: &mut Connection) -> Result {
+    let copying = "SELECT format('^pg_%s_sync_', subid), bool_or(relid IS NOT NULL)
+        FROM pg_stat_subscription WHERE subname = $1::name GROUP BY subid";
+    let end = "SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots WHERE slot_name ~ $1 AND active AND database = current_database()";
+    record! { struct Copies { slots: String, are_running: bool } }
+    let have_ended = || {
+        let Copies { slots, are_running } = old.one(copying, &[&name])?.read()?;
+        Ok((spi::latest(end, &[&slots])?.is_empty() && !are_running).then_some(()))
+    };
+    process::poll(Some(Instant::now() + super::LETTING_GO), have_ended).map(drop)
+}
+
 /// It leaves the slot. False if there was none.
 pub fn remove(subscription: &Subscription, old: &mut Connection) -> Result<bool> {
     let name = name(subscription);
     if is_built_in(subscription, old)? {
-        let sql = format!(
-            "ALTER SUBSCRIPTION {name} DISABLE; ALTER SUBSCRIPTION {name} SET (slot_name = NONE); DROP SUBSCRIPTION {name}"
-        );
+        disable(subscription, old).and_then(|()| end_copies(&name, old))?;
+        let sql = format!("ALTER SUBSCRIPTION {name} SET (slot_name = NONE); DROP SUBSCRIPTION {name}");
         return old.query(&sql, &[]).map(|_| true);
     }
     if !super::is_here(subscription)? || !has_extension(old)? {

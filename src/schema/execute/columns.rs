@@ -14,6 +14,7 @@ impl Executor<'_> {
     pub(super) fn change_column(&self, name: &str, change: &ColumnChange) -> Result {
         let home = local::home_of(&self.name, name)?;
         if self.terms.policy.storage == Storage::Sql {
+            shards::require_alterable(&home, name, change)?;
             shards::follow(self.ddl, &home, name, change)?;
         }
         let alter =

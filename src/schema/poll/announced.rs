@@ -4,7 +4,7 @@ use super::{Described, types};
 use crate::catalog::column_history::{self, Column};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, TableState};
-use crate::catalog::{columns, sources};
+use crate::catalog::{columns, proof, sources};
 use crate::error::{Error, Result};
 use crate::pg::codec;
 use crate::pg::text::ident;
@@ -94,12 +94,13 @@ impl<'a> Change<'a> {
             return if may_copy { Ok(Some(UNKNOWN)) } else { Err(self.rename_or_replacement(&kept, &added)) };
         }
         let has_arrivals = !arrived.is_empty() && !self.before.is_empty();
+        let has_additions = !added.is_empty();
         let retyped = self.retyped(&sent);
         if ddl.subscription.polls_schema() && (!kept.is_empty() || !retyped.is_empty() || self.has_new_key()) {
             // An old key, check or generated column would keep a column from being altered, and refuse the rows to come.
             super::loosen(self.described.ddl(ddl), self.state, &self.described.objects, When::Behind)?;
         }
-        if !added.is_empty() || !retyped.is_empty() {
+        if has_additions || !retyped.is_empty() {
             types::create_needs(self.described.ddl(ddl), &self.described.objects)?;
             self.here = local::columns(&self.state.local, Some(self.state.id))?;
             sent = self.sent(numbers.as_ref());
@@ -115,13 +116,20 @@ impl<'a> Change<'a> {
         if has_rows && self.has_new_values(&sent, !retyped.is_empty(), numbers.as_ref()) {
             reason = Some(RECOMPUTED);
         }
+        let is_widened = |(old, new): &(&Column, &Column)| {
+            codec::is_wider(new.type_oid.into(), new.typmod, old.type_oid.into(), old.typmod)
+        };
+        // A copy would replace this node's own rows. A comparison tells whether the publisher has computed new values.
+        let only_widens = !has_additions && !has_arrivals && !retyped.is_empty() && retyped.iter().all(is_widened);
+        if reason == Some(RECOMPUTED) && only_widens && ddl.subscription.expects_writes() {
+            proof::doubt(self.state.id, proof::Cause::Kept, "the publisher has rewritten it to widen a column")?;
+            reason = None;
+        }
         if numbers.is_none() && is_decidable && is_followed_in_place {
             reason = Some(UNKNOWN);
         }
         // What can be done ahead of a copy is, since the copy would hold its lock for long.
-        let narrowed = retyped
-            .iter()
-            .find(|(old, new)| !codec::is_wider(new.type_oid.into(), new.typmod, old.type_oid.into(), old.typmod));
+        let narrowed = retyped.iter().find(|pair| !is_widened(pair));
         if reason.is_some() && (narrowed.is_some() || has_arrivals) && !is_followed_in_place {
             return Ok(reason);
         }

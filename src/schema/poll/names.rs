@@ -11,7 +11,7 @@ use crate::schema::local::{self, relation_owner};
 use crate::schema::object::{Details, Kind, Object, table_key};
 use crate::schema::{Ddl, align, execute, follow, guard};
 use plan::guard::Claim;
-use plan::{Evidence, Replacement};
+use plan::{Evidence, Replacement, Sharing, Storage};
 
 /// Within the 63 bytes of a name.
 fn with_suffix(name: &str, suffix: &str) -> String {
@@ -94,11 +94,44 @@ pub fn free_table(ddl: Ddl<'_>, name: &Name, oid: u32) -> Result {
         None => holder_of(ddl, name)?.filter(|holder| holder.oid != oid),
     };
     let Some(holder) = holder else { return Ok(()) };
-    let is_worker = ddl.subscription.key().with(|entry| entry.worker.pid) == process::pid();
-    if is_worker && state.is_some_and(|state| !state.is_live() && state.state != Phase::Unpublished) {
+    if is_worker(ddl) && state.is_some_and(|state| !state.is_live() && state.state != Phase::Unpublished) {
         control::dismiss(ddl.subscription.key(), Entry::copier_pids)?;
     }
-    vacate(ddl, &holder)
+    vacate(ddl, &holder)?;
+    let stayer = tables::by_name(ddl.subscription.id, name)?;
+    stayer
+        .filter(|state| state.remote_oid == holder.oid && state.is_live())
+        .map_or(Ok(()), |state| take_over(ddl, state, oid))
+}
+
+/// A table that is gone on the publisher, and could not be archived, stands for the one with this OID from now on.
+fn take_over(ddl: Ddl<'_>, mut state: TableState, oid: u32) -> Result {
+    let policy = state.policy()?;
+    if policy.sharing == Sharing::Tenant {
+        return Ok(());
+    }
+    let is_copied_again = state.keeps_versions() || policy.storage == Storage::Sql;
+    let successor =
+        tables::by_oid(ddl.subscription.id, oid)?.filter(|successor| is_copied_again || !successor.is_live());
+    if let Some(successor) = successor {
+        if !successor.is_live() && is_worker(ddl) {
+            control::dismiss(ddl.subscription.key(), Entry::copier_pids)?;
+        }
+        ddl.store().ours(&table_key(oid))?.map_or(Ok(()), |table| archive(ddl, &table))?;
+        ddl.store().forget_with_parts(oid)?;
+        successor.remove()?;
+    }
+    if !is_copied_again {
+        return Ok(());
+    }
+    ddl.store().forget_with_parts(state.remote_oid)?;
+    state.remote_oid = oid;
+    column_history::record(&state, ddl.lsn, &[])?;
+    state.copy_again(ddl.subscription, "another table has taken its name on the publisher", ddl.lsn)
+}
+
+fn is_worker(ddl: Ddl<'_>) -> bool {
+    ddl.subscription.key().with(|entry| entry.worker.pid) == process::pid()
 }
 
 /// The holder takes the name that it has on the publisher now, or is archived if it has none.

@@ -35,6 +35,8 @@ pub struct Column {
     pub is_key: bool,
     /// An integer or a UUID, which as a key tells nothing.
     pub is_opaque: bool,
+    /// Of its table's partitioning.
+    pub is_list_or_hash_key: bool,
     /// The columns that it is generated from.
     pub inputs: Vec<String>,
 }

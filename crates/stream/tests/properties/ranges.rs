@@ -32,7 +32,7 @@ proptest! {
             if let Some(range) = under_way.pop_front() {
                 distance = next_distance;
                 prop_assert_eq!(range.from, reached);
-                reached = ranges.finish(was_empty, Lsn(range.from.0 - distance)).unwrap();
+                reached = ranges.finish(u64::from(!was_empty), Lsn(range.from.0 - distance)).unwrap();
                 prop_assert_eq!(range.upto, reached);
             }
             flushed.0 += written;
@@ -51,4 +51,15 @@ proptest! {
 fn a_record_that_is_flushed_in_part_is_left_to_the_walsender() {
     let mut ranges = Ranges::new(Limits::default(), Lsn(MB), Lsn(MB), Lsn(2 * MB));
     assert!(ranges.assign().unwrap().upto < Lsn(2 * MB - 32_000));
+}
+
+#[test]
+fn ranges_shrink_where_little_log_decodes_to_much() {
+    let mut ranges = Ranges::new(Limits::default(), Lsn(MB), Lsn(MB), Lsn(900 * MB + 8));
+    for _ in 0..10 {
+        let range = ranges.assign().unwrap();
+        let bytes = 40 * range.upto.since(range.from);
+        assert!(bytes <= Limits::default().result);
+        ranges.finish(bytes, range.from);
+    }
 }

@@ -12,6 +12,7 @@ const LIMITS: Limits = Limits {
     usual: 6 * RECORD_SIZE,
     sparse: 1250,
     largest: 20 * RECORD_SIZE,
+    result: 10 * RECORD_SIZE,
     farthest: 30 * RECORD_SIZE,
 };
 
@@ -42,7 +43,9 @@ impl World<'_> {
         let Some(catch_up) = &mut self.session.catch_up else { return };
         if catch_up.under_way.pop_front().is_some() {
             saw("range read");
-            self.session.sequencer.keepalive(catch_up.ranges.finish(catch_up.was_empty, self.slot).unwrap());
+            self.session
+                .sequencer
+                .keepalive(catch_up.ranges.finish(u64::from(!catch_up.was_empty), self.slot).unwrap());
         }
         if catch_up.ranges.needs_end() {
             catch_up.ranges.extend(self.history.end());
