@@ -45,6 +45,7 @@ on_servers() {
     TEMPLATES=$(mktemp -d -p "$SCRATCH") RUST_TEST_THREADS=${RUST_TEST_THREADS:-$(($(nproc) + 1))} cargo test --locked -p tests -- "$@"
 }
 
+ALL_VARIANTS=(--include-ignored --skip the_long_run)
 SCRATCH=$(mktemp -d)
 chmod 755 "$SCRATCH"
 trap 'rm -rf "$SCRATCH"' EXIT
@@ -55,13 +56,14 @@ test)
         lint
         cargo test --locked -p stream -p description -p dump -p plan --tests
     fi
-    on_servers "${PG:-15}" "$@"
+    # A filter also finds the slow variants that a plain run leaves to the matrix.
+    UNOPTIMIZED=1 on_servers "${PG:-15}" ${1:+"${ALL_VARIANTS[@]}"} "$@"
     ;;
 matrix)
     for major in ${MAJORS:-14 15 16 17 18}; do
         echo "PostgreSQL $major"
         # In a shell of its own, so that what one version has, such as PostGIS, is not expected of the next.
-        (on_servers "$major" "$@")
+        (UNOPTIMIZED=1 on_servers "$major" "${ALL_VARIANTS[@]}" "$@")
     done
     ;;
 cassert)

@@ -188,11 +188,13 @@ fn first_third() {
 }
 
 #[test]
+#[ignore = "make matrix runs it"]
 fn second_third() {
     try_pairs(1)
 }
 
 #[test]
+#[ignore = "make matrix runs it"]
 fn last_third() {
     try_pairs(2)
 }

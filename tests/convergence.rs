@@ -54,6 +54,7 @@ fn three_nodes_in_a_ring() {
 }
 
 #[test]
+#[ignore = "make matrix runs it"]
 fn three_nodes_in_a_mesh() {
     run(6, true)
 }

@@ -102,6 +102,7 @@ fn run(t: Link, pace: Pace, is_captured: bool, publication: &str, options: &str)
 const ROOT: &str = "WITH (publish_via_partition_root)";
 
 #[test]
+#[ignore = "make matrix runs it"]
 fn live() {
     run(link(), Pace::Live, false, "", "");
 }
@@ -117,6 +118,7 @@ fn live_with_capture() {
 }
 
 #[test]
+#[ignore = "make matrix runs it"]
 fn from_a_backlog_with_capture() {
     run(link(), Pace::Backlog, true, "", "");
 }

@@ -14,10 +14,11 @@ fn bulk(t: &Link, table: &str, key: &str, megabytes: usize) {
 /// Rows and index entries of the catalog and the extension's tables.
 fn rows_read(db: &Db, sql: &str) -> usize {
     let read = "SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class WHERE relnamespace::regnamespace::text IN ('pg_catalog', 'receiver')";
-    let before: usize = db.one(&format!("BEGIN; {read}")).parse().unwrap();
-    let after: usize = db.one(&format!("{sql}; {read}")).parse().unwrap();
+    let [_, first, before, after] =
+        ["BEGIN", "", "", sql].map(|sql| db.one(&format!("{sql}; {read}")).parse::<usize>().unwrap());
     db.run("COMMIT");
-    after - before
+    // Counting reads rows too.
+    after - before - (before - first)
 }
 
 const LOGS: &str = "CREATE TABLE log_2025(line text); INSERT INTO log_2025 VALUES ('old');

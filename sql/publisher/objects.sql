@@ -80,6 +80,8 @@
 ), own AS MATERIALIZED (
     SELECT class, oid FROM needed x
     WHERE NOT EXISTS (SELECT FROM pg_depend WHERE classid = x.class AND objid = x.oid AND deptype = 'e')
+), own_relation AS MATERIALIZED (
+    SELECT class, c.* FROM own, LATERAL (SELECT * FROM pg_class WHERE oid = own.oid OFFSET 0) c WHERE class = 'pg_class'::regclass
 ), whole_row_check AS MATERIALIZED (
     -- What it calls may take the table's row type, and so cannot be made before the table.
     SELECT c.oid FROM own JOIN pg_constraint c USING (oid) WHERE class = c.tableoid AND contype = 'c' AND conrelid <> 0 AND (0 = ANY (conkey) OR EXISTS (
@@ -184,9 +186,9 @@
     SELECT class, c.oid, 'sequence', relnamespace, relname, relowner, d.refobjid, jsonb_build_object(
         'definition', format('AS %s %s', s.type, s.options),
         'owned_by', (SELECT attname FROM pg_attribute WHERE attrelid = d.refobjid AND attnum = d.refobjsubid))
-    FROM own JOIN pg_class c USING (oid) JOIN sequence_options s ON s.seqrelid = c.oid
+    FROM own_relation c JOIN sequence_options s ON s.seqrelid = c.oid
     LEFT JOIN pg_depend d ON d.classid = class AND d.objid = c.oid AND d.refclassid = class AND d.deptype IN ('a', 'i')
-    WHERE class = 'pg_class'::regclass AND d.deptype IS DISTINCT FROM 'i'
+    WHERE d.deptype IS DISTINCT FROM 'i'
     UNION ALL
     SELECT class, c.oid, 'table', relnamespace, relname, relowner, c.oid, jsonb_build_object(
         'published', (SELECT jsonb_object_agg(oid, description) FROM announced
@@ -201,15 +203,15 @@
         'definition', (SELECT coalesce(string_agg(format('%I = %L', option_name, option_value), ', '), '') FROM pg_options_to_table(reloptions)),
         'identity', CASE relreplident WHEN 'd' THEN 'DEFAULT' WHEN 'f' THEN 'FULL' WHEN 'n' THEN 'NOTHING' ELSE (
             SELECT format('USING INDEX %I', i.relname) FROM pg_index JOIN pg_class i ON i.oid = indexrelid WHERE indrelid = c.oid AND indisreplident) END)
-    FROM own JOIN pg_class c USING (oid) WHERE class = 'pg_class'::regclass AND relkind IN ('r', 'p') AND (TABLE root_of) ? c.oid::text
+    FROM own_relation c WHERE relkind IN ('r', 'p') AND (TABLE root_of) ? c.oid::text
     UNION ALL
     SELECT class, c.oid, 'index', c.relnamespace, c.relname, c.relowner, indrelid, jsonb_build_object(
-'unique', indisunique, 'is_identity', indisreplident, 'not_valid', NOT indisvalid,
+        'unique', indisunique, 'is_identity', indisreplident, 'not_valid', NOT indisvalid,
         'inherits', (SELECT inhparent::regclass::text FROM pg_inherits WHERE inhrelid = c.oid),
         'definition', substr(text, strpos(text, target) + length(target)))
-    FROM own JOIN pg_class c USING (oid) JOIN pg_index ON indexrelid = c.oid JOIN relation t ON t.oid = indrelid,
+    FROM own_relation c JOIN pg_index ON indexrelid = c.oid JOIN relation t ON t.oid = indrelid,
          pg_get_indexdef(c.oid) text, format(' %I.%I USING ', t.nspname, t.relname) target
-    WHERE class = 'pg_class'::regclass AND (indisvalid OR c.relkind = 'I')
+    WHERE (indisvalid OR c.relkind = 'I')
       AND NOT EXISTS (SELECT FROM pg_constraint WHERE conrelid = indrelid AND conindid = c.oid AND contype IN ('p', 'u', 'x'))
     UNION ALL
     SELECT class, c.oid, CASE WHEN contypid <> 0 THEN 'domain_check' WHEN contype = 'c' THEN 'check' WHEN contype = 'f' THEN 'foreign_key' ELSE 'key' END,
@@ -218,8 +220,8 @@
         'is_inherited', contype = 'c' AND NOT conislocal,
         'may_read_tables', contype = 'c' AND (c.oid IN (TABLE whole_row_check) OR EXISTS (
             SELECT FROM pg_depend JOIN pg_proc p ON refclassid = 'pg_proc'::regclass AND p.oid = refobjid WHERE classid = class AND objid = c.oid AND provolatile <> 'i')),
-        'is_identity', contype <> 'f' AND EXISTS (SELECT FROM pg_index JOIN pg_class t ON t.oid = indrelid WHERE indexrelid = conindid
-                                                  AND (indisreplident OR indisprimary AND t.relreplident = 'd')),
+        'is_identity', contype <> 'f' AND coalesce((SELECT indisreplident OR indisprimary AND (SELECT relreplident FROM pg_class WHERE oid = indrelid) = 'd'
+                                                    FROM pg_index WHERE indexrelid = conindid), false),
         'inherits', CASE WHEN contype <> 'f' THEN (SELECT inhparent::regclass::text FROM pg_inherits WHERE inhrelid = conindid) END,
         'domain', nullif(contypid, 0)::regtype::text)
     FROM own JOIN pg_constraint c USING (oid)
