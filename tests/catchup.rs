@@ -64,6 +64,29 @@ fn a_backlog_with_a_long_transaction_and_migrations_comes_by_ranges_from_every_v
 }
 
 #[test]
+fn a_large_transaction_is_streamed_by_a_range_and_one_that_is_still_open_by_the_walsender() {
+    for ending in ["COMMIT", "ROLLBACK"] {
+        let t = stopped(&[("logical_decoding_work_mem", "10MB"), ("log_statement", "all")], Install::ours(), "");
+        let bulk = |from: usize| {
+            format!("INSERT INTO x SELECT g + {from}, repeat('x', 1800) FROM generate_series(1, 12000) g")
+        };
+        t.source.run(&format!("BEGIN; {}; SAVEPOINT s; {}; ROLLBACK TO s; COMMIT", bulk(0), bulk(20_000)));
+        let open = t.source.another();
+        open.run(&format!("BEGIN; {}", bulk(40_000)));
+        t.source.run("INSERT INTO journal VALUES (1)");
+        t.call("start", "");
+        t.copy.awaits(
+            "SELECT reading, (SELECT count(*) FROM x), (TABLE journal) FROM receiver.status",
+            "walsender|12000|1",
+        );
+        open.run(ending);
+        assert_one_session(&t);
+        let log = t.publisher.log();
+        assert!(log.lines().any(|line| line.contains("pg_logical_slot_get") && line.contains("'streaming'")));
+    }
+}
+
+#[test]
 fn a_decoder_that_is_ended_leaves_the_rest_to_the_walsender() {
     let end_them =
         "SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots WHERE slot_name LIKE 'pg_receiver_range%'";

@@ -78,12 +78,11 @@ fn a_cut_at_every_byte_of_a_transaction_loses_and_doubles_nothing() {
     until("all is acknowledged", || t.primary.store().retained() == 0);
     let store = t.primary.store();
     assert_eq!(store.regressions, 0);
-    assert!(
-        store.commands.iter().all(|command| ["IDENTIFY_SYSTEM", "SHOW", "START_REPLICATION"]
-            .iter()
-            .any(|word| command.starts_with(word))),
-        "SQL was sent"
-    );
+    let is_sql = |command: &&String| {
+        !["IDENTIFY_SYSTEM", "SHOW", "START_REPLICATION"].iter().any(|word| command.starts_with(word))
+    };
+    // Only the first start, which does not know where the slot stands, asks whether there is a backlog.
+    assert_eq!(store.commands.iter().filter(is_sql).count(), 1);
 }
 
 #[test]

@@ -121,6 +121,7 @@ impl Decoder {
             return Err(refusal("another has moved the slot"));
         }
         let slot = &self.slot;
+        let options = options.iter().filter(|(name, _)| range.streams || *name != "streaming");
         let sql = format!(
             "{} COPY (SELECT data FROM pg_logical_slot_get_binary_changes('{slot}', '{}', NULL, {})) TO STDOUT (FORMAT binary);
              SELECT restart_lsn FROM pg_replication_slots WHERE slot_name = '{slot}'",

@@ -2,6 +2,7 @@
 //!
 //! [`Ranges`] says what is read when. Any error only ends this, and the walsender takes over where it has come to.
 use crate::background::{self, Background};
+use crate::catalog::progress;
 use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::{self, Connection, Waiting};
@@ -29,18 +30,24 @@ const REFILL: Duration = Duration::from_millis(1);
 /// How long the walsender that has handed over may take to let go of the slot.
 const SLOT_RELEASE: Duration = Duration::from_secs(5);
 
-/// The connections that ranges need, before any is asked for.
+/// The decoders, before any range is asked for.
 pub struct Prepared {
-    keeper: Connection,
     outlook: Outlook,
     decoders: Vec<Decoder>,
 }
 
-/// It gives `None` if the backlog is too short.
-pub type Preparing = Background<Result<Option<Prepared>>>;
+impl Prepared {
+    /// How far the slot has been acknowledged.
+    pub fn confirmed(&self) -> Lsn {
+        self.outlook.confirmed
+    }
+}
+
+/// It gives the keeper too, or `None` if the backlog is too short.
+pub type Preparing = Background<Result<Option<(Connection, Prepared)>>>;
 
 /// As far as the replication protocol can tell, so that a short backlog costs the publisher no SQL.
-pub fn may_be_long(position: Lsn, end: Lsn) -> bool {
+fn may_be_long(position: Lsn, end: Lsn) -> bool {
     position != Lsn::NONE && Limits::default().are_met(position, position, end)
 }
 
@@ -64,14 +71,47 @@ pub fn prepare(subscription: &Rc<Subscription>, position: Lsn, walsender: i32) -
     Background::new(connect(Rc::clone(subscription), position, walsender))
 }
 
-async fn connect(subscription: Rc<Subscription>, position: Lsn, walsender: i32) -> Result<Option<Prepared>> {
+async fn connect(
+    subscription: Rc<Subscription>,
+    position: Lsn,
+    walsender: i32,
+) -> Result<Option<(Connection, Prepared)>> {
     let mut keeper = Publisher::of(&subscription)?.open_replication(Waiting::InBackground).await?;
     if !may_be_long(position, keeper.ask("IDENTIFY_SYSTEM", &[]).await?.read::<System>()?.position) {
         return Ok(None);
     }
     let outlook = Outlook::of(keeper.ask(&Outlook::query(&subscription.slot_name), &[]).await?)?;
-    // The first shows that the conninfo has led to the server that streams.
-    if outlook.active_pid != Some(walsender) || !Limits::default().are_met(position, outlook.restart, outlook.flushed) {
+    // This shows that the conninfo has led to the server that streams.
+    if outlook.active_pid != Some(walsender) {
+        return Ok(None);
+    }
+    Ok(open_decoders(subscription, outlook, position).await?.map(|prepared| (keeper, prepared)))
+}
+
+/// Before `keeper` has begun to stream. The log is on disk up to `end`. A slot that is in use, ahead or in need of a change is
+/// left to the walsender, whose start sees to that.
+pub fn prepare_at_start(
+    subscription: &Rc<Subscription>,
+    keeper: &mut Connection,
+    position: Lsn,
+    end: Lsn,
+) -> Result<Option<Prepared>> {
+    if !is_allowed(subscription) || subscription.failover || !may_be_long(position, end) {
+        return Ok(None);
+    }
+    let Some(outlook) = keeper.one(&Outlook::query(&subscription.slot_name), &[])?.found::<Outlook>()? else {
+        return Ok(None);
+    };
+    let position = progress::to_start_from(position).unwrap_or(outlook.confirmed);
+    if outlook.active_pid.is_some() || outlook.confirmed > position {
+        return Ok(None);
+    }
+    let mut opening = Background::new(open_decoders(Rc::clone(subscription), outlook, position));
+    process::poll(None, || opening.step().transpose()).map(Option::flatten)
+}
+
+async fn open_decoders(subscription: Rc<Subscription>, outlook: Outlook, position: Lsn) -> Result<Option<Prepared>> {
+    if !Limits::default().are_met(position, outlook.restart, outlook.flushed) {
         return Ok(None);
     }
     outlook.require_fit()?;
@@ -87,7 +127,7 @@ async fn connect(subscription: Rc<Subscription>, position: Lsn, walsender: i32) 
                 .is_none()
         });
     }
-    if decoders.is_empty() { Err(failure) } else { Ok(Some(Prepared { keeper, outlook, decoders })) }
+    if decoders.is_empty() { Err(failure) } else { Ok(Some(Prepared { outlook, decoders })) }
 }
 
 pub struct CatchUp {
@@ -116,11 +156,15 @@ pub struct CatchUp {
 
 impl CatchUp {
     /// The slot has not been acknowledged past `from`.
-    pub fn start(subscription: &Rc<Subscription>, prepared: Prepared, from: Lsn, binary: bool) -> CatchUp {
-        let Prepared { keeper, outlook, decoders } = prepared;
-        let mut options = replication::plugin_options(subscription, keeper.server_major(), binary);
-        // A transaction in progress would be streamed anew in each range.
-        options.remove("streaming");
+    pub fn start(
+        subscription: &Rc<Subscription>,
+        keeper: Connection,
+        prepared: Prepared,
+        from: Lsn,
+        binary: bool,
+    ) -> CatchUp {
+        let Prepared { outlook, decoders } = prepared;
+        let options = replication::plugin_options(subscription, keeper.server_major(), binary);
         let now = Instant::now();
         let mut catch_up = CatchUp {
             subscription: Rc::clone(subscription),

@@ -1,5 +1,5 @@
 //! A session's receive loop: read, apply, acknowledge, wait. It reads from a walsender, or a long backlog by ranges.
-use super::catchup::{self, CatchUp, Preparing};
+use super::catchup::{self, CatchUp, Prepared, Preparing};
 use super::standbys::Standbys;
 use super::start;
 use super::upkeep::{Copier, Upkeep};
@@ -70,7 +70,9 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
     let failed_in_stream = std::mem::take(&mut memory.was_streaming);
     let binary = !memory.needs_text;
     let lookout = memory.lookout.get_or_insert_with(|| Lookout::new(Instant::now()));
-    let started = start::start(subscription, binary)?;
+    // A stream that stops at its first transaction should not have ranges decoded at each attempt.
+    let may_use_ranges = lookout.may_ask(Instant::now()) && memory.failure.is_none();
+    let started = start::start(subscription, binary, may_use_ranges)?;
     let position = progress::to_start_from(started.position).unwrap_or_default();
     let stored_by = xact::last_commit();
     xact::transaction(|| history::set_session_start(key.id, position))?;
@@ -101,14 +103,9 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
         lookout,
         refusal: &mut memory.refusal,
     };
-    session.stream_from(started.walsender)?;
-    // A stream that stops at its first transaction should not have ranges decoded at each attempt.
-    if catchup::may_be_long(position, started.end) && session.lookout.may_ask(now) && memory.failure.is_none() {
-        session.begin_preparing();
-        process::poll(None, || {
-            session.go_on_preparing();
-            Ok(session.preparing.is_none().then_some(()))
-        })?;
+    match started.ranges.inspect_err(|error| session.refused(error)) {
+        Ok(Some(prepared)) => session.read_ranges(started.walsender, prepared),
+        _ => session.stream_from(started.walsender)?,
     }
     let mut upkeep =
         Upkeep::start(&mut memory.copier, &mut session.pipeline.applier, position, memory.failure.as_ref())?;
@@ -196,6 +193,12 @@ impl Session<'_> {
         Ok(())
     }
 
+    fn read_ranges(&mut self, keeper: Connection, prepared: Prepared) {
+        let from = self.pipeline.sequencer.hand_over();
+        let catch_up = CatchUp::start(&self.subscription, keeper, prepared, from, self.binary);
+        self.source = Some(Source::Ranges(Box::new(catch_up)));
+    }
+
     fn choose_source(&mut self) -> Result {
         let now = Instant::now();
         let sequencer = &mut self.pipeline.sequencer;
@@ -208,13 +211,19 @@ impl Session<'_> {
                     self.leave_ranges()?;
                 }
             }
-            // What is being applied as it arrives would have to be rolled back.
-            Some(Source::Walsender(_)) if !sequencer.is_at_rest() || self.paused_since.is_some() => {
+            // What is being applied as it arrives would have to be rolled back, and what has been streamed sent again.
+            Some(Source::Walsender(_))
+                if !sequencer.is_at_rest() || sequencer.has_streamed() || self.paused_since.is_some() =>
+            {
                 self.preparing = None
             }
             Some(Source::Walsender(walsender)) => {
-                if self.preparing.is_none() && self.lookout.is_due(walsender.lateness, now) {
-                    self.begin_preparing();
+                if self.preparing.is_none()
+                    && self.lookout.is_due(walsender.lateness, now)
+                    && catchup::is_allowed(&self.subscription)
+                {
+                    self.preparing =
+                        Some(catchup::prepare(&self.subscription, sequencer.received_until(), walsender.pid()));
                 }
                 self.go_on_preparing();
             }
@@ -223,23 +232,12 @@ impl Session<'_> {
         Ok(())
     }
 
-    fn begin_preparing(&mut self) {
-        if let (Some(Source::Walsender(walsender)), true) = (&self.source, catchup::is_allowed(&self.subscription)) {
-            self.preparing =
-                Some(catchup::prepare(&self.subscription, self.pipeline.sequencer.received_until(), walsender.pid()));
-        }
-    }
-
     /// The walsender hands over once the decoders are ready.
     fn go_on_preparing(&mut self) {
         let Some(prepared) = self.preparing.as_mut().and_then(Preparing::step) else { return };
         self.preparing = None;
         match prepared {
-            Ok(Some(prepared)) => {
-                let from = self.pipeline.sequencer.hand_over();
-                self.source =
-                    Some(Source::Ranges(Box::new(CatchUp::start(&self.subscription, prepared, from, self.binary))));
-            }
+            Ok(Some((keeper, prepared))) => self.read_ranges(keeper, prepared),
             Ok(None) => self.lookout.rest(Instant::now()),
             Err(error) => self.refused(&error),
         }

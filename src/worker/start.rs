@@ -1,4 +1,5 @@
 //! Everything before the stream: the slot, the first copy, and the proof that no change has been missed.
+use super::catchup::{self, Prepared};
 use super::history::{self, gap};
 use crate::apply::{commit_at, sets};
 use crate::background::to_end;
@@ -26,10 +27,10 @@ use stream::route::{Hop, Route};
 const MANY_TABLES: usize = 1000;
 
 pub struct Started {
-    /// In COPY BOTH.
+    /// In COPY BOTH, unless there are `ranges`.
     pub walsender: Connection,
-    /// How far the publisher's log is on disk.
-    pub end: Lsn,
+    /// The decoders for a long backlog, or why the publisher gives none.
+    pub ranges: Result<Option<Prepared>>,
     pub publisher: Hop,
     pub position: Lsn,
     /// How far the slot has been acknowledged, if the publisher says.
@@ -38,7 +39,7 @@ pub struct Started {
     pub reviewed_until: Lsn,
 }
 
-pub fn start(subscription: &Rc<Subscription>, binary: bool) -> Result<Started> {
+pub fn start(subscription: &Rc<Subscription>, binary: bool, may_use_ranges: bool) -> Result<Started> {
     let key = subscription.key();
     require_usable(subscription)?;
     let publisher = Publisher::of(subscription)?;
@@ -106,12 +107,17 @@ pub fn start(subscription: &Rc<Subscription>, binary: bool) -> Result<Started> {
     }
     xact::transaction(|| sets::look_for_losses(subscription, position))?;
     let end = if stage == Stage::Copying { replication::identify(&mut walsender)?.position } else { system.position };
-    let confirmed = open_stream(subscription, &mut walsender, position, position, binary)?;
+    let ranges =
+        if may_use_ranges { catchup::prepare_at_start(subscription, &mut walsender, position, end) } else { Ok(None) };
+    let confirmed = match &ranges {
+        Ok(Some(prepared)) => prepared.confirmed(),
+        _ => open_stream(subscription, &mut walsender, position, position, binary)?,
+    };
     let start = position.max(confirmed);
     if start != position {
         store(Stage::Streaming, start)?;
     }
-    Ok(Started { walsender, end, publisher: hop, position: start, confirmed, reviewed_until: system.position })
+    Ok(Started { walsender, ranges, publisher: hop, position: start, confirmed, reviewed_until: system.position })
 }
 
 fn require_usable(subscription: &Subscription) -> Result {

@@ -5,6 +5,9 @@
 //! of two may come in both, and the sequencer passes over the second.
 //!
 //! A decoder reads the log again from its slot's `restart_lsn` for each range, so ranges grow with that distance.
+//!
+//! An empty range is taken to lie within a large transaction, which each further range would spill anew. So the rest of the
+//! backlog is streamed: by one last range if that is large enough, and otherwise by the walsender.
 use crate::Lsn;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -21,8 +24,6 @@ pub struct Limits {
     /// Small, so that applying begins at once.
     pub first: u64,
     pub usual: u64,
-    /// After a range with nothing in it, as within one large transaction.
-    pub sparse: u64,
     pub largest: u64,
     /// What a range should come to once it is decoded, which for compressed values is many times its log.
     pub result: u64,
@@ -36,7 +37,6 @@ impl Default for Limits {
             least_backlog: 4 * MB,
             first: 2 * MB,
             usual: 32 * MB,
-            sparse: 256 * MB,
             largest: 512 * MB,
             result: 128 * MB,
             farthest: 2048 * MB,
@@ -56,6 +56,8 @@ impl Limits {
 pub struct Range {
     pub from: Lsn,
     pub upto: Lsn,
+    /// Transactions in progress are sent too. No range follows, since it would send them anew.
+    pub streams: bool,
 }
 
 pub struct Ranges {
@@ -71,6 +73,8 @@ pub struct Ranges {
     distance: u64,
     /// What the publisher has written meanwhile is not worth another range.
     is_ending: bool,
+    was_empty: bool,
+    has_streamed: bool,
 }
 
 impl Ranges {
@@ -85,6 +89,8 @@ impl Ranges {
             most: limits.largest,
             distance: from.since(restart),
             is_ending: false,
+            was_empty: false,
+            has_streamed: false,
         }
     }
 
@@ -92,15 +98,16 @@ impl Ranges {
     pub fn assign(&mut self) -> Option<Range> {
         let from = self.planned_until;
         let left = self.end.since(from);
-        if left == 0 || self.distance > self.limits.farthest {
+        if left == 0 || self.gives_way() {
             return None;
         }
         let size = self.size.min(self.most).max(self.distance);
         // A short last range would cost as much reading again as a long one.
-        let size = if left < size + size / 2 { left } else { size }.min(self.limits.largest);
-        self.size = self.size.max((self.size * GROWTH).min(self.limits.usual));
+        let size = if self.was_empty || left < size + size / 2 { left } else { size }.min(self.limits.largest);
+        self.has_streamed = self.was_empty;
+        self.size = (self.size * GROWTH).min(self.limits.usual);
         self.planned_until = Lsn(from.0 + size);
-        self.under_way.push_back(Range { from, upto: self.planned_until });
+        self.under_way.push_back(Range { from, upto: self.planned_until, streams: self.was_empty });
         self.under_way.back().copied()
     }
 
@@ -111,7 +118,7 @@ impl Ranges {
         if let Some(most) = range.upto.since(range.from).saturating_mul(self.limits.result).checked_div(bytes) {
             self.most = most.max(self.limits.first);
         }
-        self.size = if bytes == 0 { self.limits.sparse } else { self.size.min(self.limits.usual) };
+        self.was_empty = bytes == 0;
         Some(range.upto)
     }
 
@@ -139,7 +146,12 @@ impl Ranges {
 
     /// Whether the walsender should take over.
     pub fn are_over(&self) -> bool {
-        self.under_way.is_empty() && (self.is_ending || self.distance > self.limits.farthest)
+        self.under_way.is_empty() && (self.is_ending || self.gives_way())
+    }
+
+    fn gives_way(&self) -> bool {
+        let is_too_long = self.was_empty && self.end.since(self.planned_until) > self.limits.largest.min(self.most);
+        self.has_streamed || is_too_long || self.distance > self.limits.farthest
     }
 }
 

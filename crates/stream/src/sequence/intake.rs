@@ -62,6 +62,10 @@ impl<F: File> Intake<F> {
         matches!(self.open, Open::Nothing)
     }
 
+    pub fn has_streamed(&self) -> bool {
+        !self.streamed.is_empty()
+    }
+
     /// The committed transaction of which a part has come.
     pub fn arriving(&self) -> Option<(Begin, &Body<F>)> {
         match &self.open {

@@ -602,6 +602,11 @@ impl<F: File> Sequencer<F> {
         self.intake.is_between_transactions()
     }
 
+    /// Whether a transaction in progress has been streamed, which another sender would have to send anew.
+    pub fn has_streamed(&self) -> bool {
+        self.intake.has_streamed()
+    }
+
     /// Changes that are received and not committed.
     pub fn depth(&self) -> u64 {
         let early = if matches!(self.state, State::Early { .. }) { self.intake.only_streamed() } else { None };

@@ -10,7 +10,6 @@ const LIMITS: Limits = Limits {
     least_backlog: 2 * RECORD_SIZE,
     first: 190,
     usual: 6 * RECORD_SIZE,
-    sparse: 1250,
     largest: 20 * RECORD_SIZE,
     result: 10 * RECORD_SIZE,
     farthest: 30 * RECORD_SIZE,
@@ -56,6 +55,9 @@ impl World<'_> {
             catch_up.under_way.push_back(range);
         }
         if let Some(&range) = catch_up.under_way.front() {
+            if range.streams {
+                saw("range that streams");
+            }
             self.sent = self.sent.max(range.upto);
             self.session.incoming = publisher::range(self.history, range);
             catch_up.was_empty = self.session.incoming.is_empty();

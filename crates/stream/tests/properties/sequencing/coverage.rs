@@ -7,6 +7,7 @@ const PATHS: &[&str] = &[
     "back to the walsender",
     "range read",
     "range refused",
+    "range that streams",
     "batch of several",
     "begin put off",
     "commit lost in a crash",

@@ -31,17 +31,17 @@ struct Decoder<'a> {
 
 /// Leaves out what commits before `start`. Each item comes with how far the log had been read by then.
 pub fn stream(history: &History, start: Lsn) -> VecDeque<(Lsn, Sent)> {
-    decode(history, start, None)
+    decode(history, start, None, true)
 }
 
-/// What the SQL functions return. They stop after the record that reaches the range's end, and stream nothing.
+/// What the SQL functions return. They stop after the record that reaches the range's end.
 pub fn range(history: &History, range: Range) -> VecDeque<(Lsn, Sent)> {
-    let mut sent = decode(history, range.from, Some(range.upto));
+    let mut sent = decode(history, range.from, Some(range.upto), range.streams);
     sent.retain(|(_, item)| matches!(item, Sent::Data(_)));
     sent
 }
 
-fn decode(history: &History, start: Lsn, upto: Option<Lsn>) -> VecDeque<(Lsn, Sent)> {
+fn decode(history: &History, start: Lsn, upto: Option<Lsn>, streams: bool) -> VecDeque<(Lsn, Sent)> {
     let mut decoder = Decoder { history, announced: BTreeSet::new(), sent: VecDeque::new(), reached: start };
     let mut in_progress: HashMap<u32, Pending> = HashMap::new();
     for (id, &(xid, record)) in history.log.iter().enumerate() {
@@ -61,7 +61,7 @@ fn decode(history: &History, start: Lsn, upto: Option<Lsn>) -> VecDeque<(Lsn, Se
                 }
             }
             _ if !is_sent => {}
-            Record::Overflow if upto.is_some() => {}
+            Record::Overflow if !streams => {}
             Record::Overflow => decoder.block(xid, pending),
             Record::Commit(commit) => decoder.commit(xid, commit, pending),
         }
