@@ -78,12 +78,20 @@ pub fn server(install: rig::Install, more: &[(&str, &str)]) -> Cluster {
 }
 
 /// Of all its processes that have ended, and those that still run.
-pub fn server_cpu(server: &Cluster, db: &Db) -> f64 {
-    let postmaster = std::fs::read_to_string(server.path("data/postmaster.pid")).expect("a running server");
-    let stat = std::fs::read_to_string(format!("/proc/{}/stat", postmaster.lines().next().expect("a pid")))
-        .expect("a postmaster");
-    let ticks = stat.rsplit(") ").next().expect("fields").split(' ').skip(13).take(2);
-    let ended: f64 = ticks.map(|ticks| ticks.parse::<f64>().expect("a number") / 100.0).sum();
-    let pids = db.rows("SELECT pid FROM pg_stat_activity");
-    ended + pids.iter().filter_map(|pid| rig::cpu_seconds(pid.parse().ok()?)).sum::<f64>()
+pub fn server_cpu(server: &Cluster) -> f64 {
+    let pid_file = std::fs::read_to_string(server.path("data/postmaster.pid")).expect("a running server");
+    let postmaster = pid_file.lines().next().expect("a pid");
+    let read = |file: &str| std::fs::read_to_string(format!("/proc/{postmaster}/{file}")).expect("a postmaster");
+    let children = || read(&format!("task/{postmaster}/children"));
+    loop {
+        let pids = children();
+        let stat = read("stat");
+        let ticks = stat.rsplit(") ").next().expect("fields").split(' ').skip(13).take(2);
+        let ended: f64 = ticks.map(|ticks| ticks.parse::<f64>().expect("a number") / 100.0).sum();
+        let running: f64 = pids.split_whitespace().filter_map(|pid| rig::cpu_seconds(pid.parse().ok()?)).sum();
+        // One that has ended meanwhile may be in neither sum, or in both.
+        if children() == pids {
+            return ended + running;
+        }
+    }
 }

@@ -95,7 +95,7 @@ fn round(
         }
         let copy = cluster.db("postgres");
         source.awaits("SELECT count(*) FROM pg_replication_slots WHERE active", "0");
-        let publisher_before = contender::server_cpu(&publisher, &source);
+        let publisher_before = contender::server_cpu(&publisher);
         contender.switch(&copy, true);
         rig::until("there is a worker", || !contender::workers(&copy).is_empty());
         let began = Instant::now();
@@ -114,7 +114,7 @@ fn round(
             std::thread::sleep(Duration::from_millis(10));
         }
         let wall = began.elapsed().as_secs_f64();
-        let publisher_cpu = contender::server_cpu(&publisher, &source) - publisher_before;
+        let publisher_cpu = contender::server_cpu(&publisher) - publisher_before;
         let figures = Figures { wall, cpu: seen.values().sum(), publisher_cpu, megabytes };
         assert!(digests(&copy) == expected, "{} has other rows after {}", contender.name(), workload.name);
         figures

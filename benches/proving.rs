@@ -23,11 +23,11 @@ pub fn audit() {
     let (publisher, subscriber) = clone_of_pgbench("20", ", audit => '0'");
     let source = publisher.db("postgres");
     let copy = subscriber.db("postgres");
-    let before = server_cpu(&publisher, &source);
+    let before = server_cpu(&publisher);
     source.run(
         "SET max_parallel_workers_per_gather = 0; SELECT sum(hashtextextended(r::text, 0)) FROM pgbench_accounts r",
     );
-    let scanned = server_cpu(&publisher, &source);
+    let scanned = server_cpu(&publisher);
     let began = Instant::now();
     copy.run("SELECT receiver.alter('s', audit => '1 s')");
     let mut oldest = 0.0_f64;
@@ -36,7 +36,7 @@ pub fn audit() {
         oldest = oldest.max(source.one(age).parse().expect("seconds"));
         std::thread::sleep(std::time::Duration::from_millis(50));
     }
-    let cpu = server_cpu(&publisher, &source) - scanned;
+    let cpu = server_cpu(&publisher) - scanned;
     println!(
         "audit of 2,000,000 rows: {cpu:.1} s of the publisher's CPU, {:.1}x one hashing scan, over {:.0} s; oldest snapshot {oldest:.2} s",
         cpu / (scanned - before),

@@ -59,10 +59,10 @@ const SHOP: &str = "CREATE TABLE customers(id int PRIMARY KEY, name text, balanc
     INSERT INTO customers SELECT g, md5(g::text), 0 FROM generate_series(1, 30000) g;
     INSERT INTO stock SELECT g, 1000, md5(g::text) FROM generate_series(1, 50000) g";
 /// Takes an order of five lines, and ships an earlier one.
-const ORDER: &str = "INSERT INTO orders VALUES (g, g * 7919 % 30000 + 1, 'new', timestamptz '2026-01-01' + g * interval '1 s');
-    INSERT INTO lines SELECT g * 5 + l, g, (g * 5 + l) * 104729 % 50000 + 1, l * 1.5 FROM generate_series(0, 4) l;
-    UPDATE stock SET on_hand = on_hand - 1 WHERE id = ANY (ARRAY(SELECT (g * 5 + l) * 104729 % 50000 + 1 FROM generate_series(0, 4) l));
-    UPDATE customers SET balance = balance + 15 WHERE id = g * 7919 % 30000 + 1; INSERT INTO to_ship VALUES (g);
+const ORDER: &str = "INSERT INTO orders VALUES (g, g::bigint * 7919 % 30000 + 1, 'new', timestamptz '2026-01-01' + g * interval '1 s');
+    INSERT INTO lines SELECT g * 5 + l, g, (g * 5 + l)::bigint * 104729 % 50000 + 1, l * 1.5 FROM generate_series(0, 4) l;
+    UPDATE stock SET on_hand = on_hand - 1 WHERE id = ANY (ARRAY(SELECT (g * 5 + l)::bigint * 104729 % 50000 + 1 FROM generate_series(0, 4) l));
+    UPDATE customers SET balance = balance + 15 WHERE id = g::bigint * 7919 % 30000 + 1; INSERT INTO to_ship VALUES (g);
     DELETE FROM to_ship WHERE id = g - 1000; UPDATE orders SET state = 'shipped' WHERE id = g - 1000";
 
 const IDENTITY_FULL: &str = "ALTER TABLE sales REPLICA IDENTITY FULL";
