@@ -26,6 +26,8 @@ pub enum Kind {
     Reconnect,
     /// A table's values cannot be taken in binary.
     NeedsText,
+    /// A transaction with a savepoint cannot be taken while it is in progress.
+    NeedsCommitted,
     /// No fault: the work is to be done again once the publisher has answered a question.
     Unanswered,
 }
@@ -109,7 +111,13 @@ impl Error {
     /// Whether another attempt may succeed with nobody's help.
     pub fn passes_by_itself(&self) -> bool {
         match self.kind {
-            Kind::Network | Kind::Timeout | Kind::Ended | Kind::Reconnect | Kind::NeedsText | Kind::Unanswered => true,
+            Kind::Network
+            | Kind::Timeout
+            | Kind::Ended
+            | Kind::Reconnect
+            | Kind::NeedsText
+            | Kind::NeedsCommitted
+            | Kind::Unanswered => true,
             Kind::Protocol | Kind::Gap | Kind::Setup => false,
             // A trigger may choose any code, and asks for another attempt with the usual ones.
             _ if self.is_users_own => self.is_any(&[
@@ -211,7 +219,10 @@ impl fmt::Display for Error {
 
 impl From<stream::Malformed> for Error {
     fn from(malformed: stream::Malformed) -> Error {
-        Error::protocol(malformed)
+        match malformed {
+            stream::Malformed::StreamedSubtransaction => Error::new(Kind::NeedsCommitted, malformed.to_string()),
+            _ => Error::protocol(malformed),
+        }
     }
 }
 

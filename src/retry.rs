@@ -110,7 +110,7 @@ pub fn end_reason(error: &Error) -> &'static str {
         Kind::Gap => "gap",
         Kind::Setup => "setup",
         Kind::Local => "apply_error",
-        Kind::Reconnect | Kind::NeedsText | Kind::Unanswered => "restarted",
+        Kind::Reconnect | Kind::NeedsText | Kind::NeedsCommitted | Kind::Unanswered => "restarted",
     }
 }
 

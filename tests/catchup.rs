@@ -70,7 +70,7 @@ fn a_large_transaction_is_streamed_by_a_range_and_one_that_is_still_open_by_the_
         let bulk = |from: usize| {
             format!("INSERT INTO x SELECT g + {from}, repeat('x', 1800) FROM generate_series(1, 12000) g")
         };
-        t.source.run(&format!("BEGIN; {}; SAVEPOINT s; {}; ROLLBACK TO s; COMMIT", bulk(0), bulk(20_000)));
+        t.source.run(&bulk(0));
         let open = t.source.another();
         open.run(&format!("BEGIN; {}", bulk(40_000)));
         t.source.run("INSERT INTO journal VALUES (1)");
@@ -84,6 +84,21 @@ fn a_large_transaction_is_streamed_by_a_range_and_one_that_is_still_open_by_the_
         let log = t.publisher.log();
         assert!(log.lines().any(|line| line.contains("pg_logical_slot_get") && line.contains("'streaming'")));
     }
+}
+
+#[test]
+fn rows_of_a_savepoint_that_is_older_than_the_range_go_with_its_rollback() {
+    let t = stopped(&[("logical_decoding_work_mem", "2MB")], Install::ours(), "");
+    t.source.run(
+        "BEGIN; INSERT INTO x VALUES (0); SAVEPOINT s; INSERT INTO x SELECT g, repeat('r', 100) FROM generate_series(1, 35000) g;
+         ROLLBACK TO s; INSERT INTO x VALUES (-1); COMMIT",
+    );
+    t.source.run("BEGIN; SAVEPOINT s; INSERT INTO journal SELECT generate_series(1, 90000); RELEASE s; COMMIT");
+    t.call("start", "");
+    t.sync();
+    t.same(&["x", "journal"]);
+    assert_eq!(t.status("last_error"), "");
+    assert_eq!(t.copy.one("SELECT count(*) FROM receiver.sessions WHERE end_reason = 'restarted'"), "1");
 }
 
 #[test]

@@ -242,15 +242,38 @@ fn a_transaction_in_progress_is_applied_early_and_kept_only_if_it_commits_whole(
     t.subscribe("");
     let early = || t.subscriber.log().matches("was applied early").count();
     let load = t.source.another();
-    for ending in ["COMMIT", "ROLLBACK TO half; COMMIT", "ROLLBACK"] {
+    for ending in ["COMMIT", "ROLLBACK", "SAVEPOINT s; DELETE FROM x; ROLLBACK TO s; COMMIT"] {
         t.backlog(&["TRUNCATE x"]);
-        load.run("BEGIN; INSERT INTO x VALUES (0); SAVEPOINT half; INSERT INTO x SELECT g, g FROM generate_series(1, 20000) g");
+        load.run("BEGIN; INSERT INTO x VALUES (0); INSERT INTO x SELECT g, g FROM generate_series(1, 20000) g");
         t.source.run("CHECKPOINT");
         t.copy.awaits("SELECT pg_relation_size('x') > 0, (SELECT count(*) FROM x)", "t|0");
         load.run(ending);
         t.sync();
         t.same(&["x"]);
         assert_eq!(early(), 1, "{ending}");
+    }
+}
+
+/// The publisher spills what was written before the stream began, streams it later, and says nothing of its rollback.
+#[test]
+fn rows_of_a_savepoint_that_is_older_than_the_stream_go_with_its_rollback() {
+    for publisher in [Install::ours(), Install::named("NEWEST_PG_BIN")] {
+        let t = Link::new(publisher, &[("logical_decoding_work_mem", "2MB")]);
+        t.both(TABLE);
+        t.subscribe("decoders => 0");
+        let load = t.source.another();
+        load.run(
+            "BEGIN; INSERT INTO x VALUES (0); SAVEPOINT s; INSERT INTO x SELECT g, g FROM generate_series(1, 30000) g",
+        );
+        t.source.run("INSERT INTO x VALUES (-1)");
+        t.sync();
+        t.backlog(&["INSERT INTO x VALUES (-2)"]);
+        load.run("INSERT INTO x VALUES (-3)");
+        t.source.run("INSERT INTO x VALUES (-4)");
+        t.sync();
+        load.run("ROLLBACK TO s; INSERT INTO x VALUES (-5); COMMIT");
+        t.sync();
+        assert_eq!(t.copy.rows("SELECT id FROM x ORDER BY 1"), ["-5", "-4", "-2", "-1", "0"]);
     }
 }
 

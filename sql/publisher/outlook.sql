@@ -6,6 +6,7 @@
           (SELECT nullif(datconnlimit, -1) - pg_stat_get_db_numbackends(oid) FROM pg_database WHERE oid = s.datoid),
           (SELECT rolconnlimit - (SELECT count(*) FROM pg_stat_get_activity(NULL) WHERE usesysid = r.oid)
            FROM pg_roles r WHERE rolname = session_user AND rolconnlimit >= 0)),
+    EXISTS (SELECT FROM pg_stat_get_activity(NULL) WHERE datid = s.datoid AND backend_xid IS NOT NULL),
     extract(epoch FROM pg_postmaster_start_time()),
     CASE
         WHEN restart_lsn IS NULL OR wal_status = 'lost' THEN 'the slot is lost'

@@ -61,10 +61,10 @@ impl Pipeline {
         }
     }
 
-    /// Takes steps until there is none. `is_awaited` says that the publisher waits for an acknowledgement.
-    pub fn drain(&mut self, is_awaited: bool) -> Result {
+    /// Takes steps until there is none.
+    pub fn drain(&mut self, forbids_early: bool) -> Result {
         let hold = self.applier.subscription.key().with(|entry| entry.requests.hold.map(|hold| hold.at));
-        let conditions = Conditions { now: Instant::now(), clock: xact::now(), hold, is_awaited };
+        let conditions = Conditions { now: Instant::now(), clock: xact::now(), hold, forbids_early };
         self.batch_began = conditions.now;
         self.sequencer.set_memory(settings::batch_memory());
         if self.expects_collisions {

@@ -26,6 +26,7 @@ record! {
         pub active_pid: Option<i32>,
         pub free_slots: i32,
         pub free_connections: i32,
+        pub has_writers: bool,
         /// Tells this run of this server from any other that the conninfo may lead to.
         pub server: String,
         pub obstacle: Option<String>,

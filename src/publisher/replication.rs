@@ -199,7 +199,21 @@ pub fn set_failover(walsender: &mut Connection, slot: &str, failover: bool) -> R
     walsender.query(&format!("ALTER_REPLICATION_SLOT {} (FAILOVER {failover})", quoted(slot)), &[]).map(drop)
 }
 
-pub fn plugin_options(subscription: &Subscription, major: i32, binary: bool) -> BTreeMap<String, String> {
+/// What a worker asks the plugin for, until it meets something that cannot come that way.
+#[derive(Clone, Copy)]
+pub struct Wire {
+    pub binary: bool,
+    /// Large transactions are sent while they are in progress.
+    pub streams: bool,
+}
+
+impl Default for Wire {
+    fn default() -> Wire {
+        Wire { binary: true, streams: true }
+    }
+}
+
+pub fn plugin_options(subscription: &Subscription, major: i32, wire: Wire) -> BTreeMap<String, String> {
     let publications = list(&subscription.publications, |name| quoted(name));
     let captures = subscription.capture_secret.is_some();
     let mut options = BTreeMap::new();
@@ -210,7 +224,7 @@ pub fn plugin_options(subscription: &Subscription, major: i32, binary: bool) -> 
         set("publication_names", &publications);
         set("proto_version", "1");
         if major >= 14 {
-            set("binary", &binary.to_string());
+            set("binary", &wire.binary.to_string());
             if captures {
                 set("messages", "true");
             } else {
@@ -228,11 +242,12 @@ pub fn plugin_options(subscription: &Subscription, major: i32, binary: bool) -> 
     options.extend(
         given.map(|(name, value)| (name.clone(), value.as_str().map_or_else(|| value.to_string(), str::to_owned))),
     );
+    options.retain(|name, _| wire.streams || name != "streaming");
     options
 }
 
-pub fn start(walsender: &mut Connection, subscription: &Subscription, from: Lsn, binary: bool) -> Result {
-    let options = plugin_options(subscription, walsender.server_major(), binary);
+pub fn start(walsender: &mut Connection, subscription: &Subscription, from: Lsn, wire: Wire) -> Result {
+    let options = plugin_options(subscription, walsender.server_major(), wire);
     let option = |(name, value): (String, String)| {
         let is_plain = name.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_');
         format!("{} {}", if is_plain { name } else { quoted(&name) }, literal(&value))

@@ -11,7 +11,7 @@ use crate::pg::tempfile::TempFile;
 use crate::pg::text::literal;
 use crate::publisher::Publisher;
 use crate::publisher::decoder::{self, Decoder, Outlook, Progress, refusal};
-use crate::publisher::replication::{self, System};
+use crate::publisher::replication::{self, System, Wire};
 use crate::row::first;
 use crate::{failpoint, settings};
 use std::collections::{BTreeMap, VecDeque};
@@ -150,6 +150,8 @@ pub struct CatchUp {
     /// The publisher has no free slot, so the next decoder that is done goes.
     owes_slot: bool,
     is_sending: bool,
+    /// A transaction that had written was open in the publisher's database, at some look.
+    has_seen_writers: bool,
     /// Of asking for a range. The next read reports it.
     failure: Option<Error>,
 }
@@ -161,15 +163,16 @@ impl CatchUp {
         keeper: Connection,
         prepared: Prepared,
         from: Lsn,
-        binary: bool,
+        wire: Wire,
     ) -> CatchUp {
         let Prepared { outlook, decoders } = prepared;
-        let options = replication::plugin_options(subscription, keeper.server_major(), binary);
+        let options = replication::plugin_options(subscription, keeper.server_major(), wire);
         let now = Instant::now();
         let mut catch_up = CatchUp {
             subscription: Rc::clone(subscription),
             keeper,
             ranges: Ranges::new(Limits::default(), from, outlook.restart, outlook.flushed),
+            has_seen_writers: outlook.has_writers,
             outlook,
             question: None,
             look_at: now + LOOK_EVERY,
@@ -193,6 +196,11 @@ impl CatchUp {
 
     pub fn publisher_lsn(&self) -> Lsn {
         self.outlook.flushed
+    }
+
+    /// Whether the ranges may end within a transaction, which the walsender would then send anew.
+    pub fn may_end_within_transaction(&self) -> bool {
+        self.has_seen_writers
     }
 
     pub fn is_over(&self) -> bool {
@@ -309,6 +317,7 @@ impl CatchUp {
             return Err(refusal("another has moved the slot"));
         }
         self.ranges.extend(outlook.flushed);
+        self.has_seen_writers |= outlook.has_writers && !self.ranges.has_streamed();
         self.owes_slot = outlook.free_slots < 1 && self.idle.pop_front().is_none();
         let is_short = self.decoders() < self.subscription.decoders && self.opening.is_none();
         if is_short && outlook.room() > 0 && Instant::now() >= self.open_at {

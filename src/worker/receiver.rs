@@ -66,7 +66,9 @@ pub fn run(key: Key) -> Result<Outcome> {
         if let Err(second) = xact::transaction(|| history::close_session(key.id, end, reason, Some(&error))) {
             report::log(format!("could not record the end of a session: {}", second.message));
         }
-        if retry::needs_text(&error) && !std::mem::replace(&mut memory.needs_text, true) {
+        if retry::needs_text(&error) && std::mem::take(&mut memory.wire.binary)
+            || error.kind == Kind::NeedsCommitted && std::mem::take(&mut memory.wire.streams)
+        {
             continue;
         }
         if error.kind == Kind::Reconnect && process::is_retiring()

@@ -12,6 +12,7 @@ use crate::catalog::{history, progress};
 use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::{process, report, xact};
+use crate::publisher::replication::Wire;
 use crate::{failpoint, settings};
 use std::convert::Infallible;
 use std::rc::Rc;
@@ -33,7 +34,7 @@ const STANDBY_NAP: Duration = Duration::from_millis(1);
 /// What a worker keeps from one session to the next.
 #[derive(Default)]
 pub struct Memory {
-    pub needs_text: bool,
+    pub wire: Wire,
     /// The error of this server's that the last session ended with.
     pub failure: Option<Error>,
     copier: Copier,
@@ -56,7 +57,7 @@ struct Session<'a> {
     subscription: Rc<Subscription>,
     pipeline: Pipeline,
     standbys: Standbys,
-    binary: bool,
+    wire: Wire,
     urgency: Urgency,
     paused_since: Option<Instant>,
     lookout: &'a mut Lookout,
@@ -68,17 +69,17 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
     process::show_activity("connecting", true);
     xact::transaction(|| history::open_session(key.id, key.with(|entry| entry.status.applied_lsn)))?;
     let failed_in_stream = std::mem::take(&mut memory.was_streaming);
-    let binary = !memory.needs_text;
+    let wire = memory.wire;
     let lookout = memory.lookout.get_or_insert_with(|| Lookout::new(Instant::now()));
     // A stream that stops at its first transaction should not have ranges decoded at each attempt.
     let may_use_ranges = lookout.may_ask(Instant::now()) && memory.failure.is_none();
-    let started = start::start(subscription, binary, may_use_ranges)?;
+    let started = start::start(subscription, wire, may_use_ranges)?;
     let position = progress::to_start_from(started.position).unwrap_or_default();
     let stored_by = xact::last_commit();
     xact::transaction(|| history::set_session_start(key.id, position))?;
     let mut applier = Applier::new(Rc::clone(subscription), started.publisher)?;
     applier.trust_reviews_until(started.reviewed_until);
-    if subscription.stream().announces_tables && binary {
+    if subscription.stream().announces_tables && wire.binary {
         applier.expect_binary(started.walsender.server_major());
     }
     let now = Instant::now();
@@ -97,7 +98,7 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
         subscription: Rc::clone(subscription),
         pipeline,
         standbys,
-        binary,
+        wire,
         urgency: Urgency::None,
         paused_since: None,
         lookout,
@@ -122,6 +123,8 @@ pub fn run(subscription: &Rc<Subscription>, memory: &mut Memory) -> Result<Infal
             None => now.elapsed() >= Duration::from_secs(1),
         });
         let has_read = match session.read() {
+            // What has been streamed so far would be applied in vain.
+            Err(error) if error.kind == Kind::NeedsCommitted => return session.pipeline.drain(true).and(Err(error)),
             // What arrived whole before a bad message, or before the end, is still applied.
             Err(error) if error.kind != Kind::Local => return session.drain().and(Err(error)),
             read => read?,
@@ -172,7 +175,7 @@ impl Session<'_> {
             }
             Some(Source::Ranges(catch_up)) => match catch_up.read(sequencer) {
                 Ok(taken) => taken,
-                Err(error) if error.kind == Kind::Local => return Err(error),
+                Err(error) if matches!(error.kind, Kind::Local | Kind::NeedsCommitted) => return Err(error),
                 Err(error) => {
                     self.refused(&error);
                     return self.leave_ranges().map(|()| true);
@@ -195,7 +198,7 @@ impl Session<'_> {
 
     fn read_ranges(&mut self, keeper: Connection, prepared: Prepared) {
         let from = self.pipeline.sequencer.hand_over();
-        let catch_up = CatchUp::start(&self.subscription, keeper, prepared, from, self.binary);
+        let catch_up = CatchUp::start(&self.subscription, keeper, prepared, from, self.wire);
         self.source = Some(Source::Ranges(Box::new(catch_up)));
     }
 
@@ -259,12 +262,14 @@ impl Session<'_> {
         self.store_and_flush(Urgency::Asked)?;
         let mut connection = catch_up.finish(self.pipeline.sequencer.acks.positions().flushed)?;
         // The slot has to be no further on than what is stored, and not merely than what has been received.
-        start::open_stream(&self.subscription, &mut connection, self.pipeline.sequencer.position(), from, self.binary)?;
+        start::open_stream(&self.subscription, &mut connection, self.pipeline.sequencer.position(), from, self.wire)?;
         self.stream_from(connection)
     }
 
     fn drain(&mut self) -> Result {
-        self.pipeline.drain(self.urgency == Urgency::Asked || settings::sync_mode())
+        let may_be_in_vain =
+            matches!(&self.source, Some(Source::Ranges(ranges)) if ranges.may_end_within_transaction());
+        self.pipeline.drain(self.urgency == Urgency::Asked || settings::sync_mode() || may_be_in_vain)
     }
 
     fn store_and_flush(&mut self, urgency: Urgency) -> Result {

@@ -15,7 +15,7 @@ use crate::error::{Error, Kind, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::text::{self, literal};
 use crate::pg::{origin, process, report, spi, table, xact};
-use crate::publisher::replication::{self, Snapshot, System};
+use crate::publisher::replication::{self, Snapshot, System, Wire};
 use crate::publisher::{Publisher, catalog, retention};
 use crate::schema::{Ddl, capture, changeover, review};
 use crate::sqlstate;
@@ -39,7 +39,7 @@ pub struct Started {
     pub reviewed_until: Lsn,
 }
 
-pub fn start(subscription: &Rc<Subscription>, binary: bool, may_use_ranges: bool) -> Result<Started> {
+pub fn start(subscription: &Rc<Subscription>, wire: Wire, may_use_ranges: bool) -> Result<Started> {
     let key = subscription.key();
     require_usable(subscription)?;
     let publisher = Publisher::of(subscription)?;
@@ -111,7 +111,7 @@ pub fn start(subscription: &Rc<Subscription>, binary: bool, may_use_ranges: bool
         if may_use_ranges { catchup::prepare_at_start(subscription, &mut walsender, position, end) } else { Ok(None) };
     let confirmed = match &ranges {
         Ok(Some(prepared)) => prepared.confirmed(),
-        _ => open_stream(subscription, &mut walsender, position, position, binary)?,
+        _ => open_stream(subscription, &mut walsender, position, position, wire)?,
     };
     let start = position.max(confirmed);
     if start != position {
@@ -242,7 +242,7 @@ pub fn open_stream(
     walsender: &mut Connection,
     position: Lsn,
     received: Lsn,
-    binary: bool,
+    wire: Wire,
 ) -> Result<Lsn> {
     let name = &subscription.slot_name;
     let mut confirmed = Lsn::NONE;
@@ -259,15 +259,16 @@ pub fn open_stream(
         confirmed = slot.confirmed;
     }
     let from = progress::to_start_from(position).unwrap_or_default();
-    replication::start(walsender, subscription, progress::to_start_from(received).unwrap_or_default(), binary)
-        .map_err(|error| match (error.kind, error.code.as_str()) {
+    replication::start(walsender, subscription, progress::to_start_from(received).unwrap_or_default(), wire).map_err(
+        |error| match (error.kind, error.code.as_str()) {
             (Kind::Publisher, sqlstate::UNDEFINED_OBJECT | sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE)
                 if error.message.contains(name.as_str()) =>
             {
                 gap(subscription, error.message.clone())
             }
             _ => error,
-        })?;
+        },
+    )?;
     // The server would start from the slot's position without a word, if that is ahead.
     let confirmed = walsender.slot_position().unwrap_or(confirmed);
     if from != Lsn::NONE && confirmed > from {

@@ -140,6 +140,11 @@ impl Ranges {
         }
     }
 
+    /// Whether the last range has been assigned, and streams.
+    pub fn has_streamed(&self) -> bool {
+        self.has_streamed
+    }
+
     pub fn are_under_way(&self) -> bool {
         !self.under_way.is_empty()
     }

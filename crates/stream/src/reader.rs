@@ -18,6 +18,8 @@ pub enum Malformed {
     Invalid(&'static str),
     #[error("{0}")]
     OutOfOrder(&'static str),
+    #[error("a transaction in progress has a savepoint, so the stream starts again and takes only committed ones")]
+    StreamedSubtransaction,
 }
 
 impl From<bytes::TryGetError> for Malformed {

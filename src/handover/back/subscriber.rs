@@ -70,16 +70,17 @@ fn subscribe(subscription: &Subscription, old: &mut Connection) -> Result {
     }
     let major = old.server_major();
     let mut run = |sql: String| old.query(&sql, &[]).map(drop);
+    // With streaming, the default from 18 on, rows that were rolled back to a savepoint may be applied.
     if !is_superuser {
         // A warning would be logged with the statement around it, so the one that has the conninfo does not connect.
         run(format!(
-            "CREATE SUBSCRIPTION {name} CONNECTION 'password=none' PUBLICATION {name} WITH (connect = false, slot_name = '{name}')"
+            "CREATE SUBSCRIPTION {name} CONNECTION 'password=none' PUBLICATION {name} WITH (connect = false, streaming = off, slot_name = '{name}')"
         ))?;
         return run(with_conninfo(&format!("ALTER SUBSCRIPTION {name} CONNECTION %L")));
     }
     let as_own_role = if major >= 16 && has_forced_security { ", run_as_owner, password_required = false" } else { "" };
     let create = format!(
-        "CREATE SUBSCRIPTION {name} CONNECTION %L PUBLICATION {name} WITH (create_slot = false, copy_data = false, enabled = false{as_own_role})"
+        "CREATE SUBSCRIPTION {name} CONNECTION %L PUBLICATION {name} WITH (create_slot = false, copy_data = false, enabled = false, streaming = off{as_own_role})"
     );
     run(format!("SET LOCAL log_min_messages = panic; {}", with_conninfo(&create)))?;
     if major < 16 || has_forced_security {

@@ -2,6 +2,9 @@
 //!
 //! A large transaction is streamed in blocks while it is still in progress, between others. Its blocks are kept until it
 //! commits. A raw stream says where a transaction commits only at its end.
+//!
+//! What a subtransaction has streamed is never kept. If the publisher had spilled those changes before it streamed them, it
+//! sends no word of their rollback, in every version from 14 to 18. The stream then has to start again without streaming.
 use super::body::Body;
 use super::two_phase::{Outcome, Stage};
 use crate::message::{Begin, Commit, Content, Envelope, Message, Role, SQL, TwoPhase};
@@ -125,6 +128,9 @@ impl<F: File> Intake<F> {
 
     #[inline]
     fn keep(&mut self, content: Content<'_>) -> Result<(), Malformed> {
+        if matches!(self.open, Open::Block(xid) if content.subxid != Some(xid)) {
+            return Err(Malformed::StreamedSubtransaction);
+        }
         let spill_at = self.spill_at;
         let body = match (self.open_body(), content.role) {
             (Some(body), _) => body,
@@ -183,9 +189,7 @@ impl<F: File> Intake<F> {
             }
             (Message::StreamStop, Open::Block(_)) => self.open = Open::Nothing,
             (Message::StreamAbort { xid, subxid }, Open::Nothing) if xid == subxid => drop(self.streamed.remove(&xid)),
-            (Message::StreamAbort { xid, subxid }, Open::Nothing) => {
-                self.streamed.get_mut(&xid).into_iter().for_each(|body| body.abort(subxid));
-            }
+            (Message::StreamAbort { .. }, Open::Nothing) => {}
             (Message::StreamCommit { xid, commit }, Open::Nothing) => {
                 let body = self.streamed.remove(&xid).ok_or(never_began)?;
                 return Ok(Some(Transaction { xid, commit, body, two_phase: None }));

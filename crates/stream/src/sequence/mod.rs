@@ -64,8 +64,8 @@ pub struct Conditions {
     pub clock: i64,
     /// Transactions that commit here or later wait.
     pub hold: Option<Lsn>,
-    /// The publisher waits for an acknowledgement, which early apply would keep from it.
-    pub is_awaited: bool,
+    /// Early apply would keep an acknowledgement from a publisher that waits for it, or may well be in vain.
+    pub forbids_early: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -133,7 +133,6 @@ enum State {
     Early {
         cursor: Cursor,
         xid: u32,
-        aborts: usize,
         heard_at: Instant,
     },
     /// The transaction that was being applied as it arrived will be sent anew.
@@ -395,7 +394,7 @@ impl<F: File> Sequencer<F> {
             && !one_by_one
             && skip.is_none_or(|lsn| lsn < self.done)
             && conditions.hold.is_none()
-            && !conditions.is_awaited
+            && !conditions.forbids_early
     }
 
     fn start_early(&mut self, conditions: &Conditions) -> Option<Step<'_>> {
@@ -404,7 +403,7 @@ impl<F: File> Sequencer<F> {
         if is_discouraged || body.changes == 0 || !self.allows_early(conditions) {
             return None;
         }
-        self.state = State::Early { cursor: Cursor::default(), xid, aborts: body.aborts(), heard_at: conditions.now };
+        self.state = State::Early { cursor: Cursor::default(), xid, heard_at: conditions.now };
         self.unflushed = 0;
         let at = CommitAt::InProgress;
         let origin = body.origin.as_deref();
@@ -419,15 +418,10 @@ impl<F: File> Sequencer<F> {
     }
 
     fn go_on_early(&mut self, conditions: &Conditions) -> Option<Step<'_>> {
-        let State::Early { mut cursor, xid, aborts, heard_at } = self.state else { return None };
-        let is_as_applied = |other: u32, body: &Body<F>| other == xid && body.aborts() == aborts;
+        let State::Early { mut cursor, xid, heard_at } = self.state else { return None };
         let is_next = match self.queue.front() {
-            Some(first) => {
-                first.two_phase.is_none()
-                    && is_as_applied(first.xid, &first.body)
-                    && first.commit.commit_lsn >= self.done
-            }
-            None => self.intake.only_streamed().is_some_and(|(other, body)| is_as_applied(other, body)),
+            Some(first) => first.two_phase.is_none() && first.xid == xid && first.commit.commit_lsn >= self.done,
+            None => self.intake.only_streamed().is_some_and(|(other, _)| other == xid),
         };
         if !is_next || !self.allows_early(conditions) {
             return Some(self.give_up_early(xid, conditions.now));
@@ -440,11 +434,9 @@ impl<F: File> Sequencer<F> {
         self.has_yielded = self.unflushed >= TURN;
         if !self.has_yielded && self.body()?.advance(&mut cursor) {
             self.unflushed += cursor.offset - before;
-            self.state = State::Early { cursor, xid, aborts, heard_at: conditions.now };
+            self.state = State::Early { cursor, xid, heard_at: conditions.now };
             return self.body()?.message(cursor).map(Step::Apply);
         }
-        // What a subtransaction has rolled back is no backlog.
-        self.state = State::Early { cursor, xid, aborts, heard_at };
         if self.intake.is_between_transactions() && conditions.now - heard_at > EARLY_PATIENCE {
             return Some(self.give_up_early(xid, conditions.now));
         }

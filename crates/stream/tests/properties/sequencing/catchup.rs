@@ -59,7 +59,8 @@ impl World<'_> {
                 saw("range that streams");
             }
             self.sent = self.sent.max(range.upto);
-            self.session.incoming = publisher::range(self.history, range);
+            self.session.incoming =
+                publisher::range(self.history, Range { streams: range.streams && self.streams, ..range });
             catch_up.was_empty = self.session.incoming.is_empty();
         } else if catch_up.ranges.are_over() {
             self.leave_ranges("back to the walsender");
@@ -69,7 +70,7 @@ impl World<'_> {
     pub(super) fn leave_ranges(&mut self, path: &'static str) {
         if self.session.catch_up.take().is_some() {
             saw(path);
-            self.session.incoming = publisher::stream(self.history, self.session.sequencer.hand_over());
+            self.session.incoming = publisher::stream(self.history, self.session.sequencer.hand_over(), self.streams);
         }
     }
 }

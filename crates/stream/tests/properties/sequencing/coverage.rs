@@ -27,7 +27,7 @@ const PATHS: &[&str] = &[
     "read from a file",
     "skipped",
     "stopped",
-    "streamed subtransaction aborted",
+    "streamed subtransaction refused",
     "transient fault",
 ];
 

@@ -22,10 +22,10 @@ use publisher::Sent;
 use script::{Event, Remedy, Script};
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
-use stream::Lsn;
 use stream::ack::Urgency;
 use stream::sequence::{Conditions, Policy, Sequencer};
 use stream::spool::File;
+use stream::{Lsn, Malformed};
 
 #[test]
 fn every_transaction_is_applied_once_whole_and_in_order_whatever_happens() {
@@ -88,6 +88,7 @@ struct World<'a> {
     /// The furthest that the publisher has sent, and the furthest that it has been told is flushed.
     sent: Lsn,
     slot: Lsn,
+    streams: bool,
     database: Database,
     session: Session,
     policy: Policy,
@@ -112,13 +113,14 @@ impl<'a> World<'a> {
             history,
             sent: start,
             slot: start,
+            streams: true,
             database,
-            session: Session::new(Sequencer::new(policy, start, memory, now), publisher::stream(history, start)),
+            session: Session::new(Sequencer::new(policy, start, memory, now), publisher::stream(history, start, true)),
             policy,
             memory,
             remedy,
             repaired: BTreeSet::new(),
-            conditions: Conditions { now, clock: 0, hold: None, is_awaited: false },
+            conditions: Conditions { now, clock: 0, hold: None, forbids_early: false },
             fault_in: None,
             dice: script.dice.iter().copied().collect(),
         }
@@ -160,7 +162,7 @@ impl<'a> World<'a> {
                 self.conditions.clock += time.as_micros() as i64;
             }
             Event::Hold(ahead) => self.conditions.hold = ahead.map(|records| Lsn(self.sent.0 + records * RECORD_SIZE)),
-            Event::Awaited(is_awaited) => self.conditions.is_awaited = is_awaited,
+            Event::Awaited(is_awaited) => self.conditions.forbids_early = is_awaited,
             Event::ExpectConflicts => self.session.sequencer.go_row_by_row(),
             Event::FlushLog(all_but) => self.session.sequencer.acks.flushed(self.database.flush(all_but)),
             Event::Fault(steps) => self.fault_in = Some(steps),
@@ -183,12 +185,14 @@ impl<'a> World<'a> {
         let Some((reached, sent)) = self.session.incoming.pop_front() else { return self.next_range() };
         self.sent = self.sent.max(reached);
         match sent {
-            Sent::Data(bytes) => {
-                if bytes[0] == b'A' && bytes[1..5] != bytes[5..9] {
-                    saw("streamed subtransaction aborted");
+            Sent::Data(bytes) => match self.session.sequencer.receive(&bytes, reached, 0) {
+                Err(Malformed::StreamedSubtransaction) => {
+                    saw("streamed subtransaction refused");
+                    assert!(std::mem::take(&mut self.streams));
+                    self.reconnect();
                 }
-                self.session.sequencer.receive(&bytes, reached, 0).unwrap();
-            }
+                received => received.unwrap(),
+            },
             // Keepalives are few, but one always follows the end of the log.
             Sent::Keepalive(_) if self.roll(2) == 0 && !self.session.incoming.is_empty() => {}
             Sent::Keepalive(lsn) => self.session.sequencer.keepalive(lsn),
@@ -202,7 +206,7 @@ impl<'a> World<'a> {
         assert!(self.slot <= stored, "the slot is past the stored position: a gap");
         let start = if self.roll(2) == 0 { stored } else { self.slot };
         let sequencer = Sequencer::new(self.policy, stored, self.memory, self.conditions.now);
-        self.session = Session::new(sequencer, publisher::stream(self.history, start));
+        self.session = Session::new(sequencer, publisher::stream(self.history, start, self.streams));
     }
 
     fn store_idle_position(&mut self, urgency: Urgency) {

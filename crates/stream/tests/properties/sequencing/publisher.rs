@@ -30,8 +30,8 @@ struct Decoder<'a> {
 }
 
 /// Leaves out what commits before `start`. Each item comes with how far the log had been read by then.
-pub fn stream(history: &History, start: Lsn) -> VecDeque<(Lsn, Sent)> {
-    decode(history, start, None, true)
+pub fn stream(history: &History, start: Lsn, streams: bool) -> VecDeque<(Lsn, Sent)> {
+    decode(history, start, None, streams)
 }
 
 /// What the SQL functions return. They stop after the record that reaches the range's end.
@@ -56,7 +56,8 @@ fn decode(history: &History, start: Lsn, upto: Option<Lsn>, streams: bool) -> Ve
             Record::Write { subxid, .. } => pending.rows.push((subxid, id)),
             Record::Abort { subxid } => {
                 pending.rows.retain(|&(owner, _)| owner != subxid);
-                if pending.is_streamed {
+                // That of a subtransaction may be left out.
+                if pending.is_streamed && (subxid == xid || id % 2 == 0) {
                     decoder.send(Message::StreamAbort { xid, subxid });
                 }
             }

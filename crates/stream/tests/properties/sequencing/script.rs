@@ -93,8 +93,8 @@ fn action() -> impl Strategy<Value = Action> {
     prop_oneof![
         5 => vec(row(), 0..3).prop_map(Action::Whole),
         6 => vec(row(), 1..5).prop_map(Action::Write),
-        2 => Just(Action::Savepoint),
-        2 => Just(Action::RollBackToSavepoint),
+        1 => Just(Action::Savepoint),
+        1 => Just(Action::RollBackToSavepoint),
         4 => Just(Action::Overflow),
         3 => Just(Action::Commit),
         1 => Just(Action::Abort),

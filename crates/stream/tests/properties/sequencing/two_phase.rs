@@ -98,7 +98,9 @@ struct Batch {
 /// False once there is no step. `fails` asks for the step to fail, if it is one of preparing.
 fn step(sequencer: &mut Sequencer<MemoryFile>, database: &mut Database, batch: &mut Batch, fails: bool) -> bool {
     let now = Instant::now();
-    let Some(step) = sequencer.next(&Conditions { now, clock: 0, hold: None, is_awaited: false }) else { return false };
+    let Some(step) = sequencer.next(&Conditions { now, clock: 0, hold: None, forbids_early: false }) else {
+        return false;
+    };
     match step {
         Step::Begin(Source { xid, mode, phase, .. }) => {
             assert!(phase != Some(Phase::First) || batch.current.is_none(), "a batch is prepared with it");

@@ -110,7 +110,9 @@ impl World<'_> {
         }
         match current.commit_lsn {
             Some(lsn) => self.check_admission(lsn, current.mode),
-            None => assert!(!self.session.batch.is_open() && !self.conditions.is_awaited, "early apply is in the way"),
+            None => {
+                assert!(!self.session.batch.is_open() && !self.conditions.forbids_early, "early apply is in the way")
+            }
         }
         match current.mode {
             Mode::Park => saw("parked"),
