@@ -70,7 +70,7 @@ cassert)
     # Its bindings would otherwise displace those of Debian's 15 at every change-over.
     export CARGO_TARGET_DIR=$TARGET/cassert
     TARGET=$CARGO_TARGET_DIR
-    on_servers cassert "$@"
+    UNOPTIMIZED=1 on_servers cassert "$@"
     ;;
 soak) MEGABYTES=2000 TRANSACTIONS=1000000 on_servers "${PG:-15}" --include-ignored --nocapture the_long_run memory_is_bounded ;;
 fuzz) PROPTEST_CASES=${CASES:-1000000} PROPTEST_RNG_SEED=${SEED:-$RANDOM} cargo test --locked -p stream --test properties fuzz ;;

@@ -37,8 +37,9 @@ fn no_value_is_dropped_with_its_column_or_its_table() {
     t.call("resync", "'x'");
     t.backlog(&["CREATE TABLE y AS SELECT 0 AS n"]);
     for n in 1..3 {
-        t.backlog(&[&format!("DROP TABLE y; CREATE TABLE y AS SELECT {n} AS n")]);
+        t.backlog(&[&format!("DROP TABLE y; CREATE TABLE y AS SELECT {n} AS n; ALTER TABLE y ADD PRIMARY KEY (n)")]);
         assert_eq!(t.copy.one("SELECT y.n - old.n FROM y, public_replaced.y old"), "1");
+        assert_eq!(t.copy.one("SELECT count(*) FROM pg_indexes WHERE schemaname = 'public_replaced'"), "0");
     }
 }
 

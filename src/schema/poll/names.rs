@@ -184,6 +184,12 @@ pub fn archive(ddl: Ddl<'_>, table: &Object) -> Result {
     if let Some(&local::Found { owner, .. }) = found.as_ref() {
         guard::drop_foreign_keys(ddl, &table.name, Evidence::Inferred)?;
         guard::detach(ddl, table, Evidence::Inferred)?;
+        // It is kept for its rows alone.
+        for part in ddl.store().our_parts_of(table.oid)? {
+            if matches!(part.kind(), Kind::Index | Kind::Key) {
+                ddl.attempt(|| guard::drop_part(ddl, &table.name, &part, Evidence::Inferred))?;
+            }
+        }
         let schema = with_suffix(&table.name.schema, "_replaced");
         let mut place = Name::new(&schema, &table.name.name);
         guard::drop_archived(ddl, &place)?;
