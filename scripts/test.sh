@@ -28,7 +28,7 @@ on_servers() {
     shift
     if [ "$major" = 15 ]; then
         need_packages postgresql-15 postgresql-15-postgis-3 postgresql-15-postgis-3-scripts postgresql-15-cron
-        export HAS_POSTGIS=1
+        export HAS_DEBIAN_EXTENSIONS=1
         RELEASE_0_1_PG_BIN=$(UNOPTIMIZED=1 released 0.1.0)
         RELEASE_0_2_PG_BIN=$(UNOPTIMIZED=1 released 0.2.0)
         if [[ $# = 0 || $* = *packages* ]]; then

@@ -73,7 +73,7 @@ fn an_index_whose_function_needs_the_search_path_is_no_obstacle_on_either_side()
 fn postgis_brings_its_table_with_the_users_rows() {
     let t = link();
     if t.copy.one("SELECT 1 FROM pg_available_extensions WHERE name = 'postgis'").is_empty() {
-        return assert_ne!(std::env::var("HAS_POSTGIS").as_deref(), Ok("1"));
+        return assert_ne!(std::env::var("HAS_DEBIAN_EXTENSIONS").as_deref(), Ok("1"));
     }
     t.source.run(
         "CREATE EXTENSION postgis; INSERT INTO spatial_ref_sys (srid, auth_name) VALUES (990000, 'ours'); DELETE FROM spatial_ref_sys WHERE srid = 2000;

@@ -123,8 +123,7 @@ fn event_triggers_and_login_triggers_wait_for_the_switchover() {
 fn scheduled_jobs_wait_for_the_switchover() {
     let probe = link();
     if probe.copy.one("SELECT count(*) FROM pg_available_extensions WHERE name = 'pg_cron'") == "0" {
-        assert_ne!(major(&probe.copy), 15, "pg_cron is installed for the main version");
-        return;
+        return assert_ne!(std::env::var("HAS_DEBIAN_EXTENSIONS").as_deref(), Ok("1"));
     }
     let start = |libraries| {
         Cluster::new(Install::ours(), &[("shared_preload_libraries", libraries), ("cron.use_background_workers", "on")])
