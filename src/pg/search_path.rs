@@ -16,7 +16,7 @@ const BELIEVED_FOR: Duration = Duration::from_secs(1);
 const NARROW: &str = "pg_catalog, pg_temp";
 
 const QUERY: &str = "SELECT concat_ws(', ', 'pg_catalog', string_agg(quote_ident(nspname), ', ' ORDER BY place, n.oid), 'pg_temp')
-    FROM pg_namespace n JOIN (
+    FROM (
         SELECT oid, min(place) AS place FROM (
             SELECT to_regnamespace(name)::oid, place::integer - 1000
             FROM pg_db_role_setting, unnest(setconfig) setting, regexp_split_to_table(substr(setting, 13), ', *') WITH ORDINALITY listed (name, place)
@@ -25,7 +25,7 @@ const QUERY: &str = "SELECT concat_ws(', ', 'pg_catalog', string_agg(quote_ident
             UNION ALL SELECT oid, CASE nspname WHEN 'public' THEN 2 ELSE 1 END FROM pg_namespace WHERE nspname IN ('public', pg_get_userbyid($1::oid))
             UNION ALL SELECT $2::oid, 3
             UNION ALL SELECT extnamespace, 4 FROM pg_extension) wanted (oid, place)
-        GROUP BY oid) wanted USING (oid)
+        GROUP BY oid) wanted, LATERAL (SELECT * FROM pg_namespace WHERE oid = wanted.oid OFFSET 0) n
     WHERE nspname NOT LIKE 'pg\\_%' AND nspname <> 'receiver' AND NOT EXISTS (
         SELECT FROM (SELECT nspowner UNION SELECT grantee FROM aclexplode(nspacl) WHERE privilege_type = 'CREATE') creator (role)
         WHERE CASE role WHEN 0 THEN true ELSE NOT pg_has_role(
@@ -47,7 +47,9 @@ pub(super) fn trusted(owner: Ownership) -> Rc<str> {
         known.paths.get(&owner).cloned()
     });
     known.unwrap_or_else(|| {
-        let found = role::with_settings(&[("search_path", NARROW)], || spi::one(QUERY, &[&owner.role, &owner.schema]));
+        // The plan is kept, and may be from before thousands of schemas were made.
+        let settings = [("search_path", NARROW), ("enable_seqscan", "off")];
+        let found = role::with_settings(&settings, || spi::one(QUERY, &[&owner.role, &owner.schema]));
         let path: Rc<str> = found.as_ref().map_or(NARROW, |row| row.text()).into();
         KNOWN.with_borrow_mut(|known| known.paths.insert(owner, Rc::clone(&path)));
         path
