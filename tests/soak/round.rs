@@ -158,9 +158,10 @@ impl Round {
             }
         }
         // The audit would mend a fault of the stream's before this comparison saw it.
+        let mended = self.tables.iter().filter(|table| table.is_mended_by_comparison).map(|table| table.name.as_str());
+        let expected = Vec::from_iter(mended.chain([damage::TABLE])).join(",");
         let alarms = format!(
-            "SELECT * FROM receiver.conflicts WHERE kind = 'audit_mismatch' AND table_name <> 'public.{}'",
-            damage::TABLE
+            "SELECT * FROM receiver.conflicts WHERE kind = 'audit_mismatch' AND split_part(table_name, '.', 2) <> ALL ('{{{expected}}}')"
         );
         assert_eq!(self.t.copy.rows(&alarms), [""; 0]);
         let left = "SELECT (SELECT count(*) FROM pg_prepared_xacts), (SELECT count(*) FROM receiver.prepared), (SELECT count(*) FROM receiver.parked)";

@@ -32,6 +32,8 @@ pub struct Table {
     /// The columns that have been added, and how many names have been used.
     added: Vec<String>,
     names: usize,
+    /// It keeps old rows, so a comparison rather than a copy has brought the values of a new column.
+    pub is_mended_by_comparison: bool,
 }
 
 impl Table {
@@ -46,6 +48,7 @@ impl Table {
             has_ordinary_owner: random.bool(),
             added: Vec::new(),
             names: 0,
+            is_mended_by_comparison: false,
         }
     }
 
@@ -147,6 +150,8 @@ impl Table {
             _ => {
                 self.added.push(column.clone());
                 let definition = random.choice(["text", "int DEFAULT 5", "float8 DEFAULT random()"]).unwrap();
+                let keeps_old_rows = matches!(self.mapping, Mapping::SoftDelete | Mapping::History);
+                self.is_mended_by_comparison |= keeps_old_rows && definition.ends_with("random()");
                 format!("ALTER TABLE {name} ADD {column} {definition}")
             }
         }
