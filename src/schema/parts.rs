@@ -48,6 +48,13 @@ pub fn find(ddl: Ddl<'_>, table: &Name, part: &Object) -> Result<Option<LocalPar
     local::part(table, part, &led_by_constants(ddl, table, part)?)
 }
 
+/// A key that the policy has loosened is an index here.
+fn find_loosened(ddl: Ddl<'_>, part: &Object) -> Result<Option<dump::CatalogId>> {
+    let Details::Key(details) = &part.details else { return Ok(None) };
+    let as_index = Object { details: Details::Index(details.clone()), ..part.clone() };
+    Ok(local::find(ddl, &as_index)?.map(|index| index.id()))
+}
+
 /// That of the local one, less the constants. The server keeps it up to date as columns are renamed.
 pub fn described_definition(ddl: Ddl<'_>, table: &Name, part: &Object) -> Result<Option<String>> {
     let constants = constants_of(&Mapping::of_local(ddl.subscription.id, table)?);
@@ -79,12 +86,8 @@ pub fn create(ddl: Ddl<'_>, part: &Object) -> Result {
     let Some(owner) = local::relation_owner(&table)? else { return Ok(()) };
     // Attaching the partition has made its share of an index that its parent had already.
     let adopted = "SELECT EXISTS (SELECT FROM pg_inherits JOIN pg_index ON indexrelid = inhrelid WHERE inhparent = to_regclass($1) AND indrelid = to_regclass($2))";
-    // A key that the policy has loosened is an index here.
-    let as_index = Object { details: Details::Index(details.clone()), ..part.clone() };
     if find(ddl, &table, part)?.is_some()
-        || part.kind() == Kind::Key
-            && local::find(ddl, &as_index)?.is_some()
-            && !Mapping::of_local(ddl.subscription.id, &table)?.is_plain()
+        || find_loosened(ddl, part)?.is_some() && !Mapping::of_local(ddl.subscription.id, &table)?.is_plain()
         || details.inherits.is_some() && spi::one(adopted, &[&details.inherits, &table.quoted()])?.flag()
     {
         let is_ours = ddl.store().ours(&table_key(part.table_oid))?.is_some();
@@ -117,11 +120,10 @@ fn claim(ddl: Ddl<'_>, table: &Name, part: &Object) -> Result {
     if !part.is_described() {
         return Ok(());
     }
-    let mut id = find(ddl, table, part)?.map(|local| dump::CatalogId { class: local.class, oid: local.oid });
-    if let (None, Details::Key(details)) = (id, &part.details) {
-        id = local::find(ddl, &Object { details: Details::Index(details.clone()), ..part.clone() })?
-            .map(|index| index.id());
-    }
+    let id = match find(ddl, table, part)? {
+        Some(local) => Some(dump::CatalogId { class: local.class, oid: local.oid }),
+        None => find_loosened(ddl, part)?,
+    };
     owners::claim(ddl.subscription.id, id.unwrap_or_default(), &part.key, Claim::Created)
 }
 
