@@ -13,7 +13,7 @@ use crate::catalog::stamps::{self, Past};
 use crate::catalog::subscription::{OnConflict, Origin};
 use crate::catalog::tables::TableState;
 use crate::error::{Error, Kind, Result};
-use crate::pg::trigger::{Key, key_text};
+use crate::pg::trigger::{Key, key_text, stamped_index};
 use crate::pg::values::Values;
 use crate::pg::{Oid, role, spi, table};
 use crate::sqlstate;
@@ -198,7 +198,7 @@ impl Batch {
         let sql = "SELECT attname FROM pg_index, unnest(indkey[0:indnkeyatts - 1]) WITH ORDINALITY k (number, place), pg_attribute
             WHERE indexrelid = $1::oid AND (attrelid, attnum) = (indrelid, number) ORDER BY place";
         let Some(oid) = table::find(&table.local).filter(|_| self.conflicts.goes_by_stamps()) else { return Ok(None) };
-        let Some(index) = stamps::key_index(oid)? else { return Ok(None) };
+        let Some(index) = stamped_index(oid) else { return Ok(None) };
         let names: Vec<String> = spi::column(sql, &[&index])?;
         super::locate::locate(&self.subscription, &table.local)?;
         spi::dynamic(&format!("LOCK {}", table.local.quoted()), &[])?;

@@ -1,6 +1,7 @@
 //! The code of a table, or of any partition of it, that could look at other rows while one is written.
 use crate::error::Result;
 use crate::pg::table::Table;
+use crate::pg::trigger::is_replica_trigger;
 use crate::pg::{Oid, hooks, spi};
 use crate::row::{Json, record};
 use std::cell::RefCell;
@@ -25,7 +26,7 @@ pub struct Observers {
 }
 
 /// Built-in functions have no rows in `pg_depend`.
-const QUERY: &str = "WITH RECURSIVE tree (oid) AS (SELECT $1::oid UNION SELECT relid FROM pg_partition_tree($1::oid)),
+const QUERY: &str = concat!("WITH RECURSIVE tree (oid) AS (SELECT $1::oid UNION SELECT relid FROM pg_partition_tree($1::oid)),
     types (oid) AS (
         SELECT atttypid FROM pg_attribute WHERE attrelid = $1::oid AND atttypid >= 16384
         UNION SELECT greatest(typbasetype, typelem) FROM types JOIN pg_type USING (oid)),
@@ -39,7 +40,7 @@ const QUERY: &str = "WITH RECURSIVE tree (oid) AS (SELECT $1::oid UNION SELECT r
                        UNION SELECT attnum - 1 FROM pg_attribute JOIN pg_type t ON t.oid = atttypid AND typdefaultbin IS NOT NULL
                        JOIN calls ON classid = t.tableoid AND objid = t.oid WHERE attrelid = $1::oid AND NOT atthasdef)),
         EXISTS (SELECT FROM tree JOIN pg_index ON indrelid = tree.oid WHERE NOT indimmediate)
-    FROM tree JOIN pg_trigger ON tgrelid = tree.oid WHERE tgenabled IN ('A', 'R') AND tgtype & 1 = 1 AND tgname !~ '^_pg_receiver_stamp'";
+    FROM tree JOIN pg_trigger ON tgrelid = tree.oid WHERE tgtype & 1 = 1 AND ", is_replica_trigger!());
 
 /// `defaulted` lists the attributes that take their defaults.
 pub fn of(table: &Table, defaulted: &[usize]) -> Result<Observers> {

@@ -8,7 +8,6 @@ use super::transform::Transform;
 use super::versions::Versions;
 use crate::catalog::format::Traits;
 use crate::catalog::sources::Tracker;
-use crate::catalog::stamps;
 use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::catalog::tables::TableState;
 use crate::error::{Error, Kind, Result};
@@ -18,6 +17,7 @@ use crate::pg::heap::{KeyKind, best_index};
 use crate::pg::memory::Arena;
 use crate::pg::table::{Index, Table};
 use crate::pg::text::ident;
+use crate::pg::trigger::stamped_index;
 use crate::pg::values::Values;
 use crate::publisher::catalog::Published;
 use crate::sqlstate;
@@ -100,9 +100,9 @@ impl Target {
             key_index.filter(|index| versions.is_none() && is_key_intact && index.plain && index.width == key.len());
         let key_fault = if key_index.is_some() { None } else { key_fault(subscription, &binding, &table, &key) };
         let is_stamped = subscription.on_conflict == OnConflict::LatestWins && !binding.is_rewrite;
-        let stamped_index = if is_stamped { stamps::key_index(table.oid)? } else { None };
+        let stamped = if is_stamped { stamped_index(table.oid) } else { None };
         let stamped_key =
-            key_index.filter(|index| Some(index.oid) == stamped_index).map(|index| index.columns.as_slice().into());
+            key_index.filter(|index| Some(index.oid) == stamped).map(|index| index.columns.as_slice().into());
         // The current one of a key's rows is that which has NULL for its end.
         let end = versions.as_ref().filter(|versions| versions.repeats_keys()).map(|versions| versions.end);
         key.extend(end);

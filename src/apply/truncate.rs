@@ -5,20 +5,25 @@ use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::TableState;
 use crate::error::Result;
 use crate::pg::erase::{self, Timing};
+use crate::pg::trigger::is_replica_trigger;
 use crate::pg::{Oid, role, spi};
 use crate::row::{record, records};
 
 /// The tables in `$1` with their partitions. A partitioned table above them has to go along, if all its partitions do
 /// and it has a foreign key.
-const FAMILY: &str = "WITH given (oid) AS (
+const FAMILY: &str = concat!(
+    "WITH given (oid) AS (
         SELECT t FROM unnest($1::oid[]) t UNION SELECT relid FROM unnest($1::oid[]) t, pg_partition_tree(t))
-    SELECT oid, relowner, EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgenabled IN ('A', 'R') AND tgtype & 32 <> 0 AND tgname !~ '^_pg_receiver_stamp')
+    SELECT oid, relowner, EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgtype & 32 <> 0 AND ",
+    is_replica_trigger!(),
+    ")
     FROM pg_class c WHERE oid = ANY (ARRAY(
         TABLE given
         UNION SELECT a.relid FROM (SELECT DISTINCT relid FROM given, pg_partition_ancestors(oid)) a
         WHERE EXISTS (SELECT FROM pg_constraint WHERE conrelid = a.relid AND contype = 'f')
           AND NOT EXISTS (SELECT FROM pg_partition_tree(a.relid) p WHERE p.isleaf AND p.relid NOT IN (TABLE given))))
-    ORDER BY array_position($1::oid[], oid), oid";
+    ORDER BY array_position($1::oid[], oid), oid"
+);
 
 /// TRUNCATE refuses a table that others refer to. If those are replicated too, the publisher vouches for them.
 const ARE_REFERRERS_REPLICATED: &str = "SELECT bool_and(EXISTS (SELECT FROM receiver.table_state t, pg_partition_ancestors(conrelid) a

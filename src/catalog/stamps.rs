@@ -59,13 +59,6 @@ macro_rules! entries {
     };
 }
 
-/// The index by whose keys a table is stamped: its replica identity, or else its primary key. The trigger chooses alike.
-pub fn key_index(table: Oid) -> Result<Option<Oid>> {
-    let sql = "SELECT indexrelid FROM pg_index JOIN pg_class c ON c.oid = indrelid WHERE indrelid = $1::oid
-        AND (indisprimary OR indisreplident AND relkind = 'r' AND NOT relispartition) ORDER BY indisprimary LIMIT 1";
-    spi::one(sql, &[&table])?.value()
-}
-
 /// With no key, that of the table as a whole.
 pub fn past(table: Oid, key: Option<&Key>) -> Result<Past> {
     let sql = entries!(

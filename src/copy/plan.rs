@@ -11,6 +11,7 @@ use crate::catalog::{column_history, owners, progress, proof, review, sources};
 use crate::database;
 use crate::error::{Error, Result};
 use crate::pg::text::Name;
+use crate::pg::trigger::is_replica_trigger;
 use crate::pg::{report, spi, xact};
 use crate::publisher::Reader;
 use crate::publisher::catalog::{self, Published};
@@ -399,8 +400,12 @@ fn plan_table(
 
 /// Those would take a TRUNCATE of ours for the publisher's, and hear of the finished parts' rows twice.
 fn has_replica_triggers(state: &TableState) -> Result<bool> {
-    let sql = "SELECT EXISTS (SELECT FROM pg_trigger WHERE tgenabled IN ('A', 'R') AND tgname !~ '^_pg_receiver_stamp'
-        AND tgrelid IN (SELECT $1::regclass UNION SELECT relid FROM pg_partition_tree($1::regclass)))";
+    let sql = concat!(
+        "SELECT EXISTS (SELECT FROM pg_trigger WHERE ",
+        is_replica_trigger!(),
+        "
+        AND tgrelid IN (SELECT $1::regclass UNION SELECT relid FROM pg_partition_tree($1::regclass)))"
+    );
     Ok(spi::one(sql, &[&state.local.quoted()])?.flag())
 }
 

@@ -13,6 +13,7 @@ use crate::catalog::{column_history, columns, review, sources};
 use crate::compare::rewrite::{self, Differing, Rules};
 use crate::compare::{self, SAME_TEXT, Snapshotted};
 use crate::error::{Error, Kind, Result};
+use crate::pg::trigger::is_replica_trigger;
 use crate::pg::{role, spi, xact};
 use crate::publisher::Reader;
 use crate::publisher::replication::Snapshot;
@@ -50,8 +51,8 @@ pub fn old_rows(
 
 /// `resync` resets the columns that only this side has.
 fn has_more_than_rows(state: &TableState, source: &Source) -> Result<bool> {
-    let sql = "SELECT EXISTS (SELECT FROM pg_trigger WHERE tgenabled IN ('A', 'R') AND tgtype & 1 = 1 AND tgname !~ '^_pg_receiver_stamp'
-                           AND tgrelid IN (SELECT $1::regclass UNION SELECT relid FROM pg_partition_tree($1::regclass)))";
+    let sql = concat!("SELECT EXISTS (SELECT FROM pg_trigger WHERE tgtype & 1 = 1 AND ", is_replica_trigger!(), "
+                           AND tgrelid IN (SELECT $1::regclass UNION SELECT relid FROM pg_partition_tree($1::regclass)))");
     let published: Vec<String> = source.table.columns.iter().map(|column| column.name.clone()).collect();
     let keeps_local = !state.is_resync && !rewrite::local_columns(state, &published)?.is_empty();
     Ok(keeps_local || spi::one(sql, &[&state.local.quoted()])?.flag())

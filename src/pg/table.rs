@@ -3,7 +3,7 @@ use super::memory::Context;
 use super::text::{self, Name};
 use super::values::{Slot, Values};
 use super::xact::Scope;
-use super::{cells, make_node, version};
+use super::{cells, make_node, trigger, version};
 use pgrx::pg_sys::{self as sys, Oid};
 use std::cell::{Cell, RefCell};
 use std::ptr::null_mut;
@@ -169,11 +169,7 @@ impl Table {
                 (*state).es_output_cid = sys::GetCurrentCommandId(true);
                 sys::MakePerTupleExprContext(state);
                 let has_triggers = (*result).ri_TrigDesc.as_ref().is_some_and(|all| {
-                    let fires = |trigger: &sys::Trigger| {
-                        b"AR".contains(&(trigger.tgenabled as u8))
-                            && trigger.tgtype & 1 != 0
-                            && !std::ffi::CStr::from_ptr(trigger.tgname).to_bytes().starts_with(b"_pg_receiver_stamp")
-                    };
+                    let fires = |one: &sys::Trigger| one.tgtype & 1 != 0 && trigger::fires_on_replica(one);
                     std::slice::from_raw_parts(all.triggers, all.numtriggers as usize).iter().any(fires)
                 });
                 if !has_triggers {

@@ -1,9 +1,42 @@
-//! The trigger that sees each key which a session writes.
+//! The trigger that sees each key which a session writes, and what tells it from a user's.
 use super::{codec, report, text, version};
 use crate::error::{Error, Result};
 use pgrx::pg_sys as sys;
 
-/// The texts of the columns of the index that `stamps::key_index` names, in its order.
+/// The condition on `pg_trigger` for a user's trigger that fires on a replica. Ours fire there too, and do nothing.
+macro_rules! is_replica_trigger {
+    () => {
+        "tgenabled IN ('A', 'R') AND tgname !~ '^_pg_receiver_stamp'"
+    };
+}
+pub(crate) use is_replica_trigger;
+
+/// The same, for a trigger of an open table.
+///
+/// # Safety
+/// `trigger` is the server's.
+pub(super) unsafe fn fires_on_replica(trigger: &sys::Trigger) -> bool {
+    // SAFETY: every trigger has a name.
+    let name = unsafe { std::ffi::CStr::from_ptr(trigger.tgname) };
+    b"AR".contains(&(trigger.tgenabled as u8)) && !name.to_bytes().starts_with(b"_pg_receiver_stamp")
+}
+
+/// The index by whose keys a table is stamped: its replica identity, or else its primary key. The caller has a lock on the table.
+pub fn stamped_index(table: sys::Oid) -> Option<sys::Oid> {
+    // SAFETY: the relation is read before it is closed.
+    unsafe {
+        let relation = sys::relation_open(table, sys::NoLock as i32);
+        sys::list_free(sys::RelationGetIndexList(relation));
+        let class = &*(*relation).rd_rel;
+        let has_own_identity = class.relkind as u8 == b'r' && !class.relispartition;
+        let identity = Some((*relation).rd_replidindex).filter(|_| has_own_identity);
+        let index = identity.into_iter().chain([(*relation).rd_pkindex]).find(|&index| index != sys::Oid::INVALID);
+        sys::relation_close(relation, sys::NoLock as i32);
+        index
+    }
+}
+
+/// The texts of the columns of [`stamped_index`], in its order.
 pub type Key = Vec<Option<String>>;
 
 pub enum Written<'a> {
@@ -59,13 +92,7 @@ pub unsafe fn answer(info: sys::FunctionCallInfo, note: fn(&str, Written<'_>) ->
 unsafe fn key_of(table: sys::Relation, row: sys::HeapTuple) -> Option<Key> {
     // SAFETY: the key's numbers are read before its index is closed.
     unsafe {
-        sys::list_free(sys::RelationGetIndexList(table));
-        let is_identity = !(*(*table).rd_rel).relispartition && (*table).rd_replidindex != sys::Oid::INVALID;
-        let oid = if is_identity { (*table).rd_replidindex } else { (*table).rd_pkindex };
-        if oid == sys::Oid::INVALID {
-            return None;
-        }
-        let index = sys::index_open(oid, sys::AccessShareLock as i32);
+        let index = sys::index_open(stamped_index((*table).rd_id)?, sys::AccessShareLock as i32);
         let form = &*(*index).rd_index;
         let numbers = form.indkey.values.as_slice(form.indnkeyatts as usize).to_vec();
         sys::index_close(index, sys::AccessShareLock as i32);
