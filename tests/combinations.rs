@@ -176,6 +176,8 @@ fn try_pairs(share: usize) {
         match (Scenario { t: &t, pair }.run(), features::refusal(&pair)) {
             (Ok(()), None) => {}
             (Err(error), Some((refusal, _))) if error.contains(refusal.reason) => {}
+            (Err(error), _) if major(&t.source) < 15 && error.contains("two_phase needs a publisher of version 15") => {
+            }
             (outcome, _) => panic!("{pair:?}: {outcome:?}"),
         }
         t.copy.run("DROP EXTENSION pg_receiver");

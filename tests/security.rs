@@ -231,7 +231,7 @@ fn a_conninfo_means_what_it_means_to_libpq_for_pg_dump_too() {
         certificate.display(),
         locked.display()
     );
-    std::fs::write(t.subscriber.path(".pg_service.conf"), service).unwrap();
+    std::fs::write(t.subscriber.path("pg_service.conf"), service).unwrap();
     t.call("clone", "'service=old sslpassword=tangerine'");
     t.sync();
     t.call("switchover", "");

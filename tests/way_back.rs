@@ -126,6 +126,9 @@ fn what_would_lose_values_there_is_for_a_person_to_run() {
 #[test]
 fn what_was_not_moved_is_not_overwritten() {
     let t = link_with(&QUICK);
+    if major(&t.source) < 15 {
+        return;
+    }
     t.source.run(&format!(
         "{FIVE_ROWS}; CREATE TABLE unpublished AS SELECT 1 AS n; CREATE PUBLICATION p FOR TABLE x WHERE (id > 2); SELECT lo_from_bytea(1, 'a')"
     ));

@@ -214,6 +214,8 @@ impl Cluster {
         command
             .current_dir(self.directory.path())
             .env("HOME", self.directory.path())
+            // The libpq of version 14 does not go by HOME.
+            .env("PGSYSCONFDIR", self.directory.path())
             .env_remove("LD_LIBRARY_PATH")
             .stdin(Stdio::null());
         command.env("PGHOST", self.host).env("PGPORT", self.port.to_string()).env("PGUSER", "postgres");
