@@ -144,3 +144,19 @@ fn filters_and_column_lists_of_several_publications_combine() {
     assert_eq!(t.copy.one("SELECT count(*), count(to_jsonb(x)->'hidden') FROM x"), "5|0");
     assert_eq!(t.call("verify", ""), ["public.x|0|0|0"]);
 }
+
+#[test]
+fn lengths_are_counted_in_characters() {
+    let t = link();
+    t.source.run("CREATE TABLE x(id int PRIMARY KEY, same char(3), wider char(2), bounded text); CREATE PUBLICATION p FOR TABLE x");
+    t.copy.run("CREATE TABLE x(id int PRIMARY KEY, same char(3), wider char(3), bounded varchar(2))");
+    let insert = |first: u32| {
+        t.source.run(&format!("INSERT INTO x VALUES ({first}, 'a', 'ab', 'ab'), ({first} + 1, 'é', 'éa', 'éé')"))
+    };
+    insert(1);
+    t.subscribe("");
+    insert(3);
+    t.sync();
+    let stored = t.copy.rows("SELECT concat(same, '.', wider, '.', bounded) FROM x ORDER BY id");
+    assert_eq!(stored, ["a  .ab .ab", "é  .éa .éé"].repeat(2));
+}

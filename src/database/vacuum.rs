@@ -12,6 +12,10 @@ const LEAST_BYTES: u64 = 64 << 10;
 /// An older snapshot keeps every page from counting as visible, and may be gone in a moment.
 const TRIES: u32 = 2;
 
+/// VACUUM flushes the log whenever its ring of buffers is full. From version 16 on, that can be an eighth of `shared_buffers`.
+const SETTINGS: &str = "SET lock_timeout = '5s'; SET client_connection_check_interval = '1s';
+    SELECT set_config(name, '256MB', false) FROM pg_settings WHERE name = 'vacuum_buffer_usage_limit' AND source = 'default'";
+
 const OURS: &str = "FROM pg_class c JOIN receiver.owned_object ON (class, object) = (c.tableoid, c.oid)
     WHERE subscription = $1::integer AND relkind IN ('r', 'm') AND relnatts > 0";
 
@@ -43,7 +47,7 @@ fn freeze(ddl: Ddl<'_>) -> Result {
     xact::flush();
     let open = |_| {
         let mut here = xact::transaction(Publisher::loopback)?.sql_that_waits()?;
-        here.query("SET lock_timeout = '5s'; SET client_connection_check_interval = '1s'", &[]).map(|_| here)
+        here.query(SETTINGS, &[]).map(|_| here)
     };
     let mut idle: Vec<Connection> =
         (0..ddl.subscription.copy_workers.min(tables.len())).map(open).collect::<Result<_>>()?;

@@ -291,6 +291,10 @@ impl Decoder {
                 text::verify(bytes);
                 Some(varlena(bytes))
             }
+            Binary::Receive if self.fits_uncounted(bytes) => {
+                text::verify(bytes);
+                Some(varlena(bytes))
+            }
             Binary::Bytes => Some(varlena(bytes)),
             Binary::Receive => {
                 let typmod = self.typmod;
@@ -305,6 +309,17 @@ impl Decoder {
                 (buffer.cursor == length).then_some(datum)
             }
             Binary::Refused => None,
+        }
+    }
+
+    /// Whether a `varchar(n)` or `char(n)` stores these bytes as they are. Its own function would count their characters.
+    #[inline]
+    fn fits_uncounted(&self, bytes: &[u8]) -> bool {
+        let Ok(length) = usize::try_from(self.typmod - sys::VARHDRSZ as i32) else { return false };
+        match self.type_oid {
+            sys::VARCHAROID => bytes.len() <= length,
+            sys::BPCHAROID => bytes.len() == length && bytes.is_ascii(),
+            _ => false,
         }
     }
 
