@@ -188,7 +188,7 @@ CREATE TABLE receiver.review (
     needs_copy boolean NOT NULL,  -- its rows here came under an earlier review
     PRIMARY KEY (subscription, remote_oid)
 );
-CREATE INDEX ON receiver.review (remote_name);
+CREATE INDEX ON receiver.review (remote_name, remote_schema);
 COMMENT ON TABLE receiver.review IS 'Internal: what is approved, masked or withheld, where a subscription has a mask';
 
 CREATE TABLE receiver.row_stamp (
@@ -224,6 +224,8 @@ SELECT pg_extension_config_dump('receiver.move', '');
 SELECT pg_extension_config_dump('receiver.doubt_id_seq', '');
 
 ALTER TABLE receiver.table_state ADD local_storage text, ADD bytes_expected bigint;
+DROP INDEX receiver.table_state_local_name_idx;
+CREATE INDEX ON receiver.table_state (local_name, local_schema);
 CREATE INDEX ON receiver.table_state (local_oid);
 ALTER TABLE receiver.subscription ADD audit interval NOT NULL DEFAULT '1 day', ADD is_handed_over boolean NOT NULL DEFAULT false;
 ALTER TABLE receiver.subscription ADD has_mask boolean NOT NULL DEFAULT false, ADD unreviewed text NOT NULL DEFAULT 'withhold',
@@ -486,7 +488,7 @@ LEFT JOIN receiver.table_count c ON c.table_id = t.id
 LEFT JOIN (SELECT table_id, string_agg(DISTINCT reason, '; ') FILTER (WHERE is_urgent) AS reasons, min(since) FILTER (WHERE cause = 'written') AS written_here_at
            FROM receiver.doubt GROUP BY table_id) d ON d.table_id = t.id
 WHERE t.state <> 'unpublished' OR EXISTS (
-    SELECT FROM pg_class r JOIN pg_namespace n ON n.oid = relnamespace WHERE relname = t.local_name::name AND nspname = t.local_schema::name)
+    SELECT FROM pg_class WHERE relname = t.local_name::name AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = t.local_schema::name))
 ORDER BY 1, 2;
 
 CREATE FUNCTION receiver.way_back_name(slot text) RETURNS text

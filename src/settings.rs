@@ -183,8 +183,12 @@ pub const UNATTENDED: [(&str, &str); 10] = [
 /// With the rights of a fence's owner, or the replica role, it lets a session write behind that fence.
 pub const PASSES_FENCE: (&str, &str) = ("pg_receiver_fence.passes", "on");
 
-/// For the work of an SQL function, whose own setting is the search path.
+/// For the work of an SQL function, whose own setting is the search path. The planner overrates queries of the catalog,
+/// and would spend most of a second compiling each.
 pub fn with_value_formats<T>(work: impl FnOnce() -> T) -> T {
     let formats = VALUE_FORMATS.into_iter().filter(|(name, _)| *name != "search_path");
-    crate::pg::role::with_settings(&Vec::from_iter(formats.chain([("quote_all_identifiers", "off")])), work)
+    crate::pg::role::with_settings(
+        &Vec::from_iter(formats.chain([("quote_all_identifiers", "off"), ("jit", "off")])),
+        work,
+    )
 }

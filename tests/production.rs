@@ -139,6 +139,21 @@ fn retrying_takes_work_in_proportion_to_what_is_parked() {
 }
 
 #[test]
+fn verifying_takes_work_in_proportion_to_the_tenants_and_compiles_no_query() {
+    let cost = |tenants: usize| {
+        let t = link();
+        t.source.run(&each(tenants, "EXECUTE format('CREATE SCHEMA s%s CREATE TABLE a(id serial PRIMARY KEY)', g)"));
+        t.call("clone", &format!("'{}'", t.source.conninfo));
+        t.sync();
+        t.copy.run("SET jit = on; SET jit_above_cost = 50; SELECT FROM receiver.verify('s'); RESET jit_above_cost");
+        assert_eq!(t.copy.one("SELECT pg_read_file('/proc/self/maps') ~ 'llvmjit'"), "f");
+        rows_read(&t.copy, "SELECT count(*) FROM receiver.verify('s')")
+    };
+    let (few, many) = (cost(50), cost(250));
+    assert!(many < 6 * few, "{few}, and {many}");
+}
+
+#[test]
 fn a_captured_command_reads_no_unrelated_table_but_describes_one_that_it_needs() {
     let t = streaming("");
     let cost = |column: &str| {

@@ -111,7 +111,7 @@ CREATE TABLE receiver.review (
     needs_copy boolean NOT NULL,  -- its rows here came under an earlier review
     PRIMARY KEY (subscription, remote_oid)
 );
-CREATE INDEX ON receiver.review (remote_name);
+CREATE INDEX ON receiver.review (remote_name, remote_schema);
 COMMENT ON TABLE receiver.review IS 'Internal: what is approved, masked or withheld, where a subscription has a mask';
 
 CREATE TABLE receiver.table_state (
@@ -141,7 +141,7 @@ CREATE TABLE receiver.table_state (
     UNIQUE (subscription, remote_schema, remote_name)
 );
 -- None starts with a column that many rows share, or a plan made while the table is empty might search by that alone.
-CREATE INDEX ON receiver.table_state (local_name);
+CREATE INDEX ON receiver.table_state (local_name, local_schema);
 CREATE INDEX ON receiver.table_state (remote_oid);
 CREATE INDEX ON receiver.table_state (local_oid);
 CREATE INDEX table_state_unready ON receiver.table_state (id) WHERE state NOT IN ('ready', 'unpublished');

@@ -126,7 +126,7 @@ LEFT JOIN receiver.table_count c ON c.table_id = t.id
 LEFT JOIN (SELECT table_id, string_agg(DISTINCT reason, '; ') FILTER (WHERE is_urgent) AS reasons, min(since) FILTER (WHERE cause = 'written') AS written_here_at
            FROM receiver.doubt GROUP BY table_id) d ON d.table_id = t.id
 WHERE t.state <> 'unpublished' OR EXISTS (
-    SELECT FROM pg_class r JOIN pg_namespace n ON n.oid = relnamespace WHERE relname = t.local_name::name AND nspname = t.local_schema::name)
+    SELECT FROM pg_class WHERE relname = t.local_name::name AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = t.local_schema::name))
 ORDER BY 1, 2;
 
 CREATE VIEW receiver.sessions AS

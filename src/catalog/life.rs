@@ -167,7 +167,9 @@ pub fn follow_local_tables(subscription: &Subscription, lsn: Lsn) -> Result<bool
     // After a restore or in a clone, the OIDs are another database's.
     let node = origins::here("").node.to_string();
     let sql = "SELECT t.id, local_oid IS NOT NULL AND local_node = $2, local_oid IS NOT NULL FROM receiver.table_state t
-        JOIN pg_namespace n ON nspname = local_schema::name JOIN pg_class c ON relname = local_name::name AND relnamespace = n.oid
+        -- By both names at once, since every tenant's schema has the same tables.
+        CROSS JOIN LATERAL (SELECT oid, relkind FROM pg_class
+            WHERE relname = local_name::name AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = local_schema::name) OFFSET 0) c
         WHERE subscription = $1::integer AND state IN ('catching_up', 'ready') AND relkind IN ('r', 'p')
           AND (local_oid, local_node) IS DISTINCT FROM (c.oid::bigint, $2)";
     record! { struct Changed { id: i32, is_replaced: bool, was_known: bool } }

@@ -47,9 +47,7 @@ pub(super) fn trusted(owner: Ownership) -> Rc<str> {
         known.paths.get(&owner).cloned()
     });
     known.unwrap_or_else(|| {
-        // The plan is kept, and may be from before thousands of schemas were made.
-        let settings = [("search_path", NARROW), ("enable_seqscan", "off")];
-        let found = role::with_settings(&settings, || spi::one(QUERY, &[&owner.role, &owner.schema]));
+        let found = role::with_settings(&[("search_path", NARROW)], || spi::one(QUERY, &[&owner.role, &owner.schema]));
         let path: Rc<str> = found.as_ref().map_or(NARROW, |row| row.text()).into();
         KNOWN.with_borrow_mut(|known| known.paths.insert(owner, Rc::clone(&path)));
         path

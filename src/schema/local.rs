@@ -53,11 +53,11 @@ pub fn find(ddl: Ddl<'_>, object: &Object) -> Result<Option<Found>> {
             &[domain, name],
         ),
         Details::Index(_) => (
-            "SELECT i.tableoid, i.oid, relowner FROM pg_index JOIN pg_class i ON i.oid = indexrelid WHERE indrelid = to_regclass($1) AND relname = $2::name",
+            "SELECT i.tableoid, i.oid, relowner FROM pg_index, LATERAL (SELECT tableoid, * FROM pg_class WHERE oid = indexrelid OFFSET 0) i WHERE indrelid = to_regclass($1) AND relname = $2::name",
             &[&table()?, name],
         ),
         Details::Check(_) | Details::Key(_) | Details::ForeignKey(_) => (
-            "SELECT c.tableoid, c.oid, relowner FROM pg_constraint c JOIN pg_class t ON t.oid = conrelid WHERE conrelid = to_regclass($1) AND conname = $2::name",
+            "SELECT c.tableoid, c.oid, relowner FROM pg_constraint c JOIN pg_class t ON t.oid = conrelid WHERE conrelid = to_regclass($1) AND contypid = 0 AND conname = $2::name",
             &[&table()?, name],
         ),
     };
@@ -96,9 +96,12 @@ record! {
 /// The index or constraint of `table` that stands for a described one. A mapped table's have names of their own.
 pub fn part(table: &Name, described: &Object, mapped_definition: &str) -> Result<Option<LocalPart>> {
     let sql = "SELECT name, definition, class, oid FROM (
-            SELECT conname, pg_get_constraintdef(oid), tableoid, oid, false FROM pg_constraint WHERE conrelid = to_regclass($1)
+            SELECT conname, pg_get_constraintdef(oid), tableoid, oid, false
+            -- By the table alone, since every tenant's schema has the same names.
+            FROM (SELECT tableoid, * FROM pg_constraint WHERE conrelid = to_regclass($1) OFFSET 0) c
             UNION ALL SELECT relname, substr(text, strpos(text, target) + length(target)), i.tableoid, i.oid, true
-            FROM pg_index JOIN pg_class i ON i.oid = indexrelid, pg_get_indexdef(i.oid) text, format(' %s USING ', indrelid::regclass) target
+            FROM pg_index, LATERAL (SELECT tableoid, * FROM pg_class WHERE oid = indexrelid OFFSET 0) i,
+                pg_get_indexdef(i.oid) text, format(' %s USING ', indrelid::regclass) target
             WHERE indrelid = to_regclass($1)) p (name, definition, class, oid, is_index)
         WHERE is_index = $3::boolean AND (name = $2::name OR $4::boolean AND definition = $5) ORDER BY name <> $2::name";
     let is_index = described.kind() == Kind::Index;

@@ -22,8 +22,8 @@ const UNCLAIMED: &str = "SELECT jsonb_agg(jsonb_build_array(nspname, relname, ro
     WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND relpersistence <> 't' AND NOT rolsuper
       AND NOT EXISTS (SELECT FROM receiver.owned_object WHERE (object, class, subscription) = (c.oid, c.tableoid, $1::integer))";
 
-const OF_OTHER_OWNER: &str = "SELECT c.oid::regclass, here->>2, pg_get_userbyid(relowner) FROM jsonb_array_elements($1::jsonb) here
-    JOIN pg_namespace n ON nspname = (here->>0)::name JOIN pg_class c ON relnamespace = n.oid AND relname = (here->>1)::name
+const OF_OTHER_OWNER: &str = "SELECT c.oid::regclass, here->>2, pg_get_userbyid(relowner) FROM jsonb_array_elements($1::jsonb) here, LATERAL (
+        SELECT oid, relowner FROM pg_class WHERE relname = (here->>1)::name AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = (here->>0)::name) OFFSET 0) c
     WHERE pg_get_userbyid(relowner) <> (here->>2)::name LIMIT 1";
 
 fn refusal(what: &str, owner_here: &str, rightful: &str) -> Error {
