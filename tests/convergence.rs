@@ -72,6 +72,28 @@ fn a_delete_that_finds_no_row_still_goes_round_the_ring() {
 }
 
 #[test]
+fn a_later_row_outlives_a_truncate_whatever_the_primary_key_is_like() {
+    let (dbs, _nodes) = network(2, "SELECT", &[], "");
+    let tables = ["plain", "deferred", "unattached"];
+    tables.iter().for_each(|name| {
+        dbs[0].run(&format!("CREATE TABLE {name}(id int PRIMARY KEY); INSERT INTO {name} VALUES (1)"))
+    });
+    dbs[1].run(
+        "CREATE TABLE plain(id int PRIMARY KEY); CREATE TABLE deferred(id int PRIMARY KEY DEFERRABLE);
+         CREATE TABLE unattached(id int NOT NULL) PARTITION BY RANGE (id); CREATE TABLE part PARTITION OF unattached DEFAULT;
+         ALTER TABLE part ADD PRIMARY KEY (id); ALTER TABLE ONLY unattached ADD PRIMARY KEY (id)",
+    );
+    dbs[1].run(&format!("SELECT receiver.subscribe('s', '{}', 'p'{LATEST})", dbs[0].conninfo));
+    assert_eq!(dbs[1].one("SELECT receiver.wait('s')"), "t");
+    dbs[1].run("SELECT receiver.stop()");
+    dbs[0].run("TRUNCATE plain, deferred, unattached");
+    tables.iter().for_each(|name| dbs[1].run(&format!("INSERT INTO {name} VALUES (2)")));
+    dbs[1].run("SELECT receiver.start()");
+    assert_eq!(dbs[1].one("SELECT receiver.wait('s')"), "t");
+    tables.iter().for_each(|name| assert_eq!(dbs[1].rows(&format!("TABLE {name}")), ["2"], "{name}"));
+}
+
+#[test]
 fn a_change_that_is_older_than_the_tombstones_stops_the_stream() {
     let (dbs, nodes) = network(2, &format!("{TABLE}; INSERT INTO x VALUES (1, 'a')"), &[(1, 0)], LATEST);
     dbs[1].run("SELECT receiver.alter('s01', apply_delay => '1 hour')");

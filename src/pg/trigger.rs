@@ -1,5 +1,5 @@
 //! The trigger that sees each key which a session writes, and what tells it from a user's.
-use super::{codec, report, text, version};
+use super::{cells, codec, report, text, version};
 use crate::error::{Error, Result};
 use pgrx::pg_sys as sys;
 
@@ -23,16 +23,29 @@ pub(super) unsafe fn fires_on_replica(trigger: &sys::Trigger) -> bool {
 
 /// The index by whose keys a table is stamped: its replica identity, or else its primary key. The caller has a lock on the table.
 pub fn stamped_index(table: sys::Oid) -> Option<sys::Oid> {
-    // SAFETY: the relation is read before it is closed.
+    // SAFETY: the relation and the list are read before they are given up.
     unsafe {
         let relation = sys::relation_open(table, sys::NoLock as i32);
-        sys::list_free(sys::RelationGetIndexList(relation));
+        let indexes = sys::RelationGetIndexList(relation);
         let class = &*(*relation).rd_rel;
         let has_own_identity = class.relkind as u8 == b'r' && !class.relispartition;
-        let identity = Some((*relation).rd_replidindex).filter(|_| has_own_identity);
-        let index = identity.into_iter().chain([(*relation).rd_pkindex]).find(|&index| index != sys::Oid::INVALID);
+        let identity = Some((*relation).rd_replidindex).filter(|&index| has_own_identity && index != sys::Oid::INVALID);
+        // Not `rd_pkindex`, which leaves out a key that is deferrable, or not yet attached to every partition.
+        let index =
+            identity.or_else(|| cells(indexes).iter().map(|cell| cell.oid_value).find(|&index| is_primary(index)));
+        sys::list_free(indexes);
         sys::relation_close(relation, sys::NoLock as i32);
         index
+    }
+}
+
+fn is_primary(index: sys::Oid) -> bool {
+    // SAFETY: the index is read before it is closed.
+    unsafe {
+        let relation = sys::index_open(index, sys::AccessShareLock as i32);
+        let is_primary = (*(*relation).rd_index).indisprimary;
+        sys::index_close(relation, sys::AccessShareLock as i32);
+        is_primary
     }
 }
 
