@@ -224,7 +224,9 @@ SELECT pg_extension_config_dump('receiver.move', '');
 SELECT pg_extension_config_dump('receiver.doubt_id_seq', '');
 
 ALTER TABLE receiver.table_state ADD local_storage text, ADD bytes_expected bigint;
-DROP INDEX receiver.table_state_local_name_idx;
+DROP INDEX receiver.table_state_local_name_idx, receiver.remote_object_by_table, receiver.remote_object_by_name;
+CREATE INDEX remote_object_by_table ON receiver.remote_object ((definition->'table_oid'), subscription);
+CREATE INDEX remote_object_by_name ON receiver.remote_object ((definition->'name'), subscription);
 CREATE INDEX ON receiver.table_state (local_name, local_schema);
 CREATE INDEX ON receiver.table_state (local_oid);
 ALTER TABLE receiver.subscription ADD audit interval NOT NULL DEFAULT '1 day', ADD is_handed_over boolean NOT NULL DEFAULT false;

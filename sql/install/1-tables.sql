@@ -244,8 +244,8 @@ CREATE TABLE receiver.remote_object (
     definition jsonb NOT NULL,
     PRIMARY KEY (subscription, key)
 );
-CREATE INDEX remote_object_by_table ON receiver.remote_object ((definition->'table_oid'));
-CREATE INDEX remote_object_by_name ON receiver.remote_object ((definition->'name'));
+CREATE INDEX remote_object_by_table ON receiver.remote_object ((definition->'table_oid'), subscription);
+CREATE INDEX remote_object_by_name ON receiver.remote_object ((definition->'name'), subscription);
 COMMENT ON TABLE receiver.remote_object IS 'Internal: the last known definition of each object on the publisher';
 
 CREATE TABLE receiver.pending_object (

@@ -112,7 +112,7 @@ pub fn part(table: &Name, described: &Object, mapped_definition: &str) -> Result
 /// The partitioned table that this one is a partition of.
 pub fn parent_of(table: &Name) -> Result<Option<Name>> {
     let sql = "SELECT nspname, relname FROM pg_inherits JOIN pg_class p ON p.oid = inhparent JOIN pg_namespace n ON n.oid = relnamespace
-        WHERE inhrelid = to_regclass($1) AND relkind = 'p'";
+        WHERE inhrelid = (SELECT to_regclass($1)) AND relkind = 'p'";
     spi::one(sql, &[&table.quoted()])?.found()
 }
 
