@@ -27,8 +27,9 @@ const EVERY: Duration = Duration::from_secs(10);
 /// Up to this many tables and sequences, each check reads the whole catalog.
 const FEW_OBJECTS: u32 = 500;
 /// Past that, for each of them: the time between two such readings, and the least if the catalog has been written to.
+/// Even the least keeps them under a hundredth of one of the publisher's cores.
 const REST_FOR_OBJECT: Duration = Duration::from_millis(40);
-const LEAST_REST_FOR_OBJECT: Duration = Duration::from_millis(2);
+const LEAST_REST_FOR_OBJECT: Duration = Duration::from_millis(4);
 const AGAIN_AFTER: Duration = Duration::from_secs(1);
 
 enum Answer {
