@@ -224,11 +224,12 @@ SELECT pg_extension_config_dump('receiver.move', '');
 SELECT pg_extension_config_dump('receiver.doubt_id_seq', '');
 
 ALTER TABLE receiver.table_state ADD local_storage text, ADD bytes_expected bigint;
-DROP INDEX receiver.table_state_local_name_idx, receiver.remote_object_by_table, receiver.remote_object_by_name;
+DROP INDEX receiver.table_state_local_name_idx, receiver.table_state_remote_oid_idx, receiver.remote_object_by_table, receiver.remote_object_by_name;
 CREATE INDEX remote_object_by_table ON receiver.remote_object ((definition->'table_oid'), subscription);
 CREATE INDEX remote_object_by_name ON receiver.remote_object ((definition->'name'), subscription);
 CREATE INDEX ON receiver.table_state (local_name, local_schema);
-CREATE INDEX ON receiver.table_state (local_oid);
+CREATE INDEX ON receiver.table_state (remote_oid, subscription);
+CREATE INDEX ON receiver.table_state (local_oid, subscription);
 ALTER TABLE receiver.subscription ADD audit interval NOT NULL DEFAULT '1 day', ADD is_handed_over boolean NOT NULL DEFAULT false;
 ALTER TABLE receiver.subscription ADD has_mask boolean NOT NULL DEFAULT false, ADD unreviewed text NOT NULL DEFAULT 'withhold',
     ADD decoders integer NOT NULL DEFAULT 2, ADD exclude text[] NOT NULL DEFAULT '{}', ADD copy_rate text NOT NULL DEFAULT '0',

@@ -142,8 +142,8 @@ CREATE TABLE receiver.table_state (
 );
 -- None starts with a column that many rows share, or a plan made while the table is empty might search by that alone.
 CREATE INDEX ON receiver.table_state (local_name, local_schema);
-CREATE INDEX ON receiver.table_state (remote_oid);
-CREATE INDEX ON receiver.table_state (local_oid);
+CREATE INDEX ON receiver.table_state (remote_oid, subscription);
+CREATE INDEX ON receiver.table_state (local_oid, subscription);
 CREATE INDEX table_state_unready ON receiver.table_state (id) WHERE state NOT IN ('ready', 'unpublished');
 COMMENT ON TABLE receiver.table_state IS 'Internal: each published table, and how far its copy is';
 
