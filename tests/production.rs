@@ -176,6 +176,31 @@ fn a_captured_command_reads_no_unrelated_table_but_describes_one_that_it_needs()
 }
 
 #[test]
+fn a_partition_is_made_in_its_new_parent_only_where_that_gives_the_same_table() {
+    let t = link();
+    t.source.run(
+        "CREATE TABLE p(id serial PRIMARY KEY, v text DEFAULT 'a', n int) PARTITION BY LIST (id);
+         CREATE TABLE same PARTITION OF p FOR VALUES IN (1) WITH (fillfactor = 50);
+         CREATE TABLE own_default PARTITION OF p (v DEFAULT 'b', n DEFAULT 2) FOR VALUES IN (2);
+         CREATE TABLE deeper PARTITION OF p FOR VALUES IN (3) PARTITION BY HASH (id);
+         CREATE TABLE leaf PARTITION OF deeper FOR VALUES WITH (MODULUS 1, REMAINDER 0);
+         CREATE TABLE no_default PARTITION OF p FOR VALUES IN (4); ALTER TABLE no_default ALTER v DROP DEFAULT;
+         CREATE TABLE stricter PARTITION OF p (n NOT NULL) FOR VALUES IN (5);
+         CREATE TABLE checked PARTITION OF p (CHECK (n > 0)) FOR VALUES IN (6);
+         CREATE TABLE reordered(n int DEFAULT 1, v text DEFAULT 'a', id int NOT NULL DEFAULT 7); ALTER TABLE p ATTACH PARTITION reordered FOR VALUES IN (7);
+         CREATE TABLE stored(id int PRIMARY KEY, v text) PARTITION BY LIST (id); CREATE TABLE extended PARTITION OF stored DEFAULT;
+         ALTER TABLE ONLY stored ALTER v SET STORAGE MAIN;
+         INSERT INTO p SELECT g, 'v', 1 FROM generate_series(1, 7) g; CREATE PUBLICATION whole FOR ALL TABLES",
+    );
+    t.call("subscribe", &format!("'{}', 'whole'", t.source.conninfo));
+    t.sync();
+    t.same(&["p"]);
+    same_schema(&t, "public");
+    let made = r"SELECT substring(statement FROM 'public\.(\w+)') FROM receiver.ddl_log WHERE statement ~ 'PARTITION OF' ORDER BY 1";
+    assert_eq!(t.copy.rows(made), ["deeper", "leaf", "own_default", "same"]);
+}
+
+#[test]
 fn check_says_what_to_set_for_more_tables_than_locks() {
     let t = link_with(&[("max_locks_per_transaction", "10"), ("max_connections", "20")]);
     t.source.run(&each(210, "EXECUTE format('CREATE TABLE t%s(id int PRIMARY KEY)', g)"));

@@ -6,6 +6,7 @@ use super::align::{Columns, LocalTable};
 use super::object::{Attribute, Details, Kind, Object, Table, local_form};
 use super::pending::Awaits;
 use super::poll::{names, partitions};
+use super::statements::Together;
 use super::{Ddl, local, parts, rights, statements, tenants};
 use crate::catalog::{mapping, owners, tables};
 use crate::error::{Error, Result};
@@ -164,6 +165,8 @@ pub fn tables_and_types(ddl: Ddl<'_>, within: Within) -> Result {
     let wanted: Vec<&Object> = pending.iter().filter(|object| object.kind() != Kind::Check).collect();
     let needs: Vec<_> = wanted.iter().map(|object| (object.key.as_str(), object.needs.as_slice())).collect();
     let ordered: Vec<&Object> = order::by_dependencies(&needs).into_iter().map(|at| wanted[at]).collect();
+    let new_tables: HashSet<&Name> =
+        ordered.iter().filter(|object| object.kind() == Kind::Table).map(|table| &table.name).collect();
     let mut failed = Vec::new();
     for group in ordered.chunks(OBJECTS_A_TRANSACTION) {
         step(&mut || {
@@ -172,7 +175,10 @@ pub fn tables_and_types(ddl: Ddl<'_>, within: Within) -> Result {
                     Some(attached) if object.kind() == Kind::Table => &attached[..],
                     _ => &[],
                 };
-                failed.extend(ddl.attempt(|| self::object(ddl, object, attached))?.map(|error| (object, error)));
+                let parent = object.as_table().and_then(|table| table.parents.first());
+                let has_new_parent = parent.is_some_and(|parent| new_tables.contains(parent));
+                let together = Together { attached, has_new_parent };
+                failed.extend(ddl.attempt(|| self::object(ddl, object, together))?.map(|error| (object, error)));
             }
             Ok(())
         })?;
@@ -210,10 +216,9 @@ fn provide_owners(ddl: Ddl<'_>, pending: &[Object]) -> Result {
         .try_for_each(|function| ddl.attempt(|| rights::admit_callers(ddl, function)).map(drop))
 }
 
-/// `attached` holds a table's checks and sequences.
-pub fn object(ddl: Ddl<'_>, object: &Object, attached: &[&Object]) -> Result {
+pub fn object(ddl: Ddl<'_>, object: &Object, together: Together<'_>) -> Result {
     ddl.pending().cross_off(object)?;
-    let mut checks = attached.iter().filter(|part| part.kind() == Kind::Check);
+    let mut checks = together.attached.iter().filter(|part| part.kind() == Kind::Check);
     if ddl.local_owner(object)?.is_some() {
         adopt(ddl, object)?;
         return checks.try_for_each(|check| ddl.pending().cross_off(check));
@@ -237,7 +242,7 @@ pub fn object(ddl: Ddl<'_>, object: &Object, attached: &[&Object]) -> Result {
         columns
             .filter_map(|column| column.sequence.as_ref())
             .try_for_each(|options| names::free_sequence(ddl, options))?;
-        statements::create(ddl, object, owner, attached)?.iter().try_for_each(|sql| ddl.run_in(role, &home, sql))?;
+        statements::create(ddl, object, owner, together)?.iter().try_for_each(|sql| ddl.run_in(role, &home, sql))?;
     }
     let id = local::find(ddl, object)?.map(|found| found.id());
     owners::claim(ddl.subscription.id, id.unwrap_or_default(), &object.key, Claim::Created)?;

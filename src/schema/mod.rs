@@ -17,6 +17,7 @@ mod localize;
 pub mod named;
 pub mod object;
 pub mod old_rows;
+mod partition_of;
 pub mod parts;
 pub mod pending;
 pub mod poll;

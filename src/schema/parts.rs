@@ -78,7 +78,7 @@ pub fn create(ddl: Ddl<'_>, part: &Object) -> Result {
         return ddl
             .pending()
             .cross_off(part)
-            .and_then(|()| ddl.best_effort("created", part, || create::object(ddl, part, &[])));
+            .and_then(|()| ddl.best_effort("created", part, || create::object(ddl, part, Default::default())));
     }
     ddl.pending().cross_off(part)?;
     let Some(details) = part.as_part() else { return ddl.best_effort("attached", part, || create::attach(ddl, part)) };

@@ -1,20 +1,27 @@
 //! The statements that create an object from its description.
 use super::ddl::{Ddl, reference};
 use super::execute::not_null;
-use super::local;
 use super::object::{Attribute, Details, Kind, Object, Table, has_column_list, local_form};
+use super::{local, partition_of};
 use crate::error::Result;
 use crate::pg::text::{Name, ident, literal};
 use crate::pg::{Oid, role, spi, version};
 use crate::row::list;
 use plan::Policy;
 
-/// `attached` holds a table's checks and sequences.
-pub fn create(ddl: Ddl<'_>, object: &Object, owner: Oid, attached: &[&Object]) -> Result<Vec<String>> {
+/// What is being created together with a table.
+#[derive(Clone, Copy, Default)]
+pub struct Together<'a> {
+    /// Its checks and sequences.
+    pub attached: &'a [&'a Object],
+    pub has_new_parent: bool,
+}
+
+pub fn create(ddl: Ddl<'_>, object: &Object, owner: Oid, together: Together<'_>) -> Result<Vec<String>> {
     let name = &object.name;
     let sql = match &object.details {
         Details::Table(details) => {
-            return Ok(table(ddl, object, details, attached)?.into_iter().chain(comment(ddl, object)?).collect());
+            return Ok(table(ddl, object, details, together)?.into_iter().chain(comment(ddl, object)?).collect());
         }
         Details::Schema => format!("CREATE SCHEMA {} AUTHORIZATION {}", ident(&name.name), ident(&role::name(owner))),
         Details::Extension => {
@@ -100,7 +107,8 @@ fn comment(ddl: Ddl<'_>, object: &Object) -> Result<Option<String>> {
 }
 
 /// A table under another name is made plain: its partitions and parents would not be mapped with it.
-fn table(ddl: Ddl<'_>, object: &Object, table: &Table, attached: &[&Object]) -> Result<Vec<String>> {
+fn table(ddl: Ddl<'_>, object: &Object, table: &Table, together: Together<'_>) -> Result<Vec<String>> {
+    let Together { attached, has_new_parent } = together;
     let name = ddl.table_of(object)?;
     let is_mapped = name != object.name;
     let mut above = Vec::new();
@@ -139,7 +147,13 @@ fn table(ddl: Ddl<'_>, object: &Object, table: &Table, attached: &[&Object]) -> 
     // The constraint of an inherited column can be given its own name only now.
     let not_nulls = inherited.into_iter().filter_map(not_null::of_its_own);
     let parts = own.into_iter().map(definition).chain(checks).chain(not_nulls);
-    let mut create = format!("CREATE TABLE {name} ({})", list(parts, |part| part));
+    let is_plain = is_whole && !is_mapped && attached.iter().all(|part| part.kind() != Kind::Check);
+    let in_parent = match table.parents.first() {
+        Some(parent) if has_new_parent && is_plain => partition_of::clause(table, parent)?,
+        _ => None,
+    };
+    let mut create =
+        format!("CREATE TABLE {name} {}", in_parent.unwrap_or_else(|| format!("({})", list(parts, |part| part))));
     if inherits {
         create += &format!(" INHERITS ({})", list(&table.parents, |parent| parent.to_string()));
     }
