@@ -144,6 +144,15 @@ fn what_was_not_moved_is_not_overwritten() {
 }
 
 #[test]
+fn no_session_stays_read_only_when_going_back_is_interrupted() {
+    let t = moved(link_with(&QUICK), &format!("{TABLE}; CREATE ROLE app LOGIN; GRANT ALL ON x TO app"));
+    let application = t.source.as_role("app");
+    application.refuses("INSERT INTO x VALUES (101)", "read-only");
+    trip(&t, "before_read_only_sessions_end", "XX000", || t.copy.refuses("SELECT receiver.switch_back('s')", ""));
+    rig::until("the application writes", || application.try_rows("INSERT INTO x VALUES (101)").is_ok());
+}
+
+#[test]
 fn a_crash_at_any_step_of_going_back_leaves_one_server_to_write_to() {
     let t = moved(link_with(&QUICK), "CREATE TABLE x(id serial); ALTER TABLE x REPLICA IDENTITY FULL");
     let mut written = 0;

@@ -11,6 +11,7 @@ use super::late;
 use crate::catalog::moves::Move;
 use crate::catalog::origins;
 use crate::error::{Error, Kind, Result};
+use crate::failpoint;
 use crate::pg::libpq::Connection;
 use crate::pg::text::literal;
 use crate::pg::{process, report, spi};
@@ -42,7 +43,10 @@ pub struct Fence {
     pub spared: Vec<i32>,
 }
 
-record! { struct Found { schema: String, label: String, is_trusted: bool, is_raised: bool, has_altered: bool } }
+/// As the list of statements that undo a fence's alterations: all are undone.
+const SESSIONS_LEFT: &str = "[]";
+
+record! { struct Found { schema: String, label: String, is_trusted: bool, is_raised: bool, undo: Option<String> } }
 
 /// Whether this database has that of a `switch_back`, or of a later move.
 pub fn is_here() -> Result<bool> {
@@ -73,7 +77,7 @@ impl Fence {
     fn all(&mut self) -> Result<Vec<Found>> {
         let sql = "SELECT nspname, obj_description(n.oid, 'pg_namespace'), is_trusted,
                 CASE WHEN is_trusted AND has_table_privilege(c.oid, 'SELECT') THEN pg_sequence_last_value(c.oid) = 1 ELSE true END,
-                obj_description(c.oid, 'pg_class') IS NOT NULL
+                obj_description(c.oid, 'pg_class')
             FROM pg_namespace n JOIN pg_class c ON (relname, relnamespace) = ('raised', n.oid), pg_has_role(nspowner, current_user, 'MEMBER') is_trusted
             WHERE starts_with(nspname, '_pg_receiver_fence')";
         records(self.connection.query(sql, &[])?)
@@ -271,14 +275,21 @@ impl Fence {
 
     /// Lets writers pass, at once.
     pub fn lower(&mut self) -> Result {
-        let Some(Found { schema, is_raised, has_altered, .. }) = self.find()? else { return Ok(()) };
-        if is_raised || has_altered {
-            let undo = if has_altered { format!("SELECT {schema}.undo();") } else { String::new() };
-            self.connection.query(&format!("{undo} SELECT setval('{schema}.raised', 0)"), &[])?;
+        let Some(Found { schema, is_raised, undo, .. }) = self.find()? else { return Ok(()) };
+        // Sessions that began behind the fence would stay read-only. The mark lasts until they have been ended, by this
+        // call or a later one.
+        let has_read_only_sessions =
+            undo.as_ref().is_some_and(|undo| undo == SESSIONS_LEFT || undo.contains(" default_transaction_read_only"));
+        let comment = |text: &str| format!("COMMENT ON SEQUENCE {schema}.raised IS {text};");
+        if is_raised || undo.is_some() {
+            let undo = if undo.is_some() { format!("SELECT {schema}.undo();") } else { String::new() };
+            let mark = if has_read_only_sessions { comment(&literal(SESSIONS_LEFT)) } else { String::new() };
+            self.connection.query(&format!("{undo} {mark} SELECT setval('{schema}.raised', 0)"), &[])?;
         }
-        // They would stay read-only.
-        if is_raised && has_altered && schema == FENCE {
+        if has_read_only_sessions {
+            failpoint::reach("before_read_only_sessions_end")?;
             closing::end_sessions(&mut self.connection, &self.spared, self.deadline)?;
+            self.connection.query(&comment("NULL"), &[])?;
         }
         Ok(())
     }
