@@ -98,6 +98,23 @@ fn another_rate_loses_no_work_and_status_shows_the_whole_copy() {
 }
 
 #[test]
+fn a_table_that_autovacuum_has_seen_half_copied_is_vacuumed_whole() {
+    let t = link();
+    bulk(&t, "bulk", "PRIMARY KEY", 24);
+    start_clone(&t, "", ", copy_workers => 1, copy_rate => '4MB', max_snapshot_age => '2 s'");
+    t.copy.awaits("SELECT count(*) > 0 FROM receiver.copy_part WHERE copied_at IS NOT NULL", "t");
+    let visible = "SELECT relallvisible::float8 / (pg_relation_size(oid) / 8192) FROM pg_class WHERE relname = 'bulk'";
+    rig::until("some pages are visible to all", || {
+        t.copy.run("VACUUM bulk");
+        t.copy.one(visible) != "0"
+    });
+    t.copy.run("SELECT pg_stat_reset_single_table_counters('bulk'::regclass)");
+    t.call("alter", "copy_rate => '0'");
+    t.sync();
+    assert_eq!(t.copy.one(&format!("SELECT ({visible}) > 0.99")), "t");
+}
+
+#[test]
 fn a_copy_goes_on_under_new_snapshots_while_keys_move_and_a_table_that_cannot_says_so() {
     let t = link();
     bulk(&t, "bulk", "PRIMARY KEY", 24);
