@@ -79,6 +79,7 @@ impl Round {
             DamageAndRepair => {
                 // A repair would hide what has gone wrong before.
                 self.compare();
+                self.damaged_by_hand.push(name);
                 self.persist(
                     &self.t.copy,
                     &format!("UPDATE {local} SET body = 'damaged' WHERE id % 10 = 0 AND id < 150"),

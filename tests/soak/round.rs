@@ -30,6 +30,7 @@ pub struct Round {
     pub parks: bool,
     /// The table that has a check here which refuses some rows.
     pub refusing: Option<String>,
+    pub damaged_by_hand: Vec<String>,
     pub trail: Trail,
 }
 
@@ -124,7 +125,19 @@ impl Round {
         t.call("start", "");
         t.sync();
         let reader = Reader::start(&t.copy);
-        Round { reader, writers, relay, standby, t, random, tables, parks, refusing: None, trail }
+        Round {
+            reader,
+            writers,
+            relay,
+            standby,
+            t,
+            random,
+            tables,
+            parks,
+            refusing: None,
+            damaged_by_hand: Vec::new(),
+            trail,
+        }
     }
 
     /// With the writers paused and nothing parked, both sides have to hold the same rows.
@@ -160,8 +173,11 @@ impl Round {
         // The audit would mend a fault of the stream's before this comparison saw it.
         let mended = self.tables.iter().filter(|table| table.is_mended_by_comparison).map(|table| table.name.as_str());
         let expected = Vec::from_iter(mended.chain([damage::TABLE])).join(",");
+        // It may find what a person has damaged before that is repaired, and then leaves it.
+        let damaged = self.damaged_by_hand.join(",");
         let alarms = format!(
-            "SELECT * FROM receiver.conflicts WHERE kind = 'audit_mismatch' AND split_part(table_name, '.', 2) <> ALL ('{{{expected}}}')"
+            "SELECT * FROM receiver.conflicts WHERE kind = 'audit_mismatch' AND split_part(table_name, '.', 2) <> ALL ('{{{expected}}}')
+             AND (resolution = 'skip' AND substring(table_name FROM '[.](t[0-9]+)') = ANY ('{{{damaged}}}')) IS NOT TRUE"
         );
         assert_eq!(self.t.copy.rows(&alarms), [""; 0]);
         let left = "SELECT (SELECT count(*) FROM pg_prepared_xacts), (SELECT count(*) FROM receiver.prepared), (SELECT count(*) FROM receiver.parked)";
