@@ -266,3 +266,64 @@ fn partitions_get_their_roots_new_columns_although_a_resync_has_passed_over_the_
     t.backlog(&["ALTER TABLE x ADD w int DEFAULT 1", "INSERT INTO x VALUES (0)"]);
     t.same(&["x"]);
 }
+
+const TREE: &str = "CREATE TABLE whole(id int PRIMARY KEY, v text, n int) PARTITION BY LIST (id);
+    CREATE TABLE part PARTITION OF whole FOR VALUES IN (1); CREATE TABLE rest PARTITION OF whole DEFAULT";
+
+/// `#` stands for the root of a tree.
+const SHUFFLES: [[&str; 2]; 3] = [
+    [
+        "ALTER TABLE # ADD next text; UPDATE # SET next = v || '+'",
+        "ALTER TABLE # DROP v; ALTER TABLE # RENAME next TO v",
+    ],
+    ["ALTER TABLE # DROP v, ADD v text DEFAULT 'new'", "UPDATE # SET v = id"],
+    ["UPDATE # SET n = n + 1", "ALTER TABLE # RENAME v TO t; ALTER TABLE # RENAME n TO v; ALTER TABLE # RENAME t TO n"],
+];
+
+#[test]
+fn columns_of_a_tree_are_replaced_and_swapped_while_one_of_its_tables_is_copied_again() {
+    let t = link();
+    t.source.run(&format!("{TREE}; INSERT INTO whole VALUES (1, 'a', 1), (2, 'b', 2)"));
+    for (parent, child) in [("kept", "copied_child"), ("copied_parent", "kept_child")] {
+        t.source.run(&format!(
+            "CREATE TABLE {parent}(id int PRIMARY KEY, v text, n int); CREATE TABLE {child}(PRIMARY KEY (id)) INHERITS ({parent});
+             INSERT INTO {parent} VALUES (1, 'a', 1); INSERT INTO {child} VALUES (2, 'b', 2)"
+        ));
+    }
+    t.subscribe("");
+    t.call("capture_ddl", "");
+    t.sync();
+    let roots = ["whole", "kept", "copied_parent"];
+    for migration in SHUFFLES {
+        t.call("alter", "apply_delay => '1 hour'");
+        roots.iter().for_each(|root| migration.iter().for_each(|sql| t.source.run(&sql.replace('#', root))));
+        for table in ["part", "copied_child", "copied_parent"] {
+            t.call("resync", &format!("'{table}'"));
+        }
+        t.copy.awaits("SELECT count(*) FROM pg_stat_activity WHERE query ^@ 'waiting for the stream to alter'", "1");
+        t.call("alter", "apply_delay => '0'");
+        t.sync();
+        t.same(&roots);
+    }
+    same_schema(&t, "public");
+}
+
+#[test]
+fn a_column_is_replaced_between_the_first_copies_of_two_partitions() {
+    for migration in &SHUFFLES[..2] {
+        let t = link();
+        t.both(TREE);
+        t.source.run("INSERT INTO whole VALUES (1, 'a', 1), (2, 'b', 2); CREATE PUBLICATION p FOR ALL TABLES");
+        t.copy.run("ALTER TABLE rest ADD CONSTRAINT refuses CHECK (false)");
+        t.create("start => false, copy_workers => 1, audit => '0'");
+        t.call("capture_ddl", "");
+        t.call("start", "");
+        t.copy.refuses("SELECT receiver.wait('s')", "refuses");
+        t.stop();
+        migration.iter().for_each(|sql| t.source.run(&sql.replace('#', "whole")));
+        t.copy.run("ALTER TABLE rest DROP CONSTRAINT refuses");
+        t.call("start", "");
+        t.sync();
+        t.same(&["whole"]);
+    }
+}

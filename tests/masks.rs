@@ -218,3 +218,24 @@ fn a_clone_keeps_computed_columns_and_does_without_what_would_show_hidden_values
     assert_eq!(t.call("verify_schema", ""), [""; 0]);
     privacy::require_hidden(&t);
 }
+
+#[test]
+fn what_passes_unreviewed_passes_for_the_root_of_published_partitions_too() {
+    let t = link();
+    let tree = |name: &str| {
+        format!(
+            "CREATE TABLE {name}(id int PRIMARY KEY) PARTITION BY LIST (id); CREATE TABLE {name}_rest PARTITION OF {name} DEFAULT; INSERT INTO {name} VALUES (1)"
+        )
+    };
+    t.source.run(&format!("{TABLE}; {}; CREATE PUBLICATION p FOR ALL TABLES", tree("early")));
+    t.create("start => false, unreviewed => 'pass', audit => '0'");
+    t.call("map_table", r#"'x', 'x', '{"v": "md5(v)"}'"#);
+    t.call("capture_ddl", "");
+    t.call("start", "");
+    t.sync();
+    for command in ["ALTER TABLE early ADD n int DEFAULT 5", &tree("late")] {
+        t.source.run(command);
+        t.sync();
+    }
+    t.same(&["early", "late"]);
+}

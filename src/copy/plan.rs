@@ -12,7 +12,7 @@ use crate::database;
 use crate::error::{Error, Result};
 use crate::pg::text::Name;
 use crate::pg::trigger::is_replica_trigger;
-use crate::pg::{report, spi, xact};
+use crate::pg::{process, report, spi, xact};
 use crate::publisher::Reader;
 use crate::publisher::catalog::{self, Published};
 use crate::publisher::replication::Snapshot;
@@ -20,7 +20,7 @@ use crate::row::record;
 use crate::schema::create::{self, Within};
 use crate::schema::object::{self, Kind, Object};
 use crate::schema::pending::Awaits;
-use crate::schema::{self, Ddl, copying, expressions, follow, local, named, poll};
+use crate::schema::{self, Ddl, capture, copying, expressions, follow, local, named, poll};
 use plan::{Sharing, Storage};
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
@@ -61,6 +61,9 @@ pub fn prepare(
     let jobs = xact::transaction(|| match_up(ddl, published, &at_slot, scope))?;
     if let Some(job) = jobs.iter().find(|job| !job.exists && !subscription.create_tables) {
         return Err(follow::missing_table(&job.state.local));
+    }
+    if !is_first && subscription.follow_ddl && subscription.capture_secret.is_some() {
+        let_stream_go_first(ddl, &jobs)?;
     }
     if subscription.brings_all() {
         xact::transaction(|| database::sync::before_tables(ddl, &mut reader.connection, is_first))?;
@@ -147,6 +150,20 @@ pub fn prepare(
         })?;
     }
     Ok(parts)
+}
+
+fn let_stream_go_first(ddl: Ddl<'_>, jobs: &[Job]) -> Result {
+    let has_arrived = || Ok(ddl.subscription.key().with(|entry| entry.status.applied_lsn >= ddl.lsn).then_some(()));
+    for job in jobs.iter().filter(|job| job.exists) {
+        if xact::transaction(|| capture::awaits_stream(&job.state, &job.table))? {
+            process::show_activity(
+                &format!("waiting for the stream to alter the columns of {}", job.state.local),
+                true,
+            );
+            return process::poll(None, has_arrived).map(drop);
+        }
+    }
+    Ok(())
 }
 
 fn admitted(subscription: &Subscription, published: Vec<Published>) -> Result<Vec<Published>> {

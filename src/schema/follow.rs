@@ -4,9 +4,10 @@ use super::object::{Details, Object};
 use super::poll::{announced, names};
 use super::{Ddl, tenants};
 use crate::catalog::column_history::{self, Column};
+use crate::catalog::registry::Entry;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Phase, TableState};
-use crate::catalog::{mapping, proof, review};
+use crate::catalog::{control, mapping, proof, review};
 use crate::error::{self, Error, Result};
 use crate::sqlstate;
 
@@ -122,6 +123,18 @@ pub fn adopt(ddl: Ddl<'_>, name: &Name, oid: u32) -> Result<TableState> {
     let mut state = tables::register(ddl.subscription, name, oid, Phase::Ready)?;
     state.holds_all_before(ddl.lsn)?;
     Ok(state)
+}
+
+/// For the worker: whatever rows the table has by now, in any phase, have to come again.
+pub fn outdate_rows(ddl: Ddl<'_>, mut state: TableState, reason: &str) -> Result {
+    match state.state {
+        Phase::Waiting | Phase::Unpublished => Ok(()),
+        Phase::CatchingUp | Phase::Ready => state.bring_rows_again(ddl.subscription, reason, ddl.lsn),
+        Phase::Copying | Phase::Indexing | Phase::Copied => {
+            control::dismiss(ddl.subscription.key(), Entry::copier_pids)?;
+            tables::by_id(state.id)?.map_or(Ok(()), |mut state| state.start_over(true))
+        }
+    }
 }
 
 /// The publisher's table, known by its OID, may have a new name.

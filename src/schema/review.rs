@@ -2,12 +2,11 @@
 //!
 //! The stream names columns, and a name can pass to another column with no difference in the announcement. So whenever
 //! a table is announced, its review is checked against the catalog before a row is applied.
-use super::Ddl;
 use super::object::{Details, Object};
-use crate::catalog::registry::Entry;
+use super::{Ddl, follow};
 use crate::catalog::subscription::{Subscription, Unreviewed};
 use crate::catalog::tables::{self, Phase};
-use crate::catalog::{column_history, control, due, review, watch};
+use crate::catalog::{column_history, due, review, watch};
 use crate::error::Result;
 use crate::pg::spi;
 use crate::pg::text::{Name, ident, quoted};
@@ -105,8 +104,11 @@ impl Lineages {
         let given = review::given(id, &self.relations)?;
         let mut earlier = review::all(id)?;
         let passes = subscription.unreviewed == Unreviewed::Pass;
+        // A partition that comes under its own name has its columns from a root that does not.
+        let coming = self.with_partitions(|relation| relation.comes);
         let approves = |relation: &Relation, subject: Subject<'_>| {
-            passes && relation.comes && !matches!(subject, Subject::OnceMasked(_)) || approves(relation, subject)
+            passes && coming.contains(&relation.oid) && !matches!(subject, Subject::OnceMasked(_))
+                || approves(relation, subject)
         };
         let now = spi::one("SELECT to_jsonb(now()) #>> '{}'", &[])?;
         let occasion = Occasion { approves: &approves, is_remapping, now: now.text(), lsn: self.lsn.0 };
@@ -149,17 +151,8 @@ pub fn follow_and_copy(ddl: Ddl<'_>) -> Result {
     }
     follow_catalog(subscription)?;
     for oid in review::take_outdated(subscription.id)? {
-        let Some(mut state) = tables::by_oid(subscription.id, oid)? else { continue };
-        match state.state {
-            Phase::Waiting | Phase::Unpublished => {}
-            Phase::CatchingUp | Phase::Ready => {
-                state.bring_rows_again(subscription, "a column of it has been approved or masked", ddl.lsn)?
-            }
-            Phase::Copying | Phase::Indexing | Phase::Copied => {
-                control::dismiss(subscription.key(), Entry::copier_pids)?;
-                tables::by_id(state.id)?.map_or(Ok(()), |mut state| state.start_over(true))?
-            }
-        }
+        let Some(state) = tables::by_oid(subscription.id, oid)? else { continue };
+        follow::outdate_rows(ddl, state, "a column of it has been approved or masked")?;
     }
     Ok(())
 }

@@ -1,9 +1,10 @@
 //! Follows the objects that a report describes.
-use super::Report;
+use super::{Report, heirs};
 use crate::catalog::registry::Entry;
 use crate::catalog::tables::{self, Phase, TableState};
 use crate::catalog::{column_history, control, life, review, sources};
 use crate::error::Result;
+use crate::pg::text::Name;
 use crate::schema::align::{self, LocalTable};
 use crate::schema::create::{self, Within};
 use crate::schema::object::{Kind, Object, Table};
@@ -55,8 +56,17 @@ pub fn all(ddl: Ddl<'_>, mut report: Report, rewritten: &[u32]) -> Result {
         }
     }
     let mut treatments = HashMap::<u32, Treatment>::new();
+    let tables = report.objects.iter().filter(|object| object.kind() == Kind::Table);
+    let by_name: HashMap<&Name, u32> = tables.map(|table| (&table.name, table.oid)).collect();
     for table in of_kind(|kind| kind == Kind::Table) {
-        let treatment = choose(ddl, &report, table, known.contains_key(&table.key), &rewritten, &treatments)?;
+        let mut treatment = choose(ddl, &report, table, known.contains_key(&table.key), &rewritten, &treatments)?;
+        if let Some(old) = known.get(&table.key)
+            && treatment != Treatment::Leave
+            && has_parent_left_to_copy(ddl, table, &by_name, &treatments)?
+            && heirs::leave_with_parent(ddl, old, table)?
+        {
+            treatment = Treatment::Leave;
+        }
         if treatment == Treatment::Leave {
             rename_before_copy(ddl, table)?;
         }
@@ -80,6 +90,22 @@ pub fn all(ddl: Ddl<'_>, mut report: Report, rewritten: &[u32]) -> Result {
         .filter(is_altered)
         .try_for_each(|sequence| align::own_sequence(ddl, sequence))?;
     update_parts(ddl, &followed, &report.objects, When::Reached)
+}
+
+/// A parent has no treatment if its description is later than the report.
+fn has_parent_left_to_copy(
+    ddl: Ddl<'_>,
+    child: &Object,
+    reported: &HashMap<&Name, u32>,
+    treatments: &HashMap<u32, Treatment>,
+) -> Result<bool> {
+    let parents = child.as_table().into_iter().flat_map(|table| &table.parents).filter_map(|name| reported.get(name));
+    for &parent in parents.filter(|parent| treatments.get(parent).is_none_or(|&one| one == Treatment::Leave)) {
+        if tables::by_oid(ddl.subscription.id, parent)?.is_some_and(|state| state.state != Phase::Unpublished) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// For what is no table, nor a part of one.
@@ -179,6 +205,7 @@ pub fn realign(ddl: Ddl<'_>, family: &[Object]) -> Result {
     update_parts(ddl, &known.iter().map(|(_, new)| *new).collect::<Vec<_>>(), family, When::Copying)?;
     for (old, new) in &known {
         alter_table(ddl, old, new, When::Copying)?;
+        heirs::after_copy(ddl, old, new)?;
         ddl.store().put(new, ddl.lsn, None)?;
     }
     create::tables_and_types(ddl, Within::ThisTransaction)?;
@@ -209,6 +236,7 @@ fn update_table(ddl: Ddl<'_>, old: Option<&Object>, new: &Object, treatment: Tre
         let old = old.unwrap_or(new);
         rename_unpublished(ddl, old, new)?;
         alter_table(ddl, old, new, if treatment == Treatment::AlterEmpty { When::Copying } else { When::Reached })?;
+        heirs::after_report(ddl, old, new)?;
         ddl.store().put(new, ddl.lsn, None)?;
     }
     let Some(published) = new.as_table().and_then(|table| table.published.as_ref()) else { return Ok(true) };

@@ -95,6 +95,7 @@ fn one_column(ddl: Ddl<'_>, table: &Object, number: i32) -> Result {
         // A table that waits for its copy may lack other columns, and gets them with that.
         plan.steps.retain(|step| !matches!(step, plan::Step::Column(_, plan::ColumnChange::Add(_))));
         local.execute(&plan)?;
+        super::heirs::after_report(ddl, table, &stored)?;
     }
     ddl.store().put(&stored, lsn, None)
 }

@@ -1,9 +1,11 @@
 //! `capture_ddl`: the publisher's event triggers report each command, at its place among the rows.
 mod changed;
 mod dropped;
+mod heirs;
 mod triggers;
 
 pub use changed::realign;
+pub use heirs::awaits_stream;
 pub use triggers::{install, is_for, reinstall, remove, update};
 
 use super::Ddl;

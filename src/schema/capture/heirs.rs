@@ -1,0 +1,81 @@
+//! Partitions and children that are published on their own, and so are copied at other times than their parents.
+//!
+//! A column is altered for the whole tree at once, but a copy brings one table to its snapshot. So a copy lets the stream
+//! go first where it can. Where the two times still differ, rows would be left under the wrong columns, and come again.
+use crate::catalog::column_history;
+use crate::catalog::proof::{self, Cause};
+use crate::catalog::tables::{self, Phase, TableState};
+use crate::error::Result;
+use crate::pg::spi;
+use crate::publisher::catalog::Published;
+use crate::schema::object::{Attribute, Object};
+use crate::schema::{Ddl, follow};
+use stream::Lsn;
+
+const OUT_OF_STEP: &str = "its parent's columns have changed while one of the two was being copied";
+
+fn columns(table: &Object) -> impl Iterator<Item = &Attribute> {
+    table.as_table().into_iter().flat_map(|table| &table.columns)
+}
+
+fn identity(column: &Attribute) -> (i32, &str) {
+    (column.number, &column.name)
+}
+
+/// Whether one has been dropped or renamed.
+fn loses_column(old: &Object, new: &Object) -> bool {
+    columns(old).any(|was| columns(new).all(|column| identity(column) != identity(was)))
+}
+
+/// The other published tables that have this one's columns here.
+fn below(ddl: Ddl<'_>, table: &Object) -> Result<Vec<TableState>> {
+    let mut states = tables::feeding(&ddl.table_of(table)?)?;
+    states.retain(|state| state.subscription == ddl.subscription.id && state.remote_oid != table.under);
+    Ok(states)
+}
+
+/// Whether the stream has to reach a copy's snapshot before the table is brought into line with that.
+pub fn awaits_stream(state: &TableState, at_snapshot: &Published) -> Result<bool> {
+    let is_in_tree = "SELECT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = c.oid UNION ALL SELECT FROM pg_inherits WHERE inhparent = c.oid AND relkind = 'r')
+        FROM pg_class c WHERE oid = (SELECT to_regclass($1))";
+    Ok(state.membership.numbers != at_snapshot.membership.numbers
+        && spi::one(is_in_tree, &[&state.local.quoted()])?.flag())
+}
+
+/// The stream has altered a table, also under the rows that a later snapshot has brought to its heirs.
+pub fn after_report(ddl: Ddl<'_>, old: &Object, new: &Object) -> Result {
+    if !loses_column(old, new) {
+        return Ok(());
+    }
+    let may_be_ahead = |state: &TableState| !state.is_live() || ddl.lsn < state.from_lsn;
+    below(ddl, new)?
+        .into_iter()
+        .filter(may_be_ahead)
+        .try_for_each(|state| follow::outdate_rows(ddl, state, OUT_OF_STEP))
+}
+
+/// A copier has altered a parent. Its children's rows may be here already, even from the same snapshot.
+pub fn after_copy(ddl: Ddl<'_>, old: &Object, new: &Object) -> Result {
+    if new.as_table().is_none_or(|table| table.bound.is_some()) || !loses_column(old, new) {
+        return Ok(());
+    }
+    below(ddl, new)?.iter().try_for_each(|state| match state.state {
+        Phase::Waiting | Phase::Unpublished => Ok(()),
+        Phase::Copying | Phase::Indexing | Phase::Copied => state.mark_stale(Lsn(ddl.lsn.0 + 1)),
+        Phase::CatchingUp | Phase::Ready => proof::doubt(state.id, Cause::Gap, OUT_OF_STEP),
+    })
+}
+
+/// For a child whose parent is left to its copy. True if the child is too, since that copy will alter both.
+pub fn leave_with_parent(ddl: Ddl<'_>, old: &Object, new: &Object) -> Result<bool> {
+    let inherited = |table| columns(table).filter(|column| column.inherited).map(identity);
+    let Some(table) = new.as_table().filter(|table| table.bound.is_none()) else { return Ok(false) };
+    if inherited(old).eq(inherited(new)) || ddl.table_of(new)? != new.name {
+        return Ok(false);
+    }
+    let state = tables::by_oid(ddl.subscription.id, new.oid)?;
+    let Some(mut state) = state.filter(|state| !state.keeps_versions()) else { return Ok(false) };
+    state.copy_again(ddl.subscription, OUT_OF_STEP, ddl.lsn)?;
+    table.published.iter().try_for_each(|published| column_history::record(&state, ddl.lsn, &published.columns))?;
+    Ok(true)
+}
