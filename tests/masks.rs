@@ -239,3 +239,23 @@ fn what_passes_unreviewed_passes_for_the_root_of_published_partitions_too() {
     }
     t.same(&["early", "late"]);
 }
+
+#[test]
+fn a_new_partition_withholds_a_masked_column_that_has_been_renamed() {
+    let t = link();
+    t.source.run(
+        "CREATE TABLE whole(id int PRIMARY KEY, v text) PARTITION BY LIST (id); CREATE TABLE early PARTITION OF whole FOR VALUES IN (1);
+         CREATE PUBLICATION p FOR ALL TABLES",
+    );
+    t.create("start => false, unreviewed => 'pass'");
+    t.call("map_table", r#"'whole', 'whole', '{"v": null}'"#);
+    t.call("capture_ddl", "");
+    t.call("start", "");
+    t.sync();
+    t.source.run("ALTER TABLE whole RENAME v TO w");
+    t.source
+        .run("CREATE TABLE late PARTITION OF whole DEFAULT; INSERT INTO whole VALUES (1, 'secret-1'), (2, 'secret-2')");
+    t.sync();
+    assert_eq!(t.copy.one("SELECT count(*) FROM whole"), "2");
+    crate::privacy::require_hidden(&t);
+}

@@ -137,6 +137,11 @@ impl Review {
         }
     }
 
+    /// Under this name or an earlier one.
+    fn has_masked(&self, column: &str) -> bool {
+        self.numbers.get(column).is_some_and(|number| self.masked_numbers.contains(number))
+    }
+
     fn passes(&self, column: &str) -> bool {
         self.is_approved && self.numbers.get(column).is_some_and(|number| self.approved_numbers.contains(number))
     }
@@ -253,6 +258,12 @@ impl Revision<'_> {
             || self.is_covered_by_schema()
     }
 
+    /// In this table, or in one that it takes after.
+    fn was_masked(&self, column: &Column) -> bool {
+        self.earlier.masked_numbers.contains(&column.number)
+            || self.parents.iter().copied().chain(self.predecessor).any(|other| other.has_masked(&column.name))
+    }
+
     fn passes(&self, column: &Column) -> bool {
         let Revision { relation, earlier, occasion, .. } = self;
         let name = column.name.as_str();
@@ -263,7 +274,7 @@ impl Revision<'_> {
         if earlier.approved_numbers.contains(&column.number) || self.given.unmasks(name) || has_lost_mask {
             return true;
         }
-        if earlier.masked_numbers.contains(&column.number) {
+        if self.was_masked(column) {
             return (occasion.approves)(relation, Subject::OnceMasked(name));
         }
         (occasion.approves)(relation, Subject::Column(name))
@@ -301,6 +312,7 @@ impl Revision<'_> {
                 review.approved_numbers.remove(&column.number);
                 review.masked_numbers.insert(column.number);
             } else if review.is_approved {
+                review.masked_numbers.extend(self.was_masked(column).then_some(column.number));
                 let since = earlier.withheld.get(&column.name).map_or(occasion.now, String::as_str);
                 review.withheld.insert(column.name.clone(), since.into());
             }
