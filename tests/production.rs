@@ -99,19 +99,17 @@ fn another_rate_loses_no_work_and_status_shows_the_whole_copy() {
 
 #[test]
 fn a_table_that_autovacuum_has_seen_half_copied_is_vacuumed_whole() {
-    let t = link();
+    let t = link_with(&[("autovacuum", "on"), ("autovacuum_naptime", "1s")]);
     bulk(&t, "bulk", "PRIMARY KEY", 24);
     start_clone(&t, "", ", copy_workers => 1, copy_rate => '4MB', max_snapshot_age => '2 s'");
-    t.copy.awaits("SELECT count(*) > 0 FROM receiver.copy_part WHERE copied_at IS NOT NULL", "t");
-    let visible = "SELECT relallvisible::float8 / (pg_relation_size(oid) / 8192) FROM pg_class WHERE relname = 'bulk'";
-    rig::until("some pages are visible to all", || {
-        t.copy.run("VACUUM bulk");
-        t.copy.one(visible) != "0"
-    });
-    t.copy.run("SELECT pg_stat_reset_single_table_counters('bulk'::regclass)");
-    t.call("alter", "copy_rate => '0'");
+    let of_bulk = |value: &str| format!("SELECT {value} FROM pg_class WHERE relname = 'bulk'");
+    t.copy.awaits(
+        &of_bulk("count(*) FILTER (WHERE relallvisible > 0 AND pg_stat_get_tuples_inserted(oid) >= reltuples)"),
+        "1",
+    );
+    t.subscriber.reload(&[("autovacuum", "off")]);
     t.sync();
-    assert_eq!(t.copy.one(&format!("SELECT ({visible}) > 0.99")), "t");
+    assert_eq!(t.copy.one(&of_bulk("relallvisible > 0.9 * pg_relation_size(oid) / 8192")), "t");
 }
 
 #[test]

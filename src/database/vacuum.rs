@@ -36,8 +36,9 @@ fn freeze(ddl: Ddl<'_>) -> Result {
     let sql = format!(
         "SELECT name FROM (SELECT DISTINCT c.oid::regclass AS name, pg_relation_size(c.oid) AS bytes {OURS}
              AND CASE relallvisible WHEN 0 THEN pg_stat_get_vacuum_count(c.oid) < 2 * {TRIES}
-                 -- Autovacuum has been there in the middle of the copy.
-                 ELSE pg_stat_get_vacuum_count(c.oid) = 0 AND relallvisible < 0.9 * pg_relation_size(c.oid) / current_setting('block_size')::integer END) t WHERE bytes >= {LEAST_BYTES} ORDER BY bytes"
+                 -- Autovacuum has been there in the middle of the copy, and the counters are from before that.
+                 ELSE pg_stat_get_vacuum_count(c.oid) = 0 AND pg_stat_get_tuples_inserted(c.oid) >= 0.9 * reltuples
+                     AND relallvisible < 0.9 * pg_relation_size(c.oid) / current_setting('block_size')::integer END) t WHERE bytes >= {LEAST_BYTES} ORDER BY bytes"
     );
     let mut tables = names(ddl, &sql)?;
     if tables.is_empty() {
