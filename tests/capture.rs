@@ -327,3 +327,28 @@ fn a_column_is_replaced_between_the_first_copies_of_two_partitions() {
         t.same(&["whole"]);
     }
 }
+
+#[test]
+fn a_partition_that_waits_for_its_copy_is_neither_rounded_nor_in_the_way_of_not_null() {
+    let t = link();
+    t.source.run(&format!("{TREE}; INSERT INTO whole VALUES (1, 'a', 1), (2, 'b', 2)"));
+    t.subscribe("");
+    t.call("capture_ddl", "");
+    t.sync();
+    for migration in [
+        ["ALTER TABLE whole ADD c int", "UPDATE whole SET c = id", "ALTER TABLE whole ALTER c SET NOT NULL"],
+        [
+            "ALTER TABLE whole ALTER n TYPE numeric(9, 2)",
+            "ALTER TABLE whole ALTER n TYPE numeric(9, 3)",
+            "UPDATE whole SET n = 1.234",
+        ],
+    ] {
+        t.call("alter", "apply_delay => '1 hour'");
+        migration.iter().for_each(|sql| t.source.run(sql));
+        t.call("resync", "'part'");
+        t.copy.awaits("SELECT count(*) FROM pg_stat_activity WHERE query ^@ 'waiting for the stream to alter'", "1");
+        t.call("alter", "apply_delay => '0'");
+        rig::until("the stream goes on", || t.copy.try_rows("SELECT receiver.wait('s')").is_ok());
+        t.same(&["whole"]);
+    }
+}

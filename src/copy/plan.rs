@@ -5,6 +5,7 @@ use super::split::{self, Size};
 use crate::apply::target::Target;
 use crate::apply::truncate::truncate;
 use crate::catalog::mapping::Mapping;
+use crate::catalog::registry::{Entry, State};
 use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::catalog::tables::{self, Phase, TableState};
 use crate::catalog::{column_history, owners, progress, proof, review, sources};
@@ -152,15 +153,16 @@ pub fn prepare(
     Ok(parts)
 }
 
+/// Not one that has failed: the old rows of these tables may be what is in its way.
 fn let_stream_go_first(ddl: Ddl<'_>, jobs: &[Job]) -> Result {
-    let has_arrived = || Ok(ddl.subscription.key().with(|entry| entry.status.applied_lsn >= ddl.lsn).then_some(()));
+    let is_over = |entry: &mut Entry| entry.status.applied_lsn >= ddl.lsn || entry.status.state == State::Failed;
     for job in jobs.iter().filter(|job| job.exists) {
         if xact::transaction(|| capture::awaits_stream(&job.state, &job.table))? {
             process::show_activity(
                 &format!("waiting for the stream to alter the columns of {}", job.state.local),
                 true,
             );
-            return process::poll(None, has_arrived).map(drop);
+            return process::poll(None, || Ok(ddl.subscription.key().with(is_over).then_some(()))).map(drop);
         }
     }
     Ok(())

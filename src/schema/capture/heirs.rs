@@ -27,6 +27,10 @@ fn loses_column(old: &Object, new: &Object) -> bool {
     columns(old).any(|was| columns(new).all(|column| identity(column) != identity(was)))
 }
 
+fn retypes_column(old: &Object, new: &Object) -> bool {
+    columns(old).any(|was| columns(new).any(|now| now.number == was.number && now.type_name != was.type_name))
+}
+
 /// The other published tables that have this one's columns here.
 fn below(ddl: Ddl<'_>, table: &Object) -> Result<Vec<TableState>> {
     let mut states = tables::feeding(&ddl.table_of(table)?)?;
@@ -38,13 +42,14 @@ fn below(ddl: Ddl<'_>, table: &Object) -> Result<Vec<TableState>> {
 pub fn awaits_stream(state: &TableState, at_snapshot: &Published) -> Result<bool> {
     let is_in_tree = "SELECT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = c.oid UNION ALL SELECT FROM pg_inherits WHERE inhparent = c.oid AND relkind = 'r')
         FROM pg_class c WHERE oid = (SELECT to_regclass($1))";
-    Ok(state.membership.numbers != at_snapshot.membership.numbers
-        && spi::one(is_in_tree, &[&state.local.quoted()])?.flag())
+    let is_unaltered = state.membership.numbers == at_snapshot.membership.numbers
+        && column_history::latest(state.id)?.is_none_or(|sent| column_history::same(&sent, &at_snapshot.columns));
+    Ok(!is_unaltered && spi::one(is_in_tree, &[&state.local.quoted()])?.flag())
 }
 
 /// The stream has altered a table, also under the rows that a later snapshot has brought to its heirs.
 pub fn after_report(ddl: Ddl<'_>, old: &Object, new: &Object) -> Result {
-    if !loses_column(old, new) {
+    if !loses_column(old, new) && !retypes_column(old, new) {
         return Ok(());
     }
     let may_be_ahead = |state: &TableState| !state.is_live() || ddl.lsn < state.from_lsn;
