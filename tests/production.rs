@@ -156,7 +156,8 @@ fn retrying_takes_work_in_proportion_to_what_is_parked() {
 #[test]
 fn verifying_takes_work_in_proportion_to_the_tenants_and_compiles_no_query() {
     let cost = |tenants: usize| {
-        let t = link();
+        // With statistics, the planner would read all of a catalog that has so few pages.
+        let t = link_with(&[("autovacuum", "off")]);
         t.source.run(&each(tenants, "EXECUTE format('CREATE SCHEMA s%s CREATE TABLE a(id serial PRIMARY KEY)', g)"));
         t.call("clone", &format!("'{}'", t.source.conninfo));
         t.sync();
