@@ -1,6 +1,7 @@
 //! Before any row is copied: the tables are created or checked, and their parts are laid out.
 use super::Scope;
 use super::part::Source;
+use super::replace::ReplicaTriggers;
 use super::split::{self, Size};
 use crate::apply::target::Target;
 use crate::apply::truncate::truncate;
@@ -12,7 +13,6 @@ use crate::catalog::{column_history, owners, progress, proof, review, sources};
 use crate::database;
 use crate::error::{Error, Result};
 use crate::pg::text::Name;
-use crate::pg::trigger::is_replica_trigger;
 use crate::pg::{process, report, spi, xact};
 use crate::publisher::Reader;
 use crate::publisher::catalog::{self, Published};
@@ -333,7 +333,8 @@ fn plan_table(
             put_off_unique_indexes(ddl, table)?;
             return Ok(earlier.parts_left);
         }
-        (true, true) if !has_replica_triggers(&state)? => {
+        // Those would take a TRUNCATE of ours for the publisher's, and hear of the finished parts' rows twice.
+        (true, true) if !ReplicaTriggers::of(&state)?.has_any => {
             state.require_nothing_to_keep(subscription, INTERRUPTED)?;
             truncate(subscription, &[&state], false)?
         }
@@ -415,17 +416,6 @@ fn plan_table(
     spi::execute(sql, &[&state.id, &size.map(|size| size.rows), &size.map(|size| size.bytes)])?;
     state.advance(if size.is_some() { Event::Planned } else { Event::CopySkipped })?;
     Ok(conditions.len())
-}
-
-/// Those would take a TRUNCATE of ours for the publisher's, and hear of the finished parts' rows twice.
-fn has_replica_triggers(state: &TableState) -> Result<bool> {
-    let sql = concat!(
-        "SELECT EXISTS (SELECT FROM pg_trigger WHERE ",
-        is_replica_trigger!(),
-        "
-        AND tgrelid IN (SELECT $1::regclass UNION SELECT relid FROM pg_partition_tree($1::regclass)))"
-    );
-    Ok(spi::one(sql, &[&state.local.quoted()])?.flag())
 }
 
 fn is_by_place(state: &TableState) -> Result<bool> {

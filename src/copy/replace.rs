@@ -17,6 +17,7 @@ use crate::pg::trigger::is_replica_trigger;
 use crate::pg::{role, spi, xact};
 use crate::publisher::Reader;
 use crate::publisher::replication::Snapshot;
+use crate::row::record;
 use crate::schema::{Ddl, copying};
 use plan::{Replacement, Storage};
 use std::rc::Rc;
@@ -49,13 +50,27 @@ pub fn old_rows(
     align(ddl, state, source).map(|_| None)
 }
 
+record! {
+    /// Those of a table and of its partitions.
+    pub struct ReplicaTriggers { pub has_any: bool, has_row_level: bool }
+}
+
+impl ReplicaTriggers {
+    pub fn of(state: &TableState) -> Result<ReplicaTriggers> {
+        let sql = concat!(
+            "SELECT count(*) > 0, count(*) FILTER (WHERE tgtype & 1 = 1) > 0 FROM pg_trigger
+             WHERE tgrelid IN (SELECT $1::regclass UNION SELECT relid FROM pg_partition_tree($1::regclass)) AND ",
+            is_replica_trigger!()
+        );
+        spi::one(sql, &[&state.local.quoted()])?.read()
+    }
+}
+
 /// `resync` resets the columns that only this side has.
 fn has_more_than_rows(state: &TableState, source: &Source) -> Result<bool> {
-    let sql = concat!("SELECT EXISTS (SELECT FROM pg_trigger WHERE tgtype & 1 = 1 AND ", is_replica_trigger!(), "
-                           AND tgrelid IN (SELECT $1::regclass UNION SELECT relid FROM pg_partition_tree($1::regclass)))");
     let published: Vec<String> = source.table.columns.iter().map(|column| column.name.clone()).collect();
     let keeps_local = !state.is_resync && !rewrite::local_columns(state, &published)?.is_empty();
-    Ok(keeps_local || spi::one(sql, &[&state.local.quoted()])?.flag())
+    Ok(keeps_local || ReplicaTriggers::of(state)?.has_row_level)
 }
 
 /// Returns the table as it is afterwards.
