@@ -10,25 +10,22 @@ use crate::pg::spi;
 use crate::publisher::catalog::Published;
 use crate::schema::object::{Attribute, Object};
 use crate::schema::{Ddl, follow};
+use description::earlier;
 use stream::Lsn;
 
 const OUT_OF_STEP: &str = "its parent's columns have changed while one of the two was being copied";
 
-fn columns(table: &Object) -> impl Iterator<Item = &Attribute> {
-    table.as_table().into_iter().flat_map(|table| &table.columns)
-}
-
-fn identity(column: &Attribute) -> (i32, &str) {
-    (column.number, &column.name)
+fn columns(table: &Object) -> &[Attribute] {
+    table.as_table().map_or(&[], |table| &table.columns)
 }
 
 /// Whether one has been dropped or renamed.
 fn loses_column(old: &Object, new: &Object) -> bool {
-    columns(old).any(|was| columns(new).all(|column| identity(column) != identity(was)))
+    columns(old).iter().any(|was| earlier(columns(new), was).is_none_or(|now| now.name != was.name))
 }
 
 fn retypes_column(old: &Object, new: &Object) -> bool {
-    columns(old).any(|was| columns(new).any(|now| now.number == was.number && now.type_name != was.type_name))
+    columns(new).iter().any(|now| earlier(columns(old), now).is_some_and(|was| was.type_name != now.type_name))
 }
 
 /// The other published tables that have this one's columns here.
@@ -73,7 +70,8 @@ pub fn after_copy(ddl: Ddl<'_>, old: &Object, new: &Object) -> Result {
 
 /// For a child whose parent is left to its copy. True if the child is too, since that copy will alter both.
 pub fn leave_with_parent(ddl: Ddl<'_>, old: &Object, new: &Object) -> Result<bool> {
-    let inherited = |table| columns(table).filter(|column| column.inherited).map(identity);
+    let inherited =
+        |table| columns(table).iter().filter(|column| column.inherited).map(|column| (column.number, &column.name));
     let Some(table) = new.as_table().filter(|table| table.bound.is_none()) else { return Ok(false) };
     if inherited(old).eq(inherited(new)) || ddl.table_of(new)? != new.name {
         return Ok(false);
