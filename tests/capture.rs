@@ -309,11 +309,23 @@ fn columns_of_a_tree_are_replaced_and_swapped_while_one_of_its_tables_is_copied_
 }
 
 #[test]
-fn a_column_is_replaced_between_the_first_copies_of_two_partitions() {
-    for migration in &SHUFFLES[..2] {
+fn columns_are_replaced_and_swapped_between_the_first_copies_of_two_partitions() {
+    // Columns of one type take each other's values without an error.
+    let of_one_type = [
+        [
+            "UPDATE # SET v = v || '+'",
+            "ALTER TABLE # RENAME v TO t; ALTER TABLE # RENAME w TO v; ALTER TABLE # RENAME t TO w",
+        ],
+        [
+            "ALTER TABLE # ADD other int; ALTER TABLE # RENAME v TO t",
+            "ALTER TABLE # RENAME w TO v; ALTER TABLE # ADD w text",
+        ],
+    ];
+    for migration in SHUFFLES.iter().chain(&of_one_type) {
         let t = link();
-        t.both(TREE);
-        t.source.run("INSERT INTO whole VALUES (1, 'a', 1), (2, 'b', 2); CREATE PUBLICATION p FOR ALL TABLES");
+        t.both(&format!("{TREE}; ALTER TABLE whole ADD w text"));
+        t.source
+            .run("INSERT INTO whole VALUES (1, 'a', 1, 'x'), (2, 'b', 2, 'y'); CREATE PUBLICATION p FOR ALL TABLES");
         t.copy.run("ALTER TABLE rest ADD CONSTRAINT refuses CHECK (false)");
         t.create("start => false, copy_workers => 1, audit => '0'");
         t.call("capture_ddl", "");

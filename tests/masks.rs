@@ -257,5 +257,9 @@ fn a_new_partition_withholds_a_masked_column_that_has_been_renamed() {
         .run("CREATE TABLE late PARTITION OF whole DEFAULT; INSERT INTO whole VALUES (1, 'secret-1'), (2, 'secret-2')");
     t.sync();
     assert_eq!(t.copy.one("SELECT count(*) FROM whole"), "2");
+    assert_eq!(t.copy.one("SELECT string_agg(DISTINCT column_name, ' ') FROM receiver.withheld"), "w");
+    t.call("map_table", r#"'whole', 'whole', '{"w": "length(w)::text"}'"#);
+    t.sync();
+    assert_eq!(t.copy.one("SELECT string_agg(w, ' ') FROM whole"), "8 8");
     crate::privacy::require_hidden(&t);
 }

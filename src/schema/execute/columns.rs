@@ -5,10 +5,10 @@ use crate::catalog::{columns, tables};
 use crate::error::Result;
 use crate::pg::text::{Name, ident, literal};
 use crate::pg::{role, spi, version};
-use crate::schema::object::{Attribute, Kind};
+use crate::schema::object::{Attribute, Details, Kind};
 use crate::schema::poll::names;
 use crate::schema::{guard, local, parts, shards, statements};
-use plan::{ColumnChange, Evidence, OldValues, Storage};
+use plan::{ColumnChange, Evidence, OldValues, Sharing, Storage, When};
 
 impl Executor<'_> {
     pub(super) fn change_column(&self, name: &str, change: &ColumnChange) -> Result {
@@ -21,8 +21,10 @@ impl Executor<'_> {
             |table: &Name, action: &str| self.alter_table(table, &format!("ALTER COLUMN {} {action}", ident(name)));
         match change {
             ColumnChange::Add(column) => self.add(&home, column),
-            ColumnChange::Drop => self.drop(&home, name),
-            ColumnChange::Rename(to) => self.rename(&home, name, to),
+            ColumnChange::Drop => self.drop(&home, name).and_then(|()| self.tell_root(&home, name, None)),
+            ColumnChange::Rename(to) => {
+                self.rename(&home, name, to).and_then(|()| self.tell_root(&home, name, Some(to)))
+            }
             ColumnChange::Retype(type_name, old_values) => self.retype(&home, name, type_name, *old_values),
             ColumnChange::SetDefault(default) => alter(&self.name, &setting_default(default.as_deref())),
             ColumnChange::SetNotNull(column) => {
@@ -105,6 +107,24 @@ impl Executor<'_> {
                 let mut places = columns::places(state.id)?;
                 places.follow_rename(from, to);
                 columns::set_places(state.id, &places)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A root that is not published has no places. When a copy ahead of the stream has renamed or dropped one of its
+    /// columns, its description has to say so, or the reports still to come would alter the wrong ones.
+    fn tell_root(&self, root: &Name, from: &str, to: Option<&str>) -> Result {
+        let is_ahead = self.terms.when == When::Copying && self.terms.evidence == Evidence::Reported;
+        if !is_ahead || *root == self.name || self.terms.policy.sharing != Sharing::Sole {
+            return Ok(());
+        }
+        for mut described in self.ddl.store().named(Kind::Table, root)? {
+            if let Details::Table(table) = &mut described.details
+                && table.published.is_none()
+            {
+                table.give_up_column_name(from, to);
+                self.ddl.store().amend(&described.key, &described)?;
             }
         }
         Ok(())
