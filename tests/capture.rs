@@ -320,6 +320,16 @@ fn columns_are_replaced_and_swapped_between_the_first_copies_of_two_partitions()
             "ALTER TABLE # ADD other int; ALTER TABLE # RENAME v TO t",
             "ALTER TABLE # RENAME w TO v; ALTER TABLE # ADD w text",
         ],
+        [
+            "ALTER TABLE # ADD x text, ADD y text; UPDATE # SET x = 'x', y = 'y'",
+            "ALTER TABLE # RENAME x TO t; ALTER TABLE # RENAME y TO x; ALTER TABLE # RENAME t TO y",
+        ],
+        [
+            "CREATE TABLE late PARTITION OF # FOR VALUES IN (3); INSERT INTO # VALUES (3, 'c', 3, 'z')",
+            "ALTER TABLE # RENAME v TO t; ALTER TABLE # RENAME w TO v; ALTER TABLE # RENAME t TO w",
+        ],
+        ["ALTER TABLE # ADD x text; UPDATE # SET x = 'x'", "ALTER TABLE # RENAME x TO y"],
+        ["ALTER TABLE # ADD x text; UPDATE # SET x = 'x'", "ALTER TABLE # DROP x, ADD x int DEFAULT 3"],
     ];
     for migration in SHUFFLES.iter().chain(&of_one_type) {
         let t = link();
@@ -337,7 +347,58 @@ fn columns_are_replaced_and_swapped_between_the_first_copies_of_two_partitions()
         t.call("start", "");
         t.sync();
         t.same(&["whole"]);
+        let columns = "SELECT string_agg(attname, ' ' ORDER BY attname) FROM pg_attribute WHERE attrelid = 'whole'::regclass AND NOT attisdropped";
+        assert_eq!(t.copy.one(columns), t.source.one(columns));
     }
+}
+
+#[test]
+fn a_table_is_found_and_copied_while_the_stream_has_yet_to_alter_its_root_and_its_type() {
+    let t = link();
+    t.source.run(&format!(
+        "CREATE TYPE mood AS ENUM ('ok'); {TREE}; ALTER TABLE whole ADD w text, ADD m mood; ALTER TABLE whole DETACH PARTITION rest;
+         INSERT INTO part VALUES (1, 'a', 1, 'x', 'ok'); INSERT INTO rest VALUES (2, 'b', 2, 'y', 'ok'); CREATE PUBLICATION p FOR TABLE whole"
+    ));
+    t.create("audit => '0'");
+    t.call("capture_ddl", "");
+    t.sync();
+    // No copy can begin while this lasts.
+    let open = t.source.another();
+    open.run("BEGIN; SELECT pg_current_xact_id()");
+    t.source.run("ALTER TABLE whole ATTACH PARTITION rest DEFAULT");
+    t.copy.awaits("SELECT count(*) FROM receiver.tables WHERE state = 'waiting'", "1");
+    t.call("alter", "apply_delay => '1 hour'");
+    t.source.run("ALTER TABLE whole ADD x int DEFAULT 7");
+    t.source.run("ALTER TABLE whole RENAME v TO t; ALTER TABLE whole RENAME w TO v; ALTER TABLE whole RENAME t TO w");
+    t.source.run("ALTER TYPE mood RENAME VALUE 'ok' TO 'fine'");
+    open.run("COMMIT");
+    t.copy.awaits("SELECT count(*) FROM pg_stat_activity WHERE query ^@ 'waiting for the stream to alter'", "1");
+    t.call("alter", "apply_delay => '0'");
+    t.sync();
+    t.same(&["whole"]);
+}
+
+#[test]
+fn labels_are_added_and_swapped_between_the_first_copies_of_two_tables() {
+    let t = link();
+    t.both("CREATE TYPE mood AS ENUM ('sad', 'ok'); CREATE TABLE x(id int PRIMARY KEY, m mood); CREATE TABLE y(LIKE x INCLUDING ALL)");
+    t.source
+        .run("INSERT INTO x VALUES (1, 'sad'); INSERT INTO y VALUES (1, 'sad'); CREATE PUBLICATION p FOR ALL TABLES");
+    t.copy.run("ALTER TABLE y ADD CONSTRAINT refuses CHECK (false)");
+    t.create("start => false, copy_workers => 1, audit => '0'");
+    t.call("capture_ddl", "");
+    t.call("start", "");
+    t.copy.refuses("SELECT receiver.wait('s')", "refuses");
+    t.stop();
+    t.source.run("ALTER TYPE mood ADD VALUE 'glad'");
+    t.source.run("INSERT INTO y VALUES (2, 'glad'); CREATE TABLE z(LIKE x INCLUDING ALL); INSERT INTO z TABLE y");
+    for (from, to) in [("sad", "passing"), ("ok", "sad"), ("passing", "ok")] {
+        t.source.run(&format!("ALTER TYPE mood RENAME VALUE '{from}' TO '{to}'"));
+    }
+    t.copy.run("ALTER TABLE y DROP CONSTRAINT refuses");
+    t.call("start", "");
+    t.sync();
+    t.same(&["x", "y", "z"]);
 }
 
 #[test]

@@ -66,12 +66,13 @@ fn names_that_have_become_keywords_keep_their_meaning() {
 
 #[test]
 fn what_a_server_stores_otherwise_than_it_was_given_is_no_difference() {
-    // Not every build of 14 has ICU.
-    let publisher =
-        Install::named(if Install::ours().0 == Install::named("OLDEST_PG_BIN").0 { "NEWEST_PG_BIN" } else { "PG_BIN" });
-    let t = Link::between(publisher, Install::named("NEWEST_PG_BIN"), &[]);
+    let t = Link::between(Install::ours(), Install::named("NEWEST_PG_BIN"), &[]);
+    // Not every build has ICU.
+    let has_icu = t.source.one("SELECT count(*) FROM pg_collation WHERE collname = 'sv-x-icu'") == "1";
+    let options = if has_icu { "provider = icu, locale = 'sv_SE'" } else { "locale = 'C'" };
+    t.source.run(&format!("CREATE COLLATION swedish ({options})"));
     t.source.run(
-        "CREATE COLLATION swedish (provider = icu, locale = 'sv_SE'); CREATE DOMAIN size AS varchar(2);
+        "CREATE DOMAIN size AS varchar(2);
          ALTER DOMAIN size ADD CHECK (VALUE IN ('s', 'xl')) NOT VALID;
          CREATE FOREIGN DATA WRAPPER nowhere; CREATE SERVER far FOREIGN DATA WRAPPER nowhere;
          CREATE FOREIGN TABLE stock(size varchar(2) CHECK (size IN ('s', 'xl'))) SERVER far;

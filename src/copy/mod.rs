@@ -3,6 +3,7 @@
 //! A table is cut into parts, and a part's rows commit together with the LSN of the snapshot that they were read
 //! under. After a crash, or `max_snapshot_age`, the rest is read under a new snapshot. The stream is applied to a table from its earliest
 //! part's LSN on, and as overlays until its latest. So nothing finished is redone, and nothing is lost or doubled.
+mod ahead;
 pub mod indexes;
 mod part;
 mod plan;

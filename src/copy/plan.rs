@@ -1,19 +1,18 @@
 //! Before any row is copied: the tables are created or checked, and their parts are laid out.
-use super::Scope;
 use super::part::Source;
 use super::replace::ReplicaTriggers;
 use super::split::{self, Size};
+use super::{Scope, ahead};
 use crate::apply::target::Target;
 use crate::apply::truncate::truncate;
 use crate::catalog::mapping::Mapping;
-use crate::catalog::registry::{Entry, State};
 use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::catalog::tables::{self, Phase, TableState};
 use crate::catalog::{column_history, owners, progress, proof, review, sources};
 use crate::database;
 use crate::error::{Error, Result};
 use crate::pg::text::Name;
-use crate::pg::{process, report, spi, xact};
+use crate::pg::{report, spi, xact};
 use crate::publisher::Reader;
 use crate::publisher::catalog::{self, Published};
 use crate::publisher::replication::Snapshot;
@@ -21,7 +20,7 @@ use crate::row::record;
 use crate::schema::create::{self, Within};
 use crate::schema::object::{self, Kind, Object};
 use crate::schema::pending::Awaits;
-use crate::schema::{self, Ddl, capture, copying, expressions, follow, local, named, poll};
+use crate::schema::{self, Ddl, copying, expressions, follow, local, named, poll};
 use plan::{Sharing, Storage};
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
@@ -55,16 +54,20 @@ pub fn prepare(
         xact::transaction(|| catalog::require_publications(publisher, &subscription.publications))?;
         catalog::published(publisher, &subscription.publications)
     })?;
-    let published = xact::transaction(|| admitted(subscription, published))?;
+    let mut published = xact::transaction(|| admitted(subscription, published))?;
     let is_first = matches!(scope, Scope::First);
+    let follows_reports = subscription.follow_ddl && subscription.capture_secret.is_some();
+    if is_first && follows_reports {
+        ahead::leave_new_heirs_to_stream(subscription, reader, &mut published)?;
+    }
     let at_slot: Vec<Published> = xact::transaction(|| progress::tables_at_slot(subscription.id))?;
     let at_slot: HashMap<u32, Published> = at_slot.into_iter().map(|table| (table.oid, table)).collect();
     let jobs = xact::transaction(|| match_up(ddl, published, &at_slot, scope))?;
     if let Some(job) = jobs.iter().find(|job| !job.exists && !subscription.create_tables) {
         return Err(follow::missing_table(&job.state.local));
     }
-    if !is_first && subscription.follow_ddl && subscription.capture_secret.is_some() {
-        let_stream_go_first(ddl, &jobs)?;
+    if !is_first && follows_reports {
+        ahead::let_stream_go_first(ddl, jobs.iter().filter(|job| job.exists).map(|job| (&job.state, &job.table)))?;
     }
     if subscription.brings_all() {
         xact::transaction(|| database::sync::before_tables(ddl, &mut reader.connection, is_first))?;
@@ -93,6 +96,9 @@ pub fn prepare(
             .collect();
     }
     let present = describe(reader, &wanted)?;
+    if follows_reports {
+        ahead::before_tables(ddl, &missing, &present, is_first)?;
+    }
     if subscription.polls_schema() {
         xact::transaction(|| {
             copying::before_tables(ddl, &missing).and_then(|()| copying::before_tables(ddl, &present))
@@ -151,21 +157,6 @@ pub fn prepare(
         })?;
     }
     Ok(parts)
-}
-
-/// Not one that has failed: the old rows of these tables may be what is in its way.
-fn let_stream_go_first(ddl: Ddl<'_>, jobs: &[Job]) -> Result {
-    let is_over = |entry: &mut Entry| entry.status.applied_lsn >= ddl.lsn || entry.status.state == State::Failed;
-    for job in jobs.iter().filter(|job| job.exists) {
-        if xact::transaction(|| capture::awaits_stream(&job.state, &job.table))? {
-            process::show_activity(
-                &format!("waiting for the stream to alter the columns of {}", job.state.local),
-                true,
-            );
-            return process::poll(None, || Ok(ddl.subscription.key().with(is_over).then_some(()))).map(drop);
-        }
-    }
-    Ok(())
 }
 
 fn admitted(subscription: &Subscription, published: Vec<Published>) -> Result<Vec<Published>> {

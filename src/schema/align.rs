@@ -272,23 +272,27 @@ pub fn set_sequence_owner(ddl: Ddl<'_>, sequence: &Object, column: &str) -> Resu
     ddl.attempt(|| ddl.run_in(owner, "", &format!("ALTER SEQUENCE {} OWNED BY {column}", sequence.name))).map(drop)
 }
 
-/// Has the tables copied again that hold values of this type.
-fn copy_users(ddl: Ddl<'_>, type_name: &Name) -> Result {
+/// The published tables that hold values of this type.
+pub fn users_of(ddl: Ddl<'_>, type_name: &Name) -> Result<Vec<TableState>> {
     let sql = "WITH RECURSIVE holder (oid) AS (
             SELECT to_regtype($2)::oid
             UNION SELECT t.oid FROM holder JOIN pg_type t
                 ON holder.oid IN (typelem, typbasetype) OR typrelid IN (SELECT attrelid FROM pg_attribute WHERE atttypid = holder.oid))
         SELECT s.id FROM receiver.table_state s JOIN pg_type t ON typrelid = to_regclass(format('%I.%I', local_schema, local_name))
         WHERE subscription = $1::integer AND state <> 'unpublished' AND t.oid IN (TABLE holder)";
+    let ids: Vec<i32> = spi::column(sql, &[&ddl.subscription.id, &type_name.quoted()])?;
+    ids.into_iter().filter_map(|id| tables::by_id(id).transpose()).collect()
+}
+
+fn copy_users(ddl: Ddl<'_>, type_name: &Name) -> Result {
     let reason = format!("the values of type {type_name} have changed their meaning");
-    for id in spi::column(sql, &[&ddl.subscription.id, &type_name.quoted()])? {
-        match tables::by_id(id)? {
-            Some(mut state) if state.is_live() && state.may_replace_rows(ddl.subscription) => {
-                state.bring_rows_again(ddl.subscription, &reason, ddl.lsn)?
-            }
-            Some(state) if state.is_live() => proof::doubt(state.id, Cause::Gap, &reason)?,
-            Some(state) => state.mark_stale(ddl.lsn)?,
-            None => {}
+    for mut state in users_of(ddl, type_name)? {
+        if !state.is_live() {
+            state.mark_stale(ddl.lsn)?
+        } else if state.may_replace_rows(ddl.subscription) {
+            state.bring_rows_again(ddl.subscription, &reason, ddl.lsn)?
+        } else {
+            proof::doubt(state.id, Cause::Gap, &reason)?
         }
     }
     Ok(())

@@ -49,6 +49,8 @@ pub fn plan(ddl: Ddl<'_>, objects: &[Object]) -> Result {
             missing.insert(table.oid);
         }
     }
+    let parents: HashSet<&Name> =
+        objects.iter().filter_map(Object::as_table).flat_map(|table| &table.parents).collect();
     for object in objects {
         let awaits = match object.kind() {
             Kind::Table => missing.contains(&object.oid).then_some(Awaits::Nothing),
@@ -59,6 +61,19 @@ pub fn plan(ddl: Ddl<'_>, objects: &[Object]) -> Result {
         // With no capture, what is stored is what has been followed so far, and the next check goes on from there.
         let is_followed = awaits.is_none() && object.kind() != Kind::Schema && ddl.subscription.polls_schema();
         let is_stricter = object.kind() == Kind::DomainCheck && ddl.subscription.polls_schema() && has_domain(object)?;
+        // With capture, reports that are still to come alter a new table's parents and types, from what is stored.
+        let is_reported = match object.kind() {
+            Kind::Table => parents.contains(&object.name),
+            kind => matches!(kind, Kind::Enum | Kind::Range | Kind::Domain | Kind::Composite),
+        };
+        if is_reported
+            && awaits.is_none()
+            && ddl.subscription.capture_secret.is_some()
+            && ddl.store().get(&object.key)?.is_some()
+        {
+            adopt(ddl, object)?;
+            continue;
+        }
         if !(is_stricter || is_followed && (object.kind() > Kind::Table || ddl.store().get(&object.key)?.is_some())) {
             ddl.store().put(object, ddl.lsn, awaits)?;
             if awaits.is_none() && !object.kind().is_part_of_table() {

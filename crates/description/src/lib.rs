@@ -100,20 +100,6 @@ pub struct Table<N, P> {
     pub has_row_security: bool,
 }
 
-impl<N, P> Table<N, P> {
-    /// Renames a column, or drops it. Whatever takes the name meanwhile counts as a column that no later description has.
-    pub fn give_up_column_name(&mut self, from: &str, to: Option<&str>) {
-        let Some(place) = self.columns.iter().position(|column| column.name == from) else { return };
-        let unused = self.columns.iter().map(|column| column.number).fold(0, i32::min).saturating_sub(1);
-        let stand_in = Attribute { name: from.into(), number: unused, ..Attribute::default() };
-        let column = std::mem::replace(&mut self.columns[place], stand_in);
-        if let Some(to) = to {
-            self.columns.retain(|column| column.name != to);
-            self.columns.push(Attribute { name: to.into(), ..column });
-        }
-    }
-}
-
 impl<N, P> Default for Table<N, P> {
     fn default() -> Table<N, P> {
         Table {

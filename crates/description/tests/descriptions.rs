@@ -51,19 +51,3 @@ fn every_graph_of_four_is_ordered_whole_and_rightly_if_it_can_be() {
         assert_eq!(is_right(&order, &needs), orders.iter().any(|order| is_right(order, &needs)), "{needs:?}");
     }
 }
-
-#[test]
-fn a_column_keeps_its_number_when_it_gives_up_its_name() {
-    let column =
-        |(number, name): (i32, &str)| description::Attribute { number, name: name.into(), ..Default::default() };
-    let mut table = description::Table::<String, ()> {
-        columns: [(1, "a"), (2, "b"), (3, "c")].map(column).into(),
-        ..Default::default()
-    };
-    for (from, to) in [("a", Some("t")), ("b", Some("a")), ("t", Some("b")), ("c", None), ("unknown", Some("a"))] {
-        table.give_up_column_name(from, to);
-    }
-    table.columns.sort_by(|one, other| one.name.cmp(&other.name));
-    let numbers = Vec::from_iter(table.columns.iter().map(|column| (column.name.as_str(), column.number.max(0))));
-    assert_eq!(numbers, [("a", 2), ("b", 1), ("c", 0), ("t", 0)]);
-}

@@ -8,6 +8,7 @@
 //! not made again.
 #![forbid(unsafe_code)]
 
+pub mod ahead;
 pub mod columns;
 pub mod features;
 pub mod guard;

@@ -3,7 +3,7 @@
 //! As a rule it is the column of the same name. But one rename here is felt by every source of the table, and by every
 //! partition that is published on its own. Until those follow, their old name leads to the new one.
 use crate::columns::{Places, Planner};
-use crate::{ColumnChange, Sharing, Step};
+use crate::{ColumnChange, Evidence, Sharing, Step};
 use description::{Attribute, earlier};
 use std::collections::HashSet;
 
@@ -51,7 +51,9 @@ impl Planner<'_> {
         let Some(was) = earlier(self.source.followed, column) else {
             // Another tenant may have added the column, and renamed it since.
             let is_free = |name: &String| self.source.followed.iter().all(|was| self.local_name(&was.name) != *name);
-            let hint = self.source.places.get(&column.name).filter(|name| is_here(name) && is_free(name));
+            // A report brings a tree's root to its own time first, so the column has its name there.
+            let is_named = self.terms.evidence == Evidence::Reported && self.terms.policy.sharing == Sharing::Sole;
+            let hint = self.source.places.get(&column.name).filter(|name| !is_named && is_here(name) && is_free(name));
             return Place { held: None, wanted: hint.unwrap_or(&column.name).clone() };
         };
         let held = Some(self.local_name(&was.name)).filter(is_here);

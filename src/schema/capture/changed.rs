@@ -1,5 +1,5 @@
 //! Follows the objects that a report describes.
-use super::{Report, heirs};
+use super::{Report, heirs, types};
 use crate::catalog::registry::Entry;
 use crate::catalog::tables::{self, Phase, TableState};
 use crate::catalog::{column_history, control, life, review, sources};
@@ -81,7 +81,8 @@ pub fn all(ddl: Ddl<'_>, mut report: Report, rewritten: &[u32]) -> Result {
     create::tables_and_types(ddl, Within::ThisTransaction)?;
     let mut followed = Vec::new();
     for new in of_kind(|kind| kind == Kind::Table).filter(|table| treatment_of(table) != Treatment::Leave) {
-        if update_table(ddl, known.get(&new.key), new, treatment_of(new))? {
+        let old = known.get(&new.key).map(|old| heirs::with_columns_added_ahead(ddl, old, new, &report.objects));
+        if update_table(ddl, old.transpose()?.as_ref(), new, treatment_of(new))? {
             followed.push(new);
         }
     }
@@ -122,7 +123,7 @@ fn update_object(ddl: Ddl<'_>, old: Option<&Object>, new: &Object) -> Result {
             align::set_sequence_owner(ddl, new, "NONE")?;
             align::own_sequence(ddl, new)?
         }
-        Some(old) => alter(old, new)?,
+        Some(old) => alter(old, new).and_then(|()| types::after_report(ddl, old, new))?,
     }
     ddl.store().put(new, ddl.lsn, None)
 }

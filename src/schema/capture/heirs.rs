@@ -3,14 +3,19 @@
 //! A column is altered for the whole tree at once, but a copy brings one table to its snapshot. So a copy lets the stream
 //! go first where it can. Where the two times still differ, rows would be left under the wrong columns, and come again.
 use crate::catalog::column_history;
+use crate::catalog::columns::{places, set_places};
 use crate::catalog::proof::{self, Cause};
 use crate::catalog::tables::{self, Phase, TableState};
 use crate::error::Result;
 use crate::pg::spi;
 use crate::publisher::catalog::Published;
-use crate::schema::object::{Attribute, Object};
+use crate::schema::object::{Attribute, Details, Kind, Object, table_key};
 use crate::schema::{Ddl, follow};
 use description::earlier;
+use plan::Sharing;
+use plan::ahead::{Heir, added_ahead};
+use plan::columns::Places;
+use std::collections::HashMap;
 use stream::Lsn;
 
 const OUT_OF_STEP: &str = "its parent's columns have changed while one of the two was being copied";
@@ -36,12 +41,52 @@ fn below(ddl: Ddl<'_>, table: &Object) -> Result<Vec<TableState>> {
 }
 
 /// Whether the stream has to reach a copy's snapshot before the table is brought into line with that.
-pub fn awaits_stream(state: &TableState, at_snapshot: &Published) -> Result<bool> {
+pub fn awaits_stream(ddl: Ddl<'_>, state: &TableState, at_snapshot: &Published) -> Result<bool> {
+    let applied = ddl.subscription.key().with(|entry| entry.status.applied_lsn);
     let is_in_tree = "SELECT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = c.oid UNION ALL SELECT FROM pg_inherits WHERE inhparent = c.oid AND relkind = 'r')
         FROM pg_class c WHERE oid = (SELECT to_regclass($1))";
     let is_unaltered = state.membership.numbers == at_snapshot.membership.numbers
-        && column_history::latest(state.id)?.is_none_or(|sent| column_history::same(&sent, &at_snapshot.columns));
+        && column_history::latest(state.id)?.is_none_or(|sent| column_history::same(&sent, &at_snapshot.columns))
+        // What an earlier copy has described is not what the tree has yet.
+        && !ddl.store().is_ahead(&table_key(state.remote_oid), applied)?;
     Ok(!is_unaltered && spi::one(is_in_tree, &[&state.local.quoted()])?.flag())
+}
+
+/// Among the descriptions of new tables, a parent that is here with other columns until the stream has got that far.
+pub fn altered_root<'a>(ddl: Ddl<'_>, described: &'a [Object]) -> Result<Option<&'a Object>> {
+    for table in described.iter().filter(|object| object.kind() == Kind::Table) {
+        if let Some((_, old)) = ddl.store().get(&table.key)?
+            && (columns(&old).len() != columns(table).len() || loses_column(&old, table) || retypes_column(&old, table))
+        {
+            return Ok(Some(table));
+        }
+    }
+    Ok(None)
+}
+
+/// What the columns here of a root that is not published stand for. Beside `old`, those are the columns that copies
+/// have added ahead of the stream, under later names and types than `new` may give them.
+pub fn with_columns_added_ahead(ddl: Ddl<'_>, old: &Object, new: &Object, reported: &[Object]) -> Result<Object> {
+    let mut followed = old.clone();
+    let names = |table| columns(table).iter().map(|column| (column.number, &column.name));
+    let Details::Table(table) = &mut followed.details else { return Ok(followed) };
+    let is_root = new.under == 0 && table.parents.is_empty();
+    if !is_root || names(old).eq(names(new)) || ddl.policy_of(&ddl.table_of(new)?)?.sharing != Sharing::Sole {
+        return Ok(followed);
+    }
+    let reported: HashMap<&String, &Object> = reported.iter().map(|object| (&object.key, object)).collect();
+    let mut heirs = Vec::new();
+    for state in below(ddl, new)? {
+        if let Some((_, ahead)) = ddl.store().get(&table_key(state.remote_oid))?.filter(|(lsn, _)| *lsn > ddl.lsn) {
+            heirs.push(Heir {
+                copied: columns(&ahead).to_vec(),
+                reported: reported.get(&ahead.key).map(|heir| columns(heir)),
+                places: places(state.id)?,
+            });
+        }
+    }
+    table.columns.extend(added_ahead(columns(old), columns(new), &heirs));
+    Ok(followed)
 }
 
 /// The stream has altered a table, also under the rows that a later snapshot has brought to its heirs.
@@ -50,10 +95,16 @@ pub fn after_report(ddl: Ddl<'_>, old: &Object, new: &Object) -> Result {
         return Ok(());
     }
     let may_be_ahead = |state: &TableState| !state.is_live() || ddl.lsn < state.from_lsn;
-    below(ddl, new)?
-        .into_iter()
-        .filter(may_be_ahead)
-        .try_for_each(|state| follow::outdate_rows(ddl, state, OUT_OF_STEP))
+    for state in below(ddl, new)?.into_iter().filter(may_be_ahead) {
+        let (id, is_sole) = (state.id, state.policy()?.sharing == Sharing::Sole);
+        let is_ahead = ddl.store().is_ahead(&table_key(state.remote_oid), ddl.lsn)?;
+        follow::outdate_rows(ddl, state, OUT_OF_STEP)?;
+        // Its names are later than these, so they lead to its columns once the stream has caught up.
+        if is_ahead && is_sole {
+            set_places(id, &Places::default())?;
+        }
+    }
+    Ok(())
 }
 
 /// A copier has altered a parent. Its children's rows may be here already, even from the same snapshot.

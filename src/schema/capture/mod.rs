@@ -3,10 +3,12 @@ mod changed;
 mod dropped;
 mod heirs;
 mod triggers;
+mod types;
 
 pub use changed::realign;
-pub use heirs::awaits_stream;
+pub use heirs::{altered_root, awaits_stream};
 pub use triggers::{install, is_for, reinstall, remove, update};
+pub use types::{add_new_labels, altered_types};
 
 use super::Ddl;
 use super::object::{self, Kind, Object};

@@ -123,7 +123,14 @@ impl Executor<'_> {
             if let Details::Table(table) = &mut described.details
                 && table.published.is_none()
             {
-                table.give_up_column_name(from, to);
+                match to {
+                    Some(to) => table
+                        .columns
+                        .iter_mut()
+                        .filter(|column| column.name == from)
+                        .for_each(|column| column.name = to.into()),
+                    None => table.columns.retain(|column| column.name != from),
+                }
                 self.ddl.store().amend(&described.key, &described)?;
             }
         }
