@@ -392,13 +392,68 @@ fn labels_are_added_and_swapped_between_the_first_copies_of_two_tables() {
     t.stop();
     t.source.run("ALTER TYPE mood ADD VALUE 'glad'");
     t.source.run("INSERT INTO y VALUES (2, 'glad'); CREATE TABLE z(LIKE x INCLUDING ALL); INSERT INTO z TABLE y");
-    for (from, to) in [("sad", "passing"), ("ok", "sad"), ("passing", "ok")] {
+    for (from, to) in [("sad", "passing"), ("ok", "sad"), ("passing", "ok"), ("glad", "happy")] {
         t.source.run(&format!("ALTER TYPE mood RENAME VALUE '{from}' TO '{to}'"));
     }
+    t.source.run("ALTER TYPE mood RENAME TO temper");
     t.copy.run("ALTER TABLE y DROP CONSTRAINT refuses");
     t.call("start", "");
     t.sync();
     t.same(&["x", "y", "z"]);
+    assert_eq!(t.copy.rows("SELECT typname FROM pg_type WHERE typname IN ('mood', 'temper')"), ["temper"]);
+}
+
+#[test]
+fn a_table_gets_a_root_while_its_first_copy_is_interrupted() {
+    let t = link();
+    t.both("CREATE TABLE x(id int PRIMARY KEY)");
+    t.source.run("INSERT INTO x VALUES (1); CREATE PUBLICATION p FOR ALL TABLES");
+    t.copy.run("ALTER TABLE x ADD CONSTRAINT refuses CHECK (false)");
+    t.create("start => false");
+    t.call("capture_ddl", "");
+    t.call("start", "");
+    t.copy.refuses("SELECT receiver.wait('s')", "refuses");
+    t.stop();
+    t.source.run(
+        "CREATE TABLE whole(id int PRIMARY KEY) PARTITION BY LIST (id); ALTER TABLE whole ATTACH PARTITION x DEFAULT",
+    );
+    t.copy.run("ALTER TABLE x DROP CONSTRAINT refuses");
+    t.call("start", "");
+    t.sync();
+    t.same(&["whole"]);
+    same_schema(&t, "public");
+}
+
+#[test]
+fn a_root_that_was_altered_while_no_partition_was_published_gets_a_new_one() {
+    let t = link();
+    t.source.run(&format!(
+        "{TREE}; INSERT INTO whole VALUES (1, 'a', 1), (2, 'b', 2); CREATE PUBLICATION p FOR TABLE part"
+    ));
+    t.create("");
+    t.call("capture_ddl", "");
+    t.sync();
+    t.source.run("ALTER PUBLICATION p DROP TABLE part");
+    t.sync();
+    t.source.run("ALTER TABLE whole ADD w int DEFAULT 7");
+    t.source.run("ALTER PUBLICATION p ADD TABLE rest, part");
+    t.sync();
+    t.same(&["whole"]);
+}
+
+#[test]
+fn a_label_that_is_renamed_just_before_capture_begins_is_followed() {
+    let t = link();
+    t.source.run(
+        "CREATE TYPE mood AS ENUM ('ok'); CREATE TABLE x(id int PRIMARY KEY, m mood); INSERT INTO x VALUES (1, 'ok')",
+    );
+    t.subscribe("audit => '0'");
+    t.stop();
+    t.source.run("ALTER TYPE mood RENAME VALUE 'ok' TO 'fine'");
+    t.call("capture_ddl", "");
+    t.call("start", "");
+    t.sync();
+    t.same(&["x"]);
 }
 
 #[test]

@@ -43,7 +43,7 @@ pub fn run(subscription: &Rc<Subscription>, snapshot: Option<&Snapshot>, scope: 
         reader = reader.at(snapshot);
     }
     let is_first = matches!(scope, Scope::First);
-    let parts = plan::prepare(subscription, &mut reader, snapshot, scope)?;
+    let Some(parts) = plan::prepare(subscription, &mut reader, snapshot, scope)? else { return Ok(true) };
     let sql = "SELECT done FROM receiver.copy_progress WHERE subscription = $1::integer";
     let done: Option<f64> = xact::transaction(|| spi::one(sql, &[&key.id])?.value())?;
     key.with(|entry| {

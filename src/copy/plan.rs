@@ -42,24 +42,21 @@ struct Job {
     is_tenant: bool,
 }
 
-/// Returns how many parts there are to copy.
+/// Returns how many parts there are to copy. `None` leaves the rest of a first copy until the stream has caught up with it.
 pub fn prepare(
     subscription: &Rc<Subscription>,
     reader: &mut Reader,
     snapshot: Option<&Snapshot>,
     scope: Scope,
-) -> Result<usize> {
+) -> Result<Option<usize>> {
     let ddl = Ddl { subscription, lsn: snapshot.map_or(Lsn::NONE, |snapshot| snapshot.lsn) };
     let published = reader.read(|publisher| {
         xact::transaction(|| catalog::require_publications(publisher, &subscription.publications))?;
         catalog::published(publisher, &subscription.publications)
     })?;
-    let mut published = xact::transaction(|| admitted(subscription, published))?;
+    let published = xact::transaction(|| admitted(subscription, published))?;
     let is_first = matches!(scope, Scope::First);
     let follows_reports = subscription.follow_ddl && subscription.capture_secret.is_some();
-    if is_first && follows_reports {
-        ahead::leave_new_heirs_to_stream(subscription, reader, &mut published)?;
-    }
     let at_slot: Vec<Published> = xact::transaction(|| progress::tables_at_slot(subscription.id))?;
     let at_slot: HashMap<u32, Published> = at_slot.into_iter().map(|table| (table.oid, table)).collect();
     let jobs = xact::transaction(|| match_up(ddl, published, &at_slot, scope))?;
@@ -96,8 +93,13 @@ pub fn prepare(
             .collect();
     }
     let present = describe(reader, &wanted)?;
-    if follows_reports {
-        ahead::before_tables(ddl, &missing, &present, is_first)?;
+    if follows_reports && let Some(outdated) = ahead::outdated(ddl, &missing, &present)? {
+        if !is_first {
+            ahead::await_stream(ddl, &outdated.name)?;
+            ahead::align_unreported_roots(ddl, &missing)?;
+        } else if subscription.copy_data {
+            return Ok(None);
+        }
     }
     if subscription.polls_schema() {
         xact::transaction(|| {
@@ -156,7 +158,7 @@ pub fn prepare(
             Ok(())
         })?;
     }
-    Ok(parts)
+    Ok(Some(parts))
 }
 
 fn admitted(subscription: &Subscription, published: Vec<Published>) -> Result<Vec<Published>> {
@@ -189,6 +191,12 @@ fn store_present(
     for table in present.iter().filter(|object| object.kind() == Kind::Table) {
         known.extend(ddl.store().get(&table.key)?.map(|_| table.oid));
     }
+    let mut new_roots = HashSet::new();
+    if !known.is_empty() && ddl.subscription.create_tables {
+        for root in present.iter().filter(|object| object.kind() == Kind::Table && object.under == 0) {
+            new_roots.extend(ddl.local_owner(root)?.is_none().then_some(root.oid));
+        }
+    }
     let mut states = HashMap::new();
     for job in jobs.iter().filter(|job| known.contains(&job.table.oid)) {
         states.insert(job.table.oid, (&job.state, job.state.mirrors_partitions()?));
@@ -202,6 +210,10 @@ fn store_present(
         let is_replaced = state.is_some_and(|state| state.replace_rows) && object.kind() >= Kind::Table;
         if !is_replaced && ddl.store().get(&object.key)?.is_none() {
             let awaits = match object.kind() {
+                Kind::Table if new_roots.contains(&object.oid) => Some(Awaits::Nothing),
+                kind if kind.is_part_of_table() && new_roots.contains(&object.table_oid) => {
+                    Some(create::awaited_by(&object))
+                }
                 // Made since an earlier attempt, so its report will be passed over as older than this description.
                 Kind::Table => state.map(|_| Awaits::Nothing),
                 kind if kind.is_part_of_table() => state.map(|_| create::awaited_by(&object)),

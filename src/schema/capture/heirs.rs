@@ -52,16 +52,17 @@ pub fn awaits_stream(ddl: Ddl<'_>, state: &TableState, at_snapshot: &Published) 
     Ok(!is_unaltered && spi::one(is_in_tree, &[&state.local.quoted()])?.flag())
 }
 
-/// Among the descriptions of new tables, a parent that is here with other columns until the stream has got that far.
-pub fn altered_root<'a>(ddl: Ddl<'_>, described: &'a [Object]) -> Result<Option<&'a Object>> {
+/// Among the descriptions of new tables, the parents that have other columns here.
+pub fn altered_roots<'a>(ddl: Ddl<'_>, described: &'a [Object]) -> Result<Vec<&'a Object>> {
+    let mut altered = Vec::new();
     for table in described.iter().filter(|object| object.kind() == Kind::Table) {
-        if let Some((_, old)) = ddl.store().get(&table.key)?
+        if let Some((_, old)) = ddl.store().get(&table.key)?.filter(|(lsn, _)| *lsn < ddl.lsn)
             && (columns(&old).len() != columns(table).len() || loses_column(&old, table) || retypes_column(&old, table))
         {
-            return Ok(Some(table));
+            altered.push(table);
         }
     }
-    Ok(None)
+    Ok(altered)
 }
 
 /// What the columns here of a root that is not published stand for. Beside `old`, those are the columns that copies

@@ -6,9 +6,9 @@ mod triggers;
 mod types;
 
 pub use changed::realign;
-pub use heirs::{altered_root, awaits_stream};
+pub use heirs::{altered_roots, awaits_stream};
 pub use triggers::{install, is_for, reinstall, remove, update};
-pub use types::{add_new_labels, altered_types};
+pub use types::altered_type;
 
 use super::Ddl;
 use super::object::{self, Kind, Object};
@@ -71,6 +71,10 @@ pub fn apply(subscription: &Subscription, lsn: Lsn, xid: u32, message: &[u8], re
         super::review::follow_and_copy(ddl)?;
     }
     object::receive(subscription, &mut report.objects)?;
+    // What has happened to a type since the last check is in no report.
+    if report.baseline && subscription.follow_ddl {
+        super::poll::types::follow(ddl, &report.objects, plan::When::Reached)?;
+    }
     if report.baseline || !subscription.follow_ddl {
         return report.objects.iter().try_for_each(|object| ddl.store().put(object, lsn, None));
     }
