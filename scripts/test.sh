@@ -31,7 +31,7 @@ on_servers() {
         export HAS_DEBIAN_EXTENSIONS=1
         RELEASE_0_1_PG_BIN=$(UNOPTIMIZED=1 released 0.1.0)
         RELEASE_0_2_PG_BIN=$(UNOPTIMIZED=1 released 0.2.0)
-        if [[ $# = 0 || $* = *packages* ]]; then
+        if [[ $# = 0 || $* = "${ALL_VARIANTS[*]}" || $* = *packages* ]]; then
             export PACKAGES=$SCRATCH/dist
             UNOPTIMIZED=1 MAJORS=15 DIST=$PACKAGES scripts/package.sh >&2
         fi
