@@ -442,6 +442,30 @@ fn a_root_that_was_altered_while_no_partition_was_published_gets_a_new_one() {
 }
 
 #[test]
+fn a_root_and_a_type_follow_the_changes_that_a_new_slot_has_no_reports_of() {
+    for migration in [
+        "ALTER TABLE whole DROP v, ADD v text; UPDATE whole SET v = 'new'",
+        "ALTER TYPE mood RENAME VALUE 'ok' TO 'fine'",
+    ] {
+        let t = link();
+        t.source.run(&format!(
+            "CREATE TYPE mood AS ENUM ('ok'); {TREE}; ALTER TABLE whole ADD m mood; INSERT INTO whole VALUES (1, 'a', 1, 'ok'), (2, 'b', 2, 'ok')"
+        ));
+        t.subscribe("audit => '0'");
+        t.call("capture_ddl", "");
+        t.sync();
+        t.stop();
+        t.source.run(migration);
+        t.call("resync", "");
+        t.call("start", "");
+        t.sync();
+        t.source.run("CREATE TABLE late PARTITION OF whole FOR VALUES IN (3)");
+        t.sync();
+        t.same(&["(SELECT id, v, n, m FROM whole)"]);
+    }
+}
+
+#[test]
 fn a_label_that_is_renamed_just_before_capture_begins_is_followed() {
     let t = link();
     t.source.run(

@@ -26,11 +26,16 @@ pub fn outdated<'a>(ddl: Ddl<'_>, missing: &'a [Object], present: &'a [Object]) 
     })
 }
 
-/// A root gets no reports while none of its partitions is published, so the stream leaves it as it was.
-pub fn align_unreported_roots(ddl: Ddl<'_>, missing: &[Object]) -> Result {
+/// What the stream has left as it was. A root gets no reports while none of its partitions is published, and a new slot
+/// has none from before it was made.
+pub fn align_unreported(ddl: Ddl<'_>, missing: &[Object], present: &[Object]) -> Result {
     if ddl.subscription.key().with(|entry| entry.status.applied_lsn) < ddl.lsn {
         return Ok(());
     }
+    // A new label cannot be used before it is committed.
+    [missing, present]
+        .into_iter()
+        .try_for_each(|described| xact::transaction(|| capture::follow_unreported_types(ddl, described)))?;
     xact::transaction(|| {
         let roots = capture::altered_roots(ddl, missing)?;
         let is_of_root = |object: &&Object| object.under == 0 && roots.iter().any(|root| root.oid == object.table_oid);

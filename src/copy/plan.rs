@@ -96,7 +96,7 @@ pub fn prepare(
     if follows_reports && let Some(outdated) = ahead::outdated(ddl, &missing, &present)? {
         if !is_first {
             ahead::await_stream(ddl, &outdated.name)?;
-            ahead::align_unreported_roots(ddl, &missing)?;
+            ahead::align_unreported(ddl, &missing, &present)?;
         } else if subscription.copy_data {
             return Ok(None);
         }

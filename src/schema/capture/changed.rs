@@ -81,6 +81,7 @@ pub fn all(ddl: Ddl<'_>, mut report: Report, rewritten: &[u32]) -> Result {
     create::tables_and_types(ddl, Within::ThisTransaction)?;
     let mut followed = Vec::new();
     for new in of_kind(|kind| kind == Kind::Table).filter(|table| treatment_of(table) != Treatment::Leave) {
+        known.get(&new.key).into_iter().try_for_each(|old| heirs::before_late_drop(ddl, old, new, &report.objects))?;
         let old = known.get(&new.key).map(|old| heirs::with_columns_added_ahead(ddl, old, new, &report.objects));
         if update_table(ddl, old.transpose()?.as_ref(), new, treatment_of(new))? {
             followed.push(new);

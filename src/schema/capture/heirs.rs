@@ -108,6 +108,26 @@ pub fn after_report(ddl: Ddl<'_>, old: &Object, new: &Object) -> Result {
     Ok(())
 }
 
+/// A root that has missed the report of a dropped column, as across a new slot, drops it with the next. By then a copy
+/// may have filled it with the values of the column that has taken its name.
+pub fn before_late_drop(ddl: Ddl<'_>, old: &Object, new: &Object, reported: &[Object]) -> Result {
+    let is_dropped = |was: &&Attribute| earlier(columns(new), was).is_none() && was.number > 0;
+    let dropped: Vec<&String> = columns(old).iter().filter(is_dropped).map(|was| &was.name).collect();
+    if new.under != 0 || dropped.is_empty() || ddl.policy_of(&ddl.table_of(new)?)?.sharing != Sharing::Sole {
+        return Ok(());
+    }
+    let reported: HashMap<&String, &Object> = reported.iter().map(|object| (&object.key, object)).collect();
+    for state in below(ddl, new)?.into_iter().filter(TableState::is_live) {
+        let Some((_, before)) = ddl.store().get(&table_key(state.remote_oid))? else { continue };
+        let now = columns(reported.get(&before.key).copied().unwrap_or(&before));
+        let is_kept = |column: &Attribute| earlier(now, column).is_some_and(|column| column.inherited);
+        if columns(&before).iter().any(|column| dropped.contains(&&column.name) && is_kept(column)) {
+            follow::outdate_rows(ddl, state, OUT_OF_STEP)?;
+        }
+    }
+    Ok(())
+}
+
 /// A copier has altered a parent. Its children's rows may be here already, even from the same snapshot.
 pub fn after_copy(ddl: Ddl<'_>, old: &Object, new: &Object) -> Result {
     if new.as_table().is_none_or(|table| table.bound.is_some()) || !loses_column(old, new) {

@@ -8,7 +8,7 @@ mod types;
 pub use changed::realign;
 pub use heirs::{altered_roots, awaits_stream};
 pub use triggers::{install, is_for, reinstall, remove, update};
-pub use types::altered_type;
+pub use types::{altered_type, follow_unreported_types};
 
 use super::Ddl;
 use super::object::{self, Kind, Object};

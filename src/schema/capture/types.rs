@@ -1,7 +1,8 @@
 //! Types that a copy's snapshot has in a later form than the stream has given them here.
 use crate::error::Result;
 use crate::schema::object::{Details, Kind, Object};
-use crate::schema::{Ddl, align, follow};
+use crate::schema::{Ddl, align, follow, poll};
+use plan::When;
 
 const RELABELLED: &str = "a label was renamed on the publisher before the table was copied, and here afterwards";
 
@@ -17,6 +18,14 @@ pub fn altered_type<'a>(ddl: Ddl<'_>, described: impl Iterator<Item = &'a Object
         }
     }
     Ok(None)
+}
+
+/// For changes that no report has told of, once the stream has got to where these descriptions are from.
+pub fn follow_unreported_types(ddl: Ddl<'_>, described: &[Object]) -> Result {
+    let is_type = |object: &&Object| {
+        (Kind::Enum..=Kind::Composite).contains(&object.kind()) || object.kind() == Kind::DomainCheck
+    };
+    poll::types::follow(ddl, &Vec::from_iter(described.iter().filter(is_type).cloned()), When::Reached)
 }
 
 /// The stream has renamed a label, also in the rows that a later snapshot has brought under their later labels.
