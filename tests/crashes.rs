@@ -84,6 +84,7 @@ fn faults_with_four_apply_workers() {
         // While the worker waits with the first transaction, the rest gather behind it.
         backlog.run("BEGIN; LOCK x");
         t.source.run("UPDATE x SET n = n + 1 WHERE id = 1; INSERT INTO history VALUES (1)");
+        t.copy.awaits("SELECT count(*) > 0 FROM pg_locks WHERE relation = 'x'::regclass AND NOT granted", "t");
         t.source.run(&each(1000, "UPDATE x SET n = n + 1 WHERE id = g; INSERT INTO history VALUES (g)"));
         t.source.awaits("SELECT sent_lsn >= pg_current_wal_insert_lsn() FROM pg_stat_replication", "t");
         backlog.run("COMMIT");
