@@ -27,6 +27,7 @@ mod lifecycle;
 mod manual;
 mod masks;
 mod migration;
+mod new_slots;
 mod own_objects;
 mod ownership;
 mod packages;

@@ -11,6 +11,7 @@ use crate::pg::text::{literal, quoted};
 use crate::pg::{hooks, process, report, xact};
 use crate::publisher::Publisher;
 use crate::publisher::catalog::{self, Published};
+use crate::publisher::new_slot::CatalogMark;
 use crate::publisher::replication::{self, System};
 use std::cell::RefCell;
 use std::time::{Duration, Instant};
@@ -74,7 +75,12 @@ impl EarlySlot {
             }
             replication::read_snapshot(walsender)
         };
-        let created = replication::ending_on_error(&publisher, &mut walsender, create)
+        let create_sound = |walsender: &mut Connection| {
+            let mark = CatalogMark::read(walsender)?;
+            let first = create(walsender)?;
+            Ok(mark.remake_if_changed(walsender, &name, create)?.unwrap_or(first))
+        };
+        let created = replication::ending_on_error(&publisher, &mut walsender, create_sound)
             .map_err(|error| replication::plugin_hint(error, &subscription.plugin))?;
         Ok(Some(EarlySlot { walsender, name, system, lsn: created.lsn, tables }))
     }

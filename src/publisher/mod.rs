@@ -4,6 +4,7 @@ mod connect;
 pub mod decoder;
 pub mod definers;
 pub mod exclusion;
+pub mod new_slot;
 pub mod position;
 pub mod questions;
 pub mod raw;

@@ -1,5 +1,6 @@
 //! The commands of the replication protocol.
 use super::Publisher;
+use super::new_slot::CatalogMark;
 use crate::catalog::origins;
 use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Kind, Result};
@@ -62,6 +63,15 @@ pub struct Snapshot {
 }
 
 pub fn create_slot(walsender: &mut Connection, subscription: &Subscription) -> Result<Snapshot> {
+    let mark = CatalogMark::read(walsender)?;
+    let first = create_once(walsender, subscription)?;
+    let mut session = Publisher::of(subscription)?.sql()?;
+    let second =
+        mark.remake_if_changed(&mut session, &subscription.slot_name, |_| create_once(walsender, subscription))?;
+    Ok(second.unwrap_or(first))
+}
+
+fn create_once(walsender: &mut Connection, subscription: &Subscription) -> Result<Snapshot> {
     let how = match (subscription.failover, subscription.reads_catalog()) {
         (true, _) => "(SNAPSHOT 'export', FAILOVER)",
         (false, true) => "EXPORT_SNAPSHOT",

@@ -95,6 +95,7 @@ pub fn set_up(subscription: &Subscription, old: &mut Connection, conninfo: &str,
     here.query(&format!("SET lock_timeout = {}; CREATE PUBLICATION {name}", settings::timeout_until(deadline)), &[])?;
     publication::guard(&mut here, &name)?;
     here.query("SELECT pg_create_logical_replication_slot($1::name, 'pgoutput')", &[&name])?;
+    // The slot needs no `new_slot::CatalogMark`: DDL that follows it, as this does, renews its view of the catalog.
     tables::list_streamed(subscription, &mut here)?;
     subscriber::create(subscription, old, conninfo).map_err(|error| error.during("setting up the way back"))
 }

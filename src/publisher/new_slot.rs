@@ -1,0 +1,63 @@
+//! Makes sure that a new slot decodes with the catalog as it is.
+//!
+//! PostgreSQL builds a new slot's view of the catalog again whenever it is read, and overlooks DDL that ran while the
+//! slot was waiting for older transactions. Rows then lack a new column, or cannot be decoded. It does not build the view
+//! where an older slot has saved one. So a slot that may be affected becomes that older slot, for a second one.
+use crate::error::Result;
+use crate::pg::libpq::Connection;
+use crate::pg::text::literal;
+use stream::Lsn;
+
+/// The catalogs that decoding reads. Temporary tables are left out: some applications make them all the time.
+const DECODED_WITH: [&str; 8] = [
+    "pg_class r WHERE relpersistence = 'p'",
+    "pg_attribute r JOIN pg_class c ON c.oid = attrelid WHERE relpersistence = 'p'",
+    "pg_index r JOIN pg_class c ON c.oid = indrelid WHERE relpersistence = 'p'",
+    "pg_type r WHERE typrelid = 0 AND typelem = 0",
+    "pg_enum r",
+    "pg_namespace r WHERE nspname !~ '^pg_'",
+    "pg_publication r",
+    "pg_publication_rel r",
+];
+
+/// Changes with each row that is written to or removed from those catalogs.
+#[derive(PartialEq)]
+pub struct CatalogMark(String);
+
+impl CatalogMark {
+    pub fn read(session: &mut Connection) -> Result<CatalogMark> {
+        let schemas = (session.server_major() >= 15).then_some("pg_publication_namespace r");
+        let sum = |rows: &str| format!("(SELECT (count(*), sum(r.xmin::text::bigint)) FROM {rows})");
+        let sums = crate::row::list(DECODED_WITH.into_iter().chain(schemas), sum);
+        Ok(CatalogMark(session.one(&format!("SELECT ROW({sums})"), &[])?.value()?))
+    }
+
+    /// For a mark from before `slot` was made. If the catalog has changed since, it replaces the slot with the one that
+    /// `create` makes, and returns what that gives. `session` must not be one that has exported a snapshot.
+    pub fn remake_if_changed<T>(
+        self,
+        session: &mut Connection,
+        slot: &str,
+        create: impl FnOnce(&mut Connection) -> Result<T>,
+    ) -> Result<Option<T>> {
+        if self == CatalogMark::read(session)? {
+            return Ok(None);
+        }
+        remake(session, &literal(slot), create)
+            .map(Some)
+            .map_err(|error| error.during("making the slot again, since the schema changed while it was being made"))
+    }
+}
+
+fn remake<T>(session: &mut Connection, slot: &str, create: impl FnOnce(&mut Connection) -> Result<T>) -> Result<T> {
+    let older = "('pg_receiver_older_' || pg_backend_pid())::name";
+    session.expects_long_commands = true;
+    session.query(&format!("SELECT pg_copy_logical_replication_slot({slot}, {older}, true)"), &[])?;
+    session.query(&format!("SELECT pg_drop_replication_slot({slot})"), &[])?;
+    let created = create(session)?;
+    let position = format!("SELECT confirmed_flush_lsn FROM pg_replication_slots WHERE slot_name = {slot}");
+    let position: Lsn = session.one(&position, &[])?.value()?;
+    session.query(&format!("SELECT pg_replication_slot_advance({older}, '{position}')"), &[])?;
+    session.query(&format!("SELECT pg_drop_replication_slot({older})"), &[])?;
+    Ok(created)
+}
