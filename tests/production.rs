@@ -155,17 +155,21 @@ fn retrying_takes_work_in_proportion_to_what_is_parked() {
 
 #[test]
 fn verifying_takes_work_in_proportion_to_the_tenants_and_compiles_no_query() {
-    let (t, tenants) = (link(), 250);
-    t.source.run(&each(tenants, "EXECUTE format('CREATE SCHEMA s%s CREATE TABLE a(id serial PRIMARY KEY)', g)"));
-    t.call("clone", &format!("'{}'", t.source.conninfo));
-    t.sync();
-    // The planner would read all of a catalog that has so few pages.
-    t.copy.run("SET enable_seqscan = off");
-    t.copy.run("SET jit = on; SET jit_above_cost = 50; SELECT FROM receiver.verify('s'); SET jit = off");
-    assert_eq!(t.copy.one("SELECT pg_read_file('/proc/self/maps') ~ 'llvmjit'"), "f");
-    // One look-up with no index would read a row of each tenant for each tenant.
-    let read = rows_read(&t.copy, "SELECT count(*) FROM receiver.verify('s')");
-    assert!((tenants..tenants * tenants / 3).contains(&read), "{read}");
+    let cost = |tenants: usize| {
+        let t = link();
+        t.source.run(&each(tenants, "EXECUTE format('CREATE SCHEMA s%s CREATE TABLE a(id serial PRIMARY KEY)', g)"));
+        t.call("clone", &format!("'{}'", t.source.conninfo));
+        t.sync();
+        // The index entries of dead rows would be counted.
+        t.copy.run("VACUUM");
+        // The planner would read all of a catalog that has so few pages.
+        t.copy.run("SET enable_seqscan = off");
+        t.copy.run("SET jit = on; SET jit_above_cost = 50; SELECT FROM receiver.verify('s'); SET jit = off");
+        assert_eq!(t.copy.one("SELECT pg_read_file('/proc/self/maps') ~ 'llvmjit'"), "f");
+        rows_read(&t.copy, "SELECT count(*) FROM receiver.verify('s')")
+    };
+    let (few, many) = (cost(50), cost(250));
+    assert!(many < 6 * few, "{few}, and {many}");
 }
 
 #[test]
