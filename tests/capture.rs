@@ -1,6 +1,20 @@
 //! Schema changes reported by `capture_ddl`.
 use crate::*;
 
+/// The first copy fails at `table`, and goes on after `meanwhile`.
+fn interrupt_first_copy(t: &Link, table: &str, meanwhile: impl FnOnce()) {
+    t.copy.run(&format!("ALTER TABLE {table} ADD CONSTRAINT refuses CHECK (false)"));
+    t.create("start => false, copy_workers => 1, audit => '0'");
+    t.call("capture_ddl", "");
+    t.call("start", "");
+    t.copy.refuses("SELECT receiver.wait('s')", "refuses");
+    t.stop();
+    meanwhile();
+    t.copy.run(&format!("ALTER TABLE {table} DROP CONSTRAINT refuses"));
+    t.call("start", "");
+    t.sync();
+}
+
 #[test]
 fn every_kind_of_command_lands_in_its_place() {
     for via_root in [false, true] {
@@ -336,16 +350,9 @@ fn columns_are_replaced_and_swapped_between_the_first_copies_of_two_partitions()
         t.both(&format!("{TREE}; ALTER TABLE whole ADD w text"));
         t.source
             .run("INSERT INTO whole VALUES (1, 'a', 1, 'x'), (2, 'b', 2, 'y'); CREATE PUBLICATION p FOR ALL TABLES");
-        t.copy.run("ALTER TABLE rest ADD CONSTRAINT refuses CHECK (false)");
-        t.create("start => false, copy_workers => 1, audit => '0'");
-        t.call("capture_ddl", "");
-        t.call("start", "");
-        t.copy.refuses("SELECT receiver.wait('s')", "refuses");
-        t.stop();
-        migration.iter().for_each(|sql| t.source.run(&sql.replace('#', "whole")));
-        t.copy.run("ALTER TABLE rest DROP CONSTRAINT refuses");
-        t.call("start", "");
-        t.sync();
+        interrupt_first_copy(&t, "rest", || {
+            migration.iter().for_each(|sql| t.source.run(&sql.replace('#', "whole")));
+        });
         t.same(&["whole"]);
         let columns = "SELECT string_agg(attname, ' ' ORDER BY attname) FROM pg_attribute WHERE attrelid = 'whole'::regclass AND NOT attisdropped";
         assert_eq!(t.copy.one(columns), t.source.one(columns));
@@ -384,21 +391,14 @@ fn labels_are_added_and_swapped_between_the_first_copies_of_two_tables() {
     t.both("CREATE TYPE mood AS ENUM ('sad', 'ok'); CREATE TABLE x(id int PRIMARY KEY, m mood); CREATE TABLE y(LIKE x INCLUDING ALL)");
     t.source
         .run("INSERT INTO x VALUES (1, 'sad'); INSERT INTO y VALUES (1, 'sad'); CREATE PUBLICATION p FOR ALL TABLES");
-    t.copy.run("ALTER TABLE y ADD CONSTRAINT refuses CHECK (false)");
-    t.create("start => false, copy_workers => 1, audit => '0'");
-    t.call("capture_ddl", "");
-    t.call("start", "");
-    t.copy.refuses("SELECT receiver.wait('s')", "refuses");
-    t.stop();
-    t.source.run("ALTER TYPE mood ADD VALUE 'glad'");
-    t.source.run("INSERT INTO y VALUES (2, 'glad'); CREATE TABLE z(LIKE x INCLUDING ALL); INSERT INTO z TABLE y");
-    for (from, to) in [("sad", "passing"), ("ok", "sad"), ("passing", "ok"), ("glad", "happy")] {
-        t.source.run(&format!("ALTER TYPE mood RENAME VALUE '{from}' TO '{to}'"));
-    }
-    t.source.run("ALTER TYPE mood RENAME TO temper");
-    t.copy.run("ALTER TABLE y DROP CONSTRAINT refuses");
-    t.call("start", "");
-    t.sync();
+    interrupt_first_copy(&t, "y", || {
+        t.source.run("ALTER TYPE mood ADD VALUE 'glad'");
+        t.source.run("INSERT INTO y VALUES (2, 'glad'); CREATE TABLE z(LIKE x INCLUDING ALL); INSERT INTO z TABLE y");
+        for (from, to) in [("sad", "passing"), ("ok", "sad"), ("passing", "ok"), ("glad", "happy")] {
+            t.source.run(&format!("ALTER TYPE mood RENAME VALUE '{from}' TO '{to}'"));
+        }
+        t.source.run("ALTER TYPE mood RENAME TO temper");
+    });
     t.same(&["x", "y", "z"]);
     assert_eq!(t.copy.rows("SELECT typname FROM pg_type WHERE typname IN ('mood', 'temper')"), ["temper"]);
 }
@@ -408,18 +408,11 @@ fn a_table_gets_a_root_while_its_first_copy_is_interrupted() {
     let t = link();
     t.both("CREATE TABLE x(id int PRIMARY KEY)");
     t.source.run("INSERT INTO x VALUES (1); CREATE PUBLICATION p FOR ALL TABLES");
-    t.copy.run("ALTER TABLE x ADD CONSTRAINT refuses CHECK (false)");
-    t.create("start => false");
-    t.call("capture_ddl", "");
-    t.call("start", "");
-    t.copy.refuses("SELECT receiver.wait('s')", "refuses");
-    t.stop();
-    t.source.run(
+    interrupt_first_copy(&t, "x", || {
+        t.source.run(
         "CREATE TABLE whole(id int PRIMARY KEY) PARTITION BY LIST (id); ALTER TABLE whole ATTACH PARTITION x DEFAULT",
     );
-    t.copy.run("ALTER TABLE x DROP CONSTRAINT refuses");
-    t.call("start", "");
-    t.sync();
+    });
     t.same(&["whole"]);
     same_schema(&t, "public");
 }

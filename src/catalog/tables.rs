@@ -264,6 +264,11 @@ impl TableState {
         self.state.is_live()
     }
 
+    /// Whether a copy may have brought rows from later than `lsn`.
+    pub fn may_be_ahead_of(&self, lsn: Lsn) -> bool {
+        !self.is_live() || lsn < self.from_lsn
+    }
+
     /// It has a name of its own here, and so has come without its partitions.
     pub fn is_mapped(&self) -> bool {
         self.is_renamed && self.remote != self.local

@@ -64,7 +64,7 @@ pub fn plan(ddl: Ddl<'_>, objects: &[Object]) -> Result {
         // With capture, reports that are still to come alter a new table's parents and types, from what is stored.
         let is_reported = match object.kind() {
             Kind::Table => parents.contains(&object.name),
-            kind => matches!(kind, Kind::Enum | Kind::Range | Kind::Domain | Kind::Composite),
+            kind => kind.is_type(),
         };
         if is_reported
             && awaits.is_none()

@@ -248,6 +248,10 @@ impl<N, P> Details<N, P> {
 }
 
 impl Kind {
+    pub fn is_type(self) -> bool {
+        matches!(self, Kind::Enum | Kind::Range | Kind::Domain | Kind::Composite)
+    }
+
     pub fn is_part_of_table(self) -> bool {
         self > Kind::Table
     }

@@ -40,7 +40,7 @@ pub fn all(ddl: Ddl<'_>, mut report: Report, rewritten: &[u32]) -> Result {
     }
     let concerns_us = |object: &&Object| match object.kind() {
         Kind::Table => object.asked,
-        Kind::Enum | Kind::Range | Kind::Domain | Kind::Composite if report.all_tables => true,
+        kind if kind.is_type() && report.all_tables => true,
         _ => object.asked && known.contains_key(&object.key),
     };
     if !objects.iter().any(concerns_us) {

@@ -65,26 +65,45 @@ pub fn altered_roots<'a>(ddl: Ddl<'_>, described: &'a [Object]) -> Result<Vec<&'
     Ok(altered)
 }
 
+/// A table below a root, as it is stored and as the root's report describes it.
+struct Described<'a> {
+    state: TableState,
+    stored_at: Lsn,
+    stored: Object,
+    reported: Option<&'a Object>,
+}
+
+/// None unless the root is unpublished, and this subscription's alone.
+fn described_below<'a>(ddl: Ddl<'_>, root: &Object, reported: &'a [Object]) -> Result<Vec<Described<'a>>> {
+    let mut described = Vec::new();
+    if root.under != 0 || ddl.policy_of(&ddl.table_of(root)?)?.sharing != Sharing::Sole {
+        return Ok(described);
+    }
+    let reported: HashMap<&String, &Object> = reported.iter().map(|object| (&object.key, object)).collect();
+    for state in below(ddl, root)? {
+        if let Some((stored_at, stored)) = ddl.store().get(&table_key(state.remote_oid))? {
+            described.push(Described { state, stored_at, reported: reported.get(&stored.key).copied(), stored });
+        }
+    }
+    Ok(described)
+}
+
 /// What the columns here of a root that is not published stand for. Beside `old`, those are the columns that copies
 /// have added ahead of the stream, under later names and types than `new` may give them.
 pub fn with_columns_added_ahead(ddl: Ddl<'_>, old: &Object, new: &Object, reported: &[Object]) -> Result<Object> {
     let mut followed = old.clone();
     let names = |table| columns(table).iter().map(|column| (column.number, &column.name));
     let Details::Table(table) = &mut followed.details else { return Ok(followed) };
-    let is_root = new.under == 0 && table.parents.is_empty();
-    if !is_root || names(old).eq(names(new)) || ddl.policy_of(&ddl.table_of(new)?)?.sharing != Sharing::Sole {
+    if !table.parents.is_empty() || names(old).eq(names(new)) {
         return Ok(followed);
     }
-    let reported: HashMap<&String, &Object> = reported.iter().map(|object| (&object.key, object)).collect();
     let mut heirs = Vec::new();
-    for state in below(ddl, new)? {
-        if let Some((_, ahead)) = ddl.store().get(&table_key(state.remote_oid))?.filter(|(lsn, _)| *lsn > ddl.lsn) {
-            heirs.push(Heir {
-                copied: columns(&ahead).to_vec(),
-                reported: reported.get(&ahead.key).map(|heir| columns(heir)),
-                places: places(state.id)?,
-            });
-        }
+    for heir in described_below(ddl, new, reported)?.into_iter().filter(|heir| heir.stored_at > ddl.lsn) {
+        heirs.push(Heir {
+            copied: columns(&heir.stored).to_vec(),
+            reported: heir.reported.map(columns),
+            places: places(heir.state.id)?,
+        });
     }
     table.columns.extend(added_ahead(columns(old), columns(new), &heirs));
     Ok(followed)
@@ -95,8 +114,7 @@ pub fn after_report(ddl: Ddl<'_>, old: &Object, new: &Object) -> Result {
     if !loses_column(old, new) && !retypes_column(old, new) {
         return Ok(());
     }
-    let may_be_ahead = |state: &TableState| !state.is_live() || ddl.lsn < state.from_lsn;
-    for state in below(ddl, new)?.into_iter().filter(may_be_ahead) {
+    for state in below(ddl, new)?.into_iter().filter(|state| state.may_be_ahead_of(ddl.lsn)) {
         let (id, is_sole) = (state.id, state.policy()?.sharing == Sharing::Sole);
         let is_ahead = ddl.store().is_ahead(&table_key(state.remote_oid), ddl.lsn)?;
         follow::outdate_rows(ddl, state, OUT_OF_STEP)?;
@@ -111,18 +129,16 @@ pub fn after_report(ddl: Ddl<'_>, old: &Object, new: &Object) -> Result {
 /// A root that has missed the report of a dropped column, as across a new slot, drops it with the next. By then a copy
 /// may have filled it with the values of the column that has taken its name.
 pub fn before_late_drop(ddl: Ddl<'_>, old: &Object, new: &Object, reported: &[Object]) -> Result {
-    let is_dropped = |was: &&Attribute| earlier(columns(new), was).is_none() && was.number > 0;
+    let is_dropped = |was: &&Attribute| earlier(columns(new), was).is_none();
     let dropped: Vec<&String> = columns(old).iter().filter(is_dropped).map(|was| &was.name).collect();
-    if new.under != 0 || dropped.is_empty() || ddl.policy_of(&ddl.table_of(new)?)?.sharing != Sharing::Sole {
+    if dropped.is_empty() {
         return Ok(());
     }
-    let reported: HashMap<&String, &Object> = reported.iter().map(|object| (&object.key, object)).collect();
-    for state in below(ddl, new)?.into_iter().filter(TableState::is_live) {
-        let Some((_, before)) = ddl.store().get(&table_key(state.remote_oid))? else { continue };
-        let now = columns(reported.get(&before.key).copied().unwrap_or(&before));
+    for heir in described_below(ddl, new, reported)?.into_iter().filter(|heir| heir.state.is_live()) {
+        let now = columns(heir.reported.unwrap_or(&heir.stored));
         let is_kept = |column: &Attribute| earlier(now, column).is_some_and(|column| column.inherited);
-        if columns(&before).iter().any(|column| dropped.contains(&&column.name) && is_kept(column)) {
-            follow::outdate_rows(ddl, state, OUT_OF_STEP)?;
+        if columns(&heir.stored).iter().any(|column| dropped.contains(&&column.name) && is_kept(column)) {
+            follow::outdate_rows(ddl, heir.state, OUT_OF_STEP)?;
         }
     }
     Ok(())

@@ -3,12 +3,14 @@ use crate::error::Result;
 use crate::schema::object::{Details, Kind, Object};
 use crate::schema::{Ddl, align, follow, poll};
 use plan::When;
+use std::collections::HashSet;
 
 const RELABELLED: &str = "a label was renamed on the publisher before the table was copied, and here afterwards";
 
 /// One that has another name here, or whose values may be written otherwise.
 pub fn altered_type<'a>(ddl: Ddl<'_>, described: impl Iterator<Item = &'a Object>) -> Result<Option<&'a Object>> {
-    for new in described.filter(|object| (Kind::Enum..=Kind::Composite).contains(&object.kind())) {
+    let mut seen = HashSet::new();
+    for new in described.filter(|object| object.kind().is_type() && seen.insert(&object.key)) {
         if ddl
             .store()
             .get(&new.key)?
@@ -22,9 +24,7 @@ pub fn altered_type<'a>(ddl: Ddl<'_>, described: impl Iterator<Item = &'a Object
 
 /// For changes that no report has told of, once the stream has got to where these descriptions are from.
 pub fn follow_unreported_types(ddl: Ddl<'_>, described: &[Object]) -> Result {
-    let is_type = |object: &&Object| {
-        (Kind::Enum..=Kind::Composite).contains(&object.kind()) || object.kind() == Kind::DomainCheck
-    };
+    let is_type = |object: &&Object| object.kind().is_type() || object.kind() == Kind::DomainCheck;
     poll::types::follow(ddl, &Vec::from_iter(described.iter().filter(is_type).cloned()), When::Reached)
 }
 
@@ -38,6 +38,6 @@ pub fn after_report(ddl: Ddl<'_>, old: &Object, new: &Object) -> Result {
     }
     align::users_of(ddl, &new.name)?
         .into_iter()
-        .filter(|state| !state.is_live() || ddl.lsn < state.from_lsn)
+        .filter(|state| state.may_be_ahead_of(ddl.lsn))
         .try_for_each(|state| follow::outdate_rows(ddl, state, RELABELLED))
 }

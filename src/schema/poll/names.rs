@@ -30,7 +30,7 @@ pub fn is_set_aside(object: &Object) -> bool {
 /// Renames the type, index or key of ours that has the name which `new` needs. It gets its right name later, if it has one.
 pub fn free(ddl: Ddl<'_>, new: &Object) -> Result {
     let space = |kind: Kind| match kind {
-        Kind::Enum | Kind::Range | Kind::Domain | Kind::Composite => Some(Kind::Enum),
+        kind if kind.is_type() => Some(Kind::Enum),
         Kind::Index | Kind::Key | Kind::Sequence => Some(Kind::Index),
         _ => None,
     };

@@ -114,7 +114,7 @@ pub fn drop_replaced(ddl: Ddl<'_>) -> Result {
 }
 
 fn drop_if_unused(ddl: Ddl<'_>, old: &Object) -> Result {
-    if !(Kind::Enum..=Kind::Composite).contains(&old.kind()) {
+    if !old.kind().is_type() {
         return Ok(());
     }
     ddl.attempt(|| guard::drop_object(ddl, old, Evidence::Inferred).and_then(|()| ddl.store().forget(&old.key)))
