@@ -8,7 +8,7 @@ const WAITS: &str =
 fn published() -> Link {
     let t = link();
     t.source.run(&format!("{TABLE}; CREATE TABLE other(n int); CREATE PUBLICATION p FOR TABLE x"));
-    t.source.run("CREATE ROLE reader LOGIN REPLICATION IN ROLE pg_read_all_data");
+    t.source.run("CREATE ROLE reader LOGIN REPLICATION; GRANT SELECT ON x TO reader");
     t
 }
 
@@ -43,6 +43,35 @@ fn a_stream_follows_what_was_altered_while_its_slot_was_made() {
             t.source.awaits("SELECT string_agg(slot_name, ' ') FROM pg_replication_slots", "s");
         }
     }
+}
+
+#[test]
+fn a_value_that_names_a_new_object_arrives_as_its_name() {
+    for (type_name, ddl) in [
+        ("regrole", "CREATE ROLE mine"),
+        ("regproc", "CREATE FUNCTION mine() RETURNS int RETURN 1"),
+        ("regconfig", "CREATE TEXT SEARCH CONFIGURATION mine (COPY = simple)"),
+    ] {
+        let t = published();
+        t.source.run(&format!("ALTER TABLE x ADD named {type_name}"));
+        t.copy.run(ddl);
+        subscribe_beside(&t, ddl, "audit => '0'");
+        t.sync();
+        t.source.run("INSERT INTO x VALUES (1, 'a', 'mine')");
+        t.sync();
+        assert_eq!(t.copy.one("SELECT named FROM x"), "mine");
+    }
+}
+
+#[test]
+fn a_row_of_a_new_origin_is_not_taken_for_the_publishers_own() {
+    let t = published();
+    subscribe_beside(&t, "SELECT pg_replication_origin_create('elsewhere')", "audit => '0', origin => 'none'");
+    t.sync();
+    t.source.another().run("SELECT pg_replication_origin_session_setup('elsewhere'); INSERT INTO x VALUES (1)");
+    t.source.run("INSERT INTO x VALUES (2)");
+    t.sync();
+    assert_eq!(t.copy.rows("SELECT id FROM x"), ["2"]);
 }
 
 #[test]

@@ -8,8 +8,9 @@ use crate::pg::libpq::Connection;
 use crate::pg::text::literal;
 use stream::Lsn;
 
-/// The catalogs that decoding reads. Temporary tables are left out: some applications make them all the time.
-const DECODED_WITH: [&str; 8] = [
+/// The catalogs that decoding and the output functions read. Temporary tables are left out: some applications make them
+/// all the time.
+const DECODED_WITH: [&str; 14] = [
     "pg_class r WHERE relpersistence = 'p'",
     "pg_attribute r JOIN pg_class c ON c.oid = attrelid WHERE relpersistence = 'p'",
     "pg_index r JOIN pg_class c ON c.oid = indrelid WHERE relpersistence = 'p'",
@@ -18,7 +19,16 @@ const DECODED_WITH: [&str; 8] = [
     "pg_namespace r WHERE nspname !~ '^pg_'",
     "pg_publication r",
     "pg_publication_rel r",
+    "pg_replication_origin r",
+    "pg_proc r",
+    "pg_operator r",
+    "pg_collation r",
+    "pg_ts_config r",
+    "pg_ts_dict r",
 ];
+
+/// Only a superuser may read `pg_authid`, and its view has no `xmin`.
+const ROLES: &str = "(SELECT sum(hashtext((oid, rolname)::text)) FROM pg_roles)";
 
 /// Changes with each row that is written to or removed from those catalogs.
 #[derive(PartialEq)]
@@ -29,7 +39,7 @@ impl CatalogMark {
         let schemas = (session.server_major() >= 15).then_some("pg_publication_namespace r");
         let sum = |rows: &str| format!("(SELECT (count(*), sum(r.xmin::text::bigint)) FROM {rows})");
         let sums = crate::row::list(DECODED_WITH.into_iter().chain(schemas), sum);
-        Ok(CatalogMark(session.one(&format!("SELECT ROW({sums})"), &[])?.value()?))
+        Ok(CatalogMark(session.one(&format!("SELECT ROW({sums}, {ROLES})"), &[])?.value()?))
     }
 
     /// For a mark from before `slot` was made. If the catalog has changed since, it replaces the slot with the one that
