@@ -404,6 +404,38 @@ fn labels_are_added_and_swapped_between_the_first_copies_of_two_tables() {
 }
 
 #[test]
+fn types_are_replaced_loosened_or_have_names_swapped_ahead_of_a_copy() {
+    let schema = "CREATE TYPE mood AS ENUM ('a'); CREATE TYPE pair AS (p text, q text); CREATE DOMAIN small int CONSTRAINT ten CHECK (VALUE < 10);
+        CREATE TABLE x(id int PRIMARY KEY, m mood, c pair, s small)";
+    for migration in [
+        "ALTER TYPE mood RENAME TO old; CREATE TYPE mood AS ENUM ('b', 'a'); ALTER TABLE x ALTER m TYPE mood USING m::text::mood; DROP TYPE old; UPDATE x SET m = 'b'",
+        "ALTER DOMAIN small DROP CONSTRAINT ten; UPDATE x SET s = 50",
+        "ALTER TYPE pair RENAME ATTRIBUTE p TO t; ALTER TYPE pair RENAME ATTRIBUTE q TO p; ALTER TYPE pair RENAME ATTRIBUTE t TO q",
+    ] {
+        for is_first in [true, false] {
+            let t = link();
+            t.source.run(&format!(
+                "{schema}; INSERT INTO x VALUES (1, 'a', '(p,q)', 1); CREATE PUBLICATION p FOR ALL TABLES"
+            ));
+            if is_first {
+                t.copy.run(schema);
+                interrupt_first_copy(&t, "x", || t.source.run(migration));
+            } else {
+                t.subscribe("audit => '0'");
+                t.call("capture_ddl", "");
+                t.sync();
+                t.stop();
+                t.source.run(migration);
+                t.call("resync", "");
+                t.call("start", "");
+                t.sync();
+            }
+            t.same(&["(SELECT to_jsonb(x) FROM x)"]);
+        }
+    }
+}
+
+#[test]
 fn a_table_gets_a_root_while_its_first_copy_is_interrupted() {
     let t = link();
     t.both("CREATE TABLE x(id int PRIMARY KEY)");

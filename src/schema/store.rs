@@ -101,10 +101,18 @@ impl Store {
         Ok(all.into_iter().filter(|object| object.kind().is_part_of_table()).collect())
     }
 
+    pub fn domain_checks(&self) -> Result<Vec<Object>> {
+        let sql = "SELECT definition FROM receiver.remote_object WHERE subscription = $1::integer AND definition->>'kind' = 'domain_check'";
+        spi::documents(sql, &[&self.0])
+    }
+
     pub fn named(&self, kind: Kind, name: &Name) -> Result<Vec<Object>> {
+        Ok(self.all_named(name)?.into_iter().filter(|object| object.kind() == kind).collect())
+    }
+
+    pub fn all_named(&self, name: &Name) -> Result<Vec<Object>> {
         let sql = "SELECT definition FROM receiver.remote_object WHERE subscription = $1::integer AND definition->'name' = $2::jsonb";
-        let all: Vec<Object> = spi::documents(sql, &[&self.0, &serde_json::to_value(name)?])?;
-        Ok(all.into_iter().filter(|object| object.kind() == kind).collect())
+        spi::documents(sql, &[&self.0, &serde_json::to_value(name)?])
     }
 
     /// Whatever stands for it here is the subscriber's own from now on.

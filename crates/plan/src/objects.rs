@@ -192,10 +192,21 @@ fn attributes(present: &[String], before: &[Attribute], now: &[Attribute], is_as
         present.retain(|name| *name != gone.name);
         changes.push(ObjectChange::DropAttribute(gone.name.clone()));
     }
+    // Attributes that take each other's names are first given names of their own. Only an attribute's place shows
+    // whether it has its old name still.
+    let mut kept: Vec<Attribute> = before.iter().filter(|was| earlier(now, was).is_some()).cloned().collect();
+    for (at, (was, here)) in kept.iter_mut().zip(&mut present).enumerate() {
+        let is_wanted = |other: &Attribute| other.name == was.name && other.number != was.number;
+        if *here == was.name && now.iter().any(|other| is_wanted(other) && earlier(before, other).is_some()) {
+            was.name = format!("pg_receiver_renaming_{at}");
+            let from = std::mem::replace(here, was.name.clone());
+            changes.push(ObjectChange::RenameAttribute { from, to: was.name.clone() });
+        }
+    }
     for column in now {
         let name = column.name.clone();
         let type_name = column.type_name.clone();
-        let was = earlier(before, column);
+        let was = earlier(&kept, column);
         match was {
             _ if present.contains(&name) => {}
             None => changes.push(ObjectChange::AddAttribute { name: name.clone(), type_name: type_name.clone() }),

@@ -3,19 +3,36 @@ use crate::error::Result;
 use crate::schema::object::{Details, Kind, Object};
 use crate::schema::{Ddl, align, follow, poll};
 use plan::When;
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 const RELABELLED: &str = "a label was renamed on the publisher before the table was copied, and here afterwards";
 
-/// One that has another name here, or whose values may be written otherwise.
+/// One that has another name here, has taken the name of another, or whose values may be written otherwise.
 pub fn altered_type<'a>(ddl: Ddl<'_>, described: impl Iterator<Item = &'a Object>) -> Result<Option<&'a Object>> {
-    let mut seen = HashSet::new();
-    for new in described.filter(|object| object.kind().is_type() && seen.insert(&object.key)) {
-        if ddl
-            .store()
-            .get(&new.key)?
-            .is_some_and(|(lsn, old)| lsn < ddl.lsn && (old.name != new.name || old.details != new.details))
-        {
+    let described: BTreeMap<&String, &Object> = described.map(|object| (&object.key, object)).collect();
+    let mut loosened = HashSet::new();
+    if described.values().any(|object| object.kind() == Kind::Domain) {
+        for check in ddl.store().domain_checks()? {
+            if let Details::DomainCheck { domain, .. } = check.details
+                && !described.contains_key(&check.key)
+            {
+                loosened.insert(domain);
+            }
+        }
+    }
+    for new in described.into_values().filter(|object| object.kind().is_type()) {
+        let is_altered = match ddl.store().get(&new.key)? {
+            Some((lsn, old)) => {
+                lsn < ddl.lsn
+                    && (old.name != new.name || old.details != new.details || loosened.contains(&new.name.to_string()))
+            }
+            None => ddl
+                .store()
+                .all_named(&new.name)?
+                .iter()
+                .any(|old| old.kind().is_type() && old.remote_schema == new.remote_schema),
+        };
+        if is_altered {
             return Ok(Some(new));
         }
     }

@@ -73,6 +73,28 @@ fn an_attribute_that_takes_a_dropped_ones_name_is_a_new_one() {
 }
 
 #[test]
+fn attributes_that_take_each_others_names_are_renamed_once() {
+    let composite = |names: [&str; 3]| {
+        let columns =
+            names.iter().zip(1..).map(|(name, number)| json!({"number": number, "name": name, "type": "int"}));
+        read(json!({"kind": "composite", "columns": Vec::from_iter(columns)}))
+    };
+    let before = ["a", "b", "c"];
+    for now in [["b", "a", "c"], ["b", "c", "a"], ["b", "c", "d"], ["d", "a", "b"]] {
+        let (old, new) = (composite(before), composite(now));
+        let mut here = before.map(String::from);
+        for change in plan(&here, &old, &new, false) {
+            let ObjectChange::RenameAttribute { from, to } = change else { panic!("{change:?}") };
+            assert!(!here.contains(&to));
+            *here.iter_mut().find(|name| **name == from).unwrap() = to;
+        }
+        assert_eq!(here, now);
+        // As for the second of two tenants.
+        assert_eq!(plan(&here, &old, &new, true), []);
+    }
+}
+
+#[test]
 fn domains_sequences_functions_and_constraints_change_only_where_they_differ() {
     let cases = [
         (
