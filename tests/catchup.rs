@@ -16,6 +16,8 @@ fn stopped(settings: &[(&str, &str)], publisher: Install, options: &str) -> Link
     t.source.run(&format!("{TABLE}; CREATE TABLE journal(n int)"));
     t.subscribe(options);
     t.stop();
+    // A start that came sooner would make it a restart.
+    t.copy.awaits("SELECT count(*) FROM receiver.sessions WHERE end_reason IS NULL", "0");
     t
 }
 
