@@ -17,7 +17,7 @@ pub enum Damage {
 impl Round {
     pub fn damage(&mut self, damage: Damage) {
         let t = &self.t;
-        t.sync();
+        self.catch_up();
         match damage {
             Damage::SpoiledFile => {
                 let findings = "SELECT count(*) FROM receiver.conflicts WHERE kind = 'audit_mismatch'";

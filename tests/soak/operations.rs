@@ -88,12 +88,12 @@ impl Round {
             }
             Verify => {
                 self.stop_refusing();
-                self.t.sync();
+                self.catch_up();
                 let differing = "SELECT * FROM receiver.verify('s') WHERE missing + extra + different > 0";
                 assert_eq!(self.persist(&self.t.copy, differing), [""; 0]);
             }
             RefuseRows => {
-                self.t.sync();
+                self.catch_up();
                 self.persist(
                     &self.t.copy,
                     &format!("ALTER TABLE {local} ADD CONSTRAINT refuses CHECK (n <> 7) NOT VALID"),

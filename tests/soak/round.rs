@@ -140,6 +140,14 @@ impl Round {
         }
     }
 
+    /// `wait` also waits for the tables in doubt, which are not compared while the writers keep the stream far behind.
+    pub fn catch_up(&self) {
+        if self.t.call("wait", "timeout => '10 s'") != ["t"] {
+            let _paused = self.writers.pause(&self.t.source);
+            self.t.sync();
+        }
+    }
+
     /// With the writers paused and nothing parked, both sides have to hold the same rows.
     pub fn compare(&mut self) {
         self.trail.note("compare");
