@@ -279,15 +279,17 @@ fn rows_of_a_savepoint_that_is_older_than_the_stream_go_with_its_rollback() {
 
 #[test]
 fn rows_flow_while_the_check_of_the_catalog_waits_for_the_publisher() {
-    let t = streaming("");
-    let blocker = t.source.another();
-    // A new session reads this catalog as it logs in, before it can set a timeout.
-    blocker.run("BEGIN; LOCK pg_db_role_setting");
-    t.call("refresh", "");
-    t.source
-        .awaits("SELECT count(*) FROM pg_locks WHERE relation = 'pg_db_role_setting'::regclass AND NOT granted", "1");
+    let t = link_with(&[("pg_receiver.timeout", "1000s")]);
+    t.source.run(TABLE);
+    t.subscribe("");
+    // A new session then takes longer to log in than any test waits.
+    t.publisher.configure(&[("post_auth_delay", "1000"), ("log_connections", "on")]);
+    t.source.run("SELECT pg_reload_conf()");
+    rig::until("the check logs in", || {
+        t.call("refresh", "");
+        t.publisher.log().contains("connection authorized")
+    });
     t.source.run("INSERT INTO x VALUES (1)");
     t.copy.awaits("SELECT count(*) FROM x", "1");
     assert_eq!(t.copy.one("SELECT count(*) FROM receiver.sessions"), "1");
-    assert_eq!(t.source.one("SELECT count(*) FROM pg_locks WHERE NOT granted"), "1");
 }
