@@ -15,6 +15,18 @@ fn interrupt_first_copy(t: &Link, table: &str, meanwhile: impl FnOnce()) {
     t.sync();
 }
 
+/// The stream never gets the reports of `migration`, since `resync` begins with a new slot.
+fn migrate_before_resync(t: &Link, migration: &str) {
+    t.subscribe("audit => '0'");
+    t.call("capture_ddl", "");
+    t.sync();
+    t.stop();
+    t.source.run(migration);
+    t.call("resync", "");
+    t.call("start", "");
+    t.sync();
+}
+
 #[test]
 fn every_kind_of_command_lands_in_its_place() {
     for via_root in [false, true] {
@@ -421,14 +433,7 @@ fn types_are_replaced_loosened_or_have_names_swapped_ahead_of_a_copy() {
                 t.copy.run(schema);
                 interrupt_first_copy(&t, "x", || t.source.run(migration));
             } else {
-                t.subscribe("audit => '0'");
-                t.call("capture_ddl", "");
-                t.sync();
-                t.stop();
-                t.source.run(migration);
-                t.call("resync", "");
-                t.call("start", "");
-                t.sync();
+                migrate_before_resync(&t, migration);
             }
             t.same(&["(SELECT to_jsonb(x) FROM x)"]);
         }
@@ -441,9 +446,8 @@ fn a_table_gets_a_root_while_its_first_copy_is_interrupted() {
     t.both("CREATE TABLE x(id int PRIMARY KEY)");
     t.source.run("INSERT INTO x VALUES (1); CREATE PUBLICATION p FOR ALL TABLES");
     interrupt_first_copy(&t, "x", || {
-        t.source.run(
-        "CREATE TABLE whole(id int PRIMARY KEY) PARTITION BY LIST (id); ALTER TABLE whole ATTACH PARTITION x DEFAULT",
-    );
+        t.source.run("CREATE TABLE whole(id int PRIMARY KEY) PARTITION BY LIST (id)");
+        t.source.run("ALTER TABLE whole ATTACH PARTITION x DEFAULT");
     });
     t.same(&["whole"]);
     same_schema(&t, "public");
@@ -476,14 +480,7 @@ fn a_root_and_a_type_follow_the_changes_that_a_new_slot_has_no_reports_of() {
         t.source.run(&format!(
             "CREATE TYPE mood AS ENUM ('ok'); {TREE}; ALTER TABLE whole ADD m mood; INSERT INTO whole VALUES (1, 'a', 1, 'ok'), (2, 'b', 2, 'ok')"
         ));
-        t.subscribe("audit => '0'");
-        t.call("capture_ddl", "");
-        t.sync();
-        t.stop();
-        t.source.run(migration);
-        t.call("resync", "");
-        t.call("start", "");
-        t.sync();
+        migrate_before_resync(&t, migration);
         t.source.run("CREATE TABLE late PARTITION OF whole FOR VALUES IN (3)");
         t.sync();
         t.same(&["(SELECT id, v, n, m FROM whole)"]);

@@ -40,6 +40,8 @@ fn a_stream_follows_what_was_altered_while_its_slot_was_made() {
             t.source.run(r#"INSERT INTO x SELECT * FROM json_populate_record(NULL::x, '{"id": 1, "w": "new"}')"#);
             t.sync();
             t.same(&["x"]);
+            // A second copy would hide that the stream's rows lack the column.
+            assert_eq!(t.copy.rows("SELECT outcome FROM receiver.ddl_log WHERE statement ^@ '-- copy'"), [""; 0]);
             t.source.awaits("SELECT string_agg(slot_name, ' ') FROM pg_replication_slots", "s");
         }
     }

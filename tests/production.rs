@@ -170,7 +170,7 @@ fn verifying_takes_work_in_proportion_to_the_tenants_and_compiles_no_query() {
     };
     let (few, many) = (cost(50), cost(250));
     // Linear is 5, or 10 if the catalog's caches are emptied meanwhile. One look-up with no index would make it 21.
-    assert!(many < 14 * few, "{few}, and {many}");
+    assert!(few >= 50 && many < 14 * few, "{few}, and {many}");
 }
 
 #[test]

@@ -1,7 +1,6 @@
 //! Damage that no error tells of, to a table that the writers leave alone. The product has to find each by itself.
 use super::round::Round;
 use crate::{shown, spoil};
-use rig::until;
 
 pub const TABLE: &str = "quiet";
 pub const SCHEMA: &str =
@@ -23,13 +22,13 @@ impl Round {
                 let findings = "SELECT count(*) FROM receiver.conflicts WHERE kind = 'audit_mismatch'";
                 let before: u32 = t.copy.one(findings).parse().unwrap();
                 spoil(&t.subscriber, TABLE, "as written", "bit rotted");
-                self.await_audit("the file's change is found", || {
+                self.await_comparison("the file's change is found", || {
                     t.copy.one(&format!("SELECT ({findings}) > {before}")) == "t"
                 });
             }
             Damage::LocalWrite => {
                 t.copy.run("INSERT INTO quiet VALUES (-1, 'only here')");
-                self.await_audit("the write is found", || shown(t, TABLE, "proof") == "differs");
+                self.await_comparison("the write is found", || shown(t, TABLE, "proof") == "differs");
                 assert_eq!(t.copy.one("SELECT v FROM quiet WHERE id = -1"), "only here");
                 self.persist(&t.copy, "SELECT receiver.repair('s', 'quiet')");
             }
@@ -45,17 +44,6 @@ impl Round {
         }
         let rows = "SELECT string_agg(quiet::text, '' ORDER BY id) FROM quiet";
         let expected = t.source.one(rows);
-        self.await_audit("the table is mended", || t.copy.one(rows) == expected);
-    }
-
-    /// The audit leaves a stream alone that is far behind, and on a busy machine the writers may keep it so.
-    fn await_audit(&self, what: &str, is_done: impl Fn() -> bool) {
-        let mut paused = None;
-        until(what, || {
-            if paused.is_none() && self.t.status("lag > '5 s'") == "t" {
-                paused = Some(self.writers.pause(&self.t.source));
-            }
-            is_done()
-        })
+        self.await_comparison("the table is mended", || t.copy.one(rows) == expected);
     }
 }

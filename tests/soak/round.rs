@@ -140,12 +140,20 @@ impl Round {
         }
     }
 
-    /// `wait` also waits for the tables in doubt, which are not compared while the writers keep the stream far behind.
+    /// Tables are not compared while the stream is far behind, and on a busy machine the writers may keep it so.
+    pub fn await_comparison(&self, what: &str, is_done: impl Fn() -> bool) {
+        let mut paused = None;
+        rig::until(what, || {
+            if paused.is_none() && self.t.status("lag > '5 s'") == "t" {
+                paused = Some(self.writers.pause(&self.t.source));
+            }
+            is_done()
+        })
+    }
+
+    /// `wait` also waits for the tables in doubt to be compared.
     pub fn catch_up(&self) {
-        if self.t.call("wait", "timeout => '10 s'") != ["t"] {
-            let _paused = self.writers.pause(&self.t.source);
-            self.t.sync();
-        }
+        self.await_comparison("the copy catches up", || self.t.call("wait", "timeout => '10 s'") == ["t"]);
     }
 
     /// With the writers paused and nothing parked, both sides have to hold the same rows.
