@@ -78,7 +78,7 @@ impl EarlySlot {
         let create_sound = |walsender: &mut Connection| {
             let mark = CatalogMark::read(walsender)?;
             let first = create(walsender)?;
-            Ok(mark.remake_if_changed(walsender, &name, create)?.unwrap_or(first))
+            mark.remake_if_changed(walsender, &name, first, create)
         };
         let created = replication::ending_on_error(&publisher, &mut walsender, create_sound)
             .map_err(|error| replication::plugin_hint(error, &subscription.plugin))?;

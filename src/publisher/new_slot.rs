@@ -3,10 +3,10 @@
 //! PostgreSQL builds a new slot's view of the catalog again whenever it is read, and overlooks DDL that ran while the
 //! slot was waiting for older transactions. Rows then lack a new column, or cannot be decoded. It does not build the view
 //! where an older slot has saved one. So a slot that may be affected becomes that older slot, for a second one.
+use super::replication::Snapshot;
 use crate::error::Result;
 use crate::pg::libpq::Connection;
 use crate::pg::text::literal;
-use stream::Lsn;
 
 /// The catalogs that decoding and the output functions read. Temporary tables are left out: some applications make them
 /// all the time.
@@ -42,32 +42,34 @@ impl CatalogMark {
         Ok(CatalogMark(session.one(&format!("SELECT ROW({sums}, {ROLES})"), &[])?.value()?))
     }
 
-    /// For a mark from before `slot` was made. If the catalog has changed since, it replaces the slot with the one that
-    /// `create` makes, and returns what that gives. `session` must not be one that has exported a snapshot.
-    pub fn remake_if_changed<T>(
+    /// For a mark from before `slot` was made, which gave `first`. If the catalog has changed since, it replaces the slot
+    /// with the one that `create` makes. `session` must not be one that has exported a snapshot.
+    pub fn remake_if_changed(
         self,
         session: &mut Connection,
         slot: &str,
-        create: impl FnOnce(&mut Connection) -> Result<T>,
-    ) -> Result<Option<T>> {
+        first: Snapshot,
+        create: impl FnOnce(&mut Connection) -> Result<Snapshot>,
+    ) -> Result<Snapshot> {
         if self == CatalogMark::read(session)? {
-            return Ok(None);
+            return Ok(first);
         }
         remake(session, &literal(slot), create)
-            .map(Some)
             .map_err(|error| error.during("making the slot again, since the schema changed while it was being made"))
     }
 }
 
-fn remake<T>(session: &mut Connection, slot: &str, create: impl FnOnce(&mut Connection) -> Result<T>) -> Result<T> {
+fn remake(
+    session: &mut Connection,
+    slot: &str,
+    create: impl FnOnce(&mut Connection) -> Result<Snapshot>,
+) -> Result<Snapshot> {
     let older = "('pg_receiver_older_' || pg_backend_pid())::name";
     session.expects_long_commands = true;
     session.query(&format!("SELECT pg_copy_logical_replication_slot({slot}, {older}, true)"), &[])?;
     session.query(&format!("SELECT pg_drop_replication_slot({slot})"), &[])?;
     let created = create(session)?;
-    let position = format!("SELECT confirmed_flush_lsn FROM pg_replication_slots WHERE slot_name = {slot}");
-    let position: Lsn = session.one(&position, &[])?.value()?;
-    session.query(&format!("SELECT pg_replication_slot_advance({older}, '{position}')"), &[])?;
+    session.query(&format!("SELECT pg_replication_slot_advance({older}, '{}')", created.lsn), &[])?;
     session.query(&format!("SELECT pg_drop_replication_slot({older})"), &[])?;
     Ok(created)
 }

@@ -66,9 +66,7 @@ pub fn create_slot(walsender: &mut Connection, subscription: &Subscription) -> R
     let mark = CatalogMark::read(walsender)?;
     let first = create_once(walsender, subscription)?;
     let mut session = Publisher::of(subscription)?.sql()?;
-    let second =
-        mark.remake_if_changed(&mut session, &subscription.slot_name, |_| create_once(walsender, subscription))?;
-    Ok(second.unwrap_or(first))
+    mark.remake_if_changed(&mut session, &subscription.slot_name, first, |_| create_once(walsender, subscription))
 }
 
 fn create_once(walsender: &mut Connection, subscription: &Subscription) -> Result<Snapshot> {

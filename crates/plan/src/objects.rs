@@ -155,6 +155,11 @@ pub fn object<N, P>(
     steps
 }
 
+/// For the label or attribute in that place, while another takes its name.
+fn interim_name(at: usize) -> String {
+    format!("pg_receiver_renaming_{at}")
+}
+
 fn rename_labels(present: &mut [String], before: &Labels, now: &Labels) -> Vec<ObjectChange> {
     let mut renames: Vec<(usize, &String)> = Vec::new();
     for (oid, label) in now {
@@ -168,7 +173,7 @@ fn rename_labels(present: &mut [String], before: &Labels, now: &Labels) -> Vec<O
     // Labels that take each other's names are first given names of their own.
     for &(at, _) in &renames {
         if renames.iter().any(|(_, wanted)| **wanted == present[at]) {
-            rename(&mut present[at], format!("pg_receiver_renaming_{at}"));
+            rename(&mut present[at], interim_name(at));
         }
     }
     renames.into_iter().for_each(|(at, wanted)| rename(&mut present[at], wanted.clone()));
@@ -198,7 +203,7 @@ fn attributes(present: &[String], before: &[Attribute], now: &[Attribute], is_as
     for (at, (was, here)) in kept.iter_mut().zip(&mut present).enumerate() {
         let is_wanted = |other: &Attribute| other.name == was.name && other.number != was.number;
         if *here == was.name && now.iter().any(|other| is_wanted(other) && earlier(before, other).is_some()) {
-            was.name = format!("pg_receiver_renaming_{at}");
+            was.name = interim_name(at);
             let from = std::mem::replace(here, was.name.clone());
             changes.push(ObjectChange::RenameAttribute { from, to: was.name.clone() });
         }

@@ -10,16 +10,7 @@ const RELABELLED: &str = "a label was renamed on the publisher before the table 
 /// One that has another name here, has taken the name of another, or whose values may be written otherwise.
 pub fn altered_type<'a>(ddl: Ddl<'_>, described: impl Iterator<Item = &'a Object>) -> Result<Option<&'a Object>> {
     let described: BTreeMap<&String, &Object> = described.map(|object| (&object.key, object)).collect();
-    let mut loosened = HashSet::new();
-    if described.values().any(|object| object.kind() == Kind::Domain) {
-        for check in ddl.store().domain_checks()? {
-            if let Details::DomainCheck { domain, .. } = check.details
-                && !described.contains_key(&check.key)
-            {
-                loosened.insert(domain);
-            }
-        }
-    }
+    let loosened = domains_that_lost_a_check(ddl, &described)?;
     for new in described.into_values().filter(|object| object.kind().is_type()) {
         let is_altered = match ddl.store().get(&new.key)? {
             Some((lsn, old)) => {
@@ -37,6 +28,17 @@ pub fn altered_type<'a>(ddl: Ddl<'_>, described: impl Iterator<Item = &'a Object
         }
     }
     Ok(None)
+}
+
+fn domains_that_lost_a_check(ddl: Ddl<'_>, described: &BTreeMap<&String, &Object>) -> Result<HashSet<String>> {
+    if !described.values().any(|object| object.kind() == Kind::Domain) {
+        return Ok(HashSet::new());
+    }
+    let domain_if_dropped = |check: Object| match check.details {
+        Details::DomainCheck { domain, .. } if !described.contains_key(&check.key) => Some(domain),
+        _ => None,
+    };
+    Ok(ddl.store().domain_checks()?.into_iter().filter_map(domain_if_dropped).collect())
 }
 
 /// For changes that no report has told of, once the stream has got to where these descriptions are from.
