@@ -41,6 +41,7 @@ mod production;
 mod raw;
 mod read_only;
 mod rehearsal;
+mod replaced_types;
 mod replacing;
 mod reporting;
 mod rights;

@@ -105,3 +105,37 @@ fn a_virtual_column_of_18_that_one_tenant_drops_is_computed_for_the_other() {
     all.migrate(&all.two, &["INSERT INTO x VALUES (3)"]);
     assert_eq!(all.t.copy.rows("SELECT twice FROM w.x WHERE tenant = 2 ORDER BY id"), ["2", "6"]);
 }
+
+#[test]
+fn each_tenants_fields_keep_their_names_when_a_shared_type_is_altered_or_replaced() {
+    let schema = "CREATE TYPE pair AS (p text, q text); CREATE TABLE x(id int PRIMARY KEY, c pair); INSERT INTO x VALUES (1, '(1,2)')";
+    let swap =
+        ["p TO t", "q TO p", "t TO q"].map(|names| format!("ALTER TYPE pair RENAME ATTRIBUTE {names}")).join(";");
+    let replace = "CREATE TYPE next AS (p text, q text); ALTER TABLE x ALTER c TYPE next USING ROW((c).p, (c).q)::next;
+        DROP TYPE pair; ALTER TYPE next RENAME TO pair";
+    for is_captured in [true, false] {
+        let all = Tenants::new(link(), is_captured, schema);
+        let Tenants { one, two, t } = &all;
+        all.migrate(one, &[&swap, "INSERT INTO x VALUES (2, '(1,2)')"]);
+        all.migrate(two, &[&swap, "INSERT INTO x VALUES (2, '(1,2)')"]);
+        assert_eq!(t.copy.rows("SELECT DISTINCT to_jsonb(c) FROM w.x"), [r#"{"p": "2", "q": "1"}"#]);
+        // No one order of fields suits both tenants now.
+        all.migrate(one, &[replace]);
+        assert_eq!(
+            t.copy.rows("SELECT DISTINCT tenant, to_jsonb(c) FROM w.x ORDER BY 1"),
+            [r#"1|"(2,1)""#, r#"2|"(1,2)""#]
+        );
+        all.migrate(two, &[replace, "INSERT INTO x VALUES (3, '(2,1)')"]);
+    }
+}
+
+#[test]
+fn a_tenant_whose_type_has_its_fields_in_another_order_joins_as_text() {
+    let schema = "DO $$ BEGIN IF current_database() = 't1' THEN CREATE TYPE pair AS (p text, q text);
+            ELSE CREATE TYPE pair AS (q text, p text); END IF; END $$;
+        CREATE TABLE x(id int PRIMARY KEY, c pair); INSERT INTO x VALUES (1, '(1,2)')";
+    let all = Tenants::new(link(), false, schema);
+    all.migrate(&all.one, &["INSERT INTO x VALUES (2, '(1,2)')"]);
+    all.migrate(&all.two, &["INSERT INTO x VALUES (2, '(1,2)')"]);
+    assert_eq!(all.t.copy.rows("SELECT to_jsonb(c), count(*) FROM w.x GROUP BY 1"), [r#""(1,2)"|4"#]);
+}

@@ -58,6 +58,12 @@ pub fn is_created(id: CatalogId) -> Result<bool> {
     Ok(spi::one(sql, &[&id.class, &id.oid, &node()])?.flag())
 }
 
+/// Whether the subscription has a claim on it, but not for the description with this key.
+pub fn stands_for_another(subscription: i32, id: CatalogId, key: &str) -> Result<bool> {
+    let sql = "SELECT bool_and(key <> $4) FROM receiver.owned_object WHERE (object, class, subscription) = ($3::oid, $2::oid, $1::integer)";
+    Ok(spi::one(sql, &[&subscription, &id.class, &id.oid, &key])?.flag())
+}
+
 /// All of a subscription's claims but those on large objects.
 pub fn all(subscription: i32) -> Result<HashMap<CatalogId, Claim>> {
     let sql = "SELECT class, object, bool_or(is_created) FROM receiver.owned_object WHERE subscription = $1::integer AND node = $2 GROUP BY 1, 2";

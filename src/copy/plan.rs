@@ -106,6 +106,7 @@ pub fn prepare(
             copying::before_tables(ddl, &missing).and_then(|()| copying::before_tables(ddl, &present))
         })?;
     }
+    require_same_field_order(ddl, reader, &jobs)?;
     let mut by_table =
         poll::families(&[&missing[..], &present].concat(), jobs.iter().filter(is_followed).map(|job| job.table.oid));
     xact::transaction(|| {
@@ -159,6 +160,17 @@ pub fn prepare(
         })?;
     }
     Ok(Some(parts))
+}
+
+/// For the tables that are here already: one that the user has made may not be described at all.
+fn require_same_field_order(ddl: Ddl<'_>, reader: &mut Reader, jobs: &[Job]) -> Result {
+    let has_own_types = |job: &&Job| job.exists && job.table.columns.iter().any(|column| column.base.is_some());
+    let tables: Vec<u32> = jobs.iter().filter(has_own_types).map(|job| job.table.oid).collect();
+    if tables.is_empty() {
+        return Ok(());
+    }
+    let composites = reader.read(|publisher| schema::namesakes::composites_in(publisher, tables.clone()))?;
+    xact::transaction(|| schema::namesakes::require_same_orders(ddl, composites))
 }
 
 fn admitted(subscription: &Subscription, published: Vec<Published>) -> Result<Vec<Published>> {

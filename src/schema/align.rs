@@ -208,10 +208,23 @@ pub fn object(ddl: Ddl<'_>, old: &Object, new: &Object, when: When<'_>, evidence
         }
         rename(ddl, old, new)?;
     }
+    take_steps(ddl, new, when, evidence, |members, terms| {
+        plan::objects::object(members, &old.details, &new.details, new.asked, terms)
+    })
+}
+
+/// Those that `plan` gives for the labels or attributes of the object here, if there is one.
+pub fn take_steps(
+    ddl: Ddl<'_>,
+    new: &Object,
+    when: When<'_>,
+    evidence: Evidence,
+    plan: impl FnOnce(&[String], Terms<'_>) -> Vec<Step>,
+) -> Result {
     let Some(found) = local::find(ddl, new)? else { return Ok(()) };
     let owners = guard::owners_of(ddl, new, found.id(), evidence)?;
     let terms = Terms { when, evidence, policy: Policy::default(), owners };
-    let steps = plan::objects::object(&local::members(&new.name)?, &old.details, &new.details, new.asked, terms);
+    let steps = plan(&local::members(&new.name)?, terms);
     if steps.iter().any(|step| step.reason_to_copy().is_some()) {
         copy_users(ddl, &new.name)?;
     }
@@ -223,6 +236,9 @@ pub fn rename(ddl: Ddl<'_>, old: &Object, new: &Object) -> Result {
     // All that it is found by but its own name, such as its table, has been renamed already.
     let unrenamed =
         if new.kind() == Kind::Other { old.clone() } else { Object { name: old.name.clone(), ..new.clone() } };
+    if new.kind() == Kind::Domain {
+        ddl.store().rename_domain(&old.name, &new.name)?;
+    }
     match (local::find(ddl, &unrenamed)?, local::find(ddl, new)?) {
         (Some(found), None) => execute::rename(ddl, found.owner, &unrenamed, &new.name),
         _ => Ok(()),

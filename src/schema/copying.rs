@@ -101,10 +101,12 @@ fn align_sent(ddl: Ddl<'_>, state: &TableState, before: &[Column], published: &P
 
 /// Once the rows are in: what refuses rows has waited, so that its locks did not keep readers out meanwhile.
 pub fn after_new_rows(ddl: Ddl<'_>, state: &TableState, family: &[Object]) -> Result {
-    if !ddl.subscription.polls_schema() || family.iter().all(|object| object.kind() != Kind::Table) {
+    if !ddl.subscription.follow_ddl || family.iter().all(|object| object.kind() != Kind::Table) {
         return Ok(());
     }
-    if properties::follow(ddl, state, family, When::Reached)?.iter().any(|step| step.reason_to_copy().is_some()) {
+    if ddl.subscription.polls_schema()
+        && properties::follow(ddl, state, family, When::Reached)?.iter().any(|step| step.reason_to_copy().is_some())
+    {
         state.mark_stale(ddl.lsn)?;
     }
     types::drop_replaced(ddl)

@@ -88,6 +88,7 @@ pub fn plan(ddl: Ddl<'_>, objects: &[Object]) -> Result {
 /// as if it had been created, and so does one that another subscription has created for a table that they share.
 fn adopt(ddl: Ddl<'_>, object: &Object) -> Result {
     let Some(found) = local::find(ddl, object)? else { return Ok(()) };
+    super::namesakes::require_same_order(ddl, object)?;
     let is_shared =
         object.kind() < Kind::Table && mapping::has_tenants(ddl.subscription.id)? && owners::is_created(found.id())?;
     let claim = if ddl.subscription.brings_all() || is_shared { Claim::Created } else { Claim::Adopted };

@@ -15,6 +15,7 @@ pub mod guard;
 pub mod local;
 mod localize;
 pub mod named;
+pub mod namesakes;
 pub mod object;
 pub mod old_rows;
 mod partition_of;

@@ -3,7 +3,7 @@ use super::object::{Kind, Object};
 use super::pending::{Awaits, Pending};
 use crate::error::Result;
 use crate::pg::spi;
-use crate::pg::text::Name;
+use crate::pg::text::{Name, ident};
 use crate::row::{Json, record};
 use stream::Lsn;
 
@@ -139,7 +139,18 @@ impl Store {
         spi::execute(sql, &[&self.0, &serde_json::to_value(old)?, &serde_json::to_value(new)?])
     }
 
+    /// For its checks.
+    pub fn rename_domain(&self, old: &Name, new: &Name) -> Result {
+        let sql = "UPDATE receiver.remote_object SET definition = jsonb_set(definition, '{domain}', to_jsonb($3))
+            WHERE subscription = $1::integer AND definition->>'domain' = $2";
+        spi::execute(sql, &[&self.0, &old.to_string(), &new.to_string()])
+    }
+
     pub fn rename_schema(&self, old: &str, new: &str) -> Result {
+        let checks = "UPDATE receiver.remote_object
+            SET definition = jsonb_set(definition, '{domain}', to_jsonb($3 || substr(definition->>'domain', length($2) + 1)))
+            WHERE subscription = $1::integer AND starts_with(definition->>'domain', $2 || '.')";
+        spi::execute(checks, &[&self.0, &ident(old), &ident(new)])?;
         let sql =
             "UPDATE receiver.remote_object SET definition = jsonb_set(definition, ARRAY[$4, 'schema'], to_jsonb($3))
             WHERE subscription = $1::integer AND definition->$4->>'schema' = $2";

@@ -155,6 +155,19 @@ pub fn object<N, P>(
     steps
 }
 
+/// Whether a composite value, whose fields go by their places, would have one under the name of another of `members`.
+pub fn is_misplaced(members: &[String], columns: &[Attribute]) -> bool {
+    members.iter().zip(columns).any(|(here, column)| *here != column.name && members.contains(&column.name))
+}
+
+/// For a composite type that other sources use too, with the attributes `members`, and that is to stand for a new one.
+pub fn successor(members: &[String], columns: &[Attribute]) -> Vec<Step> {
+    if members.len() == columns.len() && !is_misplaced(members, columns) {
+        return Vec::new();
+    }
+    vec![Step::CopyAgain(MISREAD), Step::Object(ObjectChange::ReleaseSharedColumns)]
+}
+
 /// For the label or attribute in that place, while another takes its name.
 fn interim_name(at: usize) -> String {
     format!("pg_receiver_renaming_{at}")
@@ -197,8 +210,8 @@ fn attributes(present: &[String], before: &[Attribute], now: &[Attribute], is_as
         present.retain(|name| *name != gone.name);
         changes.push(ObjectChange::DropAttribute(gone.name.clone()));
     }
-    // Attributes that take each other's names are first given names of their own. Only an attribute's place shows
-    // whether it has its old name still.
+    // Only an attribute's place shows whether it has its old name still: another source may have renamed it already.
+    // Attributes that take each other's names are first given names of their own.
     let mut kept: Vec<Attribute> = before.iter().filter(|was| earlier(now, was).is_some()).cloned().collect();
     for (at, (was, here)) in kept.iter_mut().zip(&mut present).enumerate() {
         let is_wanted = |other: &Attribute| other.name == was.name && other.number != was.number;
@@ -217,8 +230,12 @@ fn attributes(present: &[String], before: &[Attribute], now: &[Attribute], is_as
             None => changes.push(ObjectChange::AddAttribute { name: name.clone(), type_name: type_name.clone() }),
             Some(was) if was.name == name => {}
             Some(was) => {
-                present.retain(|name| *name != was.name);
-                changes.push(ObjectChange::RenameAttribute { from: was.name.clone(), to: name.clone() })
+                let is_unrenamed =
+                    |(other, here): &(&Attribute, &mut String)| other.name == was.name && **here == was.name;
+                if let Some((_, here)) = kept.iter().zip(&mut present).find(is_unrenamed) {
+                    let from = std::mem::replace(here, name.clone());
+                    changes.push(ObjectChange::RenameAttribute { from, to: name.clone() })
+                }
             }
         }
         if is_asked && was.is_some_and(|was| was.type_name != type_name) {

@@ -10,7 +10,7 @@ use crate::schema::create::{self, Within};
 use crate::schema::object::{Kind, Object, Table};
 use crate::schema::pending::Awaits;
 use crate::schema::poll::announced::RECOMPUTED;
-use crate::schema::{Ddl, copying, expressions, follow, rights};
+use crate::schema::{Ddl, copying, expressions, follow, namesakes, rights};
 use plan::{Evidence, Hazard, Replacement, Sharing, Step, When};
 use std::collections::HashMap;
 
@@ -113,6 +113,9 @@ fn has_parent_left_to_copy(
 /// For what is no table, nor a part of one.
 fn update_object(ddl: Ddl<'_>, old: Option<&Object>, new: &Object) -> Result {
     let alter = |old: &Object, new: &Object| align::object(ddl, old, new, When::Reached, Evidence::Reported);
+    if new.kind().is_type() && old.is_none_or(|old| new.asked && old.name != new.name) {
+        namesakes::give_way(ddl, new)?;
+    }
     match old {
         None => return ddl.store().put(new, ddl.lsn, Some(Awaits::Nothing)),
         // The command took no lock on a type that it only uses, so another's change to that may have come between.

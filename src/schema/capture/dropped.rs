@@ -1,4 +1,5 @@
 //! Drops what the publisher has reported as dropped.
+use super::types;
 use crate::catalog::registry::Entry;
 use crate::catalog::tables::{self, Phase};
 use crate::catalog::{column_history, control, life, sources};
@@ -6,7 +7,7 @@ use crate::error::Result;
 use crate::pg::xact;
 use crate::schema::align::{Columns, LocalTable};
 use crate::schema::object::{Details, Kind, Object, local_form};
-use crate::schema::{Ddl, guard, old_rows};
+use crate::schema::{Ddl, guard, namesakes, old_rows};
 use plan::{Evidence, When};
 use std::cmp::Reverse;
 
@@ -44,6 +45,11 @@ pub fn all(ddl: Ddl<'_>, dropped: &[(String, i32)]) -> Result {
         for ((object, _), error) in blocked {
             match object.kind() {
                 Kind::Table => return Err(error),
+                // It stays known, so that it gives way to a later type of its name.
+                kind if kind.is_type() && !namesakes::has_later(ddl, object)? => {
+                    types::keep_dropped(ddl, object, &error)?;
+                    continue;
+                }
                 // A partition's share of an index or constraint goes with its table, or with its parent's.
                 _ if object.depth > 0 => {}
                 _ => ddl.give_up("dropped", object, &error)?,

@@ -1,7 +1,7 @@
-//! Types that a copy's snapshot has in a later form than the stream has given them here.
-use crate::error::Result;
+//! Types that the stream and a copy have at different points: the copy's snapshot is later, its table's columns earlier.
+use crate::error::{Error, Result};
 use crate::schema::object::{Details, Kind, Object};
-use crate::schema::{Ddl, align, follow, poll};
+use crate::schema::{Ddl, align, follow, namesakes, poll};
 use plan::When;
 use std::collections::{BTreeMap, HashSet};
 
@@ -17,11 +17,7 @@ pub fn altered_type<'a>(ddl: Ddl<'_>, described: impl Iterator<Item = &'a Object
                 lsn < ddl.lsn
                     && (old.name != new.name || old.details != new.details || loosened.contains(&new.name.to_string()))
             }
-            None => ddl
-                .store()
-                .all_named(&new.name)?
-                .iter()
-                .any(|old| old.kind().is_type() && old.remote_schema == new.remote_schema),
+            None => !namesakes::described(ddl, new)?.is_empty(),
         };
         if is_altered {
             return Ok(Some(new));
@@ -45,6 +41,15 @@ fn domains_that_lost_a_check(ddl: Ddl<'_>, described: &BTreeMap<&String, &Object
 pub fn follow_unreported_types(ddl: Ddl<'_>, described: &[Object]) -> Result {
     let is_type = |object: &&Object| object.kind().is_type() || object.kind() == Kind::DomainCheck;
     poll::types::follow(ddl, &Vec::from_iter(described.iter().filter(is_type).cloned()), When::Reached)
+}
+
+/// For a type that cannot be dropped. If a table that waits for its copy has it, it is dropped after that copy.
+pub fn keep_dropped(ddl: Ddl<'_>, old: &Object, error: &Error) -> Result {
+    if align::users_of(ddl, &old.name)?.iter().any(|state| !state.is_live()) {
+        poll::names::set_aside(ddl, old)
+    } else {
+        ddl.give_up("dropped", old, error)
+    }
 }
 
 /// The stream has renamed a label, also in the rows that a later snapshot has brought under their later labels.

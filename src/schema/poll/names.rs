@@ -40,14 +40,17 @@ pub fn free(ddl: Ddl<'_>, new: &Object) -> Result {
             && space(new.kind()).is_some()
             && space(holder.kind()) == space(new.kind())
         {
-            let name = Name::new(&holder.name.schema, &with_suffix(&holder.name.name, &suffix(&holder)));
-            let renamed = Object { name, ..holder.clone() };
-            ddl.attempt(|| {
-                align::rename(ddl, &holder, &renamed).and_then(|()| ddl.store().amend(&holder.key, &renamed))
-            })?;
+            set_aside(ddl, &holder)?;
         }
     }
     Ok(())
+}
+
+pub fn set_aside(ddl: Ddl<'_>, holder: &Object) -> Result {
+    let name = Name::new(&holder.name.schema, &with_suffix(&holder.name.name, &suffix(holder)));
+    let renamed = Object { name, ..holder.clone() };
+    ddl.attempt(|| align::rename(ddl, holder, &renamed).and_then(|()| ddl.store().amend(&holder.key, &renamed)))
+        .map(drop)
 }
 
 /// Before the tables in `objects` are created. A table that the stream still writes to is left for [`free_table`].

@@ -109,8 +109,11 @@ pub fn drop_gone(ddl: Ddl<'_>, findings: &Findings) -> Result {
 }
 
 pub fn drop_replaced(ddl: Ddl<'_>) -> Result {
-    let all = ddl.store().ours_beside_tables()?;
-    all.iter().filter(|old| names::is_set_aside(old)).try_for_each(|old| drop_if_unused(ddl, old))
+    let mut replaced = ddl.store().ours_beside_tables()?;
+    replaced.retain(names::is_set_aside);
+    // A type is usually made of older ones.
+    replaced.sort_by_key(|old| std::cmp::Reverse(old.oid));
+    replaced.iter().try_for_each(|old| drop_if_unused(ddl, old))
 }
 
 fn drop_if_unused(ddl: Ddl<'_>, old: &Object) -> Result {

@@ -95,6 +95,18 @@ fn attributes_that_take_each_others_names_are_renamed_once() {
 }
 
 #[test]
+fn the_second_tenants_steps_of_a_swap_leave_the_attributes_as_the_first_has_named_them() {
+    let composite = |[first, second]: [&str; 2]| {
+        read(
+            json!({"kind": "composite", "columns": [{"number": 1, "name": first, "type": "int"}, {"number": 2, "name": second, "type": "int"}]}),
+        )
+    };
+    for step in [["p", "q"], ["t", "q"], ["t", "p"], ["q", "p"]].windows(2) {
+        assert_eq!(plan(&["q".into(), "p".into()], &composite(step[0]), &composite(step[1]), true), []);
+    }
+}
+
+#[test]
 fn domains_sequences_functions_and_constraints_change_only_where_they_differ() {
     let cases = [
         (
