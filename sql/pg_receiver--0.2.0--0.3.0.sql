@@ -227,6 +227,7 @@ ALTER TABLE receiver.table_state ADD local_storage text, ADD bytes_expected bigi
 DROP INDEX receiver.table_state_local_name_idx, receiver.table_state_remote_oid_idx, receiver.remote_object_by_table, receiver.remote_object_by_name;
 CREATE INDEX remote_object_by_table ON receiver.remote_object ((definition->'table_oid'), subscription);
 CREATE INDEX remote_object_by_name ON receiver.remote_object ((definition->'name'), subscription);
+CREATE INDEX remote_object_set_aside ON receiver.remote_object (subscription) WHERE definition #>> '{name,name}' ~ '_replaced_';
 CREATE INDEX ON receiver.table_state (local_name, local_schema);
 CREATE INDEX ON receiver.table_state (remote_oid, subscription);
 CREATE INDEX ON receiver.table_state (local_oid, subscription);

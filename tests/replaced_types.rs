@@ -7,16 +7,21 @@ const SCHEMA: &str = "CREATE TYPE mood AS ENUM ('a', 'b'); CREATE TYPE pair AS (
 
 /// Each migration reaches the subscriber in one piece: by the stream, and by a copy that has a new slot.
 fn follow(migrations: &[&str]) {
-    for (is_captured, is_resynced) in [(true, false), (true, true), (false, false)] {
+    for (is_captured, is_resynced, is_made_by_hand) in
+        [(true, false, false), (true, false, true), (true, true, false), (false, false, false)]
+    {
         let t = link();
         t.source.run(SCHEMA);
+        if is_made_by_hand {
+            t.copy.run(&format!("{SCHEMA}; TRUNCATE x"));
+        }
         t.subscribe("audit => '0'");
         if is_captured {
             t.call("capture_ddl", "");
         }
         t.sync();
         for migration in migrations {
-            println!("captured: {is_captured}, resynced: {is_resynced}: {migration}");
+            println!("captured: {is_captured}, resynced: {is_resynced}, by hand: {is_made_by_hand}: {migration}");
             t.stop();
             t.source.run(migration);
             if is_resynced {
@@ -89,5 +94,30 @@ fn a_type_of_the_subscribers_with_its_fields_in_another_order_is_refused() {
         t.copy.run(&format!("DROP TABLE IF EXISTS x; DROP TYPE box_of, pair; {}", schema("p text, q text")));
         rig::until("the copy goes on", || t.copy.try_rows("SELECT receiver.wait('s')").is_ok());
         t.same(&["(SELECT to_jsonb(x) FROM x)"]);
+    }
+}
+
+#[test]
+fn a_namesake_that_no_table_here_uses_is_not_in_the_way() {
+    let t = link();
+    t.source.run(SCHEMA);
+    t.copy.run("CREATE TYPE pair AS (q text, p text); CREATE TABLE x(id int PRIMARY KEY, m text, c text, s int)");
+    t.subscribe("");
+    assert_eq!(t.copy.rows("TABLE x"), ["1|a|(1,2)|1"]);
+}
+
+#[test]
+fn what_the_user_has_built_on_a_replaced_type_stops_the_copy_with_a_hint() {
+    for (kind, definition) in [("VIEW", "AS TABLE x"), ("INDEX", "ON x(id) WHERE m = 'a'")] {
+        let t = link();
+        t.source.run(SCHEMA);
+        t.subscribe("");
+        t.call("capture_ddl", "");
+        t.copy.run(&format!("CREATE {kind} mine {definition}"));
+        t.source.run("CREATE TYPE next AS ENUM ('a'); ALTER TABLE x ALTER m TYPE next USING 'a'; DROP TYPE mood; ALTER TYPE next RENAME TO mood");
+        t.copy.refuses("SELECT receiver.wait('s')", "of yours needs the old type of public.x.m");
+        t.copy.run(&format!("DROP {kind} mine"));
+        rig::until("the copy goes on", || t.copy.try_rows("SELECT receiver.wait('s')").is_ok());
+        t.same(&["(SELECT *, enum_range(m) FROM x)"]);
     }
 }

@@ -139,3 +139,15 @@ fn a_tenant_whose_type_has_its_fields_in_another_order_joins_as_text() {
     all.migrate(&all.two, &["INSERT INTO x VALUES (2, '(1,2)')"]);
     assert_eq!(all.t.copy.rows("SELECT to_jsonb(c), count(*) FROM w.x GROUP BY 1"), [r#""(1,2)"|4"#]);
 }
+
+#[test]
+fn a_shared_column_keeps_its_new_type_unless_a_tenant_uses_another_of_that_name() {
+    for (second, type_name) in [("ALTER TYPE pair ADD ATTRIBUTE r text", "w.pair"), ("SELECT", "text")] {
+        let all = Tenants::new(link(), true, "CREATE TABLE x(id int PRIMARY KEY); INSERT INTO x VALUES (1)");
+        for (tenant, change) in [(&all.one, "ALTER TYPE pair ADD ATTRIBUTE r text"), (&all.two, second)] {
+            let create = "CREATE TYPE pair AS (p text, q text)";
+            all.migrate(tenant, &[create, change, "ALTER TABLE x ADD c pair", "UPDATE x SET c.p = 'v'"]);
+        }
+        assert_eq!(all.t.copy.rows("SELECT DISTINCT pg_typeof(c) FROM w.x"), [type_name]);
+    }
+}

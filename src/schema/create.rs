@@ -7,7 +7,7 @@ use super::object::{Attribute, Details, Kind, Object, Table, local_form};
 use super::pending::Awaits;
 use super::poll::{names, partitions};
 use super::statements::Together;
-use super::{Ddl, local, parts, rights, statements, tenants};
+use super::{Ddl, local, namesakes, parts, rights, statements, tenants};
 use crate::catalog::{mapping, owners, tables};
 use crate::error::{Error, Result};
 use crate::pg::text::Name;
@@ -88,7 +88,7 @@ pub fn plan(ddl: Ddl<'_>, objects: &[Object]) -> Result {
 /// as if it had been created, and so does one that another subscription has created for a table that they share.
 fn adopt(ddl: Ddl<'_>, object: &Object) -> Result {
     let Some(found) = local::find(ddl, object)? else { return Ok(()) };
-    super::namesakes::require_same_order(ddl, object)?;
+    namesakes::require_same_order(ddl, object)?;
     let is_shared =
         object.kind() < Kind::Table && mapping::has_tenants(ddl.subscription.id)? && owners::is_created(found.id())?;
     let claim = if ddl.subscription.brings_all() || is_shared { Claim::Created } else { Claim::Adopted };

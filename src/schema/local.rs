@@ -83,9 +83,9 @@ pub fn columns(table: &Name, source: Option<i32>) -> Result<Vec<LocalColumn>> {
 
 /// The labels of an enum, or the attributes of a composite type or a relation.
 pub fn members(name: &Name) -> Result<Vec<String>> {
-    let sql = "SELECT member FROM pg_type t, LATERAL (SELECT enumlabel FROM pg_enum WHERE enumtypid = t.oid
-            UNION ALL SELECT attname FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0 AND NOT attisdropped) m (member)
-        WHERE typname = $2::name AND typnamespace = to_regnamespace(quote_ident($1))";
+    let sql = "SELECT member FROM pg_type t, LATERAL (SELECT enumlabel, enumsortorder FROM pg_enum WHERE enumtypid = t.oid
+            UNION ALL SELECT attname, attnum FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0 AND NOT attisdropped) m (member, place)
+        WHERE typname = $2::name AND typnamespace = to_regnamespace(quote_ident($1)) ORDER BY place";
     spi::column(sql, &[&name.schema, &name.name])
 }
 

@@ -7,6 +7,7 @@ use crate::error::{Error, Result};
 use crate::pg::libpq::Connection;
 use crate::pg::text::{Name, ident};
 use crate::row::{Json, list, record, records};
+use plan::guard::Claim;
 use plan::{Evidence, When};
 
 /// The other types that are described under its name.
@@ -26,8 +27,21 @@ pub fn has_later(ddl: Ddl<'_>, one: &Object) -> Result<bool> {
     Ok(false)
 }
 
-/// Before a reported type gets a name that it has not had.
-pub fn give_way(ddl: Ddl<'_>, new: &Object) -> Result {
+/// Before a type is followed as a report has it. `old` is its earlier description.
+pub fn before_report(ddl: Ddl<'_>, old: Option<&Object>, new: &Object) -> Result {
+    let is_renamed = new.asked && old.is_some_and(|old| old.name != new.name);
+    if old.is_none() || is_renamed {
+        give_way(ddl, new)?;
+    }
+    let Details::Composite { columns } = &new.details else { return Ok(()) };
+    // A tenant's new type may yet be altered, as another's has been. Its values come once a command uses it.
+    let is_used_as_another = !new.asked
+        && old.is_none_or(|old| old.details == new.details)
+        && local::members(&new.name)?.len() != columns.len();
+    if is_renamed || is_used_as_another { release_if_shared(ddl, new) } else { Ok(()) }
+}
+
+fn give_way(ddl: Ddl<'_>, new: &Object) -> Result {
     let Some(found) = local::find(ddl, new)? else { return Ok(()) };
     if has_later(ddl, new)? {
         return Ok(());
@@ -38,15 +52,15 @@ pub fn give_way(ddl: Ddl<'_>, new: &Object) -> Result {
             names::set_aside(ddl, &holder)?;
         }
     }
-    release_if_shared(ddl, new)
+    Ok(())
 }
 
 /// Before the composite type that is here is first taken for `new`.
 pub fn require_same_order(ddl: Ddl<'_>, new: &Object) -> Result {
     let (Details::Composite { columns }, Some(found)) = (&new.details, local::find(ddl, new)?) else { return Ok(()) };
     let owners = guard::owners_of(ddl, new, found.id(), Evidence::Inferred)?;
-    let is_followed = owners.claim != plan::guard::Claim::None
-        && !owners::stands_for_another(ddl.subscription.id, found.id(), &new.key)?;
+    let is_followed =
+        owners.claim != Claim::None && !owners::stands_for_another(ddl.subscription.id, found.id(), &new.key)?;
     if is_followed || !plan::objects::is_misplaced(&local::members(&new.name)?, columns) || has_later(ddl, new)? {
         return Ok(());
     }
@@ -86,7 +100,16 @@ pub fn composites_in(publisher: &mut Connection, tables: Vec<u32>) -> Result<Vec
 /// For what [`composites_in`] has found.
 pub fn require_same_orders(ddl: Ddl<'_>, mut composites: Vec<Object>) -> Result {
     localize::all(ddl.subscription.id, &mut composites)?;
-    composites.iter().try_for_each(|new| require_same_order(ddl, new))
+    for new in &composites {
+        let Details::Composite { columns } = &new.details else { continue };
+        // The columns here may have another type.
+        if plan::objects::is_misplaced(&local::members(&new.name)?, columns)
+            && !align::users_of(ddl, &new.name)?.is_empty()
+        {
+            require_same_order(ddl, new)?;
+        }
+    }
+    Ok(())
 }
 
 fn release_if_shared(ddl: Ddl<'_>, new: &Object) -> Result {

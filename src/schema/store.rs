@@ -101,6 +101,12 @@ impl Store {
         Ok(all.into_iter().filter(|object| object.kind().is_part_of_table()).collect())
     }
 
+    /// Those whose names look as if they had been set aside.
+    pub fn maybe_set_aside(&self) -> Result<Vec<Object>> {
+        let sql = "SELECT definition FROM receiver.remote_object WHERE subscription = $1::integer AND definition #>> '{name,name}' ~ '_replaced_'";
+        spi::documents(sql, &[&self.0])
+    }
+
     pub fn domain_checks(&self) -> Result<Vec<Object>> {
         let sql = "SELECT definition FROM receiver.remote_object WHERE subscription = $1::integer AND definition->>'kind' = 'domain_check'";
         spi::documents(sql, &[&self.0])

@@ -113,8 +113,8 @@ fn has_parent_left_to_copy(
 /// For what is no table, nor a part of one.
 fn update_object(ddl: Ddl<'_>, old: Option<&Object>, new: &Object) -> Result {
     let alter = |old: &Object, new: &Object| align::object(ddl, old, new, When::Reached, Evidence::Reported);
-    if new.kind().is_type() && old.is_none_or(|old| new.asked && old.name != new.name) {
-        namesakes::give_way(ddl, new)?;
+    if new.kind().is_type() {
+        namesakes::before_report(ddl, old, new)?;
     }
     match old {
         None => return ddl.store().put(new, ddl.lsn, Some(Awaits::Nothing)),

@@ -2,12 +2,13 @@
 use super::{Executor, retype_by_text};
 use crate::catalog::sources::{self, ONE_TIME_ZONE};
 use crate::catalog::{columns, tables};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::pg::text::{Name, ident, literal};
 use crate::pg::{role, spi, version};
 use crate::schema::object::{Attribute, Details, Kind};
 use crate::schema::poll::names;
 use crate::schema::{guard, local, parts, shards, statements};
+use crate::sqlstate;
 use plan::{ColumnChange, Evidence, OldValues, Sharing, Storage, When};
 
 impl Executor<'_> {
@@ -157,7 +158,8 @@ impl Executor<'_> {
         }
         // Rows that are still there are about to be rewritten, but only capture says so of a child's or a partition's.
         if !has_children || !self.ddl.subscription.polls_schema() {
-            return self.alter_table(table, &format!("ALTER COLUMN {name} DROP DEFAULT, {change} USING NULL"));
+            let discarding = format!("ALTER COLUMN {name} DROP DEFAULT, {change} USING NULL");
+            return self.alter_table(table, &discarding).map_err(|error| name_obstacle(error, table, column));
         }
         if self.ddl.attempt(|| retype_by_text(self.ddl, table, column, type_name))?.is_none() {
             return Ok(());
@@ -187,6 +189,18 @@ impl Executor<'_> {
         self.drop(table, name)?;
         self.add(table, &Attribute { name: name.into(), ..column.clone() })
     }
+}
+
+/// With no values to convert, these errors are about something that is built on the column.
+fn name_obstacle(error: Error, table: &Name, column: &str) -> Error {
+    if !error.is_any(&[sqlstate::FEATURE_NOT_SUPPORTED, sqlstate::UNDEFINED_FUNCTION]) {
+        return error;
+    }
+    error.hint(format!(
+        "A view, index, constraint, trigger or policy of yours needs the old type of {table}.{}. Save its definition and drop it, \
+         and make it again once the subscription has gone on.",
+        ident(column)
+    ))
 }
 
 fn setting_default(default: Option<&str>) -> String {

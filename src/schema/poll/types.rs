@@ -103,23 +103,23 @@ pub fn create_missing(ddl: Ddl<'_>, objects: &[Object]) -> Result {
 pub fn drop_gone(ddl: Ddl<'_>, findings: &Findings) -> Result {
     let found: std::collections::HashSet<&String> = findings.objects.iter().map(|object| &object.key).collect();
     for key in findings.asked.iter().filter(|key| !found.contains(key)) {
-        ddl.store().ours(key)?.iter().try_for_each(|old| drop_if_unused(ddl, old))?;
+        ddl.store().ours(key)?.iter().try_for_each(|old| drop_if_unused(ddl, old, Evidence::Inferred))?;
     }
     Ok(())
 }
 
 pub fn drop_replaced(ddl: Ddl<'_>) -> Result {
-    let mut replaced = ddl.store().ours_beside_tables()?;
+    let evidence = if ddl.subscription.polls_schema() { Evidence::Inferred } else { Evidence::Reported };
+    let mut replaced = ddl.store().maybe_set_aside()?;
     replaced.retain(names::is_set_aside);
     // A type is usually made of older ones.
     replaced.sort_by_key(|old| std::cmp::Reverse(old.oid));
-    replaced.iter().try_for_each(|old| drop_if_unused(ddl, old))
+    replaced.iter().try_for_each(|old| drop_if_unused(ddl, old, evidence))
 }
 
-fn drop_if_unused(ddl: Ddl<'_>, old: &Object) -> Result {
+fn drop_if_unused(ddl: Ddl<'_>, old: &Object, evidence: Evidence) -> Result {
     if !old.kind().is_type() {
         return Ok(());
     }
-    ddl.attempt(|| guard::drop_object(ddl, old, Evidence::Inferred).and_then(|()| ddl.store().forget(&old.key)))
-        .map(drop)
+    ddl.attempt(|| guard::drop_object(ddl, old, evidence).and_then(|()| ddl.store().forget(&old.key))).map(drop)
 }
