@@ -77,7 +77,9 @@ fn faults_with_four_apply_workers() {
         ALTER TABLE history ENABLE REPLICA TRIGGER gate",
     );
     let waiting = "SELECT DISTINCT backend_type FROM pg_stat_activity WHERE wait_event = 'advisory'";
-    for kind in [0, 1, 2, 3, 5, 6, 8, 9] {
+    let strikes_helper = |kind| {
+        // A new worker has lost no trial of its helpers yet.
+        t.backlog(&[]);
         let gate = t.copy.another();
         let backlog = t.copy.another();
         gate.run("SELECT pg_advisory_lock(1)");
@@ -88,11 +90,19 @@ fn faults_with_four_apply_workers() {
         t.source.run(&each(1000, "UPDATE x SET n = n + 1 WHERE id = g; INSERT INTO history VALUES (g)"));
         t.source.awaits("SELECT sent_lsn >= pg_current_wal_insert_lsn() FROM pg_stat_replication", "t");
         backlog.run("COMMIT");
-        t.copy.awaits(waiting, "pg_receiver applier");
-        strike(&t, kind);
+        until("a process is at the gate", || !t.copy.rows(waiting).is_empty());
+        let is_shared = t.copy.rows(waiting).contains(&"pg_receiver applier".into());
+        if is_shared {
+            strike(&t, kind);
+        }
         drop(gate);
         t.sync();
         t.same(&["x", "history"]);
+        is_shared
+    };
+    // The worker decides by its own timings whether to share.
+    for kind in [0, 1, 2, 3, 5, 6, 8, 9] {
+        until("a fault strikes while the work is shared", || strikes_helper(kind));
     }
 }
 
