@@ -246,6 +246,7 @@ CREATE TABLE receiver.remote_object (
 );
 CREATE INDEX remote_object_by_table ON receiver.remote_object ((definition->'table_oid'), subscription);
 CREATE INDEX remote_object_by_name ON receiver.remote_object ((definition->'name'), subscription);
+CREATE INDEX remote_object_set_aside ON receiver.remote_object (subscription) WHERE definition #>> '{name,name}' ~ '_replaced_';
 COMMENT ON TABLE receiver.remote_object IS 'Internal: the last known definition of each object on the publisher';
 
 CREATE TABLE receiver.pending_object (
