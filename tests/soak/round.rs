@@ -58,6 +58,14 @@ impl Drop for Trail {
 impl Round {
     /// Returns the kind of each fault and operation.
     pub fn run(seed: u64, faults: usize) -> Vec<String> {
+        // The servers' logs and the trail follow a failure's cause, and a runner may keep only the output's end.
+        std::panic::catch_unwind(|| Round::play(seed, faults)).unwrap_or_else(|cause| {
+            let words = cause.downcast_ref::<String>().map(String::as_str).or(cause.downcast_ref::<&str>().copied());
+            panic!("{}", words.unwrap_or_default())
+        })
+    }
+
+    fn play(seed: u64, faults: usize) -> Vec<String> {
         let mut round = Round::begin(seed, faults);
         let mut events = Vec::new();
         for _ in 0..faults {

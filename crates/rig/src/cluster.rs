@@ -236,7 +236,9 @@ impl Cluster {
 
     pub fn start(&self) {
         let log = std::fs::File::options().create(true).append(true).open(self.path("log")).expect("a log");
+        let logged_before = Cell::new(0);
         let spawn = || {
+            logged_before.set(self.log_bytes().len());
             self.command("postgres")
                 .args(["-D", "data"])
                 .stdout(Stdio::null())
@@ -246,13 +248,10 @@ impl Cluster {
         };
         let mut postmaster = spawn();
         until("the server is up", || {
-            // The children of a postmaster that was killed keep the next out until they have gone.
+            // The children of a postmaster that was killed keep the next out until they have gone, and log meanwhile.
             if postmaster.try_wait().expect("a child").is_some() {
-                assert!(
-                    self.log().lines().rev().take(4).any(|line| line.contains("still in use")),
-                    "the server did not start: {}",
-                    self.log()
-                );
+                let logged = String::from_utf8_lossy(&self.log_bytes()[logged_before.get()..]).into_owned();
+                assert!(logged.contains("still in use"), "the server did not start: {logged}");
                 postmaster = spawn();
             }
             self.is_up()
@@ -320,7 +319,11 @@ impl Cluster {
     }
 
     pub fn log(&self) -> String {
-        String::from_utf8_lossy(&std::fs::read(self.path("log")).unwrap_or_default()).into_owned()
+        String::from_utf8_lossy(&self.log_bytes()).into_owned()
+    }
+
+    fn log_bytes(&self) -> Vec<u8> {
+        std::fs::read(self.path("log")).unwrap_or_default()
     }
 }
 
